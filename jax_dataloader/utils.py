@@ -4,18 +4,20 @@
 
 # %% auto #0
 __all__ = ['check_seed', 'Config', 'get_config', 'manual_seed', 'is_instance', 'Generator', 'resolve_seed', 'asnumpy',
-           'format_size']
+           'format_size', 'get_total_memory', 'get_available_memory', 'get_device_count', 'calculate_batch_size']
 
 # %% ../nbs/api/utils.ipynb #52739b97
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import check_int, import_extra
+from .checks import check_int, check_number, import_extra
 from .exceptions import ArgumentError, ConfigurationError
 from .ordering import derive_key
 
@@ -141,3 +143,69 @@ def format_size(
             return f"{size:.2f} {unit}"
         size /= 1024
     return f"{size:.2f} PB"
+
+# %% ../nbs/api/utils.ipynb #34e14659
+def _group_memory(folder: Path, limit: str, usage: str, idle: str) -> Iterator[tuple[int, int]]:
+    "The limit and the room left in one control group, if it has a limit. Idle file cache counts as room."
+    try:
+        allowed = int((folder / limit).read_text())
+    except (OSError, ValueError):  # No such group here, or the word "max"
+        return
+    try:
+        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        used = int((folder / usage).read_text()) - int(counters.get(idle, 0))
+    except (OSError, ValueError):
+        used = 0
+    yield allowed, max(allowed - max(used, 0), 0)
+
+
+def _container_memory(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+    "The limit and the room left in each control group that holds this process."
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            mount = "sys/fs/cgroup/memory"
+            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in [group, *group.parents]:
+            yield from _group_memory(root / mount / folder, *files)
+
+# %% ../nbs/api/utils.ipynb #c61ff070
+def get_total_memory() -> int:
+    "The bytes of RAM that this process may use: the machine's, or its container's limit if that is lower."
+    import psutil
+
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _container_memory())])
+
+
+def get_available_memory() -> int:
+    "The bytes of RAM that this process could take now without swapping or passing its container's limit."
+    import psutil
+
+    return min([int(psutil.virtual_memory().available), *(room for _, room in _container_memory())])
+
+
+def get_device_count() -> int:
+    "The number of JAX devices, on all hosts. Asking starts JAX's backend."
+    return jax.device_count()
+
+
+def calculate_batch_size(
+    total_size: int,  # Rows in the dataset
+    max_memory: float,  # Bytes to spend
+    sample_size: float,  # Bytes in one row
+) -> int:
+    "How many rows fit in 80% of `max_memory`: at least 1, at most `total_size`."
+    total_size = check_int("total_size", total_size, minimum=1)
+    max_memory = check_number("max_memory", max_memory, low=0)
+    if check_number("sample_size", sample_size, low=0) == 0:
+        raise ConfigurationError("sample_size must be above 0: it is the number of bytes in one row")
+    return max(1, int(min(total_size, max_memory * 4 // (sample_size * 5))))
