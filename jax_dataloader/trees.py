@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'object_array', 'join_arrays', 'collate', 'take_rows', 'split_rows',
-           'concatenate', 'detach']
+           'concatenate', 'detach', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c9fc250c
 from collections.abc import Callable, Mapping, Sequence
@@ -142,3 +142,36 @@ def detach(row: Any) -> Any:
     return jax.tree.map(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf, row, is_leaf=_is_field
     )
+
+# %% ../nbs/api/trees.ipynb #b51c665f
+def _narrow_leaf(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = asnumpy(leaf)
+    if array.dtype.kind in "OSUTMm" or array.dtype.names:
+        raise ConfigurationError(
+            f"{name} holds {array.dtype} values, and a device holds numbers only. "
+            "Leave the field out, or turn it into numbers in a transform or collate_fn."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(dtype)
+    changed = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed)
+    if changed.any() and (lost := array[changed & np.isfinite(array)]).size:
+        raise ConfigurationError(
+            f"{name} holds {lost[0]}, which does not fit the {dtype} that JAX gives {array.dtype} on a device. "
+            'Rescale or drop the field, or call jax.config.update("jax_enable_x64", True).'
+        )
+    return narrowed
+
+
+_FITS_A_DEVICE = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
+
+
+def narrow(tree: Any) -> Any:
+    "`tree` in the dtypes that a device will hold, or an error that names the field whose values would change."
+    if all(type(leaf) is np.ndarray and leaf.dtype in _FITS_A_DEVICE for leaf in jax.tree.leaves(tree)):
+        return tree
+    return map_fields(_narrow_leaf, tree)
