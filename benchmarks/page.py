@@ -1,0 +1,106 @@
+"""Turns results into text for the terminal and into the site's benchmarks page."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from benchmarks.race import format_number
+from benchmarks.runner import ROOT, Result
+
+RESULTS = ROOT / "benchmarks" / "results.json"
+PAGE = ROOT / "nbs" / "benchmarks.qmd"
+
+Table = list[list[str]]
+
+
+def score_table(race: Result) -> Table:
+    rows = [["Contestant", *(f"{figure['name']} ({figure['unit']})" for figure in race["figures"])]]
+    for each in race["contestants"]:
+        values = [each["scores"].get(figure["name"]) for figure in race["figures"]]
+        cells = ["failed" if each["error"] else "" if value is None else format_number(value) for value in values]
+        rows.append([each["name"] + (" (limit)" if each["role"] == "limit" else ""), *cells])
+    return rows
+
+
+def target_table(race: Result) -> Table:
+    rows = [[each["target"], each["measured"], "met" if each["met"] else "MISSED"] for each in race["targets"]]
+    return [["Target", "Measured", "Result"], *rows] if rows else []
+
+
+def failures(race: Result) -> list[str]:
+    return [f"{each['name']} failed with {each['error']}" for each in race["contestants"] if each["error"]]
+
+
+def as_text(race: Result) -> str:
+    lines = [f"{race['name']}: {race['title']} ({race['seconds']} s)"]
+    for table in score_table(race), target_table(race):
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join([*lines, *failures(race), ""])
+
+
+def escape(text: str) -> str:
+    return re.sub(r"([\\|*<\[$@])", r"\\\1", text)
+
+
+def as_markdown(table: Sequence[Sequence[str]], align: str = "--:") -> str:
+    if not table:
+        return ""
+    rule = [":" + "-" * (8 if len(table[0]) > 2 else 2), *[align] * (len(table[0]) - 1)]
+    rows = [table[0], rule, *table[1:]]
+    return "\n".join(f"| {' | '.join(map(escape, row))} |" for row in rows).replace("| MISSED |", "| **missed** |")
+
+
+def chart(race: Result) -> str:
+    """Bars of the first figure, best first, on a linear scale. nbs/styles.css draws them."""
+    figure = race["figures"][0]
+    bars = [(each["scores"][figure["name"]], each) for each in race["contestants"] if figure["name"] in each["scores"]]
+    if not bars:
+        return ""
+    bars.sort(key=lambda bar: bar[0], reverse=figure["better"] == "higher")
+    longest = max(value for value, _ in bars) or 1
+    rows = [
+        f'<span>{html.escape(each["name"])}</span><span><i class="{each["role"]}" '
+        f'style="width:{80 * max(value, 0) / longest:.1f}%"></i>{format_number(value)}</span>'
+        for value, each in bars
+    ]
+    caption = html.escape(f"{figure['name']} ({figure['unit']}); {figure['better']} is better")
+    opening = f'<figure class="race"><figcaption>{caption}</figcaption><div>'
+    return "\n".join(["```{=html}", opening, *rows, "</div></figure>", "```"])
+
+
+def section(race: Result) -> list[str]:
+    rounds = f"Medians of {race['rounds']} processes each. " if race["rounds"] > 1 else ""
+    return [
+        f"## {race['title']} {{#{race['name']}}}",
+        race["method"],
+        chart(race),
+        as_markdown(score_table(race)),
+        *map(escape, failures(race)),
+        as_markdown(target_table(race)),
+        f"{rounds}Measured on {race['date']}. To repeat it: `make bench RACES={race['name']}`.",
+    ]
+
+
+def write_page(results: Result) -> None:
+    machine, races = results["machine"], results["races"]
+    verdicts = [(race, each) for race in races for each in race["targets"]]
+    missed = [
+        f"- [{race['title']}](#{race['name']}). {escape(each['target'])}. Measured: {each['measured']}."
+        for race, each in verdicts
+        if not each["met"]
+    ]
+    blocks = [
+        '---\ntitle: "Benchmarks"\ndescription: "Every race against other loaders, won or lost"\n---',
+        "<!-- Written by `make bench` from benchmarks/results.json. Edit the races, not this page. -->",
+        f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
+        f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
+        "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
+        "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do.",
+        f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met." + (" These are not:" if missed else ""),
+        "\n".join(missed),
+        *(block for race in races for block in section(race)),
+        "## Versions",
+        as_markdown([("Library", "Version"), *machine["versions"].items()], align=":--"),
+    ]
+    PAGE.write_text("\n\n".join(block for block in blocks if block) + "\n", encoding="utf-8")
