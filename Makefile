@@ -1,0 +1,100 @@
+# Every target installs what it needs in a virtual environment in this folder, from Python 3.11+ and pip alone.
+# To use an environment that you already have, as it is, name it: `make test VENV=~/envs/jax`.
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= $(if $(filter .venv,$(VENV)),.venv-demo,$(VENV))
+BENCH_VENV ?= .venv-bench
+QUARTO_ENV ?= .venv-quarto
+JOBS ?= auto
+
+# The stamp that builds the environment $1, or nothing if that is an existing one of the user's.
+installed = $(if $(filter .venv%,$1),$1/.installed,$(if $(wildcard $1),,$1/.installed))
+DEV := $(call installed,$(VENV))
+BIN := $(abspath $(VENV))/bin
+# conda-forge's Quarto only works through its environment's activation scripts.
+WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(abspath $(QUARTO_ENV)))
+
+export PYTHONPATH := $(CURDIR)
+# Installs skip byte-compiling, which takes minutes for torch and TensorFlow, so what is used is compiled on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: $(call installed,$(DEMO_VENV)) ## Train a small classifier on handwritten digits
+	$(DEMO_VENV)/bin/python examples/demo.py
+
+test: $(DEV) ## Run every notebook against the exported package, and tests/ (TESTS=path for some)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
+
+test-nbdev: $(DEV) ## Run every notebook on its own copy of the code (SAVE=1 stores the outputs)
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 \
+	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1) $(TESTS)
+
+lint: $(DEV) ## Run ruff and mypy
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: $(DEV) ## Format notebooks and scripts, then export
+	$(BIN)/ruff format
+	$(MAKE) export
+
+export: $(DEV) ## Clean the notebooks and write jax_dataloader/ from them
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+readme: $(DEV) has-quarto ## Write README.md from nbs/index.ipynb (needs Quarto)
+	$(WITH_QUARTO) $(BIN)/nbdev-readme
+
+sync-check: $(DEV) has-quarto ## Check that the package, README and benchmarks page match their sources (needs Quarto)
+	$(WITH_QUARTO) $(BIN)/python -m tools.check_sync
+
+docs: $(DEV) has-quarto ## Render the site into _docs/ and check its links (needs Quarto)
+	rm -rf _proc
+	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	$(BIN)/python -m tools.check_links _docs
+
+bench: $(call installed,$(BENCH_VENV)) ## Race the peers and write the benchmarks page (RACES=name only prints some)
+	$(BENCH_VENV)/bin/python -m benchmarks $(RACES)
+
+install: $(DEV) ## Only build the development environment
+
+quarto: ## Install Quarto from conda-forge into this folder (needs micromamba)
+	test -x $(QUARTO_ENV)/bin/quarto || micromamba create --yes --quiet -p $(abspath $(QUARTO_ENV)) -c conda-forge quarto=1.9
+
+clean: ## Remove the environments and everything built
+	rm -rf .venv .venv-* _docs _proc build dist *.egg-info
+
+# Without this check nbdev would try to install Quarto with sudo.
+has-quarto:
+	@$(WITH_QUARTO) sh -c 'command -v quarto' >/dev/null || \
+	{ echo "Quarto is missing. Put it on PATH (quarto.org), or run 'make quarto', which needs micromamba." >&2; exit 1; }
+
+define create
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(@D)
+endef
+pip = $(@D)/bin/python -m pip install --quiet --no-compile
+
+$(VENV)/.installed: settings.ini
+	$(create)
+	$(pip) --editable '.[all,dev]'
+	touch $@
+
+ifneq ($(DEMO_VENV),$(VENV))
+$(DEMO_VENV)/.installed: settings.ini
+	$(create)
+	$(pip) --editable '.[demo]'
+	touch $@
+endif
+
+# PyPI's jax-dataloader is another project with our import name, so it goes where only its own races look.
+$(BENCH_VENV)/.installed: settings.ini benchmarks/requirements.txt
+	$(create)
+	$(pip) --editable '.[all]' --requirement benchmarks/requirements.txt
+	$(pip) --no-deps --upgrade --target $(@D)/namesake jax-dataloader==0.1.4
+	touch $@
