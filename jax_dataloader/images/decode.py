@@ -10,7 +10,7 @@ import io
 import re
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,15 @@ Pixels: TypeAlias = NDArray[np.uint8]
 class Decoded(NamedTuple):
     "A picture as its file stores it."
 
-    pixels: Pixels  # RGB, perhaps at a fraction of the full size
+    raw: bytes  # RGB, row by row, perhaps at a fraction of the full size
     height: int  # The full height
     width: int  # The full width
     orientation: int = 1  # As in EXIF: 1 is upright, and 5 to 8 swap the axes
-    shrink: int = 1  # How many pixels of the full size one of `pixels` spans
+    shrink: int = 1  # How many pixels of the full size one of `raw` spans
+
+    def pixels(self) -> Pixels:
+        "A read-only view of `raw`."
+        return np.frombuffer(self.raw, np.uint8).reshape(-1, -(-self.width // self.shrink), 3)
 
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:
@@ -69,8 +73,8 @@ def from_pillow(image: "PillowImage") -> Decoded:
         front = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(front, mask=front)
-    pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    return Decoded(pixels, image.height, image.width, int(tag) if tag is not None and tag in range(1, 9) else 1)
+    raw = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
+    return Decoded(raw, image.height, image.width, int(tag) if tag is not None and tag in range(1, 9) else 1)
 
 
 def _decode_other(data: bytes) -> Decoded:
@@ -129,7 +133,9 @@ def _jpeg_orientation(data: bytes) -> int:
     return found
 
 
-def _decode_jpeg(data: bytes, reduction: Callable[[int, int, int], float] | None) -> Decoded | None:
+def _decode_jpeg(
+    data: bytes, reduction: Callable[[int, int, int], float] | None, scratch: io.BytesIO
+) -> Decoded | None:
     "None leaves the file to Pillow, which knows CMYK and forgives harmless oddities."
     import simplejpeg
     from PIL import Image
@@ -143,27 +149,40 @@ def _decode_jpeg(data: bytes, reduction: Callable[[int, int, int], float] | None
     orientation = _jpeg_orientation(data)
     factor = reduction(height, width, orientation) if reduction and min(height, width) >= 64 else 1
     shrink = next((scale for scale, least in _LEAST_REDUCTION.items() if factor >= least), 1)
-    inks = colours in ("CMYK", "YCCK")
-    options: dict[str, Any] = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+    rows, columns, inks = -(-height // shrink), -(-width // shrink), colours in ("CMYK", "YCCK")
+    # The resizer takes only `bytes`. A `BytesIO` can be written in place and then gives its content without a copy.
+    size = rows * columns * (4 if inks else 3)
+    scratch.seek(size - 1)
+    scratch.write(b"\0")
+    scratch.truncate()
     try:
-        pixels = simplejpeg.decode_jpeg(
-            data, "CMYK" if inks else "RGB", fastupsample=factor >= _COARSE_COLOUR_FROM, **options
-        )
+        with scratch.getbuffer() as room:
+            shape = simplejpeg.decode_jpeg(
+                data,
+                "CMYK" if inks else "RGB",
+                fastupsample=factor >= _COARSE_COLOUR_FROM,
+                min_height=rows,
+                min_width=columns,
+                buffer=room,
+            ).shape
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):  # Pillow would fill some of these in with grey
             raise RecordError(f"The image is truncated or damaged: {error}") from None
         return None
-    return None if inks else Decoded(pixels, height, width, orientation, shrink)
+    return Decoded(scratch.getvalue(), height, width, orientation, shrink) if shape == (rows, columns, 3) else None
 
 
 def decode(
     data: bytes,  # The content of an image file
     reduction: Callable[[int, int, int], float] | None = None,  # Of height, width, orientation: the shrinking to come
+    scratch: io.BytesIO | None = None,  # Memory to use again from one picture to the next
 ) -> Decoded:
     "The picture in `data`, at a fraction of its size if that will not show."
     if not data:
         raise RecordError("The file is empty.")
-    return (data.startswith(b"\xff\xd8") and _decode_jpeg(data, reduction)) or _decode_other(data)
+    return (data.startswith(b"\xff\xd8") and _decode_jpeg(data, reduction, scratch or io.BytesIO())) or _decode_other(
+        data
+    )
 
 # %% ../../nbs/api/images/decode.ipynb #238ddbf0
 def decode_image(
@@ -171,4 +190,4 @@ def decode_image(
 ) -> NDArray[np.uint8]:
     "The picture in `data` as an upright uint8 array of shape (height, width, 3)."
     picture = decode(bytes(data))
-    return np.require(upright(picture.pixels, picture.orientation), requirements=["C", "W"])
+    return upright(picture.pixels(), picture.orientation).copy()

@@ -6,14 +6,15 @@
 __all__ = []
 
 # %% ../../nbs/api/images/resize.ipynb #d2ad8e93
+import io
 import math
 from typing import Any
 
 import numpy as np
-from .decode import Decoded, Pixels, decode, upright
 
 from ..checks import check_choice, check_int
 from ..exceptions import ArgumentError
+from .decode import Decoded, Pixels, decode, upright
 
 # %% ../../nbs/api/images/resize.ipynb #9eda29df
 def check_size(size: Any) -> tuple[int, int]:
@@ -47,15 +48,17 @@ class Fitter:
         self._simd, self._resizer = cykooz_resizer, cykooz_resizer.Resizer()
         self._filter = cykooz_resizer.ResizeAlg.convolution(cykooz_resizer.FilterType.bilinear)
         self._whole = cykooz_resizer.ResizeOptions(self._filter)
+        self._pixel_type, self._scratch = cykooz_resizer.PixelType.U8x3, io.BytesIO()
+        self._target = cykooz_resizer.ImageData(size[1], size[0], self._pixel_type)
 
     def read(self, data: bytes, out: Pixels) -> None:
         "Decode the content of a file into `out`."
-        self.fit(decode(data, self._reduction), out)
+        self.fit(decode(data, self._reduction, self._scratch), out)
 
     def fit(self, picture: Decoded, out: Pixels) -> None:
         "Write `picture`, upright, into `out`."
         (height, width), (rows, columns) = self._plan(picture.height, picture.width, picture.orientation)
-        pixels, simd, shrink = picture.pixels, self._simd, picture.shrink
+        pixels, simd, shrink = picture.pixels(), self._simd, picture.shrink
         if not (height, width) == (rows, columns) == pixels.shape[:2]:
             options = self._whole
             # A shrunk decode rounds its size up, so the picture may end within the last row and column.
@@ -63,8 +66,8 @@ class Fitter:
                 top, left = (picture.height - height) / 2, (picture.width - width) / 2
                 box = simd.CropBox(left / shrink, top / shrink, width / shrink, height / shrink)
                 options = simd.ResizeOptions(self._filter, crop_box=box)
-            source = simd.ImageData(pixels.shape[1], pixels.shape[0], simd.PixelType.U8x3, pixels.tobytes())
-            target = simd.ImageData(columns, rows, simd.PixelType.U8x3)
+            source = simd.ImageData(pixels.shape[1], pixels.shape[0], self._pixel_type, picture.raw)
+            target = self._target if (rows, columns) == self.size else simd.ImageData(columns, rows, self._pixel_type)
             self._resizer.resize(source, target, options)
             pixels = np.frombuffer(target.get_buffer(), np.uint8).reshape(rows, columns, 3)
         if picture.orientation != 1:
