@@ -113,6 +113,7 @@ class Table:
             raise LengthMismatchError(f"The arrays must have one length along axis {axis}, but have {lengths}")
         self._leaves, self._structure = jax.tree.flatten(tree)
         self.length = len(self._leaves[0])
+        self.row_bytes = sum(leaf.nbytes for leaf in self._leaves) // max(self.length, 1)
 
     def row(self, index: int) -> Any:
         "One element."

@@ -70,7 +70,7 @@ class Stage:
 
     def _advance(self) -> Any:
         try:
-            return next(self._opened())
+            return next(self._opened() if self._iterator is None else self._iterator)
         except StopIteration:
             self._iterator = iter(())
             raise
@@ -145,27 +145,28 @@ class RowNumbers(Stage):
 
     def __init__(self, length: int) -> None:
         super().__init__(None, lambda: iter(()))
-        self._length, self._position = length, 0
+        self._length, self.position = length, 0
 
     def __next__(self) -> int:
-        index, count = self.numbers(1)
-        if not count:
-            raise StopIteration
-        return int(index.start)
+        with self.lock:
+            if self.position == self._length:
+                raise StopIteration
+            self.position += 1
+            return self.position - 1
 
     def numbers(self, count: int) -> tuple[Any, int]:
         with self.lock:
-            start, self._position = self._position, min(self._position + count, self._length)
-            return slice(start, self._position), self._position - start
+            start, self.position = self.position, min(self.position + count, self._length)
+            return slice(start, self.position), self.position - start
 
     def has_started(self) -> bool:
-        return self._position > 0
+        return self.position > 0
 
     def can_rewind(self) -> bool:
         return True
 
     def _restart(self) -> None:
-        self._position = 0
+        self.position = 0
 
 
 class Rows(Stage):
@@ -189,6 +190,9 @@ def calls(next_fn: Callable[[], Any]) -> Iterator[Any]:
         return
 
 # %% ../../nbs/api/pipeline/stages.ipynb #30151a21
+_GROUP, _GROUP_BYTES = 6, 1536 * 1024
+
+
 def never_ending(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     "`function`, except that a `StopIteration` from it cannot pass for the end of the data."
 
@@ -204,12 +208,42 @@ def never_ending(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def batches(parent: Stage, size: int, axis: int, drop_remainder: bool) -> Iterator[Any]:
     "`size` elements at a time, stacked along `axis`, on the default device."
     placement = Placement()
+
+    def arrange(block: Any) -> Any:
+        return move_axis(block, 0, axis) if axis else block
+
+    if isinstance(parent, Rows) and isinstance(parent.order, RowNumbers):
+        yield from _grouped_batches(parent.order, parent.table, size, arrange)
     while True:
         block, count = parent.block(size, Stacker(same_dtypes=False))
         if count == size or (count and not drop_remainder):
-            yield placement.put(move_axis(block, 0, axis) if axis else block)
+            yield placement.put(arrange(block))
         if count < size:
             return
+
+
+class _GroupPlacement(Placement):
+    "Places a list of small batches in the way that suits one."
+
+    def _shortcut(self, leaves: list[Any]) -> Callable[..., Any] | None:
+        return super()._shortcut(leaves[: len(leaves) // _GROUP])
+
+
+def _grouped_batches(order: RowNumbers, table: Table, size: int, arrange: Callable[[Any], Any]) -> Iterator[Any]:
+    "Small batches of consecutive rows, several to a transfer. `order` moves only past those that are handed over."
+    placement = _GroupPlacement()
+    while table.row_bytes * size * _GROUP <= _GROUP_BYTES and order.position + size * _GROUP <= table.length:
+        starts = range(order.position, order.position + size * _GROUP, size)
+        try:
+            group = placement.put([arrange(table.block(slice(start, start + size))) for start in starts])
+        except ConfigurationError:  # It is raised again, in its own batch's turn
+            return
+        for start, batch in zip(starts, group, strict=True):
+            with order.lock:
+                if order.position != start:  # Another dataset has drawn on the same parent
+                    return
+                order.position += size
+            yield batch
 
 
 def map_in_threads(parent: Stage, function: Callable[[Any], Any], workers: int) -> Iterator[Any]:
