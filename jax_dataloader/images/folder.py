@@ -18,10 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..exceptions import ConfigurationError
+from ..exceptions import ConfigurationError, RecordError
 
 # %% ../../nbs/api/images/folder.ipynb #d0f10da5
 _IMAGE_NAME = rb"(?i)\.(jp(e?g|e|2)|jfif|a?png|webp|bmp|gif|tiff?|p[bgpn]m|avif|hei[cf]|tga)\Z"
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _IMAGE_START = rb"(?s)\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0"
 
 
@@ -72,9 +73,9 @@ class Listing(NamedTuple):
     names: NDArray[np.uint8]  # Every path from there, end to end
     bounds: NDArray[np.int64]  # Where each begins, and where the last ends
     labels: NDArray[np.int32]  # For each file, its place in `classes`
+    sizes: NDArray[np.int64]  # For each file, its bytes
     stamps: NDArray[np.uint64]  # For each file, a hash of its name, size and times
     classes: list[str]  # Sorted
-    total_size: int  # Bytes in all files
     digest: str  # Of the names and sizes alone, so a copy of the folder has the same
 
     def name(self, row: int) -> str:
@@ -84,6 +85,24 @@ class Listing(NamedTuple):
     def path(self, row: int) -> str:
         "The absolute path of image `row`."
         return os.path.join(self.root, self.name(row))
+
+    def read(self, row: int) -> bytes:
+        "The content of image `row`."
+        # Three system calls where `open` makes six: a thread gives up the GIL for each, and has to win it back.
+        try:
+            file = os.open(self.path(row), _READ)
+            try:
+                size = int(self.sizes[row])
+                data = os.read(file, size + 1)
+                if len(data) != size:  # It has changed since the listing, or comes in pieces
+                    data += b"".join(iter(lambda: os.read(file, 1 << 20), b""))
+                return data
+            finally:
+                os.close(file)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # No fault of this file
+                raise
+            raise RecordError(f"The file cannot be read: {error.strerror}.", file=self.path(row), row=row) from error
 
 
 def list_images(folder: str | os.PathLike[str]) -> Listing:
@@ -95,8 +114,9 @@ def list_images(folder: str | os.PathLike[str]) -> Listing:
         raise FileNotFoundError(errno.ENOENT, "No such image folder", os.fspath(folder))
     if not os.path.isdir(root):
         raise ConfigurationError(f"{os.fspath(folder)} is a file. Give the folder that holds the images.")
-    prefix, digest, total = os.fsencode(os.path.join(root, "")), hashlib.blake2b(digest_size=8), 0
-    names, bounds, tops, stamps = bytearray(), array.array("q", [0]), array.array("i"), array.array("Q")
+    prefix, digest = os.fsencode(os.path.join(root, "")), hashlib.blake2b(digest_size=8)
+    names, bounds = bytearray(), array.array("q", [0])
+    tops, sizes, stamps = array.array("i"), array.array("q"), array.array("Q")
     seen: dict[bytes, int] = {}
     for name in _walk(prefix):
         try:
@@ -109,7 +129,7 @@ def list_images(folder: str | os.PathLike[str]) -> Listing:
         tops.append(seen.setdefault(name[: name.find(b"/") + 1], len(seen)))
         stamps.append(xxh3_64_intdigest(b"%b\0%d %d %d" % (name, size, modified, changed)))
         digest.update(b"%b\0%d\0" % (name, size))
-        total += size
+        sizes.append(size)
     if not seen:
         raise ConfigurationError(f"There are no images in {root} or below it. Names that start with a dot are ignored.")
     found = [os.fsdecode(top[:-1]) or os.path.basename(root) for top in seen]
@@ -121,5 +141,7 @@ def list_images(folder: str | os.PathLike[str]) -> Listing:
         )
     ids = {name: number for number, name in enumerate(sorted(set(found)))}
     labels = np.array([ids[name] for name in found], np.int32)[np.asarray(tops)]
-    blob = np.frombuffer(names, np.uint8)
-    return Listing(root, blob, np.asarray(bounds), labels, np.asarray(stamps), list(ids), total, digest.hexdigest())
+    blob, classes = np.frombuffer(names, np.uint8), list(ids)
+    return Listing(
+        root, blob, np.asarray(bounds), labels, np.asarray(sizes), np.asarray(stamps), classes, digest.hexdigest()
+    )

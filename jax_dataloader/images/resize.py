@@ -51,9 +51,11 @@ class Fitter:
         self._pixel_type, self._scratch = cykooz_resizer.PixelType.U8x3, io.BytesIO()
         self._target = cykooz_resizer.ImageData(size[1], size[0], self._pixel_type)
 
-    def read(self, data: bytes, out: Pixels) -> None:
-        "Decode the content of a file into `out`."
-        self.fit(decode(data, self._reduction, self._scratch), out)
+    def read(self, data: bytes, out: Pixels) -> tuple[int, int]:
+        "Decode the content of a file into `out`. Returns the picture's own height and width, upright."
+        picture = decode(data, self._reduction, self._scratch)
+        self.fit(picture, out)
+        return (picture.width, picture.height) if picture.orientation > 4 else (picture.height, picture.width)
 
     def fit(self, picture: Decoded, out: Pixels) -> None:
         "Write `picture`, upright, into `out`."
