@@ -17,7 +17,7 @@ import numpy as np
 
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Order, derive_key
-from ..trees import collate, detach, map_fields, split_rows
+from ..trees import collate, describe, detach, map_fields, split_rows
 from ..utils import asnumpy
 
 # %% ../../nbs/api/datasets/base.ipynb #02cb490e
@@ -132,8 +132,11 @@ class Dataset:
         return Order(len(self), seed, shuffle)
 
     def _fingerprint(self) -> dict[str, Any] | None:
-        "Cheap JSON-ready facts that tell this data from other data. None has the engine look at the first row."
-        return None
+        "Cheap JSON-ready facts that tell this data from other data, or None if they cannot be had."
+        try:
+            return {"structure": describe(collate(self._rows(np.zeros(1, np.int64), Context())), shapes=False)}
+        except Exception:  # A bad row is reported when it is really read
+            return None
 
     def _arrays(self) -> Any:
         "A pytree of whole NumPy arrays if a batch is just their rows, else None."
@@ -216,6 +219,9 @@ class Source(Dataset):
         return split_rows(self._take(ids, context), len(ids))
 
     def __getitem__(self, index: Any) -> Any:
+        return self._select(index)
+
+    def _select(self, index: Any) -> Any:
         if isinstance(index, slice) or np.ndim(index):
             return self._take(as_ids(index, len(self)), Context())
         return self._take_rows(as_ids([operator.index(index)], len(self)), Context())[0]

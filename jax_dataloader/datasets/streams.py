@@ -34,6 +34,13 @@ class StreamDataset(Dataset):
             return len(self.source)
         raise ArgumentError(f"This stream has no length, because {type(self.source).__name__} has none")
 
+    def known_length(self) -> int | None:
+        "The number of rows, or None if the source cannot tell."
+        try:
+            return len(self)
+        except TypeError:
+            return None
+
     def __bool__(self) -> bool:
         return True
 

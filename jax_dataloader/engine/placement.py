@@ -116,6 +116,14 @@ class Placement:
         shardings = jax.tree.leaves(map_fields(self._checked, batch)) or None
         return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
 
+    def put_rows(self, extras: Any, size: int) -> Any:
+        "Like `put`, for arrays that go with a batch but are split by row only: its keys and its mask."
+        return self._by_row.put(extras, size)
+
+    @functools.cached_property
+    def _by_row(self) -> "Placement":
+        return Placement(self.for_rank(1))
+
     def keep(self, batch: Any) -> Any:
         "A global `batch` that a transform has returned, with any field that left the sharding put back."
 
