@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError, LengthMismatchError
-from jax_dataloader.trees import _is_field, field_name, join_arrays, map_fields
+from jax_dataloader.trees import field_name, is_field, join_arrays, map_fields
 from jax_dataloader.utils import asnumpy
 
 # %% ../../nbs/api/pipeline/elements.ipynb #0d420c6b
@@ -103,7 +103,7 @@ class Table:
 
     def __init__(self, tree: Any, axis: int = 0) -> None:
         tree = jax.tree.map(
-            lambda leaf: leaf if leaf is None or is_key(leaf) else asnumpy(leaf), tree, is_leaf=_is_field
+            lambda leaf: leaf if leaf is None or is_key(leaf) else asnumpy(leaf), tree, is_leaf=is_field
         )
         tree = move_axis(tree, axis, 0)
         lengths = {field_name(path): len(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
