@@ -66,7 +66,8 @@ def _random_brightness(images: jax.Array, factors: tuple[float, float], keys: ja
 
 def _random_contrast(images: jax.Array, factors: tuple[float, float], keys: jax.Array) -> jax.Array:
     values = as_float(images)
-    means = values.mean(axis=(1, 2))
+    rows, height, width, channels = images.shape
+    means = values.reshape(rows, height, width * channels).mean(axis=1).reshape(rows, width, channels).mean(axis=1)
     grey = 0.299 * means[:, 0] + 0.587 * means[:, 1] + 0.114 * means[:, 2] if images.shape[3] == 3 else means.mean(1)
     factor = uniform(keys, 0, *factors)
     return _in_range(values * factor[:, None, None, None] + (grey * (1 - factor))[:, None, None, None], images)

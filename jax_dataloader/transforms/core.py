@@ -13,10 +13,11 @@ from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
-from .steps import Planned, Step, compile_plan, place_like
+from .plans import Planned, compile_plan, place_like
 
 from ..checks import check_callable, check_flag
 from ..exceptions import ArgumentError, ConfigurationError
+from .steps import Step
 from ..trees import narrow
 
 # %% ../../nbs/api/transforms/core.ipynb #0261a24b
@@ -240,7 +241,9 @@ class Transform:
         numbered = zip(
             self._steps, itertools.accumulate((step.random for step in self._steps), initial=0), strict=False
         )
-        for (plain, _), run in itertools.groupby(numbered, lambda pair: (pair[0].kind == "plain", pair[0].field)):
+        for (plain, *_), run in itertools.groupby(
+            numbered, lambda pair: (pair[0].kind == "plain", pair[0].kind == "pairs", pair[0].field)
+        ):
             if not plain:
                 batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
                 continue

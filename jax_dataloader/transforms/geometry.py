@@ -6,7 +6,6 @@
 __all__ = ['resize', 'center_crop', 'random_crop', 'random_resized_crop', 'random_flip', 'random_rotation']
 
 # %% ../../nbs/api/transforms/geometry.ipynb #8e9bd533
-import functools
 import math
 
 import jax
@@ -15,7 +14,8 @@ import jax.numpy as jnp
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .core import Transform, ready_made
-from .steps import Step, as_float, check_range, check_size, integers, like, uniform
+from .resample import enlarge_windows, resize_images, rotate_images
+from .steps import Step, check_range, check_size, integers, uniform
 
 # %% ../../nbs/api/transforms/geometry.ipynb #1a0b9433
 def _check_fits(name: str, size: tuple[int, int], images: jax.Array, fix: str) -> None:
@@ -43,47 +43,20 @@ def _random_flip(images: jax.Array, probability: float, keys: jax.Array) -> jax.
     return jnp.where((uniform(keys, 0) < probability)[:, None, None, None], images[:, :, ::-1], images)
 
 
-def _resize(images: jax.Array, size: tuple[int, int]) -> jax.Array:
-    return like(jax.image.resize(as_float(images), (len(images), *size, images.shape[3]), "bilinear"), images)
-
-
-def _stretch(image: jax.Array, axis: int, start: jax.Array, length: jax.Array) -> jax.Array:
-    count = image.shape[axis]
-    at = jnp.clip(start + (jnp.arange(count, dtype=jnp.float32) + 0.5) * (length / count) - 0.5, 0, count - 1)
-    before = at.astype(jnp.int32)
-    first, second = (as_float(jnp.take(image, index, axis, mode="clip")) for index in (before, before + 1))
-    return first + (second - first) * jnp.expand_dims(
-        at - jnp.floor(at), [other for other in range(3) if other != axis]
-    )
-
-
 def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax.Array) -> jax.Array:
-    def crop(image: jax.Array, side: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
-        height, width = image.shape[:2]
-        tall = _stretch(image, 0, top * (1 - side) * height, side * height)
-        return like(_stretch(tall, 1, left * (1 - side) * width, side * width), image)
-
-    return jax.vmap(crop)(images, jnp.sqrt(uniform(keys, 0, *area)), uniform(keys, 1), uniform(keys, 2))
+    sides = jnp.sqrt(uniform(keys, 0, *area))
+    return enlarge_windows(images, uniform(keys, 1) * (1 - sides), uniform(keys, 2) * (1 - sides), sides)
 
 
 def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
-    def rotate(image: jax.Array, angle: jax.Array) -> jax.Array:
-        height, width = image.shape[:2]
-        down = jnp.arange(height, dtype=jnp.float32)[:, None] - (height - 1) / 2
-        across = jnp.arange(width, dtype=jnp.float32) - (width - 1) / 2
-        y = jnp.cos(angle) * down + jnp.sin(angle) * across + (height - 1) / 2
-        x = jnp.cos(angle) * across - jnp.sin(angle) * down + (width - 1) / 2
-        plane = functools.partial(jax.scipy.ndimage.map_coordinates, coordinates=[y, x], order=1)
-        return like(jax.vmap(plane, 2, 2)(as_float(image)), image)
-
-    return jax.vmap(rotate)(images, uniform(keys, 0, *map(math.radians, degrees)))
+    return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
 
 # %% ../../nbs/api/transforms/geometry.ipynb #a72a9a21
 def resize(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that resizes images, antialiased and bilinear."
-    return ready_made(Step("resize", "image", _resize, (check_size(size),)))
+    return ready_made(Step("resize", "image", resize_images, (check_size(size),), resamples=True))
 
 
 def center_crop(
@@ -109,7 +82,7 @@ def random_resized_crop(
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
-    return ready_made(Step("random_resized_crop", "image", _random_resized_crop, (area,), random=True))
+    return ready_made(Step("random_resized_crop", "image", _random_resized_crop, (area,), random=True, resamples=True))
 
 
 def random_flip(
@@ -125,4 +98,4 @@ def random_rotation(
 ) -> Transform:
     "A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners."
     settings = (check_range("degrees", degrees),)
-    return ready_made(Step("random_rotation", "image", _random_rotation, settings, random=True))
+    return ready_made(Step("random_rotation", "image", _random_rotation, settings, random=True, resamples=True))
