@@ -9,11 +9,23 @@ __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatData
            'random_contrast', 'random_crop', 'random_flip', 'random_resized_crop', 'random_rotation', 'resize',
            'ConfigurationError', 'DataLoaderError', 'RecordError', 'Cache', 'MemoryManager', 'ProgressTracker',
            'test_dataloader', 'Generator', 'asnumpy', 'calculate_batch_size', 'format_size', 'get_available_memory',
-           'get_config', 'get_device_count', 'manual_seed', 'exceptions', 'memory', 'pipeline', 'progress', 'tests',
-           'transforms', 'utils']
+           'get_config', 'get_device_count', 'manual_seed', 'core', 'datasets', 'exceptions', 'loaders', 'memory',
+           'pipeline', 'progress', 'tests', 'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #df79997f
-from . import exceptions, memory, pipeline, progress, tests, transforms, utils
+from jax_dataloader import (
+    core,
+    datasets,
+    exceptions,
+    loaders,
+    memory,
+    pipeline,
+    progress,
+    tests,
+    transform,
+    transforms,
+    utils,
+)
 from .datasets.arrays import ArrayDataset
 from .datasets.base import Dataset, JAXDataset
 from .datasets.cached import CachedDataset
@@ -97,11 +109,15 @@ _all_ = [
     "get_config",
     "get_device_count",
     "manual_seed",
+    "core",
+    "datasets",
     "exceptions",
+    "loaders",
     "memory",
     "pipeline",
     "progress",
     "tests",
+    "transform",
     "transforms",
     "utils",
 ]

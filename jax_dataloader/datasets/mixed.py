@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
 from .combine import Joined
 from .interleave import Interleave
-
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Order, check_weights, derive_key, hash_each, permute
 
@@ -33,7 +33,7 @@ class MixedDataset(Joined):
         for source, (size, weight) in enumerate(zip(self._sizes, self.weights, strict=True)):
             if weight and not 0 < size / weight < 2**50:
                 raise ConfigurationError(
-                    f"Source {source} has {size} rows and weight {weight}, so an epoch would never end. Give it weight 0."
+                    f"Source {source} has {size} rows and weight {weight}, so no epoch would end. Give it weight 0."
                 )
         self._stored_order = _MixOrder(self._sizes, self.weights, 0, False)
 

@@ -56,7 +56,7 @@ class Reservation:
         budget, manager = self._budget, self._budget.manager
         if budget.limit is not None and size > manager.max_memory:
             raise MemoryError(
-                f"One batch takes {format_size(size)}, more than the memory_limit of {format_size(manager.max_memory)}. "
+                f"One batch takes {format_size(size)}, above the memory_limit of {format_size(manager.max_memory)}. "
                 "Lower batch_size or raise memory_limit."
             )
         self.close()
