@@ -5,12 +5,12 @@ project:
 
 format:
   html:
-    theme: cosmo
-    css: styles.css
+    theme: [cosmo, styles.scss]
+    code-overflow: wrap
     toc: true
     grid:
       sidebar-width: 280px
-      body-width: 860px
+      body-width: 900px
 
 filters: [readme.lua]
 
@@ -22,21 +22,6 @@ website:
     style: docked
     search: true
     collapse-level: 1
-    contents:
-      - text: Home
-        href: index.ipynb
-      - section: Tutorials
-        contents: tutorials/*
-      - section: Guides
-        contents: guides/*
-      - benchmarks.qmd
-      - section: API
-        contents:
-          - api/memory.ipynb
-          - section: Datasets
-            contents: api/datasets/*
-      - section: Internals
-        contents:
-          - auto: ["api/*.ipynb", "!api/memory.ipynb"]
-          - section: Engine
-            contents: api/engine/*
+
+# Written during the build, from the outline in tools/sidebar.py.
+metadata-files: [sidebar.yml]

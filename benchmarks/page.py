@@ -52,7 +52,7 @@ def as_markdown(table: Sequence[Sequence[str]], align: str = "--:") -> str:
 
 
 def chart(race: Result) -> str:
-    """Bars of the first figure, best first, on a linear scale. nbs/styles.css draws them."""
+    """Bars of the first figure, best first, on a linear scale. nbs/styles.scss draws them."""
     figure = race["figures"][0]
     bars = [(each["scores"][figure["name"]], each) for each in race["contestants"] if figure["name"] in each["scores"]]
     if not bars:

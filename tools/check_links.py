@@ -48,7 +48,7 @@ def faults(site: Path, readme: Path) -> Iterator[str]:
     listed = [(site / link).resolve() for link in pages[site / "index.html"].sidebar]
     for path, page in pages.items():
         if listed.count(path) != 1:
-            yield f"{path.relative_to(site)}: is in the sidebar {listed.count(path)} times; see _quarto.yml"
+            yield f"{path.relative_to(site)}: is in the sidebar {listed.count(path)} times; see tools/sidebar.py"
         for link in sorted(page.links):
             if problem := fault(path, link, site, pages):
                 yield f"{path.relative_to(site)}: {link} {problem}"

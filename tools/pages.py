@@ -6,6 +6,8 @@ They stand in for nbdev's own, whose links need a public address and whose signa
 import ast
 import functools
 import importlib
+import itertools
+import json
 import operator
 import os
 import re
@@ -16,6 +18,7 @@ from typing import Any
 from fastcore.nbio import read_nb
 from nbdev.process import Processor
 
+from tools.sidebar import sidebar
 from tools.signatures import describe
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent / "nbs"
@@ -53,6 +56,11 @@ def documented() -> dict[str, Path]:
 
 class ShowDocs(Processor):  # type: ignore[misc]
     """Replace each `show_doc` cell by its entries, taken from the exported package. No cell is run."""
+
+    def begin(self) -> None:
+        # nbdev adds the `show_doc` cells of one exported cell last name first.
+        runs = itertools.groupby(self.nb.cells, lambda cell: cell.get("has_sd", False))
+        self.nb.cells = [cell for added, run in runs for cell in list(run)[:: -1 if added else 1]]
 
     def cell(self, cell: Any) -> None:
         if cell.cell_type != "code" or not (calls := shown(cell.source)):
@@ -93,3 +101,12 @@ class LinkNames(Processor):  # type: ignore[misc]
         if there is None or there == here or not certain:
             return mention[0]
         return f"[{mention[0]}]({Path(os.path.relpath(there, here.parent)).as_posix()}#{mention[2].lower()})"
+
+
+class WriteSidebar(Processor):  # type: ignore[misc]
+    """When the home page is staged for Quarto, put sidebar.yml beside it."""
+
+    def cell(self, cell: Any) -> None:
+        if cell is self.nb.cells[0] and Path(self.nb.path_).resolve() == NOTEBOOKS / "index.ipynb":
+            settings = {"website": {"sidebar": {"contents": sidebar(NOTEBOOKS)}}}
+            (NOTEBOOKS.parent / "_proc" / "sidebar.yml").write_text(json.dumps(settings))  # JSON is YAML

@@ -75,7 +75,7 @@ def constructor(cls: Any) -> list[Parameter]:
     bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith("jax_dataloader")]
     written = {field.name: field for base in bases for field in Definition(base).fields()}
     parameters: list[Parameter] = []
-    maker = cls.__init__ if dataclasses.is_dataclass(cls) else cls.__new__
+    maker = cls.__new__ if hasattr(cls, "_fields") else cls.__init__
     for name, real in list(inspect.signature(maker).parameters.items())[1:]:
         if real.kind is real.KEYWORD_ONLY and Parameter("*") not in parameters:
             parameters.append(Parameter("*"))
