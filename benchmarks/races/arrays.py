@@ -1,11 +1,13 @@
-"""Arrays in memory, Hugging Face datasets, and the cost of starting up."""
+"""Arrays in memory and Hugging Face datasets."""
 
+import functools
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from benchmarks import Figure, Race, Ratio, fashion_mnist, median_seconds
+from benchmarks import OURS, Bound, Figure, Race, Ratio, data_folder, fashion_mnist, median_seconds, private_memory
 
 BATCH = 128
 
@@ -93,3 +95,94 @@ def gather_grain() -> float:
     rows = grain.MapDataset.source(list(zip(*fashion_mnist(), strict=True))).shuffle(seed=0)
     dataset = rows.batch(BATCH).to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     return epoch_ms(lambda: dataset, repeat=3)
+
+
+idle_workers = Race(
+    "idle-workers",
+    title="Workers on arrays in memory",
+    method="""The same epoch with `num_workers=4` and with none. Workers cannot speed up a gather this short, so asking
+    for them must cost nothing. Equal code differs by a few percent from run to run, which the target allows for.""",
+    figures=[Figure("epoch", "ms")],
+    targets=[Ratio(0.95, of=f"{OURS}, 4 workers", over=f"{OURS}, no workers")],
+    rounds=3,
+)
+
+
+def gather_with_workers(count: int) -> float:
+    import jax_dataloader as jdl
+
+    loader = jdl.DataLoader(jdl.ArrayDataset(*fashion_mnist()), batch_size=BATCH, shuffle=True, num_workers=count)
+    return epoch_ms(lambda: loader, repeat=41)
+
+
+idle_workers.ours(f"{OURS}, 4 workers")(functools.partial(gather_with_workers, 4))
+idle_workers.ours(f"{OURS}, no workers")(functools.partial(gather_with_workers, 0))
+
+
+def save_hugging_face() -> None:
+    import datasets
+    import pyarrow as pa
+
+    if not (data_folder("hugging-face") / "done").exists():
+        images, labels = fashion_mnist()
+        pixels = pa.ListArray.from_arrays(np.arange(len(images) + 1, dtype=np.int32) * 784, images.ravel())
+        dataset = datasets.Dataset(pa.table({"image": pixels, "label": labels}))
+        dataset.save_to_disk(data_folder("hugging-face") / "once")
+        datasets.concatenate_datasets([dataset] * 10).save_to_disk(data_folder("hugging-face") / "ten", num_shards=10)
+        (data_folder("hugging-face") / "done").touch()
+
+
+def open_hugging_face(name: str) -> Any:
+    import datasets
+
+    return datasets.load_from_disk(data_folder("hugging-face") / name)
+
+
+hugging_face = Race(
+    "hugging-face",
+    title="A Hugging Face dataset",
+    method="""The same rows as a `datasets.Dataset` on disk, with each image a list of 784 uint8 values, in the chunks
+    of 1,000 rows that `save_to_disk` writes. `datasets` runs `with_format("numpy").shuffle().iter(128)`. The limit is
+    the gather from plain arrays.""",
+    figures=[Figure("epoch", "ms")],
+    targets=[Ratio(40, over="datasets")],
+    prepare=save_hugging_face,
+)
+hugging_face.limit("ndarray.take")(gather_bare)
+
+
+@hugging_face.ours()
+def hugging_face_ours() -> float:
+    import jax_dataloader as jdl
+
+    loader = jdl.DataLoader(open_hugging_face("once"), batch_size=BATCH, shuffle=True)
+    return epoch_ms(lambda: loader, repeat=21, labels="label")
+
+
+@hugging_face.peer("datasets")
+def hugging_face_own() -> float:
+    dataset = open_hugging_face("once").with_format("numpy")
+    return epoch_ms(lambda: dataset.shuffle(keep_in_memory=True).iter(BATCH), repeat=3, labels="label")
+
+
+mapped = Race(
+    "hugging-face-memory",
+    title="A Hugging Face dataset stays on disk",
+    method="""Ten copies of that dataset, 470 MB in 10 files and 600 chunks, are read for one shuffled epoch. The
+    figure is the most private memory that the process gains from building the loader on; mapped files do not count.
+    The target is a tenth of the data, and the limit is 0.""",
+    figures=[Figure("memory", "MB"), Figure("epoch", "s")],
+    targets=[Bound(47)],
+    prepare=save_hugging_face,
+)
+
+
+@mapped.ours()
+def mapped_ours() -> dict[str, float]:
+    import jax_dataloader as jdl
+
+    dataset = open_hugging_face("ten")
+    before, start = private_memory(), time.perf_counter()
+    loader = jdl.DataLoader(dataset, batch_size=BATCH, shuffle=True)
+    most = max(private_memory() for step, _ in enumerate(loader) if step % 100 == 0)
+    return {"memory": most - before, "epoch": time.perf_counter() - start}
