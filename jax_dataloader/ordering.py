@@ -59,26 +59,40 @@ def digest(values: NDArray[Any]) -> str:
 
 # %% ../nbs/api/ordering.ipynb #0e621afb
 _SORT_UP_TO = 256
-_ROUNDS = 8
+_MORE_ROUNDS_UP_TO = 4096
+
+
+def _round(digits: NDArray[np.uint32], key: Any, modulus: Any) -> NDArray[np.uint32]:
+    "A keyed hash of each digit, below `modulus`."
+    mixed: NDArray[np.uint32] = digits * 0x9E3779B1 ^ key
+    mixed ^= mixed >> 16
+    mixed *= 0x85EBCA6B
+    mixed ^= mixed >> 13
+    mixed *= 0xC2B2AE35
+    mixed ^= mixed >> 16
+    mixed -= mixed // modulus * modulus  # Several times faster than `%`
+    return mixed
 
 
 def _feistel(values: Ids, size: int, round_keys: NDArray[np.uint32]) -> Ids:
     base = math.isqrt(size - 1) + 1
-    other = -(-size // base)
-    high = values // base
-    left, right = high.astype(np.uint32), (values - high * base).astype(np.uint32)
-    for key, modulus in zip(round_keys, (other, base) * (_ROUNDS // 2), strict=True):
-        mixed = right * 0x9E3779B1
-        mixed ^= key
-        mixed ^= mixed >> 16
-        mixed *= 0x85EBCA6B
-        mixed ^= mixed >> 13
-        mixed *= 0xC2B2AE35
-        mixed >>= 1
-        mixed += left
-        mixed -= mixed // modulus * modulus  # Several times faster than `%`
-        left, right = right, mixed
-    return left.astype(np.int64) * base + right
+    moduli = [-(-size // base), base] * (len(round_keys) // 2)
+    left: Any = values // base
+    right: Any = values - left * base
+    if round_keys.shape[1] == 1 and len(values) > 16 * base:
+        # Far more positions than digits: hash each digit once. Sums go unreduced, into tables that repeat.
+        tables = _round(np.arange(base, dtype=np.uint32), round_keys, np.array(moduli, np.uint32)[:, None])
+        sums = np.arange(base * (len(moduli) // 2 + 1))
+        reduced = [sums % modulus for modulus in moduli[:2]]
+        for number, table in enumerate(tables.astype(np.int64)):
+            left += table[reduced[1 - number % 2]].take(right)
+            left, right = right, left
+        return np.asarray((reduced[0] * base).take(left) + reduced[1].take(right))
+    left, right = left.astype(np.uint32), right.astype(np.uint32)
+    for key, modulus in zip(round_keys, moduli, strict=True):
+        left += _round(right, key, modulus)
+        left, right = right, np.minimum(left, left - modulus)  # The difference wraps round if it is negative
+    return np.asarray(left.astype(np.int64) * base + right)
 
 
 def permute(
@@ -93,7 +107,7 @@ def permute(
         distinct, which = np.unique(keys, return_inverse=True)
         tables = np.argsort(hash_each(distinct[:, None], np.arange(size)), axis=1).astype(np.int64)
         return np.asarray(tables[which, positions])
-    round_keys = hash_each(keys, np.arange(_ROUNDS)[:, None]).astype(np.uint32)
+    round_keys = hash_each(keys, np.arange(8 if size <= _MORE_ROUNDS_UP_TO else 6)[:, None]).astype(np.uint32)
     items = _feistel(positions, size, round_keys)
     outside = np.flatnonzero(items >= size)
     while outside.size:

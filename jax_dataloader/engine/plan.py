@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from .options import Options
 from numpy.typing import NDArray
 
+from .options import Options
 from .placement import Placement
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Order
