@@ -82,7 +82,7 @@ def _cutout(images: jax.Array, size: tuple[int, int], keys: jax.Array) -> jax.Ar
         inside.append((offsets >= 0) & (offsets < size[axis]))
     return jnp.where(inside[0][:, :, None, None] & inside[1][:, None, :, None], jnp.zeros_like(images), images)
 
-# %% ../../nbs/api/transforms/color.ipynb #a3f0e2b1
+# %% ../../nbs/api/transforms/color.ipynb #e8cccbcb
 def normalize(
     mean: ArrayLike,  # One number, or one for each channel or column, in the units of the data
     std: ArrayLike,  # Likewise
@@ -90,7 +90,7 @@ def normalize(
     "A step that computes `(x - mean) / std`. Integers become float32."
     return ready_made(Step("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))
 
-
+# %% ../../nbs/api/transforms/color.ipynb #49862617
 def random_brightness(
     factors: tuple[float, float],  # (lo, hi): 0 is black, 1 changes nothing
 ) -> Transform:
@@ -98,7 +98,7 @@ def random_brightness(
     settings = (check_range("factors", factors, 0),)
     return ready_made(Step("random_brightness", "image", _random_brightness, settings, random=True))
 
-
+# %% ../../nbs/api/transforms/color.ipynb #6adfe800
 def random_contrast(
     factors: tuple[float, float],  # (lo, hi): 0 is flat grey, 1 changes nothing
 ) -> Transform:
@@ -106,7 +106,7 @@ def random_contrast(
     settings = (check_range("factors", factors, 0),)
     return ready_made(Step("random_contrast", "image", _random_contrast, settings, random=True))
 
-
+# %% ../../nbs/api/transforms/color.ipynb #2f776187
 def cutout(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:

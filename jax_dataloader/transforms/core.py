@@ -13,10 +13,10 @@ from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
-from .plans import Planned, compile_plan, place_like
 
 from ..checks import check_callable, check_flag
 from ..exceptions import ArgumentError, ConfigurationError
+from .plans import Planned, compile_plan, place_like
 from .steps import Step
 from ..trees import narrow
 
@@ -145,29 +145,38 @@ class _ByIdentity:
 class Transform:
     "Steps that run in order on the features of a batch."
 
+    _steps: tuple[Step, ...] = ()
+    _field: tuple[Hashable, ...] | None = None
+
     def __init__(
         self,
         *,
-        field: str | Sequence[str] | None = None,  # The key, or keys, of the features in a dict batch
+        field: str | Sequence[Hashable] | None = None,  # The key, or keys, of the features in a dict batch
     ) -> None:
         keys = (field,) if isinstance(field, str) else field
         if keys is not None and not (isinstance(keys, tuple | list) and keys):
             raise ArgumentError(f"field must be a key or a list of keys, got {field!r}")
         self._field = None if keys is None else tuple(dict.fromkeys(keys))
-        self._steps: list[Step] = []
 
     def _append(self, *steps: Step) -> Self:
-        self._steps += [step._replace(field=step.field or self._field) for step in steps]
+        self._steps += tuple(step._replace(field=step.field or self._field) for step in steps)
         return self
+
+    def _as_steps(self) -> tuple[Step, ...]:
+        "The steps. A subclass with its own `apply` or `__call__` counts as one plain function."
+        if type(self).apply is Transform.apply and type(self).__call__ is Transform.__call__:
+            return self._steps
+        own = self.apply if type(self).__call__ is Transform.__call__ else self
+        return (Step(type(self).__name__, "plain", own, field=self._field),)
 
     def add(
         self,
         transform: Callable[[Any], Any],  # A ready-made step, another `Transform`, or any function of the features
     ) -> Self:
         "Append `transform` in place, and return this `Transform`."
-        if type(transform) is Transform:
-            return self._append(*transform._steps)
-        if getattr(transform, "__module__", "").startswith(f"{__package__}.") and hasattr(transform, "__code__"):
+        if isinstance(transform, Transform):
+            return self._append(*transform._as_steps())
+        if str(getattr(transform, "__module__", "")).startswith(f"{__package__}.") and hasattr(transform, "__code__"):
             raise ArgumentError(f"{transform.__name__} makes a step. Call it first: add({transform.__name__}(...)).")
         name = getattr(check_callable("transform", transform), "__name__", type(transform).__name__)
         return self._append(Step(name, "plain", transform))
@@ -177,7 +186,7 @@ class Transform:
         fn: Callable[[Any, jax.Array], Any],  # `fn(example, key)`: a JAX function of one row's features
     ) -> Self:
         "Append `fn` in place, to run on each row with that row's key, and return this `Transform`."
-        if type(fn) is Transform:
+        if isinstance(fn, Transform):
             return self.add(fn)
         name = getattr(check_callable("fn", fn), "__name__", type(fn).__name__)
         try:
@@ -189,17 +198,16 @@ class Transform:
     def compose(
         self,
         other: Callable[[Any], Any],  # Anything that `add` takes
-    ) -> Self:
+    ) -> "Transform":
         "A new `Transform`: these steps, then `other`."
         return self.chain(other)
 
     def chain(
         self,
         *transforms: Callable[[Any], Any],  # Anything that `add` takes
-    ) -> Self:
+    ) -> "Transform":
         "A new `Transform`: these steps, then each of `transforms`."
-        chained = copy.copy(self)
-        chained._steps = list(self._steps)
+        chained = Transform(field=self._field).add(self)
         for transform in transforms:
             chained.add(transform)
         return chained
@@ -223,10 +231,10 @@ class Transform:
             batched = check_flag("batched", batched)
         elif "image" not in kinds or "pairs" in kinds:
             batched = True
-        return self._run(data, None if key is None else _key_data(key), None, batched, in_loader=False)
+        return _run(self._steps, data, None if key is None else _key_data(key), None, batched, in_loader=False)
 
-    def __call__(self, data: Any, key: Any = None, *, batched: bool | None = None) -> Any:
-        return self.apply(data, key, batched=batched)
+    def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(data, *args, **kwargs)
 
     def apply_to_batch(
         self,
@@ -235,24 +243,7 @@ class Transform:
         mask: Any = None,  # True for each real row, if the batch is padded
     ) -> Any:
         "Run the steps as a loader does."
-        return self._run(batch, key_data, mask, True, in_loader=True)
-
-    def _run(self, batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool) -> Any:
-        numbered = zip(
-            self._steps, itertools.accumulate((step.random for step in self._steps), initial=0), strict=False
-        )
-        for (plain, *_), run in itertools.groupby(
-            numbered, lambda pair: (pair[0].kind == "plain", pair[0].kind == "pairs", pair[0].field)
-        ):
-            if not plain:
-                batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
-                continue
-            for step, _ in run:
-                for path in _feature_paths(step, batch, in_loader):
-                    features = _get(batch, path)
-                    result = step.fn(features)
-                    batch = _replace(batch, path, _keep_place(result, features, path) if in_loader else result)
-        return batch
+        return _run(self._as_steps(), batch, key_data, mask, True, in_loader=True)
 
     def __repr__(self) -> str:
         return f"Transform({', '.join(step.name for step in self._steps)})"
@@ -282,6 +273,25 @@ def _run_compiled(
     mask = mask if any(planned.step.kind == "pairs" for planned in plan) else None
     for path, value, result in zip(places, values, compile_plan(tuple(plan))(values, key_data, mask), strict=True):
         batch = _replace(batch, path, _keep_place(result, value, path))
+    return batch
+
+
+def _run(steps: Sequence[Step], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool) -> Any:
+    def group(pair: tuple[Step, int]) -> tuple[Any, ...]:
+        return pair[0].kind == "plain", pair[0].kind == "pairs", pair[0].field
+
+    numbered = zip(steps, itertools.accumulate((step.random for step in steps), initial=0), strict=False)
+    for (plain, *_), run in itertools.groupby(numbered, group):
+        if not plain:
+            batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
+            continue
+        for step, _ in run:
+            for path in _feature_paths(step, batch, in_loader):
+                features = _get(batch, path)
+                result = step.fn(features)
+                if result is None:
+                    raise ConfigurationError(f"The step {step.name} returned None. It must return the new features.")
+                batch = _replace(batch, path, _keep_place(result, features, path) if in_loader else result)
     return batch
 
 

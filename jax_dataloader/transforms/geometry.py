@@ -51,21 +51,21 @@ def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax
 def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
     return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #a72a9a21
+# %% ../../nbs/api/transforms/geometry.ipynb #4a714b9c
 def resize(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that resizes images, antialiased and bilinear."
     return ready_made(Step("resize", "image", resize_images, (check_size(size),), resamples=True))
 
-
+# %% ../../nbs/api/transforms/geometry.ipynb #71539913
 def center_crop(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that keeps the middle of each image."
     return ready_made(Step("center_crop", "image", _center_crop, (check_size(size),)))
 
-
+# %% ../../nbs/api/transforms/geometry.ipynb #e9cc2026
 def random_crop(
     size: int | tuple[int, int],  # (height, width), or one number for a square
     padding: int = 0,  # Pixels of zeros to add on every side first
@@ -74,7 +74,7 @@ def random_crop(
     settings = (check_size(size), check_int("padding", padding))
     return ready_made(Step("random_crop", "image", _random_crop, settings, random=True))
 
-
+# %% ../../nbs/api/transforms/geometry.ipynb #04bc3669
 def random_resized_crop(
     area: tuple[float, float],  # (lo, hi): the window's share of the image's area, above 0 and up to 1
 ) -> Transform:
@@ -84,7 +84,7 @@ def random_resized_crop(
         raise ConfigurationError(f"area must be above 0, got {area}")
     return ready_made(Step("random_resized_crop", "image", _random_resized_crop, (area,), random=True, resamples=True))
 
-
+# %% ../../nbs/api/transforms/geometry.ipynb #12d0cc23
 def random_flip(
     probability: float = 0.5,  # The chance of each image being mirrored
 ) -> Transform:
@@ -92,7 +92,7 @@ def random_flip(
     settings = (check_number("probability", probability, 0, 1),)
     return ready_made(Step("random_flip", "image", _random_flip, settings, random=True))
 
-
+# %% ../../nbs/api/transforms/geometry.ipynb #93ffb3a7
 def random_rotation(
     degrees: tuple[float, float],  # (lo, hi), anticlockwise
 ) -> Transform:

@@ -48,7 +48,7 @@ def _mixup(
 
     return jax.tree.map(mix, features), mix(labels)
 
-# %% ../../nbs/api/transforms/labels.ipynb #8e090090
+# %% ../../nbs/api/transforms/labels.ipynb #1eeb612b
 def one_hot(
     num_classes: int,  # Labels run from 0 to one below this
     *,
@@ -58,7 +58,7 @@ def one_hot(
     count = check_int("num_classes", num_classes, 1)
     return ready_made(Step("one_hot", "labels", _one_hot, (count,), label_field=label_field, classes=count))
 
-
+# %% ../../nbs/api/transforms/labels.ipynb #840ef26b
 def mixup(
     alpha: float,  # Each row's share of another is drawn from Beta(alpha, alpha); 0 mixes nothing
     num_classes: int,  # Labels run from 0 to one below this
