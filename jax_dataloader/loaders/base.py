@@ -10,12 +10,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from ..datasets.streams import StreamDataset
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
 from ..engine.plan import Place
 from ..engine.stats import Stats
-
-from ..datasets.streams import StreamDataset
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..ordering import Ids
 
