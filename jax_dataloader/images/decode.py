@@ -7,15 +7,17 @@ __all__ = ['decode_image']
 
 # %% ../../nbs/api/images/decode.ipynb #c07e968a
 import io
+import os
 import re
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..exceptions import RecordError
+from ..exceptions import ArgumentError, RecordError
+from ..utils import asnumpy
 
 if TYPE_CHECKING:
     from PIL.Image import Image as PillowImage
