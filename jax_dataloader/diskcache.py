@@ -143,6 +143,14 @@ class Writer:
         self._maps.append(np.memmap(path, dtype, "r+", shape=shape))
         return self._maps[-1]
 
+    def reopen(self, name: str) -> NDArray[Any]:
+        "What has been appended to `name`, to change in place."
+        dtype, shape = self._layout[name]
+        if not math.prod(shape):
+            return np.zeros(shape, dtype)
+        self._maps.append(np.memmap(self.path / f"{name}.bin", dtype, "r+", shape=shape))
+        return self._maps[-1]
+
     def discard(self, name: str) -> None:
         "Forget the array `name`, if there is one."
         if self._layout.pop(name, None):
@@ -238,6 +246,19 @@ def _build(target: Path, slot: str, build: Callable[[Writer], object], unchanged
     return entry
 
 
+def _locate(kind: str, key: Any, paths: Sequence[str], folder: StrPath | None) -> tuple[Path, str, str]:
+    "The folder of this format's entries, the name that all states of the files share, and that of the present state."
+    if not re.fullmatch("[a-z]+", kind):
+        raise ConfigurationError(f"kind must be one lower-case word, got {kind!r}")
+    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{_digest([key, paths])[:24]}", _stamp(paths)
+
+
+def find_cached(kind: str, key: Any, *, files: Iterable[StrPath] = (), folder: StrPath | None = None) -> Entry | None:
+    "What `cached` would open without building, if anything."
+    root, slot, stamp = _locate(kind, key, [os.path.abspath(file) for file in files], folder)
+    return open_entry(root / f"{slot}-{stamp}")
+
+
 def cached(
     kind: str,  # A lower-case word for what is stored, such as "table"
     key: Any,  # Whatever else decides the content, JSON-ready: options, and the version of the builder's own layout
@@ -247,11 +268,9 @@ def cached(
     folder: StrPath | None = None,  # A folder to use instead of the usual one
 ) -> Entry:
     "Open an entry, building it first if need be."
-    if not re.fullmatch("[a-z]+", kind):
-        raise ConfigurationError(f"kind must be one lower-case word, got {kind!r}")
     paths = [os.path.abspath(file) for file in files]
-    slot, stamp = f"{kind}-{_digest([key, paths])[:24]}", _stamp(paths)
-    root, name = cache_folder(folder) / f"v{FORMAT}", f"{slot}-{stamp}"
+    root, slot, stamp = _locate(kind, key, paths, folder)
+    name = f"{slot}-{stamp}"
     if entry := open_entry(root / name):
         return entry
     import filelock
