@@ -12,7 +12,7 @@ import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
+from jax_dataloader.tables.libraries import pa, pc
 from numpy.typing import NDArray
 
 from jax_dataloader.tables.options import shorten
@@ -118,8 +118,6 @@ def distinct(array: Any) -> tuple[list[str], NDArray[Any]]:
 
 
 def _read_text(text: Any, decimal: str, thousands: str | None) -> Numbers:
-    import pyarrow.compute as pc
-
     def matches(pattern: str) -> Any:
         return pc.match_substring_regex(plain, f"^{pattern}$")
 

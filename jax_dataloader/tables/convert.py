@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from jax_dataloader.tables import cells
 from jax_dataloader.tables.cells import ABSENT, BOOLEAN, EMPTY, EXACT, FLOAT, INTEGER, WORD
+from jax_dataloader.tables.libraries import pa
 from jax_dataloader.tables.options import TableError, TableOptions, listing, shorten
 from jax_dataloader.tables.reader import Field, Piece, Reader
 
@@ -110,7 +110,7 @@ class Converted:
             limit = EXACT if dtype.itemsize == 8 else math.inf
             if ((np.abs(numbers.values) >= limit) & (numbers.kinds == FLOAT)).any():
                 raise _Inexact
-        return numbers, lambda cell: str(leaves[cell].as_py())
+        return numbers, lambda cell: str(leaves[cell].as_py()).strip()
 
     def _cast(self, number: int, values: NDArray[Any], dtype: np.dtype[Any], argument: str) -> NDArray[Any]:
         result, unfit = cells.cast(values, dtype)
@@ -136,7 +136,7 @@ class Converted:
             small = np.ones(starts[-1], bool)
             if any(plain) and not -limit < out.min(initial=0) <= out.max(initial=0) < limit:
                 small = np.abs(out).max(axis=0) < limit
-            fractional = (out[:16] % 1 > 0).any(axis=0) if any(plain) else small
+            fractional: Any = (out[:16] % 1 > 0).any(axis=0) if any(plain) else small
         for number, field in enumerate(fields):
             start = starts[number]
             if field.as_text:

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import csv as arrow_csv
+from jax_dataloader.tables.libraries import arrow_csv, pa, pc
 
 from jax_dataloader.tables.cells import ABSENT_WORDS, bits, is_number, view
 from jax_dataloader.tables.dialect import Row, detect_dialect, detect_marks, sample_rows
@@ -35,8 +34,6 @@ def _has_blank_row(columns: Sequence[Any]) -> bool:
         if is_number(column.type):
             blank &= ~bits(column)
         else:
-            import pyarrow.compute as pc
-
             blank &= view(pc.binary_length(pc.ascii_trim_whitespace(column))) == 0
         if not blank.any():
             return False
@@ -158,7 +155,7 @@ class CSVReader(Reader):
                 table = arrow_csv.read_csv(
                     pa.BufferReader(data or b"\n"),
                     arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
-                    arrow_csv.ParseOptions(self.dialect.delimiter, newlines_in_values=b'"' in data),
+                    arrow_csv.ParseOptions(delimiter=self.dialect.delimiter, newlines_in_values=b'"' in data),
                     arrow_csv.ConvertOptions(
                         column_types=types,
                         include_columns=list(types),

@@ -74,7 +74,7 @@ def _merit(delimiter: str, rows: Sequence[Row], wanted: set[str]) -> tuple[float
     named = any(_has(row, wanted) for row in rows if not all(map(_is_numeric, row.cells)))
     numeric = sum(map(_is_numeric, cells)) / len(cells)
     even = sum(len(row.cells) == width for row in rows) / len(rows)
-    splits = 0 if width == 1 else 2 if delimiter != " " else 1 if named or numeric > 0.5 else -1
+    splits = 0 if width == 1 else 2 if delimiter != " " else 1 if named or numeric >= 0.5 else -1
     return named and delimiter != " ", splits, even, numeric
 
 # %% ../../nbs/api/tables/dialect.ipynb #0017c866
@@ -196,7 +196,7 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> 
 def detect_marks(cells: Iterable[str], options: TableOptions) -> tuple[str, str | None] | None:
     "The decimal and the thousands mark that `cells` show, or None if they show neither."
     other = {".": ",", ",": "."}
-    votes, grouped = Counter[str](), set()
+    votes, grouped = Counter[str](), set[str]()
     for cell in cells:
         if ("," in cell or "." in cell) and votes.total() < 200:
             readings = [mark for mark in other if read_cell(cell, mark, other[mark])[0] <= FLOAT]

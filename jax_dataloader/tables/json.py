@@ -16,9 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import orjson
-import pyarrow as pa
-from pyarrow import json as arrow_json
+from jax_dataloader.tables.libraries import arrow_json, orjson, pa
 
 from jax_dataloader.tables.cells import is_number
 from jax_dataloader.tables.options import MAX_LINE, MAX_NESTING, MAX_RANK, TableError, TableOptions, shorten
@@ -140,7 +138,7 @@ class JSONReader(Reader):
             raise TableError(f'{cause}. Expected records such as {{"data": [1, 2], "labels": 0}}.', file=path)
 
     def describe(self) -> dict[str, Any]:
-        layouts = {dict: "JSON, an object of parallel arrays", list: "JSON, a list of records"}
+        layouts: dict[type, str] = {dict: "JSON, an object of parallel arrays", list: "JSON, a list of records"}
         return {
             "format": layouts.get(type(self._document), "JSON Lines"),
             "compression": compression_of(self.path),

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jax_dataloader.checks import check_choice, check_flag, check_int, check_number
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
@@ -78,6 +79,22 @@ class TableOptions(NamedTuple):
         return [column for column in asked if isinstance(column, str)]
 
 
+class Table(NamedTuple):
+    "A table that has been read."
+
+    features: NDArray[Any]
+    labels: NDArray[Any] | None
+    meta: dict[str, Any]  # feature_names, classes, categories, columns, skipped, notes and source
+
+    @property
+    def skipped(self) -> list[TableError]:
+        "The rows that were left out."
+        return [
+            TableError(cause, file=file, line=line, row=row, column=column)
+            for cause, file, line, row, column in self.meta["skipped"]
+        ]
+
+
 def check_column(name: str, value: Any) -> Column:
     "`value` as a column's name or position."
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
@@ -104,7 +121,7 @@ def check_dtype(name: str, value: Any) -> str:
         dtype = np.dtype(object)
     if dtype.itemsize > 8 or not (dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)):
         raise ArgumentError(f"{name} must be one integer, float or boolean dtype, such as 'float32', got {value!r}")
-    return dtype.name
+    return str(dtype.name)
 
 
 def check_classes(name: str, value: Any) -> list[Any]:

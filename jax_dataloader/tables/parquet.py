@@ -13,8 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from jax_dataloader.tables.libraries import pa, pq
 
 from jax_dataloader.tables.options import MAX_RANK, TableError, TableOptions
 from jax_dataloader.tables.reader import Field, Piece, Reader, Shape, check_width
@@ -67,7 +66,7 @@ class ParquetReader(Reader):
             return ()
         with self._reading():
             for batch in self._file.iter_batches(256, columns=[self.names[position]]):
-                cells, shape = getattr(batch[0], "storage", batch[0]), []
+                cells, shape = getattr(batch[0], "storage", batch[0]), list[int]()
                 while hasattr(cells, "value_lengths") and len(shape) <= MAX_RANK:
                     lengths = [length for length in cells.value_lengths()[:256].to_pylist() if length]
                     shape.append(max(lengths, key=lengths.count, default=0))

@@ -12,38 +12,22 @@ import functools
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from jax_dataloader.tables.build import Builder, Sink
-from jax_dataloader.tables.convert import Converted, Plan, convert, ids_of
+from jax_dataloader.tables.libraries import pa
 from numpy.typing import NDArray
 
 from jax_dataloader.diskcache import StrPath, Writer, cached, find_cached
 from jax_dataloader.progress import ProgressTracker
-from jax_dataloader.tables.options import TableError, TableOptions
+from jax_dataloader.tables.build import Builder, Sink
+from jax_dataloader.tables.convert import Converted, Plan, convert, ids_of
+from jax_dataloader.tables.options import Table, TableError, TableOptions
 from jax_dataloader.tables.reader import Piece, Reader, choose_fields
 from jax_dataloader.utils import get_available_memory
 
 # %% ../../nbs/api/tables/table.ipynb #7d714ff3
 LAYOUT = 1
-
-
-class Table(NamedTuple):
-    "A table that has been read."
-
-    features: NDArray[Any]
-    labels: NDArray[Any] | None
-    meta: dict[str, Any]  # feature_names, classes, categories, columns, skipped, notes and source
-
-    @property
-    def skipped(self) -> list[TableError]:
-        "The rows that were left out."
-        return [
-            TableError(cause, file=file, line=line, row=row, column=column)
-            for cause, file, line, row, column in self.meta["skipped"]
-        ]
 
 
 class _TooLarge(Exception):

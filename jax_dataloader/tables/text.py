@@ -8,12 +8,13 @@ __all__ = []
 # %% ../../nbs/api/tables/text.ipynb #fe7dc299
 import codecs
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import pyarrow as pa
+from jax_dataloader.tables.libraries import pa
 
 from jax_dataloader.tables.options import MAX_LINE, TableError
 
@@ -96,7 +97,10 @@ class TextFile:
     def blocks(self, size: int, max_line: float = MAX_LINE) -> Iterator[tuple[int, bytes]]:
         "Blocks of about `size` bytes that end in a newline, each with the number of its first line."
         line, pending = 1, list[bytes | memoryview]()
-        for chunk in self._chunks(size):
+        for (chunk, share), (following, _) in itertools.pairwise(itertools.chain(self._chunks(size), [(b"", 1.0)])):
+            self.share = share
+            if not following and not chunk.endswith(b"\n"):
+                chunk = chunk.rstrip(b"\x1a") + b"\n"  # DOS ends a file with Ctrl-Z
             end = chunk.rfind(b"\n") + 1
             if sum(map(len, pending)) + (chunk.find(b"\n") if end else len(chunk)) > max_line:
                 raise TableError(f"the line is longer than the limit of {MAX_LINE >> 20} MB", file=self.path, line=line)
@@ -106,16 +110,14 @@ class TextFile:
             block, pending = b"".join([*pending, memoryview(chunk)[:end]]), [chunk[end:]]
             yield line, self._as_utf8(block, line)
             line += count_lines(block)
-        if block := b"".join(pending).rstrip(b"\x1a"):  # DOS ends a file with Ctrl-Z
-            yield line, self._as_utf8(block + b"\n", line)
 
-    def _chunks(self, size: int) -> Iterator[bytes]:
+    def _chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
         "The content with plain newlines, in UTF-8 if the encoding is known."
         recode = self._settled and self.encoding != "utf-8"
         decoder = codecs.getincrementaldecoder(str(self.encoding))() if recode else None
         line, after_return = 1, False
         try:
-            for chunk, self.share in read_chunks(self.path, size):  # noqa: B020
+            for chunk, share in read_chunks(self.path, size):
                 if decoder and not (chunk := decoder.decode(chunk).encode()):
                     continue
                 if after_return and chunk.startswith(b"\n"):
@@ -124,7 +126,8 @@ class TextFile:
                 if b"\r" in chunk:
                     chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
                 line += count_lines(chunk) if decoder else 0
-                yield chunk
+                if chunk:
+                    yield chunk, share
             if decoder:
                 decoder.decode(b"", final=True)
         except UnicodeError as error:
