@@ -70,7 +70,8 @@ def chart(race: Result) -> str:
 
 
 def section(race: Result) -> list[str]:
-    rounds = f"Medians of {race['rounds']} processes each. " if race["rounds"] > 1 else ""
+    once = f" (one for {'; '.join(race['once'])})" if race.get("once") else ""
+    rounds = f"Medians of {race['rounds']} processes each{once}. " if race["rounds"] > 1 else ""
     return [
         f"## {race['title']} {{#{race['name']}}}",
         race["method"],

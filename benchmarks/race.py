@@ -74,6 +74,7 @@ class Contestant:
     role: Role
     measure: Measure
     namesake: bool = False
+    once: bool = False
 
 
 @dataclass
@@ -95,9 +96,12 @@ class Race:
         """Enter this package."""
         return self._enter(name, "ours")
 
-    def peer(self, name: str, *, namesake: bool = False) -> Callable[[M], M]:
-        """Enter another library. With `namesake`, `import jax_dataloader` gives PyPI's jax-dataloader."""
-        return self._enter(name, "peer", namesake)
+    def peer(self, name: str, *, namesake: bool = False, once: bool = False) -> Callable[[M], M]:
+        """Enter another library. With `namesake`, `import jax_dataloader` gives PyPI's jax-dataloader.
+
+        With `once`, it sits out all rounds but the first: for a slow peer that is in no target.
+        """
+        return self._enter(name, "peer", namesake, once)
 
     def limit(self, name: str) -> Callable[[M], M]:
         """Enter the bare work that any loader has to do."""
@@ -107,11 +111,11 @@ class Race:
         figures = {figure.name: figure for figure in self.figures}
         return [target.judge(figures[target.figure or self.figures[0].name], scores) for target in self.targets]
 
-    def _enter(self, name: str, role: Role, namesake: bool = False) -> Callable[[M], M]:
+    def _enter(self, name: str, role: Role, namesake: bool = False, once: bool = False) -> Callable[[M], M]:
         def enter(measure: M) -> M:
             if name in self.contestants:
                 raise ValueError(f"The race {self.name!r} already has a contestant {name!r}.")
-            self.contestants[name] = Contestant(name, role, measure, namesake)
+            self.contestants[name] = Contestant(name, role, measure, namesake, once)
             return measure
 
         return enter

@@ -85,7 +85,7 @@ def run_race(area: str, race: Race, only: Sequence[str] = ()) -> Result:
             run_process(area, race, None)
     except ContestantFailed as failure:
         errors = dict.fromkeys(rounds, f"preparing the race: {failure}")
-    for contestant in entered * race.rounds:
+    for contestant in entered + [each for each in entered if not each.once] * (race.rounds - 1):
         try:
             if contestant.name not in errors:
                 rounds[contestant.name].append(run_process(area, race, contestant))
@@ -102,6 +102,7 @@ def run_race(area: str, race: Race, only: Sequence[str] = ()) -> Result:
         "title": race.title,
         "method": " ".join(race.method.split()),
         "rounds": race.rounds,
+        "once": [each.name for each in entered if each.once],
         "date": datetime.now(UTC).date().isoformat(),
         "seconds": round(time.perf_counter() - start, 1),
         "figures": [asdict(figure) for figure in race.figures],

@@ -1,9 +1,12 @@
 """Arrays in memory and Hugging Face datasets."""
 
 import functools
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -33,6 +36,7 @@ gather = Race(
     calls `ndarray.take`.""",
     figures=[Figure("epoch", "ms")],
     targets=[Ratio(4, over="jax-dataloader 0.1.4"), Ratio(0.7, over="ndarray.take")],
+    rounds=3,
 )
 
 
@@ -43,7 +47,7 @@ def gather_either_package() -> float:
 
     jdl: Any = jax_dataloader
     loader = jdl.DataLoader(jdl.ArrayDataset(*fashion_mnist()), "jax", batch_size=BATCH, shuffle=True)
-    return epoch_ms(lambda: loader, repeat=41)
+    return epoch_ms(lambda: loader, repeat=21)
 
 
 @gather.limit("ndarray.take")
@@ -60,7 +64,7 @@ def gather_bare() -> float:
     return epoch_ms(batches, repeat=41)
 
 
-@gather.peer("torch")
+@gather.peer("torch", once=True)
 def gather_torch() -> float:
     import torch
     from torch.utils import data
@@ -69,7 +73,7 @@ def gather_torch() -> float:
     return epoch_ms(lambda: loader, repeat=3)
 
 
-@gather.peer("torch, batch sampler")
+@gather.peer("torch, batch sampler", once=True)
 def gather_torch_batched() -> float:
     import torch
     from torch.utils import data
@@ -80,7 +84,7 @@ def gather_torch_batched() -> float:
     return epoch_ms(lambda: loader, repeat=7)
 
 
-@gather.peer("tf.data")
+@gather.peer("tf.data", once=True)
 def gather_tensorflow() -> float:
     import tensorflow as tf
 
@@ -88,7 +92,7 @@ def gather_tensorflow() -> float:
     return epoch_ms(dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator, repeat=3)
 
 
-@gather.peer("Grain")
+@gather.peer("Grain", once=True)
 def gather_grain() -> float:
     import grain
 
@@ -117,6 +121,47 @@ def gather_with_workers(count: int) -> float:
 
 idle_workers.ours(f"{OURS}, 4 workers")(functools.partial(gather_with_workers, 4))
 idle_workers.ours(f"{OURS}, no workers")(functools.partial(gather_with_workers, 0))
+
+
+stats_cost = Race(
+    "stats-cost",
+    title="What stats() costs",
+    method="""The totals behind `stats()` are always kept, so this race swaps in an iterator step that reads no clock
+    and keeps no total. Epochs of the same gather, the quickest kind of batch and so the worst case, alternate between
+    the two, and the cost is the median of 150 pairs.""",
+    figures=[Figure("cost", "%"), Figure("cost of a batch", "µs")],
+    targets=[Bound(2)],
+)
+
+
+def next_unmetered(self: Any) -> Any:
+    """`Batches.__next__` without its statistics."""
+    item, step = self._open(0.0) if self._items is None else next(self._items)
+    own = self._pass
+    own.place = step.after
+    own.handed += 1
+    if self._bar is not None:
+        self._bar.update()
+    return item
+
+
+@stats_cost.ours()
+def stats_cost_ours() -> dict[str, float]:
+    import jax_dataloader as jdl
+    from jax_dataloader.engine.cursor import Batches
+
+    loader = jdl.DataLoader(jdl.ArrayDataset(*fashion_mnist()), batch_size=BATCH, shuffle=True)
+
+    def epoch(step: Callable[[Any], Any]) -> float:
+        with mock.patch.object(Batches, "__next__", step):
+            return median_seconds(lambda: deque(loader, maxlen=0), repeat=1, warmup=0)
+
+    pairs = [(epoch(Batches.__next__), epoch(next_unmetered)) for _ in range(150)]
+    assert loader.stats()["batches"] == len(pairs) * len(loader)
+    return {
+        "cost": 100 * statistics.median(metered / bare - 1 for metered, bare in pairs),
+        "cost of a batch": 1e6 * statistics.median(metered - bare for metered, bare in pairs) / len(loader),
+    }
 
 
 def save_hugging_face() -> None:

@@ -85,7 +85,7 @@ def virtual_ours() -> dict[str, float]:
     loader = jdl.DataLoader(Rows(), batch_size=128, shuffle=True)
     next(loader)
     first = time.perf_counter() - start
-    saved = json.dumps(loader.get_state() | {"position": STEP * 128})
+    saved = json.dumps(loader.get_state() | {"row": STEP * 128, "step": STEP})
 
     start = time.perf_counter()
     resumed = jdl.DataLoader(Rows(), batch_size=128, shuffle=True)

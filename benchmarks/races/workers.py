@@ -22,7 +22,7 @@ class PythonRows:
 
     batched = False
 
-    def __init__(self, count: int = 2048, turns: int = 9000) -> None:
+    def __init__(self, count: int = 2048, turns: int = 7500) -> None:
         self.count, self.turns = count, turns
 
     def __len__(self) -> int:
