@@ -182,9 +182,38 @@ def decode(
     "The picture in `data`, at a fraction of its size if that will not show."
     if not data:
         raise RecordError("The file is empty.")
-    return (data.startswith(b"\xff\xd8") and _decode_jpeg(data, reduction, scratch or io.BytesIO())) or _decode_other(
-        data
-    )
+    picture = _decode_jpeg(data, reduction, scratch or io.BytesIO()) if data.startswith(b"\xff\xd8") else None
+    return picture or _decode_other(data)
+
+
+def as_picture(source: Any, reduction: Callable[[int, int, int], float] | None = None) -> Decoded:
+    "The picture in a path, the bytes of a file, a Pillow image or a channels-last array."
+    from PIL import Image
+
+    if isinstance(source, bytes | bytearray | memoryview):
+        return decode(bytes(source), reduction)
+    if isinstance(source, str | os.PathLike):
+        try:
+            with open(os.path.expanduser(source), "rb") as file:
+                return decode(file.read(), reduction)
+        except RecordError as error:
+            error.file = os.fspath(source)
+            raise
+    if isinstance(source, Image.Image):
+        return from_pillow(source)
+    array = asnumpy(source)
+    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
+        raise ArgumentError(
+            "An image is a path, a Pillow image, or an array of shape (height, width, channels) with up to 4 channels. "
+            f"Got {type(source).__name__} of shape {array.shape}."
+        )
+    if array.dtype != np.uint8:
+        white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "bf" else 255
+        if not (array.min() >= 0 and array.max() <= white):
+            found = f"{array.min()} to {array.max()}"
+            raise ArgumentError(f"An image of {array.dtype} must have values from 0 to {white}, got {found}")
+        array = np.rint(array * (255 / white)).astype(np.uint8)
+    return from_pillow(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 # %% ../../nbs/api/images/decode.ipynb #238ddbf0
 def decode_image(
