@@ -104,7 +104,8 @@ class Placement:
         "`batch` as `jax.Array`s. The transfer is started, not waited for."
         batch = narrow(batch)
         if self.spans_hosts:
-            return map_fields(functools.partial(self._assemble, size), batch)
+            with jax.transfer_guard_host_to_device("allow"):  # Intended, although JAX does not count it as explicit
+                return map_fields(functools.partial(self._assemble, size), batch)
         leaves, structure = jax.tree.flatten(batch)
         shapes = [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves]
         if self._usual is None:
@@ -136,11 +137,11 @@ class Placement:
 
     def _shortcut(self, leaves: list[Any]) -> Callable[..., Any] | None:
         devices = jax.local_devices() if self.sharding is None else self.sharding.addressable_devices
-        if (
-            any(device.platform != "cpu" for device in devices)
-            or any(type(leaf) is not np.ndarray for leaf in leaves)
-            or sum(leaf.nbytes for leaf in leaves) > _SMALL_BATCH
-        ):
+        if any(device.platform != "cpu" for device in devices) or any(type(leaf) is not np.ndarray for leaf in leaves):
+            return None
+        # The bookkeeping is per field, and the copying is cheap only while there is one device.
+        fields = len(leaves) if self.sharding is None or len(devices) == 1 else 1
+        if sum(leaf.nbytes for leaf in leaves) > _SMALL_BATCH * fields:
             return None
         return _compiled_identity(None if self.sharding is None else tuple(self.for_rank(leaf.ndim) for leaf in leaves))
 

@@ -6,18 +6,19 @@
 __all__ = ['TokenRows']
 
 # %% ../../nbs/api/text/rows.ipynb #6bb9569f
+import functools
 from typing import Any
 
 import numpy as np
-from .batch import LLMBatch
-from .documents import MAX_ID, Documents
-from .planning import count_within, plan_rows
 from numpy.typing import NDArray
 
 from ..checks import check_choice, check_int
 from ..datasets.base import Context, Source
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
+from .batch import LLMBatch
+from .documents import MAX_ID, Documents
+from .planning import plan_rows
 
 # %% ../../nbs/api/text/rows.ipynb #08324170
 def check_token(name: str, value: Any) -> int:
@@ -27,12 +28,17 @@ def check_token(name: str, value: Any) -> int:
     return int(value)
 
 
-def _empty_fields(cells: int) -> list[NDArray[np.int32]]:
+def _empty_fields(cells: int) -> NDArray[np.int32]:
     "Six flat arrays that each start on a 64-byte boundary, which lets a CPU device use them without a copy."
     stride = -(-cells // 16) * 16
     block = np.empty(6 * stride + 16, np.int32)
     start = -block.ctypes.data % 64 // 4
-    return [block[start + field * stride :][:cells] for field in range(6)]
+    return block[start : start + 6 * stride].reshape(6, stride)[:, :cells]
+
+
+@functools.lru_cache(maxsize=4)
+def _ramp(cells: int) -> NDArray[np.int32]:
+    return np.arange(cells, dtype=np.int32)
 
 # %% ../../nbs/api/text/rows.ipynb #92a2c0c8
 class TokenRows(Source):
@@ -70,43 +76,44 @@ class TokenRows(Source):
         }
 
     def _take(self, ids: Ids, context: Context) -> LLMBatch:
-        plan, length, cells = self._plan, self.length, len(ids) * self.length
+        plan, length = self._plan, self.length
+        if not len(ids):
+            return LLMBatch(*np.zeros((6, 0, length), np.int32))
         offsets, tokens = np.asarray(self._documents.offsets), np.asarray(self._documents.tokens)
         if not len(tokens):  # Every document is empty, and `take` needs something to read
             tokens = np.zeros(1, np.int32)
 
-        # The pieces: where each starts in `tokens`, and how many cells it fills.
-        counts = plan.bounds[ids + 1] - plan.bounds[ids]
-        numbers = count_within(counts)
-        pieces = np.repeat(plan.bounds[ids], counts) + numbers
-        documents, parts = plan.documents[pieces], plan.parts[pieces]
+        # The runs: each row's pieces, then its padding, which reads as the next piece until it is put right.
+        firsts = plan.bounds[ids]
+        counts = plan.bounds[1:][ids] - firsts + 1
+        row_ends = counts.cumsum()
+        row_starts, padding = row_ends - counts, row_ends - 1
+        segments = np.arange(1, row_ends[-1] + 1) - row_starts.repeat(counts)
+        pieces = (firsts - 1).repeat(counts) + segments
+        documents, parts = plan.documents.take(pieces, mode="clip"), plan.parts.take(pieces, mode="clip")
         starts = offsets[documents] + parts * np.int64(length)
-        remaining = offsets[documents + 1] - starts
+        remaining = offsets[1:][documents] - starts
         sizes = np.minimum(remaining + self._add_eod, length)
+        sizes[padding] = segments[padding] = parts[padding] = 0
+        ending = remaining < sizes
+        sizes[padding] = length - np.add.reduceat(sizes, row_starts)
+        first_cells = sizes.cumsum() - sizes
 
-        # The runs: those pieces, with one run of padding after each row.
-        piece_runs = np.arange(len(pieces)) + np.repeat(np.arange(len(ids)), counts)
-        padding_runs = np.cumsum(counts + 1) - 1
-        runs, segments, sources = np.zeros((3, len(pieces) + len(ids)), np.int64)
-        runs[piece_runs], segments[piece_runs], sources[piece_runs] = sizes, numbers + 1, starts
-        runs[padding_runs] = length - np.diff(np.cumsum(runs)[padding_runs], prepend=0)
-        first_cells = np.cumsum(runs) - runs
-
-        fields = _empty_fields(cells)
+        # The cells. Each array is finished while it is still in the processor's cache.
+        fields = _empty_fields(len(ids) * length)
         inputs, targets, positions, target_positions, segmentation, target_segmentation = fields
-        segmentation[:] = target_segmentation[:] = np.repeat(segments.astype(np.int32), runs)
-        np.subtract(np.arange(cells, dtype=np.int32), np.repeat(first_cells.astype(np.int32), runs), out=positions)
-        places = np.repeat(sources, runs)
+        segmentation[:] = target_segmentation[:] = segments.astype(np.int32).repeat(sizes)
+        blank = (segmentation == 0).nonzero()[0]
+        np.subtract(_ramp(len(positions)), first_cells.astype(np.int32).repeat(sizes), out=positions)
+        positions[blank] = 0
+        target_positions[:] = positions
+        places = starts.repeat(sizes)
         places += positions
         targets[:] = tokens.take(places, mode="clip")
+        targets[(first_cells + remaining)[ending]] = self.eod_token_id
         inputs[1:] = targets[:-1]
-
-        first_cells = first_cells[piece_runs]
-        inputs[first_cells] = self.eod_token_id
-        continued = np.flatnonzero(parts)
+        inputs[first_cells[segments > 0]] = self.eod_token_id
+        continued = parts.nonzero()[0]
         inputs[first_cells[continued]] = tokens[starts[continued] - 1]
-        targets[(first_cells + remaining)[remaining < sizes]] = self.eod_token_id
-        padding = segmentation == 0
-        inputs[padding] = targets[padding] = positions[padding] = 0
-        target_positions[:] = positions
-        return LLMBatch(*(field.reshape(len(ids), length) for field in fields))
+        inputs[blank] = targets[blank] = 0
+        return LLMBatch(*fields.reshape(6, len(ids), length))
