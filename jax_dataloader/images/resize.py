@@ -53,7 +53,7 @@ class Fitter:
 
     def read(self, data: bytes, out: Pixels) -> tuple[int, int]:
         "Decode the content of a file into `out`. Returns the picture's own height and width, upright."
-        picture = decode(data, self._reduction, self._scratch)
+        picture = decode(data, self.reduction, self._scratch)
         self.fit(picture, out)
         return (picture.width, picture.height) if picture.orientation > 4 else (picture.height, picture.width)
 
@@ -90,6 +90,7 @@ class Fitter:
             rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
         return (height, width), (rows, columns)
 
-    def _reduction(self, height: int, width: int, orientation: int) -> float:
+    def reduction(self, height: int, width: int, orientation: int) -> float:
+        "By what factor a picture of this size and orientation is going to shrink, along the axis that shrinks less."
         part, (rows, columns) = self._plan(height, width, orientation)
         return min(part[0] / rows, part[1] / columns)

@@ -1,0 +1,270 @@
+"""Image folders: decoding and resizing, the cache, augmentation, and the memory of a long listing."""
+
+import functools
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks import Bound, Figure, Race, Ratio, peak_memory
+from benchmarks.races._photos import (
+    BATCH,
+    LARGE,
+    SIDE,
+    SMALL,
+    WORKERS,
+    Epoch,
+    Size,
+    cut_photos,
+    files_of,
+    folder_of,
+    images_per_second,
+    link_a_million,
+    with_pillow,
+    worst_psnr,
+)
+
+CACHED = "jax_dataloader, cached"
+SPEED, QUALITY = Figure("speed", "images/s", better="higher"), Figure("worst PSNR", "dB", better="higher")
+
+
+def ours(size: Size, image_size: int = SIDE, normalize: bool = False, **options: Any) -> Epoch:
+    from jax_dataloader.loaders.image import ImageLoader
+
+    sides = (image_size, image_size)
+    loader = ImageLoader(folder_of(size), sides, normalize, batch_size=BATCH, num_workers=WORKERS, **options)
+    return lambda: loader
+
+
+def ours_cached(size: Size) -> Epoch:
+    for _ in ours(size, cache="disk")():
+        pass
+    return ours(size, cache="disk")
+
+
+def mlx_data(size: Size) -> Epoch:
+    import mlx.data
+
+    files = mlx.data.buffer_from_vector([{"image": path.encode(), "label": label} for path, label in files_of(size)])
+
+    def epoch() -> Iterable[Any]:
+        stream = files.shuffle().to_stream().load_image("image").image_resize("image", SIDE, SIDE)
+        for batch in stream.batch(BATCH).prefetch(2 * WORKERS, WORKERS):
+            yield batch["image"], batch["label"]
+
+    return epoch
+
+
+def spdl_pipeline(size: Size) -> Epoch:
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    files = files_of(size)
+    resize = spdl.io.get_video_filter_desc(scale_width=SIDE, scale_height=SIDE, scale_algo="bilinear", scale_mode=None)
+
+    def load(rows: list[tuple[str, int]]) -> tuple[Any, Any]:
+        paths, labels = zip(*rows, strict=True)
+        return spdl.io.to_numpy(spdl.io.load_image_batch(paths, width=None, height=None, filter_desc=resize)), labels
+
+    def epoch() -> Iterable[Any]:
+        builder = PipelineBuilder().add_source(random.sample(files, len(files))).aggregate(BATCH)
+        pipeline = builder.pipe(load, concurrency=WORKERS).add_sink(2 * WORKERS).build(num_threads=WORKERS)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return epoch
+
+
+def tf_data(size: Size) -> Epoch:
+    import tensorflow as tf
+
+    def load(path: Any, label: Any) -> tuple[Any, Any]:
+        image = tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), channels=3), (SIDE, SIDE), antialias=True)
+        return tf.saturate_cast(image + 0.5, tf.uint8), label
+
+    paths, labels = map(list, zip(*files_of(size), strict=True))
+    dataset = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)).map(load, WORKERS)
+    return lambda: dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
+
+
+def grain_threads(size: Size) -> Epoch:
+    import grain
+
+    rows = grain.MapDataset.source(files_of(size)).shuffle(seed=0).map(lambda row: (with_pillow(row[0]), row[1]))
+    return lambda: rows.batch(BATCH).to_iter_dataset(grain.ReadOptions(WORKERS, prefetch_buffer_size=2 * WORKERS))
+
+
+def torch_pillow(size: Size, load: Callable[[str], Any] = with_pillow) -> Epoch:
+    from torch.utils import data
+
+    files = files_of(size)
+
+    class Photos:
+        def __len__(self) -> int:
+            return len(files)
+
+        def __getitem__(self, row: int) -> tuple[Any, int]:
+            return load(files[row][0]), files[row][1]
+
+    loader = data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True)
+    return lambda: loader
+
+
+def decoding_alone(size: Size) -> float:
+    import simplejpeg
+
+    def decode(rows: list[tuple[str, int]]) -> tuple[Any, Any]:
+        for path, _ in rows:
+            simplejpeg.decode_jpeg(Path(path).read_bytes(), fastupsample=True, **scale)
+        return np.empty(len(rows)), None
+
+    scale = {"min_width": size[0] // 4, "min_height": size[1] // 4} if size == LARGE else {}
+    files = files_of(size)
+    batches = [files[start : start + BATCH] for start in range(0, len(files), BATCH)]
+    with ThreadPoolExecutor(WORKERS) as pool:
+        return images_per_second(size, lambda: pool.map(decode, batches))
+
+
+def score(size: Size, build: Callable[[Size], Epoch]) -> dict[str, float]:
+    epoch = build(size)
+    return {QUALITY.name: worst_psnr(size, epoch), SPEED.name: images_per_second(size, epoch)}
+
+
+def enter_all(race: Race, size: Size) -> None:
+    race.ours()(functools.partial(score, size, ours))
+    peers: dict[str, Callable[[Size], Epoch]] = {
+        "mlx-data": mlx_data,
+        "SPDL": spdl_pipeline,
+        "tf.data": tf_data,
+        "Grain": grain_threads,
+        "torch": torch_pillow,
+    }
+    for name, build in peers.items():
+        race.peer(name, once=name != "mlx-data")(functools.partial(score, size, build))
+    race.limit("libjpeg-turbo, decoding alone")(functools.partial(decoding_alone, size))
+
+
+small = Race(
+    "photos",
+    title="JPEG photos of 500 x 375",
+    method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each, become
+    shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The fastest epoch in 1.5 s counts. Each library uses
+    its own antialiased resize, bilinear where there is a choice; torch and Grain use Pillow, and SPDL the system's FFmpeg (Debian's libavdevice59). PSNR is that of the worst
+    photo against Pillow's full decode and bilinear resize, with 100 dB for identical. The cached loader reads what an
+    earlier one left with `cache="disk"`. The limit reads and decodes on 2 threads, and does not resize.""",
+    figures=[SPEED, QUALITY],
+    targets=[
+        Ratio(1.1, over="mlx-data"),
+        Ratio(2.5, over="torch"),
+        Ratio(10, over="mlx-data", of=CACHED),
+        Bound(40, figure=QUALITY.name),
+    ],
+    rounds=3,
+    prepare=functools.partial(cut_photos, SMALL),
+)
+enter_all(small, SMALL)
+small.ours(CACHED)(functools.partial(score, SMALL, ours_cached))
+
+large = Race(
+    "large-photos",
+    title="JPEG photos of 1600 x 1200",
+    method="""As for 500 x 375, with each cut linked 4 times. This package and the limit decode at a quarter of the size;
+    the peers decode in full, as they do by default.""",
+    figures=[SPEED, QUALITY],
+    targets=[Ratio(1.6, over="mlx-data"), Bound(40, figure=QUALITY.name)],
+    prepare=functools.partial(cut_photos, LARGE),
+)
+enter_all(large, LARGE)
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+augmented = Race(
+    "augmented-photos",
+    title="Photos with a random crop, a flip and normalising",
+    method="""The photos of 500 x 375 are resized to 256 x 256, cropped at random to 224 x 224, flipped half the time
+    and normalised per channel to float32. torch does so per image in its 2 workers, with Pillow and tensors as
+    torchvision does. This package does so per batch with JAX, on the same cores that decode.""",
+    figures=[SPEED],
+    targets=[Ratio(2, over="torch")],
+    prepare=functools.partial(cut_photos, SMALL),
+)
+
+
+def augmented_speed(epoch: Epoch) -> float:
+    images = np.asarray(next(iter(epoch()))[0])
+    assert images.dtype == np.float32 and images.size == BATCH * SIDE * SIDE * 3 and -2.2 < images.min() < 0
+    return images_per_second(SMALL, epoch, seconds=3)
+
+
+@augmented.ours()
+def augmented_ours() -> float:
+    from jax_dataloader.transforms import Transform, normalize, random_crop, random_flip
+
+    steps = Transform().add(random_crop(SIDE)).add(random_flip()).add(normalize(MEAN, STD))
+    return augmented_speed(ours(SMALL, 256, normalize=True, transform=steps))
+
+
+@augmented.peer("torch")
+def augmented_torch() -> float:
+    import torch
+    from PIL import Image
+
+    mean, std = (torch.tensor(values)[:, None, None] for values in (MEAN, STD))
+
+    def load(path: str) -> Any:
+        left, top = random.randint(0, 256 - SIDE), random.randint(0, 256 - SIDE)
+        image = Image.open(path).resize((256, 256), Image.Resampling.BILINEAR)
+        image = image.crop((left, top, left + SIDE, top + SIDE))
+        if random.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float().div_(255).sub_(mean).div_(std)
+
+    return augmented_speed(torch_pillow(SMALL, load))
+
+
+LISTERS: dict[str, dict[str, Any]] = {
+    "jax_dataloader": {},
+    "jax_dataloader, 4 threads": {"num_workers": 4},
+    "jax_dataloader, 4 processes": {"num_workers": 4, "worker_type": "process"},
+}
+
+listing = Race(
+    "million-files",
+    title="Listing 1,000,000 image files",
+    method="""1,000 folders of 1,000 files, named as ImageNet's are, are listed and 40 batches are read. Memory is what
+    the process and its workers hold then, with shared pages counted once, less what they hold for one of the folders.
+    The peak is the main process's rise while it lists.""",
+    figures=[Figure("memory", "MB"), Figure("peak", "MB"), Figure("listing", "s")],
+    targets=[*(Bound(150, of=name) for name in LISTERS), Bound(150, figure="peak")],
+    prepare=link_a_million,
+    slow=True,
+)
+
+
+def list_a_million(**options: Any) -> dict[str, float]:
+    from jax_dataloader.loaders.image import ImageLoader
+
+    def memory_after_reading(loader: ImageLoader) -> float:
+        batches = iter(loader)
+        for _ in range(40):
+            next(batches)
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return float(sum(process.memory_full_info().pss for process in family)) / 1e6
+
+    folder = link_a_million()
+    with ImageLoader(folder / "n00000000", (8, 8), batch_size=16, **options) as loader:
+        base = memory_after_reading(loader)
+    with ImageLoader(folder, (8, 8), batch_size=16, **options) as loader:
+        resident, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
+        assert len(loader) * 16 == 1_000_000
+        seconds, peak = time.perf_counter() - start, peak_memory() - resident
+        return {"memory": memory_after_reading(loader) - base, "peak": peak, "listing": seconds}
+
+
+for name, options in LISTERS.items():
+    listing.ours(name)(functools.partial(list_a_million, **options))
