@@ -37,6 +37,18 @@ def _compile(text: bytes) -> Any:
     tokenizer = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(spec))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 0.x has no such step
 
+
+@functools.lru_cache(maxsize=32)
+def _download(name: str, file: str, cache_dir: str | None, token: str | None) -> bytes | None:
+    "A file from the hub, asked for once in a process. Only tokenizer.json must be there."
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        return Path(hub.hf_hub_download(name, file, cache_dir=cache_dir, token=token)).read_bytes()
+    except OSError:
+        if file == "tokenizer.json":
+            raise
+        return None
+
 # %% ../../nbs/api/text/tokenizer.ipynb #b92eb712
 class Tokenizer:
     "Turns text into ids."
@@ -49,11 +61,11 @@ class Tokenizer:
         token: str | None = None,  # For a private or gated repository
     ) -> None:
         import_extra("tokenizers", "hf")
-        self.name, self._hub_options = os.fspath(path), {"cache_dir": cache_dir, "token": token}
+        self.name, self._hub_options = os.fspath(path), (os.fspath(cache_dir) if cache_dir else None, token)
         local = Path(path).expanduser()
         self._folder = local.parent if local.is_file() else local if local.is_dir() else None
         try:
-            text = (local if local.is_file() else self._find("tokenizer.json")).read_bytes()
+            text = local.read_bytes() if local.is_file() else self._read("tokenizer.json")
         except (OSError, ValueError) as error:
             raise ConfigurationError(
                 f"No tokenizer.json was found for tokenizer_path={self.name!r}. Give a folder that holds one, or a "
@@ -65,15 +77,15 @@ class Tokenizer:
             raise ConfigurationError(f"The tokenizer.json of {self.name!r} cannot be loaded: {error!r}") from error
         self.checksum = hashlib.sha256(text).hexdigest()
 
-    def _find(self, file: str) -> Path:
+    def _read(self, file: str) -> bytes:
         if self._folder is not None:
-            return self._folder / file
-        return Path(import_extra("huggingface_hub", "hf").hf_hub_download(self.name, file, **self._hub_options))
+            return (self._folder / file).read_bytes()
+        return _download(self.name, file, *self._hub_options) or b"{}"
 
     def _setting(self, file: str, key: str) -> Any:
         try:
-            return json.loads(self._find(file).read_bytes()).get(key)
-        except OSError:  # Most tokenizers come with only some of these files
+            return json.loads(self._read(file)).get(key)
+        except FileNotFoundError:  # Most tokenizers come with only some of these files
             return None
 
     def mark(
