@@ -118,7 +118,7 @@ def test_processes_take_jax_arrays_lambdas_and_an_initialiser_and_last_across_ep
 
 def test_global_random_numbers_are_distinct_and_repeatable():
     def draws(workers):
-        dataset = Rows(16, lambda row: [np.random.random(), random.random()])
+        dataset = type("Tried", (Rows, jdl.Dataset), {})(16, lambda row: [np.random.random(), random.random()])
         with jdl.DataLoader(dataset, batch_size=2, num_workers=workers) as loader:
             return np.concatenate([*loader, *loader]).ravel().tolist()
 
@@ -172,15 +172,18 @@ def test_a_killed_worker_changes_nothing():
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_row_that_kills_its_worker_is_named(on_error):
-    dataset = Rows(8, lambda row: os.kill(os.getpid(), signal.SIGKILL) if row == 6 else row)
+    class Deadly(Rows, jdl.Dataset):
+        batched = False if on_error == "skip" else None  # Left unset, row 7 is among those tried both ways
+
+    dataset = Deadly(8, lambda row: os.kill(os.getpid(), signal.SIGKILL) if row == 7 else row)
     with jdl.DataLoader(dataset, batch_size=4, num_workers=1, pad_last=True, on_error=on_error) as loader:
         next(loader)
         if on_error == "raise":
-            with pytest.raises(WorkerError, match="signal 9.*row 6"):
+            with pytest.raises(WorkerError, match="signal 9.*row 7"):
                 next(loader)
         else:
-            with pytest.warns(UserWarning, match="row 6"):
-                assert next(loader)[1].tolist() == [True, True, False, True]
+            with pytest.warns(UserWarning, match="row 7"):
+                assert next(loader)[1].tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}])

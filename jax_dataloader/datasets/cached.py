@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from .convert import random_access
 
-from .base import Context, Dataset, Source
+from .base import Context, Source
+from .convert import random_access
 from ..exceptions import ArgumentError
 from ..memory import Cache
 from ..ordering import Ids
@@ -39,7 +39,7 @@ class CachedDataset(Source):
     def _kept(self, ids: Ids) -> list[Any]:
         rows = {row: self.cache.get((self._token, row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
-            for row, value in zip(missing, self.dataset._rows(np.array(missing), Context()), strict=True):
+            for row, value in zip(missing, self.dataset._take_rows(np.array(missing), Context()), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
                 self.cache.put((self._token, row), rows[row])
         return [rows[row] for row in ids.tolist()]
@@ -50,7 +50,7 @@ class CachedDataset(Source):
     def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
         return list(map(detach, self._kept(ids)))
 
-    def _parts(self) -> Sequence[Dataset]:
+    def _parts(self) -> Sequence[Source]:
         return [self.dataset]
 
     def _fingerprint(self) -> dict[str, Any] | None:

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from .convert import random_access
 
 from ..checks import check_number
-from .base import Context, Dataset, Source, as_ids
+from .base import Context, Source, as_ids
+from .convert import random_access
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, derive_key, digest, permute
 from ..trees import concatenate, take_rows
@@ -37,12 +37,12 @@ class Subset(Source):
         return len(self.indices)
 
     def _take(self, ids: Ids, context: Context) -> Any:
-        return self.dataset._gather(self.indices.take(ids), context)
+        return self.dataset._take(self.indices.take(ids), context)
 
     def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return self.dataset._rows(self.indices.take(ids), context)
+        return self.dataset._take_rows(self.indices.take(ids), context)
 
-    def _parts(self) -> Sequence[Dataset]:
+    def _parts(self) -> Sequence[Source]:
         return [self.dataset]
 
     def _fingerprint(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Joined(Source):
         "For each of `ids`, which dataset it is in and its row there."
         raise NotImplementedError
 
-    def _groups(self, ids: Ids, context: Context) -> Iterator[tuple[Dataset, Ids, Context, Ids]]:
+    def _groups(self, ids: Ids, context: Context) -> Iterator[tuple[Source, Ids, Context, Ids]]:
         sources, rows = self._locate(ids)
         for source in np.unique(sources).tolist() or [0]:
             slots = np.flatnonzero(sources == source)
@@ -89,7 +89,7 @@ class Joined(Source):
 
     def _take(self, ids: Ids, context: Context) -> Any:
         groups = list(self._groups(ids, context))
-        batches = [dataset._gather(rows, own) for dataset, rows, own, _ in groups]
+        batches = [dataset._take(rows, own) for dataset, rows, own, _ in groups]
         if len(batches) == 1:
             return batches[0]
         return take_rows(concatenate(batches), np.argsort(np.concatenate([slots for *_, slots in groups])))
@@ -97,10 +97,10 @@ class Joined(Source):
     def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
         found: dict[int, Any] = {}
         for dataset, rows, own, slots in self._groups(ids, context):
-            found.update(zip(slots.tolist(), dataset._rows(rows, own), strict=True))
+            found.update(zip(slots.tolist(), dataset._take_rows(rows, own), strict=True))
         return [found[slot] for slot in range(len(ids))]
 
-    def _parts(self) -> Sequence[Dataset]:
+    def _parts(self) -> Sequence[Source]:
         return self.datasets
 
     def _fingerprint(self) -> dict[str, Any]:

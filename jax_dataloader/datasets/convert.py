@@ -12,36 +12,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from .frames import ArrowDataset, HuggingFaceDataset
+from .user import UserDataset, as_source
 
 from .arrays import ArrayDataset, TreeDataset
-from .base import Context, Dataset, Source, Work, read_rows
+from .base import Dataset, Source
+from .frames import ArrowDataset, HuggingFaceDataset
 from .streams import StreamDataset
 from ..exceptions import ArgumentError, ConfigurationError
-from ..ordering import Ids
-from ..trees import collate, is_field
+from ..trees import is_field
 from ..utils import is_instance
 
 # %% ../../nbs/api/datasets/convert.ipynb #9dbce890
-class RowDataset(Source):
-    "Any object with `__len__` and `__getitem__`, read a row at a time."
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def _take(self, ids: Ids, context: Context) -> Any:
-        return collate(self._take_rows(ids, context))
-
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return read_rows(self.source, ids, context)
-
-    def _work(self) -> Work:
-        return "process"
-
-
 def _is_array(value: Any) -> bool:
     return (
         isinstance(value, np.ndarray | jax.Array)
@@ -53,6 +34,8 @@ def _is_array(value: Any) -> bool:
 
 def _is_columns(value: Any) -> bool:
     "Whether `value` is arrays that share their rows, as opposed to a sequence of rows."
+    if not jax.tree_util.is_tree_node(type(value)):
+        return _is_array(value)
     if isinstance(value, list):  # Arrays of one length that could not be stacked as rows
         arrays = 1 < len(value) <= 8 and all(_is_array(item) and item.ndim for item in value)
         return arrays and len({len(item) for item in value}) == 1 and len({item.ndim for item in value}) > 1
@@ -72,7 +55,7 @@ def _from_pandas(frame: Any) -> Dataset:
     try:
         columns = [pa.array(frame.iloc[:, number]) for number in range(frame.shape[1])]
     except (pa.ArrowException, OverflowError):  # Cells that Arrow has no type for, such as matrices
-        return RowDataset(frame.to_dict("records"))
+        return UserDataset(frame.to_dict("records"))
     return ArrowDataset(pa.table(columns, names=list(map(str, frame.columns))), list(frame.columns))
 
 # %% ../../nbs/api/datasets/convert.ipynb #491a9d16
@@ -106,7 +89,7 @@ def to_jax_dataset(
     if isinstance(dataset, Mapping) and any(isinstance(key, str) for key in dataset):  # Such as an .npz file
         return TreeDataset(dict(dataset))
     if hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__"):
-        return RowDataset(dataset)
+        return UserDataset(dataset)
     if isinstance(dataset, set | frozenset):
         raise ArgumentError("A set has no order that another run would repeat. Pass sorted(...) of it.")
     if isinstance(dataset, Iterable):
@@ -117,9 +100,9 @@ def to_jax_dataset(
     )
 
 
-def random_access(dataset: Any, user: str) -> Dataset:
+def random_access(dataset: Any, user: str) -> Source:
     "`to_jax_dataset` for `user`, which cannot take a stream."
-    converted = to_jax_dataset(dataset)
+    converted = as_source(to_jax_dataset(dataset))
     if isinstance(converted, StreamDataset):
         raise ArgumentError(f"{user} needs random access, and this is a stream. Read it into a list first.")
     return converted

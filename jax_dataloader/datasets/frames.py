@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .columns import ArrowColumn
+from .user import as_batch
 
-from .base import Context, Source, Work, as_batch
+from .base import Context, Source, Work
+from .columns import ArrowColumn
 from ..exceptions import ConfigurationError, RecordError
 from ..ordering import Ids, digest
 from ..trees import collate

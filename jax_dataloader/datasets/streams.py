@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .base import Dataset, Work
+from .base import Source, Work
 from ..exceptions import ArgumentError, DataLoaderError
 from ..ordering import derive_key, hash_each, permute
 from ..trees import detach
 from ..utils import is_instance
 
 # %% ../../nbs/api/datasets/streams.ipynb #5d003ea6
-class StreamDataset(Dataset):
+class StreamDataset(Source):
     "Rows from an iterable, which is iterated once per epoch."
 
     def __init__(
@@ -30,7 +30,7 @@ class StreamDataset(Dataset):
         self.one_shot = isinstance(source, Iterator)
 
     def __len__(self) -> int:
-        if isinstance(self.source, Sized):
+        if isinstance(self.source, Sized) and type(self.source).__len__ is not Source.__len__:
             return len(self.source)
         raise ArgumentError(f"This stream has no length, because {type(self.source).__name__} has none")
 
@@ -44,7 +44,7 @@ class StreamDataset(Dataset):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: Any) -> Any:
+    def _select(self, index: Any) -> Any:
         raise ArgumentError("A stream cannot be indexed. Iterate over it, or read it into a list or an array first.")
 
     def __iter__(self) -> Iterator[Any]:

@@ -9,22 +9,24 @@ __all__ = ['Budget', 'Reservation']
 import functools
 from collections.abc import Iterator
 
-from ..datasets.base import Dataset
+from ..datasets.user import UserDataset
+
+from ..datasets.base import Source, all_parts
 from ..exceptions import MemoryError
 from ..memory import Cache, MemoryManager
 from ..utils import format_size
 
 # %% ../../nbs/api/engine/budget.ipynb #9d8e3c02
-def _caches_of(dataset: Dataset) -> Iterator[Cache]:
-    yield from (value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Cache))
-    for part in dataset._parts():
-        yield from _caches_of(part)
+def _caches_of(dataset: Source) -> Iterator[Cache]:
+    for part in all_parts(dataset):
+        holder = part.source if isinstance(part, UserDataset) else part
+        yield from (value for value in getattr(holder, "__dict__", {}).values() if isinstance(value, Cache))
 
 # %% ../../nbs/api/engine/budget.ipynb #fb7126b7
 class Budget:
     "A loader's memory: its manager, and the caches of its dataset."
 
-    def __init__(self, dataset: Dataset, limit: MemoryManager | None) -> None:
+    def __init__(self, dataset: Source, limit: MemoryManager | None) -> None:
         self.limit, self.caches = limit, list(dict.fromkeys(_caches_of(dataset)))
         for cache in self.caches:
             cache.bind(self.manager)

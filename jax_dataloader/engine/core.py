@@ -12,23 +12,24 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..datasets.user import as_source
+
+from ..checks import check_int
+from ..datasets.base import Dataset, Source
+from ..datasets.streams import StreamDataset
 from .cursor import Batches, Cursor
 from .feed import DeviceStep, Feed
 from .hosts import agree
 from .options import Options
+from .placement import Placement
 from .plan import IndexedPlan, Place, Plan, Step
 from .replay import SamplerPlan, StreamPlan
 from .state import decode_state, encode_state
-
-from ..checks import check_int
-from ..datasets.base import Dataset
-from ..datasets.streams import StreamDataset
-from .placement import Placement
 from ..exceptions import ConfigurationError, RecordError
 from ..ordering import Ids, Order, WeightedOrder
 
 # %% ../../nbs/api/engine/core.ipynb #b2448f53
-def _make_plan(dataset: Dataset, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None) -> Plan:
+def _make_plan(dataset: Source, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None) -> Plan:
     placement = Placement(options.sharding)
     if isinstance(dataset, StreamDataset):
         return StreamPlan(dataset, options, placement)
@@ -65,11 +66,11 @@ class Engine:
             device_steps = [*device_steps, transform.apply_to_batch]
         elif transform is not None:
             host_steps = [*host_steps, transform]
-        self.dataset, self.options = dataset, options
-        self.plan = _make_plan(dataset, options, max_steps, rampup)
+        self.dataset, self.options = as_source(dataset), options
+        self.plan = _make_plan(self.dataset, options, max_steps, rampup)
         self.cursor = Cursor(self.plan)
         self.feed = Feed(
-            dataset,
+            self.dataset,
             self.plan,
             options,
             on_device=on_device,

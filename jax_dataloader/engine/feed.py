@@ -15,17 +15,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
+from ..datasets.base import Context, Source
+from ..datasets.streams import StreamDataset
 from .budget import Budget, Reservation
 from .options import Options
+from .placement import Placement
 from .plan import Place, Plan, Step
+from .prefetch import Prefetcher, jax_settings
 from .reader import Loaded, Reader, blank, name_rows
 from .stats import Meter
 from .workers import Inline, Workers
-
-from ..datasets.base import Context, Dataset
-from ..datasets.streams import StreamDataset
-from .placement import Placement
-from .prefetch import Prefetcher, jax_settings
 from ..exceptions import BatchTimeoutError, DataLoaderError, RecordError
 from ..memory import tree_size
 from ..ordering import row_key_data
@@ -79,7 +78,7 @@ class Feed:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Source,
         plan: Plan,
         options: Options,
         *,
@@ -110,14 +109,14 @@ class Feed:
 
     def item(self, step: Step) -> Any:
         "The item of one step, out of turn."
-        ready = self._wait(self.workers.submit(self.stager(), step), step)
+        ready = self._wait(self.workers.submit(self.stager().__call__, step), step)
         Reservation(self.budget, 0).fit(ready.size)
         return self.finish(ready)
 
     def _gather(self, steps: Iterable[Step], context: Context) -> Generator[tuple[Any, Step], None, None]:
         "With nothing to do but gather, the bookkeeping of the full path would take longer than the work."
         assert self.reader.dataset is not None
-        gather = self.reader.dataset._gather
+        gather = self.reader.dataset._take
         for step in steps:
             try:
                 batch = gather(step.ids, context)
@@ -147,7 +146,7 @@ class Feed:
                 elif (step := pulled.result()) is None:
                     return
                 else:
-                    window.append((workers.submit(stager, step), step))
+                    window.append((workers.submit(stager.__call__, step), step))
 
         try:
             top_up(room.ahead or 1)

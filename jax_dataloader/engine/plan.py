@@ -120,7 +120,7 @@ class IndexedPlan(Plan):
                 )
         self._changes = [*sorted(sizes), sys.maxsize]
         self._sizes = [sizes[step] for step in self._changes[:-1]]
-        self._epoch_starts = (0,)
+        self._epoch_starts: tuple[int, ...] = (0,)
         for size in self._sizes:
             placement.check(size)
         self._check_split(Place(0))

@@ -20,11 +20,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+
 from .plan import Step
-from .reader import Loaded, Reader, name_rows
+from .reader import TRIAL, Loaded, Reader, name_rows
 from .wire import Channel, dumps, loads, shared_file, write_buffers
 from .worker import RemoteCache
-
 from ..exceptions import ConfigurationError, RecordError, WorkerError
 from ..memory import Cache
 
@@ -196,6 +196,9 @@ class Processes:
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
         payload = _Payload(reader, initialise)
         self._workers = [_Worker(number, payload) for number in range(count)]
+        self._known: dict[
+            int, RecordError
+        ] = {}  # Rows that kill a worker, so that later epochs need not find out again
         self._own, self._skip, self._parent = threading.local(), reader.skip, os.getpid()
 
     @contextlib.contextmanager
@@ -213,10 +216,11 @@ class Processes:
         "The host batch of `step`, from the calling thread's process."
         worker: _Worker = self._own.worker
         deaths: Counter[int | None] = Counter()
-        known: dict[int, RecordError] = {}
+        known = self._known
         while True:
+            careful = deaths.total() >= _DEATHS_BEFORE_CARE or any(row in known for row in step.ids.tolist())
             try:
-                loaded: Loaded = worker.request(step, deaths.total() >= _DEATHS_BEFORE_CARE, known)
+                loaded: Loaded = worker.request(step, careful, dict(known))
                 return loaded
             except _Died as death:
                 row, cause = worker.row, str(death)
@@ -226,8 +230,8 @@ class Processes:
                     f"A worker process dies ({cause}) each time it reads {name_rows(step.ids)} together. "
                     "If it runs out of memory, lower batch_size or num_workers."
                 )
-            if row is not None and deaths[row] == _DEATHS_PER_ROW:
-                if not self._skip:
+            if row is not None and deaths[row] == (1 if row == TRIAL else _DEATHS_PER_ROW):
+                if row != TRIAL and not self._skip:
                     raise WorkerError(
                         f"A worker process dies ({cause}) each time it reads row {row}. "
                         'Mend that row, or pass on_error="skip".'

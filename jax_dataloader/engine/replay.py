@@ -15,12 +15,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from .options import Options
-from .plan import Place, Plan, Step, no_such_step
 
-from ..datasets.base import Dataset, as_ids
+from ..datasets.base import Source, as_ids
 from ..datasets.streams import StreamDataset, shuffled
+from .options import Options
 from .placement import Placement
+from .plan import Place, Plan, Step, no_such_step
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, derive_key, digest
 from ..utils import asnumpy
@@ -142,7 +142,7 @@ class StreamPlan(ReplayPlan):
 class SamplerPlan(ReplayPlan):
     "Steps through the row numbers of a `sampler` or `batch_sampler`."
 
-    def __init__(self, dataset: Dataset, options: Options, placement: Placement) -> None:
+    def __init__(self, dataset: Source, options: Options, placement: Placement) -> None:
         sampler: Any = options.sampler if options.batch_sampler is None else options.batch_sampler
         super().__init__(StreamDataset(sampler), options, placement)
         self._rows = len(dataset)

@@ -156,7 +156,10 @@ class BaseDataLoader:
             raise ConfigurationError("This loader has no batch to show")
         item = engine.feed.item(step)
         batch = item[0] if self._options.pad_last and not engine.feed.blank_filler else item
-        labels = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
+        labels: dict[str, Any] = {
+            "classes": getattr(self, "classes", None),
+            "names": getattr(self, "feature_names", None),
+        }
         return show_batch(batch, **labels | display)
 
     @property
