@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatDataset', 'Subset', 'random_split', 'to_jax_dataset',
            'MixedDataset', 'PackedDataset', 'BaseDataLoader', 'DataLoader', 'DataLoaderJAX', 'EpochIterator',
-           'Transform', 'center_crop', 'cutout', 'mixup', 'normalize', 'one_hot', 'random_brightness',
-           'random_contrast', 'random_crop', 'random_flip', 'random_resized_crop', 'random_rotation', 'resize',
-           'ConfigurationError', 'DataLoaderError', 'RecordError', 'Cache', 'MemoryManager', 'ProgressTracker',
-           'test_dataloader', 'Generator', 'asnumpy', 'calculate_batch_size', 'format_size', 'get_available_memory',
-           'get_config', 'get_device_count', 'manual_seed', 'core', 'datasets', 'exceptions', 'loaders', 'memory',
-           'pipeline', 'progress', 'tests', 'transform', 'transforms', 'utils']
+           'BaseLoader', 'ImageLoader', 'CSVLoader', 'JSONLoader', 'ParquetLoader', 'Transform', 'center_crop',
+           'cutout', 'mixup', 'normalize', 'one_hot', 'random_brightness', 'random_contrast', 'random_crop',
+           'random_flip', 'random_resized_crop', 'random_rotation', 'resize', 'ConfigurationError', 'DataLoaderError',
+           'RecordError', 'Cache', 'MemoryManager', 'ProgressTracker', 'test_dataloader', 'Generator', 'asnumpy',
+           'calculate_batch_size', 'format_size', 'get_available_memory', 'get_config', 'get_device_count',
+           'manual_seed', 'DataConfig', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'SyntheticDataConfig',
+           'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data', 'core', 'datasets',
+           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'tests', 'transform', 'transforms',
+           'utils']
 
 # %% ../nbs/api/index.ipynb #df79997f
 from jax_dataloader import (
@@ -21,6 +24,7 @@ from jax_dataloader import (
     memory,
     pipeline,
     progress,
+    sharding,
     tests,
     transform,
     transforms,
@@ -36,9 +40,21 @@ from .datasets.packed import PackedDataset
 from .exceptions import ConfigurationError, DataLoaderError, RecordError
 from .loaders.base import BaseDataLoader
 from .loaders.dataloader import DataLoader
+from .loaders.files import BaseLoader
+from .loaders.image import ImageLoader
 from .loaders.jax import DataLoaderJAX, EpochIterator
+from .loaders.tables import CSVLoader, JSONLoader, ParquetLoader
 from .memory import Cache, MemoryManager
 from .progress import ProgressTracker
+from jax_dataloader.sharding import (
+    DataConfig,
+    GrainArrayRecordsDataConfig,
+    HFHubDataConfig,
+    SyntheticDataConfig,
+    create_data_iterator,
+    create_mixed_data_iterator,
+    get_process_loading_data,
+)
 from .tests import test_dataloader
 from jax_dataloader.transforms import (
     Transform,
@@ -81,6 +97,11 @@ _all_ = [
     "DataLoader",
     "DataLoaderJAX",
     "EpochIterator",
+    "BaseLoader",
+    "ImageLoader",
+    "CSVLoader",
+    "JSONLoader",
+    "ParquetLoader",
     "Transform",
     "center_crop",
     "cutout",
@@ -109,6 +130,13 @@ _all_ = [
     "get_config",
     "get_device_count",
     "manual_seed",
+    "DataConfig",
+    "GrainArrayRecordsDataConfig",
+    "HFHubDataConfig",
+    "SyntheticDataConfig",
+    "create_data_iterator",
+    "create_mixed_data_iterator",
+    "get_process_loading_data",
     "core",
     "datasets",
     "exceptions",
@@ -116,6 +144,7 @@ _all_ = [
     "memory",
     "pipeline",
     "progress",
+    "sharding",
     "tests",
     "transform",
     "transforms",
