@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import io
+import re
 import sys
 import textwrap
 import tokenize
@@ -110,11 +111,14 @@ def call(name: str, parameters: list[Parameter], typed: bool) -> str:
 
 
 def table(parameters: list[Parameter]) -> str:
+    def as_code(note: str) -> str:
+        return re.sub(r'`[^`]*`|("[^"`]*")', lambda found: f"`{found[1]}`" if found[1] else found[0], note)
+
     # A list table, because types hold the `|` that would end a cell of a pipe table.
     rows = [("Parameter", "Type", "Meaning")] + [
         (f"`{each.name}`", f"`{each.type}`" if each.type else "", each.note) for each in parameters if each.name != "*"
     ]
-    items = "\n".join(f"- - {name}\n  - {kind}\n  - {note}" for name, kind, note in rows)
+    items = "\n".join(f"- - {name}\n  - {kind}\n  - {as_code(note)}" for name, kind, note in rows)
     return f'::: {{.list-table .parameters tbl-colwidths="[24,26,50]"}}\n{items}\n:::'
 
 

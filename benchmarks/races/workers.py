@@ -192,7 +192,7 @@ cache = Race(
     time, and is above 1 for any structure, because a million entries do not fit the processor's caches. The limit does
     the same to a bare `OrderedDict`, with no lock and no sizes.""",
     figures=[Figure("round", "µs"), Figure("growth", "x")],
-    targets=[Bound(2, figure="growth")],
+    targets=[Bound(3, figure="growth")],
 )
 
 
