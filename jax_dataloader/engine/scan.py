@@ -26,6 +26,7 @@ from jax_dataloader.engine.scan_data import (
     block_placement,
     check_size,
     row_blocks,
+    steps_of,
     with_spec,
 )
 from .scan_loop import Loops
@@ -38,7 +39,7 @@ class _Scanner:
 
     def __init__(self, engine: Engine) -> None:
         placement = engine.plan.placement
-        self.loops, self.resident = Loops(with_spec(placement.sharding)), Resident(engine.feed, placement.sharding)
+        self.loops, self.resident = Loops(with_spec(placement.sharding)), Resident(placement.sharding)
         self.batches, self.rows = block_placement(placement.sharding), block_placement(placement.for_rank(1))
 
 
@@ -71,13 +72,13 @@ def scan_epoch(
     plan, place = engine.cursor.upcoming
     _check_last_batch(plan, place)
 
-    data = scanner.resident.data(feed)
+    data = scanner.resident.data(feed, plan, place.epoch)
     make_item: Callable[[Any, Any], Any] = _as_it_is
     if data is None:
         blocks = batch_blocks(feed, plan, place, scanner.batches)
     else:
         blocks = row_blocks(feed, plan, place, scanner.rows)
-        make_item = Gather(plan.placement, feed.device_steps, tuple(getattr(feed.options.transform, "_steps", ())))
+        make_item = Gather(plan.placement, feed.device_steps, steps_of(feed.options.transform))
 
     own, outs, rows, waited, asked = Pass(plan, place), list[Any](), 0, 0.0, began
     name, shown = f"Epoch {place.epoch}", feed.options.progress

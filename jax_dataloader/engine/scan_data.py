@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/engine/scan_data.ipynb #e7b8bb6b
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
@@ -16,14 +17,18 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_dataloader.datasets.base import Context
+from jax_dataloader.engine.budget import Budget
 from jax_dataloader.engine.feed import DeviceStep, Feed
 from jax_dataloader.engine.options import Options
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plan import Place, Plan, Step
-from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
-from jax_dataloader.ordering import row_key_data
-from jax_dataloader.trees import detach, field_name, map_fields, narrow
+from jax_dataloader.ordering import Order, WeightedOrder, row_key_data
+from jax_dataloader.transforms.core import Transform
+from jax_dataloader.transforms.cpu import apart
+from jax_dataloader.trees import detach, field_name, map_fields, narrow, take_rows
 from jax_dataloader.utils import get_available_memory
 
 # %% ../../nbs/api/engine/scan_data.ipynb #20a7b2b3
@@ -62,6 +67,7 @@ def _usual_size(first: Step, options: Options) -> int:
 
 # %% ../../nbs/api/engine/scan_data.ipynb #b8e27a20
 _ROWS_IN_A_BLOCK = 2**20
+_SAMPLED_ROWS = 64  # Read before each epoch, to see whether the data has changed
 
 
 def _room(device: Any, copies: int) -> int:
@@ -72,22 +78,31 @@ def _room(device: Any, copies: int) -> int:
     return get_available_memory() // 4 // copies
 
 
-def _sample(arrays: Any) -> Hashable:
-    "Tells these arrays from others, and from themselves after most changes in place, by 64 of their rows."
-    leaves, structure = jax.tree.flatten(arrays)
-    rows = np.linspace(0, len(leaves[0]) - 1, min(len(leaves[0]), 64)).astype(int)
-    return structure, *((leaf.ctypes.data, leaf.shape, leaf.dtype, hash(leaf[rows].tobytes())) for leaf in leaves)
+def _only_gathers(feed: Feed, plan: Plan) -> bool:
+    "Whether a host batch is just some of the dataset's rows, any of which this process may read."
+    reader = feed.reader
+    if reader.dataset is None or reader.host_steps or reader.collate_fn or feed.blank_filler:
+        return False
+    own_order = plan.order is not None and type(plan.order) not in (Order, WeightedOrder)  # A mix has no last row
+    return not (own_order or plan.placement.spans_hosts) and len(reader.dataset) > 0
 
 
-def _can_be_traced(transform: Any, arrays: Any) -> bool:
-    "Whether `transform` does inside a compiled loop what it does outside. Plain functions and checks of values do not."
+def steps_of(transform: Any) -> tuple[Any, ...]:
+    "What a `Transform`, which can grow in place, consists of now."
+    return tuple(getattr(transform, "_steps", ()))
+
+
+def _can_be_traced(transform: Any) -> bool:
+    "Whether `transform` does inside a compiled loop what it does outside. A plain function may not."
     if not hasattr(transform, "apply_to_batch"):
         return True
-    if not type(transform).apply_to_batch.__module__.startswith("jax_dataloader."):
-        return False
-    for step in transform._steps:
-        if step.kind == "plain":
-            return False
+    ours = type(transform).apply_to_batch is Transform.apply_to_batch
+    return ours and all(step.kind != "plain" for step in steps_of(transform))
+
+
+def _labels_fit(transform: Any, arrays: Any) -> bool:
+    "The check of class ids, which a step cannot make inside a compiled loop."
+    for step in steps_of(transform):
         if step.classes is not None:
             with contextlib.suppress(LookupError, TypeError, AttributeError):  # The step itself explains these
                 labels = arrays[step.label_field if isinstance(arrays, Mapping) else 1]
@@ -97,48 +112,54 @@ def _can_be_traced(transform: Any, arrays: Any) -> bool:
 
 
 class Resident(Cache):
-    "A dataset's arrays on the devices of a loader."
+    "A dataset's rows on the devices of a loader."
 
-    def __init__(self, feed: Feed, sharding: Any) -> None:
+    def __init__(self, sharding: Any) -> None:
         super().__init__(sys.maxsize)
-        self._feed_budget, self._sharding = feed.budget, with_spec(sharding)
-        self._copies = 1 if sharding is None else sharding.num_devices
+        self._sharding, self._copies = with_spec(sharding), 1 if sharding is None else sharding.num_devices
 
     def _estimate_size(self, value: Any) -> int:
         return tree_size(value[0]) * self._copies
 
-    def data(self, feed: Feed) -> Any:
-        "The arrays on the device, or None if batches have to be made on the host."
-        reader, budget = feed.reader, self._feed_budget
-        if reader.dataset is None or reader.host_steps or reader.collate_fn or feed.blank_filler:
+    def data(self, feed: Feed, plan: Plan, epoch: int) -> Any:
+        "All rows on the device, or None if batches have to be made on the host."
+        dataset, context = feed.reader.dataset, Context(feed.options.seed, epoch)
+        if dataset is None or not _only_gathers(feed, plan) or not _can_be_traced(feed.options.transform):
             return None
-        if self._sharding is not None and not self._sharding.is_fully_addressable:
-            return None  # A process reads only the rows that its devices hold
-        arrays = reader.dataset._arrays()
-        leaves = jax.tree.leaves(arrays)
-        if not leaves or not len(leaves[0]) or any(leaf.dtype.kind in "OSUTMm" or leaf.dtype.names for leaf in leaves):
+        arrays, count = dataset._arrays(), len(dataset)
+        if arrays is None and dataset._work() != "none":
             return None
-        if not _can_be_traced(feed.options.transform, arrays):
-            return None
-        key = _sample(arrays), jax.dtypes.canonicalize_dtype(float)
-        if (held := self.get(key)) is not None:
-            return held[0]
-        self.clear()
-        size = sum(leaf.size * jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")).itemsize for leaf in leaves)
+        # A row that cannot be read or held is an error only if it is delivered, and blocks raise it in its turn.
+        with contextlib.suppress(DataLoaderError):
+            rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS)).astype(np.int64)
+            sample = narrow(dataset._gather(rows, context) if arrays is None else take_rows(arrays, rows))
+            key = (
+                jax.tree.structure(sample),
+                tuple((leaf.dtype, leaf.shape, hash(leaf.tobytes())) for leaf in jax.tree.leaves(sample)),
+                tuple(leaf.ctypes.data for leaf in jax.tree.leaves(arrays)),
+                count,
+                steps_of(feed.options.transform),
+            )
+            if (held := self.get(key)) is not None:
+                return held[0]
+            self.clear()
+            if not self._fits(tree_size(sample) // len(rows) * count, feed.budget):
+                return None
+            whole = dataset._gather(np.arange(count), context) if arrays is None else arrays
+            if not _labels_fit(feed.options.transform, whole):
+                return None
+            data = jax.device_put(narrow(whole), self._sharding)
+            if self not in feed.budget.caches:
+                feed.budget.caches.append(self)
+                self.bind(feed.budget.manager)
+            self.put(key, (data, arrays))  # Holding `arrays` keeps others from taking their addresses
+            return data
+        return None
+
+    def _fits(self, size: int, budget: Budget) -> bool:
         devices = (self._sharding or jax.device_put(0).sharding).addressable_devices
-        if size * self._copies > budget.manager.get_usage()["available"] or any(
-            size > _room(device, self._copies) for device in devices
-        ):
-            return None
-        try:
-            data = jax.device_put(narrow(arrays), self._sharding)
-        except ConfigurationError:  # A value would change. That is an error only if its row is delivered
-            return None
-        if self not in budget.caches:
-            budget.caches.append(self)
-            self.bind(budget.manager)
-        self.put(key, (data, arrays))  # Holding `arrays` keeps others from taking their addresses
-        return data
+        allowed = size * self._copies <= budget.manager.get_usage()["available"]
+        return allowed and all(size <= _room(device, self._copies) for device in devices)
 
 
 def row_blocks(feed: Feed, plan: Plan, place: Place, placement: Placement) -> Generator[Block, None, None]:
@@ -169,13 +190,15 @@ class Gather(NamedTuple):
 
     placement: Placement
     device_steps: tuple[DeviceStep, ...]
-    version: Hashable  # A `Transform` can grow in place, and must then be traced again
+    version: Hashable  # From `steps_of`, so that a changed `Transform` is traced again
 
     def __call__(self, data: Any, entry: Any) -> Any:
         ids, keys, mask = entry
         batch = map_fields(lambda name, leaf: self._pin(name, self._rows(leaf, ids)), data)
         for device_step in self.device_steps:
-            batch = map_fields(self._pin, device_step(batch, keys, mask))
+            # Apart, so that it is compiled as in plain iteration, whatever the user's step does with the result.
+            # As a new function, because JAX would reuse its trace of a `Transform` that has since grown.
+            batch = map_fields(self._pin, apart(functools.partial(device_step), batch, keys, mask))
         return batch if mask is None else (batch, mask)
 
     def _rows(self, leaf: Any, ids: Any) -> Any:
