@@ -73,7 +73,7 @@ def scan_epoch(
     _check_last_batch(plan, place)
 
     data = scanner.resident.data(feed, plan, place.epoch)
-    make_item: Callable[[Any, Any], Any] = _as_it_is
+    make_item: Any = _as_it_is
     if data is None:
         blocks = batch_blocks(feed, plan, place, scanner.batches)
     else:

@@ -132,7 +132,7 @@ class Resident(Cache):
         # A row that cannot be read or held is an error only if it is delivered, and blocks raise it in its turn.
         with contextlib.suppress(DataLoaderError):
             rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS)).astype(np.int64)
-            sample = narrow(dataset._gather(rows, context) if arrays is None else take_rows(arrays, rows))
+            sample = narrow(dataset._take(rows, context) if arrays is None else take_rows(arrays, rows))
             key = (
                 jax.tree.structure(sample),
                 tuple((leaf.dtype, leaf.shape, hash(leaf.tobytes())) for leaf in jax.tree.leaves(sample)),
@@ -145,7 +145,7 @@ class Resident(Cache):
             self.clear()
             if not self._fits(tree_size(sample) // len(rows) * count, feed.budget):
                 return None
-            whole = dataset._gather(np.arange(count), context) if arrays is None else arrays
+            whole = dataset._take(np.arange(count), context) if arrays is None else arrays
             if not _labels_fit(feed.options.transform, whole):
                 return None
             data = jax.device_put(narrow(whole), self._sharding)
