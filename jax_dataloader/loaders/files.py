@@ -34,9 +34,8 @@ class RemembersCall:
     def _given(self) -> dict[str, Any]:
         "The arguments of the call, by name."
         args, kwargs = self._call
-        parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
-        names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-        return dict(zip(names, args, strict=False)) | kwargs
+        code = inspect.unwrap(type(self).__init__).__code__  # `inspect.signature` costs more than building a loader
+        return dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=False)) | kwargs
 
 
 def on_features(fn: Callable[[Any], Any], batch: Any) -> Any:

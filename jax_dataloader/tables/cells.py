@@ -9,12 +9,13 @@ __all__ = []
 import math
 import re
 import unicodedata
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax_dataloader.tables.libraries import pa, pc
 from numpy.typing import NDArray
 
+from jax_dataloader.tables.libraries import pa, pc
 from jax_dataloader.tables.options import shorten
 
 # %% ../../nbs/api/tables/cells.ipynb #84e0b6dd
@@ -158,6 +159,16 @@ def read_column(array: Any, decimal: str = ".", thousands: str | None = None) ->
     kinds[np.isnan(values)] = ABSENT
     kinds[~bits(array)] = EMPTY
     return Numbers(values, kinds)
+
+
+def tally_cells(array: Any, kinds: NDArray[np.uint8], wordy: tuple[int, ...]) -> Counter[str]:
+    "How many cells are `numbers`, and how many `words`. 1,5 is a number in want of `decimal=`, and not a word."
+    tally = Counter(numbers=int(np.count_nonzero(kinds <= FLOAT)))
+    if tally["numbers"] < len(kinds) and (words := np.isin(kinds, wordy)).any():
+        texts, which = distinct(select(array, words))
+        for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
+            tally["numbers" if any(read_cell(text, *marks)[0] <= FLOAT for marks in (".,", ",.")) else "words"] += count
+    return tally
 
 
 def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:

@@ -240,18 +240,13 @@ class Converted:
         self.labels = (labels if chosen else values.astype(np.float64)).reshape(self.rows, *field.shape)
 
     def _count_labels(self, number: int, kinds: NDArray[np.uint8]) -> None:
-        column, words = self.piece.columns[number], (kinds == WORD) | (kinds == BOOLEAN)
+        column = self.piece.columns[number]
         if self.plan.fields[number].shape:
             self.tally["numbers"] = self.rows
         elif self.plan.reader.typed and "string" in str(column.type):
             self.tally["words"] = self.rows
         else:
-            self.tally["numbers"] = int(np.count_nonzero(kinds <= FLOAT))
-            if words.any():  # 1,5 is a number in want of decimal=, and not a class
-                texts, which = cells.distinct(cells.select(column, words))
-                for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
-                    number_like = any(cells.read_cell(text, *marks)[0] <= FLOAT for marks in (".,", ",."))
-                    self.tally["numbers" if number_like else "words"] += count
+            self.tally = cells.tally_cells(column, kinds, (WORD, BOOLEAN))
 
 
 def convert(

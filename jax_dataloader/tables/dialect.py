@@ -158,7 +158,8 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> 
     if refusals and not any(rows and _usual_width(rows) > 1 for rows in samples.values()):
         raise refusals[0]
     delimiter = max(samples, key=lambda mark: _merit(mark, samples[mark], wanted) if len(samples) > 1 else ())
-    if not (rows := samples[delimiter]):
+    rows = samples[delimiter]
+    if not all(samples.values()):
         raise TableError("the file is empty" + (" after skip_rows" if options.skip_rows else ""), file=path)
     if options.skip_rows is None and options.header is not True and _is_counts(rows[0], _usual_width(rows)):
         rows = rows if _has(rows[0], wanted) or len(rows) == 1 else rows[1:]
