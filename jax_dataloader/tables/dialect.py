@@ -125,6 +125,13 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
     "Whether `row` holds names, or None if that cannot be told."
     numbers = [cell for cell in row.cells if _is_numeric(cell)]
     if not numbers:
+        recurring = [any(other.cells[n : n + 1] == [cell] for other in below) for n, cell in enumerate(row.cells)]
+        if (
+            not _has(row, wanted)
+            and 2 * sum(recurring) > len(recurring)
+            and not any(o.cells == row.cells for o in below)
+        ):
+            return None  # Words all through, and these are like the others
         return bool(wanted) or any(read_cell(cell)[0] in (WORD, BOOLEAN) for cell in row.cells) or None
 
     def heads_numbers(position: int) -> bool:
@@ -138,7 +145,8 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
     if _has(row, wanted):
         return True
     counting = len(numbers) > 1 and len(whole) == len(numbers) and whole == list(range(whole[0], whole[0] + len(whole)))
-    return None if counting and not wanted else False
+    years = 1 < len(numbers) == len(whole) and whole == sorted(set(whole)) and whole[0] >= 1800 and whole[-1] <= 2200
+    return None if (counting or years) and not wanted else False
 
 
 def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> Dialect:
