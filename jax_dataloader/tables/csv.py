@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax_dataloader.tables.libraries import arrow_csv, pa, pc
 
 from jax_dataloader.tables.cells import ABSENT_WORDS, bits, is_number, view
 from jax_dataloader.tables.dialect import Row, detect_dialect, detect_marks, sample_rows
+from jax_dataloader.tables.libraries import arrow_csv, pa, pc
 from jax_dataloader.tables.options import MAX_LINE, TableError, TableOptions, shorten
 from jax_dataloader.tables.reader import Field, Piece, Reader
 from jax_dataloader.tables.records import Block, Syntax, cell_text
@@ -139,7 +139,13 @@ class CSVReader(Reader):
             columns = self._columns(data, fields, verbatim)
             assert columns is not None, "Every tidied row has the right length"
         again = None if verbatim else functools.partial(self._parse, block, fields, verbatim=True)
-        return Piece(columns, lambda row: {"file": self.path, "line": tidied()[1][row]}, errors, again)
+        count = len(columns[0])
+
+        def place(row: int) -> dict[str, Any]:
+            one_to_one = block.regular and count_lines(block.data) == count
+            return {"file": self.path, "line": block.line + row if one_to_one else tidied()[1][row]}
+
+        return Piece(columns, place, errors, again)
 
     def _columns(self, data: bytes, fields: Sequence[Field], verbatim: bool) -> list[Any] | None:
         "An Arrow array for each field, or None if some row has the wrong length."
@@ -178,14 +184,25 @@ class CSVReader(Reader):
         "The sound rows of `block` as Arrow wants them, the line of each, and an error for each other row."
         rows, lines, errors = list[bytes](), list[int](), list[TableError]()
         named, width, line = len(self.names), self.dialect.width, block.line
+        mark, simple = self._syntax.delimiter, named == width and self._syntax.delimiter != b" "
         for row, sound in self._syntax.rows(block.data):
+            if (
+                simple
+                and row.count(mark) == width - 1
+                and b'"' not in row
+                and row.strip(mark + b" \t\n-")[:1].isalnum()
+            ):
+                rows.append(row)  # Most rows need nothing
+                lines.append(line)
+                line += 1
+                continue
             fields = self._syntax.fields(row) if sound else []
             if not sound:
                 errors.append(TableError(_QUOTES, file=self.path, line=line))
             elif not any(map(cell_text, fields)) and not (width == 1 and row.strip() == b'""'):
                 pass
             elif len(fields) in (named, width) and not any(map(cell_text, fields[named:])):
-                rows.append(self._syntax.delimiter.join(fields[:named] + [b""] * (width - named)) + b"\n")
+                rows.append(mark.join(fields[:named] + [b""] * (width - named)) + b"\n")
                 lines.append(line)
             else:
                 errors.append(TableError(self._wrong_length(row, len(fields)), file=self.path, line=line))

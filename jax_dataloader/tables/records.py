@@ -6,11 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/records.ipynb #c536ed1e
+import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+
 from jax_dataloader.tables.options import MAX_LINE
 
 # %% ../../nbs/api/tables/records.ipynb #2b2677d8
@@ -39,6 +42,9 @@ class Syntax:
 
     def rows(self, data: bytes, final: bool = True) -> Iterator[tuple[bytes, bool]]:
         "Each row, and whether its quotes are sound. Unless `final`, stops at a row that more data could complete."
+        if b'"' not in data:
+            yield from zip(io.BytesIO(data), itertools.repeat(True))
+            return
         start = 0
         while start < len(data):
             if match := self._row.match(data, start):
