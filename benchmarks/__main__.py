@@ -22,6 +22,7 @@ def main() -> int:
         write_page(json.loads(RESULTS.read_text()))
         return 0
     races = [(area, race) for area in areas() for race in races_in(area).values()]
+    races.sort(key=lambda entry: entry[1].slow)
     if args.list:
         for area, race in races:
             print(f"{area} / {race.name}: {'; '.join(race.contestants)}")

@@ -57,6 +57,8 @@ def chart(race: Result) -> str:
     bars = [(each["scores"][figure["name"]], each) for each in race["contestants"] if figure["name"] in each["scores"]]
     if not bars:
         return ""
+    if race.get("bound") is not None:
+        bars.append((race["bound"], {"name": "target", "role": "target"}))
     bars.sort(key=lambda bar: bar[0], reverse=figure["better"] == "higher")
     longest = max(value for value, _ in bars) or 1
     rows = [
@@ -97,7 +99,8 @@ def write_page(results: Result) -> None:
         f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
         f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
         "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
-        "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do.",
+        "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do. A dashed bar is "
+        "a fixed target.",
         f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met." + (" These are not:" if missed else ""),
         "\n".join(missed),
         *(block for race in races for block in section(race)),

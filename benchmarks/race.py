@@ -111,6 +111,11 @@ class Race:
         figures = {figure.name: figure for figure in self.figures}
         return [target.judge(figures[target.figure or self.figures[0].name], scores) for target in self.targets]
 
+    def charted_bound(self) -> float | None:
+        """The bound on the first figure, if it has one."""
+        bounds = [each for each in self.targets if isinstance(each, Bound)]
+        return next((each.value for each in bounds if each.figure in (None, self.figures[0].name)), None)
+
     def _enter(self, name: str, role: Role, namesake: bool = False, once: bool = False) -> Callable[[M], M]:
         def enter(measure: M) -> M:
             if name in self.contestants:

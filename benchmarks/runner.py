@@ -110,6 +110,7 @@ def run_race(area: str, race: Race, only: Sequence[str] = ()) -> Result:
             {"name": each.name, "role": each.role, "scores": scores.get(each.name, {}), "error": errors.get(each.name)}
             for each in entered
         ],
+        "bound": race.charted_bound(),
         "targets": [asdict(verdict) for verdict in race.judge(scores)],
     }
 
