@@ -33,6 +33,7 @@ test-nbdev: $(DEV) ## Run every notebook on its own copy of the code (SAVE=1 sto
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
 	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 \
 	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1) $(TESTS)
+	$(if $(SAVE),$(BIN)/nbdev-clean)
 
 lint: $(DEV) ## Run ruff and mypy
 	$(BIN)/ruff check

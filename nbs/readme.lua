@@ -5,3 +5,11 @@ function Link(link)
     return link
   end
 end
+
+-- Quarto shows the summary under the title only in HTML.
+function Pandoc(page)
+  if quarto.doc.is_format("gfm") and page.meta.description then
+    page.blocks:insert(1, pandoc.Para(pandoc.utils.stringify(page.meta.description)))
+    return page
+  end
+end
