@@ -91,12 +91,13 @@ def feed_figures(batches: Iterable[Any], segments: str, repeat: int) -> dict[str
 packing = Race(
     "packing",
     title="Packed text",
-    method="""One shuffled epoch of about 14 M GPT-2 tokens (the Python documentation in documents of 1 to 12 paragraphs,
-    repeated), packed into rows of 2,048 in batches of 32, as six int32 arrays on the device; the median of several
-    epochs after a first. Ours starts from ArrayRecord files of text. Its one-off work is timed apart: tokenising is the
-    first start less the second, and planning is the plan alone. Grain starts from ids in memory, already cut to the row
-    length and shifted, reads them with no threads, packs them with `FirstFitPackIterDataset` and places them with its
-    `device_put`. The limit only places six ready arrays.""",
+    method="""One shuffled epoch of about 14 M GPT-2 tokens (the Python documentation in documents of 1 to 12
+    paragraphs, repeated), packed into rows of 2,048 in batches of 32, as six int32 arrays on the device, each waited
+    for; the median of several epochs after a first. Ours starts from ArrayRecord files of text, with its default of one
+    worker thread and with none. Its one-off work is timed apart: tokenising is the first start less the second, and
+    planning is the plan alone. Grain starts from ids in memory, already cut to the row length and shifted, reads them
+    with no threads, as its guide advises for data in memory, and packs them with `FirstFitPackIterDataset`. Its batches
+    are placed with `jax.device_put`.""",
     figures=[
         Figure("tokens", "M/s", better="higher"),
         Figure("rows full", "%", better="higher"),
@@ -125,6 +126,13 @@ def packing_ours() -> dict[str, float]:
     }
 
 
+@packing.ours("jax_dataloader, worker_count=0")
+def packing_without_workers() -> dict[str, float]:
+    from jax_dataloader.sharding import create_data_iterator
+
+    return feed_figures(create_data_iterator(text_config(worker_count=0), one_device()), "targets_segmentation", 15)
+
+
 def packing_grain(bins: int) -> dict[str, float]:
     import grain
     import jax
@@ -140,8 +148,7 @@ def packing_grain(bins: int) -> dict[str, float]:
         length_struct={"inputs": LENGTH, "targets": LENGTH},
         num_packing_bins=bins,
     )
-    batches = grain.experimental.device_put(rows.batch(BATCH), jax.devices()[0])
-    return feed_figures(batches, "targets_segment_ids", repeat=1)
+    return feed_figures(rows.batch(BATCH).map(jax.device_put), "targets_segment_ids", repeat=1)
 
 
 @packing.peer("Grain, 32 bins")
@@ -152,14 +159,6 @@ def packing_grain_few_bins() -> dict[str, float]:
 @packing.peer("Grain, 1,024 bins")
 def packing_grain_many_bins() -> dict[str, float]:
     return packing_grain(1024)
-
-
-@packing.limit("jax.device_put")
-def packing_bare() -> float:
-    import jax
-
-    fields = [np.ones((BATCH, LENGTH), np.int32) for _ in range(6)]
-    return BATCH * LENGTH / 1e6 / median_seconds(lambda: jax.block_until_ready(jax.device_put(fields)), repeat=201)
 
 
 planning = Race(
@@ -188,8 +187,8 @@ resuming = Race(
     "mix-resume",
     title="Resuming a mixture",
     method="""Three packed sources of the text above at weights 3 : 1 : 0.0004; the last makes the epoch long enough
-    to have a step 1,000,000. Timed on a new iterator, from `set_state` until the first batch is on the device, with the start of
-    its worker; the median of five. The first figure keeps the weights and the second changes them.""",
+    to have a step 1,000,000. Timed on a new iterator, from `set_state` until the first batch is on the device, with the
+    start of its worker; the median of five. The first figure keeps the weights and the second changes them.""",
     figures=[Figure("resume", "s"), Figure("with new weights", "s")],
     targets=[Bound(0.1), Bound(0.1, figure="with new weights")],
     prepare=write_corpus,

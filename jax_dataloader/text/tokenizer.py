@@ -45,6 +45,10 @@ def _download(name: str, file: str, cache_dir: str | None, token: str | None) ->
     try:
         return Path(hub.hf_hub_download(name, file, cache_dir=cache_dir, token=token)).read_bytes()
     except OSError:
+        if cache_dir and isinstance(
+            usual := hub.try_to_load_from_cache(name, file), str
+        ):  # Offline, but fetched before
+            return Path(usual).read_bytes()
         if file == "tokenizer.json":
             raise
         return None
