@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/images/dataset.ipynb #34dc7089
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,6 +23,9 @@ from ..memory import Cache
 from ..ordering import Ids
 
 # %% ../../nbs/api/images/dataset.ipynb #2d280caf
+_READ_AT_ONCE = 1 << 21  # Bytes of files
+
+
 class FillOnce(Cache):
     "A cache that turns new values away when it is full. Prefetching can still claim room from it."
 
@@ -51,22 +55,32 @@ class ImageDataset(Source):
         return len(self.listing.labels)
 
     def _take(self, ids: Ids, context: Context) -> Any:
-        images, cache = empty_batch(len(ids), self.size), self.cache
+        images = empty_batch(len(ids), self.size)
         if missing := self._from_cache(ids, images):
-            fitter, rows = Fitter(self.size, self.resize), ids.tolist()
-            for place in missing:
-                row, image = rows[place], images[place]
-                try:
-                    fitter.read(self.listing.read(row), image)
-                except RecordError as error:
-                    error.file, error.row = self.listing.path(row), row
-                    raise
-                if isinstance(cache, DiskStore):
-                    cache.write(row, int(self.listing.stamps[row]), image)
-                elif cache is not None:
-                    cache.put(row, image)
+            self._decode(deque((int(ids[place]), images[place]) for place in missing))
         features = images if self.finish is None else self.finish(images, ids, context)
         return features, self.class_ids[self.listing.labels[ids]]
+
+    def _decode(self, waiting: deque[tuple[int, Pixels]]) -> None:
+        "Fill the image of each row."
+        # Decoding pushes the interpreter out of the CPU's caches, so the Python for a run of files is done in one go.
+        fitter, cache, row = Fitter(self.size, self.resize), self.cache, 0
+        try:
+            while waiting:
+                jobs, held = [], 0
+                while waiting and held < _READ_AT_ONCE:
+                    row, image = waiting.popleft()
+                    jobs.append((row, image, job := fitter.prepare(self.listing.read(row))))
+                    held += len(job.data)
+                for row, image, job in jobs:
+                    fitter.run(job, image)
+                    if isinstance(cache, DiskStore):
+                        cache.write(row, int(self.listing.stamps[row]), image)
+                    elif cache is not None:
+                        cache.put(row, image)
+        except RecordError as error:
+            error.file, error.row = self.listing.path(row), row
+            raise
 
     def _from_cache(self, ids: Ids, images: Pixels) -> list[int]:
         "Fill in what the cache has, and return the other places."

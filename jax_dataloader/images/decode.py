@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/images/decode.ipynb #6d50d88d
 Pixels: TypeAlias = NDArray[np.uint8]
+Reduction: TypeAlias = Callable[[int, int, int], float]  # From height, width and orientation, the shrinking to come
 
 
 class Decoded(NamedTuple):
@@ -79,9 +80,12 @@ def from_pillow(image: "PillowImage") -> Decoded:
     return Decoded(raw, image.height, image.width, int(tag) if tag is not None and tag in range(1, 9) else 1)
 
 
-def _decode_other(data: bytes) -> Decoded:
+def decode_other(data: bytes) -> Decoded:
+    "The picture in `data`, by way of Pillow."
     from PIL import Image, ImageFile, UnidentifiedImageError
 
+    if not data:
+        raise RecordError("The file is empty.")
     Image.init()
     try:
         # Pillow hands EPS to Ghostscript, and that is no place for a file from a scraped dataset.
@@ -135,13 +139,26 @@ def _jpeg_orientation(data: bytes) -> int:
     return found
 
 
-def _decode_jpeg(
-    data: bytes, reduction: Callable[[int, int, int], float] | None, scratch: io.BytesIO
-) -> Decoded | None:
-    "None leaves the file to Pillow, which knows CMYK and forgives harmless oddities."
+class Jpeg(NamedTuple):
+    "What a JPEG's header says, and how it is to be decoded."
+
+    height: int
+    width: int
+    orientation: int
+    shrink: int
+    rows: int  # The height once shrunk
+    columns: int
+    coarse: bool  # Whether colour samples are repeated instead of interpolated
+    inks: bool  # Whether it is CMYK
+
+
+def plan_jpeg(data: bytes, reduction: Reduction | None) -> Jpeg | None:
+    "How libjpeg-turbo is to decode `data`, or None if it is not a JPEG that it knows."
     import simplejpeg
     from PIL import Image
 
+    if not data.startswith(b"\xff\xd8"):
+        return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
@@ -152,41 +169,39 @@ def _decode_jpeg(
     factor = reduction(height, width, orientation) if reduction and min(height, width) >= 64 else 1
     shrink = next((scale for scale, least in _LEAST_REDUCTION.items() if factor >= least), 1)
     rows, columns, inks = -(-height // shrink), -(-width // shrink), colours in ("CMYK", "YCCK")
+    return Jpeg(height, width, orientation, shrink, rows, columns, factor >= _COARSE_COLOUR_FROM, inks)
+
+
+def decode_jpeg(data: bytes, jpeg: Jpeg, scratch: io.BytesIO) -> bytes | None:
+    "The raw RGB. None leaves the file to Pillow, which knows CMYK and forgives harmless oddities."
+    import simplejpeg
+
+    _, _, _, _, rows, columns, coarse, inks = jpeg
     # The resizer takes only `bytes`. A `BytesIO` can be written in place and then gives its content without a copy.
-    size = rows * columns * (4 if inks else 3)
-    scratch.seek(size - 1)
-    scratch.write(b"\0")
-    scratch.truncate()
+    if scratch.tell() != (size := rows * columns * (4 if inks else 3)):
+        scratch.seek(size - 1)
+        scratch.write(b"\0")
+        scratch.truncate()
     try:
         with scratch.getbuffer() as room:
             shape = simplejpeg.decode_jpeg(
-                data,
-                "CMYK" if inks else "RGB",
-                fastupsample=factor >= _COARSE_COLOUR_FROM,
-                min_height=rows,
-                min_width=columns,
-                buffer=room,
+                data, "CMYK" if inks else "RGB", fastupsample=coarse, min_height=rows, min_width=columns, buffer=room
             ).shape
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):  # Pillow would fill some of these in with grey
             raise RecordError(f"The image is truncated or damaged: {error}") from None
         return None
-    return Decoded(scratch.getvalue(), height, width, orientation, shrink) if shape == (rows, columns, 3) else None
+    return scratch.getvalue() if shape == (rows, columns, 3) else None
 
 
-def decode(
-    data: bytes,  # The content of an image file
-    reduction: Callable[[int, int, int], float] | None = None,  # Of height, width, orientation: the shrinking to come
-    scratch: io.BytesIO | None = None,  # Memory to use again from one picture to the next
-) -> Decoded:
+def decode(data: bytes, reduction: Reduction | None = None) -> Decoded:
     "The picture in `data`, at a fraction of its size if that will not show."
-    if not data:
-        raise RecordError("The file is empty.")
-    picture = _decode_jpeg(data, reduction, scratch or io.BytesIO()) if data.startswith(b"\xff\xd8") else None
-    return picture or _decode_other(data)
+    if (jpeg := plan_jpeg(data, reduction)) and (raw := decode_jpeg(data, jpeg, io.BytesIO())):
+        return Decoded(raw, jpeg.height, jpeg.width, jpeg.orientation, jpeg.shrink)
+    return decode_other(data)
 
 
-def as_picture(source: Any, reduction: Callable[[int, int, int], float] | None = None) -> Decoded:
+def as_picture(source: Any, reduction: Reduction | None = None) -> Decoded:
     "The picture in a path, the bytes of a file, a Pillow image or a channels-last array."
     from PIL import Image
 

@@ -8,13 +8,13 @@ __all__ = []
 # %% ../../nbs/api/images/resize.ipynb #d2ad8e93
 import io
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..checks import check_choice, check_int
 from ..exceptions import ArgumentError
-from .decode import Decoded, Pixels, decode, upright
+from .decode import Decoded, Jpeg, Pixels, decode_jpeg, decode_other, plan_jpeg, upright
 
 # %% ../../nbs/api/images/resize.ipynb #9eda29df
 def check_size(size: Any) -> tuple[int, int]:
@@ -38,6 +38,23 @@ def empty_batch(count: int, size: tuple[int, int]) -> Pixels:
     return room[start : start + math.prod(shape)].reshape(shape)
 
 
+class _Layout(NamedTuple):
+    "How decoded pixels of one size get into the batch."
+
+    source: tuple[int, int]  # Their width and height
+    options: Any  # For the resizer; None if they have the right size already
+    shape: tuple[int, int, int]  # Once resized
+    orientation: int
+
+
+class Job(NamedTuple):
+    "A file whose header has been read."
+
+    data: bytes
+    jpeg: Jpeg | None
+    layout: _Layout | None
+
+
 class Fitter:
     "Brings pictures to one size. It keeps scratch memory, so each thread needs its own."
 
@@ -53,28 +70,50 @@ class Fitter:
 
     def read(self, data: bytes, out: Pixels) -> tuple[int, int]:
         "Decode the content of a file into `out`. Returns the picture's own height and width, upright."
-        picture = decode(data, self.reduction, self._scratch)
-        self.fit(picture, out)
+        return self.run(self.prepare(data), out)
+
+    def prepare(self, data: bytes) -> Job:
+        "The first half of `read`: nearly all of its Python, and none of its work on pixels."
+        jpeg = plan_jpeg(data, self.reduction)
+        return Job(data, jpeg, self._layout(*jpeg[:4]) if jpeg else None)
+
+    def run(self, job: Job, out: Pixels) -> tuple[int, int]:
+        "The second half of `read`."
+        data, jpeg, layout = job
+        picture: Jpeg | Decoded
+        if jpeg and layout and (raw := decode_jpeg(data, jpeg, self._scratch)):
+            self._write(raw, layout, out)
+            picture = jpeg
+        else:
+            self.fit(picture := decode_other(data), out)
         return (picture.width, picture.height) if picture.orientation > 4 else (picture.height, picture.width)
 
     def fit(self, picture: Decoded, out: Pixels) -> None:
         "Write `picture`, upright, into `out`."
-        (height, width), (rows, columns) = self._plan(picture.height, picture.width, picture.orientation)
-        pixels, simd, shrink = picture.pixels(), self._simd, picture.shrink
-        if not (height, width) == (rows, columns) == pixels.shape[:2]:
-            options = self._whole
-            # A shrunk decode rounds its size up, so the picture may end within the last row and column.
-            if (height / shrink, width / shrink) != pixels.shape[:2]:
-                top, left = (picture.height - height) / 2, (picture.width - width) / 2
-                box = simd.CropBox(left / shrink, top / shrink, width / shrink, height / shrink)
-                options = simd.ResizeOptions(self._filter, crop_box=box)
-            source = simd.ImageData(pixels.shape[1], pixels.shape[0], self._pixel_type, picture.raw)
-            target = self._target if (rows, columns) == self.size else simd.ImageData(columns, rows, self._pixel_type)
-            self._resizer.resize(source, target, options)
-            pixels = np.frombuffer(target.get_buffer(), np.uint8).reshape(rows, columns, 3)
-        if picture.orientation != 1:
-            pixels = upright(pixels, picture.orientation)
-        if pixels.shape != out.shape:
+        self._write(picture.raw, self._layout(*picture[1:]), out)
+
+    def _layout(self, full_height: int, full_width: int, orientation: int, shrink: int) -> _Layout:
+        (height, width), (rows, columns) = self._plan(full_height, full_width, orientation)
+        source, options = (-(-full_width // shrink), -(-full_height // shrink)), self._whole
+        if (width, height) == (columns, rows) == source:
+            options = None
+        elif (width / shrink, height / shrink) != source:  # A crop, or a shrunk decode that rounded its size up
+            top, left = (full_height - height) / 2, (full_width - width) / 2
+            box = self._simd.CropBox(left / shrink, top / shrink, width / shrink, height / shrink)
+            options = self._simd.ResizeOptions(self._filter, crop_box=box)
+        return _Layout(source, options, (rows, columns, 3), orientation)
+
+    def _write(self, raw: bytes, layout: _Layout, out: Pixels) -> None:
+        source, options, shape, orientation = layout
+        fills = shape == out.shape
+        if options is not None:
+            target = self._target if fills else self._simd.ImageData(shape[1], shape[0], self._pixel_type)
+            self._resizer.resize(self._simd.ImageData(*source, self._pixel_type, raw), target, options)
+            raw = target.get_buffer()
+        pixels: Pixels = np.ndarray(shape, np.uint8, raw)
+        if orientation != 1:
+            pixels = upright(pixels, orientation)
+        if self.resize == "pad":
             out[...] = 0
             top, left = (out.shape[0] - pixels.shape[0]) // 2, (out.shape[1] - pixels.shape[1]) // 2
             out = out[top : top + pixels.shape[0], left : left + pixels.shape[1]]

@@ -8,6 +8,7 @@ __all__ = ['ImageLoader']
 # %% ../../nbs/api/loaders/image.ipynb #bb0c87e2
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,6 +35,9 @@ from ..trees import collate
 from ..utils import get_available_memory
 
 # %% ../../nbs/api/loaders/image.ipynb #a54fd731
+_ONLY_MOVE = {"center_crop", "random_crop", "random_flip", "cutout"}  # The same before or after `_to_unit`
+
+
 def _to_unit(images: Any, dtype: np.dtype[Any]) -> Any:
     "uint8 pixels as floats from 0 to 1. A product rounds alike in NumPy and in XLA, which a quotient does not."
     return (images * np.float32(1 / 255)).astype(dtype, copy=False)
@@ -49,9 +53,10 @@ def _finish_on_host(
     return images if dtype is None else _to_unit(images, dtype)
 
 
-def _fused(first: Transform, second: Transform, batch: Any, key_data: Any, mask: Any) -> Any:
-    "Both as one compiled function, so that the float images in between are never written out."
-    return first.compose(second).apply_to_batch(batch, key_data, mask)
+def _fused(to_unit: Step, transform: Transform, batch: Any, key_data: Any, mask: Any) -> Any:
+    "Normalise and transform in one compiled function. Steps that only move pixels go first, on a quarter of the bytes."
+    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in _ONLY_MOVE, transform._steps))
+    return Transform()._append(*moves, to_unit, *transform._steps[len(moves) :]).apply_to_batch(batch, key_data, mask)
 
 
 def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
@@ -244,10 +249,10 @@ class ImageLoader(FileLoader):
             return Engine(dataset, options, on_device=True, host_steps=host_steps)
         device_steps: list[Callable[[Any, Any, Any], Any]] = [augment.on_batch] if augment else []
         if dtype is not None:
-            to_unit = ready_made(Step("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),)))
+            to_unit = Step("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
             if type(transform) is Transform:
                 device_steps.append(functools.partial(_fused, to_unit, transform))
                 options = dataclasses.replace(options, transform=None, memory_limit=options.memory)
             else:
-                device_steps.append(to_unit.apply_to_batch)
+                device_steps.append(ready_made(to_unit).apply_to_batch)
         return Engine(dataset, options, on_device=True, device_steps=device_steps)
