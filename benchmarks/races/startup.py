@@ -46,7 +46,7 @@ importing.peer("jax-dataloader 0.1.4", namesake=True)(functools.partial(time_imp
 class VirtualRows:
     """Each row is its own number."""
 
-    batched = True
+    batched: bool | None = True
 
     def __len__(self) -> int:
         return 10**10
