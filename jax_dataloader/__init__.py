@@ -4,20 +4,21 @@
 
 # %% auto #0
 __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatDataset', 'Subset', 'random_split', 'to_jax_dataset',
-           'MixedDataset', 'PackedDataset', 'BaseDataLoader', 'DataLoader', 'DataLoaderJAX', 'EpochIterator',
-           'BaseLoader', 'ImageLoader', 'CSVLoader', 'JSONLoader', 'ParquetLoader', 'Transform', 'center_crop',
-           'cutout', 'mixup', 'normalize', 'one_hot', 'random_brightness', 'random_contrast', 'random_crop',
-           'random_flip', 'random_resized_crop', 'random_rotation', 'resize', 'ConfigurationError', 'DataLoaderError',
-           'RecordError', 'Cache', 'MemoryManager', 'ProgressTracker', 'test_dataloader', 'Generator', 'asnumpy',
-           'calculate_batch_size', 'format_size', 'get_available_memory', 'get_config', 'get_device_count',
-           'manual_seed', 'DataConfig', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'SyntheticDataConfig',
-           'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data', 'core', 'datasets',
-           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'tests', 'transform', 'transforms',
-           'utils']
+           'MixedDataset', 'PackedDataset', 'BaseDataLoader', 'DataLoaderConfig', 'DataLoader', 'DataLoaderJAX',
+           'EpochIterator', 'BaseLoader', 'ImageLoader', 'CSVLoader', 'JSONLoader', 'ParquetLoader', 'Transform',
+           'center_crop', 'cutout', 'mixup', 'normalize', 'one_hot', 'random_brightness', 'random_contrast',
+           'random_crop', 'random_flip', 'random_resized_crop', 'random_rotation', 'resize', 'ConfigurationError',
+           'DataLoaderError', 'RecordError', 'Cache', 'MemoryManager', 'ProgressTracker', 'test_dataloader',
+           'Generator', 'asnumpy', 'calculate_batch_size', 'format_size', 'get_available_memory', 'get_config',
+           'get_device_count', 'manual_seed', 'DataConfig', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig',
+           'SyntheticDataConfig', 'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data',
+           'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'tests',
+           'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #df79997f
 from jax_dataloader import (
     core,
+    data,
     datasets,
     exceptions,
     loaders,
@@ -39,6 +40,7 @@ from .datasets.mixed import MixedDataset
 from .datasets.packed import PackedDataset
 from .exceptions import ConfigurationError, DataLoaderError, RecordError
 from .loaders.base import BaseDataLoader
+from .loaders.config import DataLoaderConfig
 from .loaders.dataloader import DataLoader
 from .loaders.files import BaseLoader
 from .loaders.image import ImageLoader
@@ -94,6 +96,7 @@ _all_ = [
     "MixedDataset",
     "PackedDataset",
     "BaseDataLoader",
+    "DataLoaderConfig",
     "DataLoader",
     "DataLoaderJAX",
     "EpochIterator",
@@ -138,6 +141,7 @@ _all_ = [
     "create_mixed_data_iterator",
     "get_process_loading_data",
     "core",
+    "data",
     "datasets",
     "exceptions",
     "loaders",
