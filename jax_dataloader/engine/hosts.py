@@ -9,6 +9,7 @@ __all__ = ['exchange', 'agree']
 import functools
 import hashlib
 import json
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..exceptions import ConfigurationError
 # %% ../../nbs/api/engine/hosts.ipynb #a6c58b53
 @functools.lru_cache(maxsize=16)
 def _all_gather(sharding: Sharding) -> tuple[Mesh, Callable[[jax.Array], jax.Array]]:
-    mesh = Mesh(np.array(sorted(sharding.device_set, key=lambda device: device.id)), ("devices",))
+    mesh = Mesh(np.array(sorted(sharding.device_set, key=operator.attrgetter("id"))), ("devices",))
     return mesh, jax.jit(lambda table: table, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 

@@ -59,11 +59,11 @@ class DataConfig:
         "A shuffled 'train' that drops its remainder, and an ordered, complete 'validation'. Given fields win."
         known = {field.name for field in dataclasses.fields(cls)}
 
-        def create(split: str, training: bool, own: Mapping[str, Any] | None) -> Self:
+        def fields(split: str, training: bool, own: Mapping[str, Any] | None) -> dict[str, Any]:
             usual = {"split": split, "shuffle_data": training, "drop_remainder": training}
-            return cls(**{name: usual[name] for name in usual if name in known} | shared | dict(own or {}))
+            return {name: usual[name] for name in usual if name in known} | shared | dict(own or {})
 
-        return create("train", True, train_kwargs), create("validation", False, eval_kwargs)
+        return cls(**fields("train", True, train_kwargs)), cls(**fields("validation", False, eval_kwargs))
 
 
 @dataclasses.dataclass(kw_only=True)

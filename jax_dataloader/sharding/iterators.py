@@ -70,15 +70,18 @@ def _open_corpus(config: TextConfig) -> Corpus:
     if isinstance(config, GrainArrayRecordsDataConfig):
         return record_corpus(os.path.join(config.data_path, config.split), config.tokenize_data)
     assert isinstance(config, HFHubDataConfig)
-    dataset = import_extra("datasets", "hf").load_dataset(
-        _as_text(config.hf_path),
-        data_dir=_as_text(config.hf_data_dir),
-        data_files=_as_text(config.hf_data_files),
-        split=config.split,
-        cache_dir=_as_text(config.hf_cache_dir),
-        token=config.hf_access_token,
-        num_proc=config.hf_num_data_processes,
-    )
+    try:
+        dataset = import_extra("datasets", "hf").load_dataset(
+            _as_text(config.hf_path),
+            data_dir=_as_text(config.hf_data_dir),
+            data_files=_as_text(config.hf_data_files),
+            split=config.split,
+            cache_dir=_as_text(config.hf_cache_dir),
+            token=config.hf_access_token,
+            num_proc=config.hf_num_data_processes,
+        )
+    except StopIteration as error:  # Which would look like the end of the data to whoever called
+        raise ConfigurationError(f"The files of {config.hf_data_files or config.hf_path} are empty") from error
     return hf_corpus(dataset, config.data_column)
 
 
