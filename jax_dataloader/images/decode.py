@@ -105,6 +105,7 @@ def decode_other(data: bytes) -> Decoded:
 # %% ../../nbs/api/images/decode.ipynb #a873d801
 _LEAST_REDUCTION = {8: 8 * 4 / 3, 4: 4 * 4 / 3, 2: 2 * 3 / 2}  # For each scale, to stay 40 dB from a full decode
 _COARSE_COLOUR_FROM = 1.6
+_FRAMES = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}  # Baseline, extended and progressive, with either entropy coder
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
@@ -124,19 +125,21 @@ def _exif_orientation(tiff: bytes) -> int | None:
     return None
 
 
-def _jpeg_orientation(data: bytes) -> int:
-    "The orientation in the segments before the picture: EXIF's, or else XMP's."
-    at, found = 2, 1
-    while at + 4 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != 0xDA:
+def _jpeg_header(data: bytes) -> tuple[int, int, int, int]:
+    "Height, width and channels, all 0 if not found, and the orientation: EXIF's, or else XMP's."
+    at, last, frame, exif, xmp = 2, len(data) - 10, (0, 0, 0), None, 1
+    while at < last and data[at] == 0xFF and (marker := data[at + 1]) != 0xDA:
         end = at + 1 if marker == 0xFF else at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker == 0xE1:
+        if marker in _FRAMES:
+            frame = struct.unpack_from(">HHB", data, at + 5)
+        elif marker == 0xE1:
             segment = data[at + 4 : end]
-            if segment.startswith(b"Exif\0") and (value := _exif_orientation(segment[6:])):
-                return value
-            if match := _XMP_ORIENTATION.search(segment):
-                found = int(match[1])
+            if segment.startswith(b"Exif\0"):
+                exif = exif or _exif_orientation(segment[6:])
+            elif match := _XMP_ORIENTATION.search(segment):
+                xmp = int(match[1])
         at = end
-    return found
+    return (*frame, exif or xmp) if data[at : at + 2] == b"\xff\xda" else (0, 0, 0, 1)
 
 
 class Jpeg(NamedTuple):
@@ -154,21 +157,18 @@ class Jpeg(NamedTuple):
 
 def plan_jpeg(data: bytes, reduction: Reduction | None) -> Jpeg | None:
     "How libjpeg-turbo is to decode `data`, or None if it is not a JPEG that it knows."
-    import simplejpeg
     from PIL import Image
 
     if not data.startswith(b"\xff\xd8"):
         return None
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
+    height, width, channels, orientation = _jpeg_header(data)
+    if not height * width:
         return None
     if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
         raise RecordError(f"The header claims {width} x {height} pixels. If true, raise PIL.Image.MAX_IMAGE_PIXELS.")
-    orientation = _jpeg_orientation(data)
     factor = reduction(height, width, orientation) if reduction and min(height, width) >= 64 else 1
     shrink = next((scale for scale, least in _LEAST_REDUCTION.items() if factor >= least), 1)
-    rows, columns, inks = -(-height // shrink), -(-width // shrink), colours in ("CMYK", "YCCK")
+    rows, columns, inks = -(-height // shrink), -(-width // shrink), channels == 4
     return Jpeg(height, width, orientation, shrink, rows, columns, factor >= _COARSE_COLOUR_FROM, inks)
 
 

@@ -105,9 +105,8 @@ class Fitter:
 
     def _write(self, raw: bytes, layout: _Layout, out: Pixels) -> None:
         source, options, shape, orientation = layout
-        fills = shape == out.shape
         if options is not None:
-            target = self._target if fills else self._simd.ImageData(shape[1], shape[0], self._pixel_type)
+            target = self._target if shape == out.shape else self._simd.ImageData(shape[1], shape[0], self._pixel_type)
             self._resizer.resize(self._simd.ImageData(*source, self._pixel_type, raw), target, options)
             raw = target.get_buffer()
         pixels: Pixels = np.ndarray(shape, np.uint8, raw)
