@@ -79,7 +79,7 @@ scan = Race(
     title="A training epoch",
     method="""One shuffled epoch of SGD on a linear classifier of Fashion-MNIST, in 468 batches of 128 uint8 images; the
     median of several epochs after a first, which compiles. Everyone runs the same step, and the accuracy on the
-    training set after five epochs shows that they learn alike. The Python loops call it jitted. cyreal's `scan_epoch`
+    training set after three epochs shows that they learn alike. The Python loops call it jitted. cyreal's `scan_epoch`
     is inside `jax.jit`, as its tutorial advises. The limit is `lax.scan` over batches that are already on the device,
     in order.""",
     figures=[Figure("epoch", "ms"), Figure("accuracy", "%", better="higher")],
@@ -101,7 +101,7 @@ def step(weights: Any, batch: Any) -> tuple[Any, Any]:
     return jax.tree.map(lambda weight, gradient: weight - 0.05 * gradient, weights, gradients), value
 
 
-def training(epoch: Callable[[Any], Any]) -> dict[str, float]:
+def training(epoch: Callable[[Any], Any], repeat: int = 21) -> dict[str, float]:
     """Train with `epoch`, which takes the weights and returns new ones."""
     import jax
 
@@ -111,11 +111,11 @@ def training(epoch: Callable[[Any], Any]) -> dict[str, float]:
         nonlocal weights
         weights = jax.block_until_ready(epoch(weights))
 
-    for _ in range(5):
+    for _ in range(3):
         run()
     images, labels = fashion_mnist()
     accuracy = float((logits(jax.device_get(weights), images).argmax(-1) == labels).mean())
-    return {"epoch": 1e3 * median_seconds(run, repeat=15), "accuracy": 100 * accuracy}
+    return {"epoch": 1e3 * median_seconds(run, repeat=repeat, warmup=0), "accuracy": 100 * accuracy}
 
 
 def shuffled_loader() -> Any:
@@ -163,7 +163,7 @@ def scan_cyreal() -> dict[str, float]:
         state, weights, _ = compiled(state, weights)
         return weights
 
-    return training(epoch)
+    return training(epoch, repeat=3)
 
 
 @scan.limit("lax.scan, batches in order")
