@@ -46,9 +46,9 @@ def drain(batches: Iterable[Any], rows: int = ROWS) -> None:
 
 
 def our_epoch(times: int = 1, **options: Any) -> None:
-    from jax_dataloader.loaders.tables import CSVLoader
+    import jax_dataloader as jdl
 
-    drain(CSVLoader(csv_path(times), "label", batch_size=BATCH, **options), ROWS * times)
+    drain(jdl.CSVLoader(csv_path(times), "label", batch_size=BATCH, **options), ROWS * times)
 
 
 def indexed_ms(read: Callable[[], tuple[Any, Any]]) -> float:
@@ -183,7 +183,7 @@ csv_mapped = Race(
 
 @csv_mapped.ours()
 def mapped_ours() -> dict[str, float]:
-    from jax_dataloader.loaders.tables import CSVLoader
+    import jax_dataloader as jdl
 
     samples, done = [private_memory()], threading.Event()
 
@@ -197,5 +197,5 @@ def mapped_ours() -> dict[str, float]:
     done.set()
     watcher.join()
     started = time.perf_counter()
-    next(CSVLoader(csv_path(10), "label", chunk_size=50_000, batch_size=BATCH))[0].block_until_ready()
+    next(jdl.CSVLoader(csv_path(10), "label", chunk_size=50_000, batch_size=BATCH))[0].block_until_ready()
     return {"memory": max(samples) - samples[0], "first epoch": first, "second open": time.perf_counter() - started}

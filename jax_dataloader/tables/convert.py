@@ -121,7 +121,6 @@ class Converted:
         fields = [field for field in self.plan.fields if not field.is_label]
         starts = np.cumsum([0, *(math.prod(field.shape) for field in fields)]).tolist()
         dtype = np.dtype(self.plan.options.dtype)
-        self.features = out = np.zeros((self.rows, starts[-1]), dtype)
         # Most columns are numbers that need only rounding. Copy those first, then look at all of them at once.
         plain = [
             dtype.kind == "f"
@@ -130,8 +129,14 @@ class Converted:
             for field, column in zip(fields, self.piece.columns, strict=False)
         ]
         with np.errstate(all="ignore"):
-            for number in np.flatnonzero(plain).tolist():
-                out[:, starts[number]] = cells.view(self.piece.columns[number])
+            views = {starts[n]: cells.view(self.piece.columns[n]) for n in np.flatnonzero(plain).tolist()}
+            if all(plain):  # Rounding first and transposing afterwards takes half the time
+                out = np.array(list(views.values()), dtype).T.copy()
+            else:
+                out = np.zeros((self.rows, starts[-1]), dtype)
+                for start, values in views.items():
+                    out[:, start] = values
+            self.features = out
             limit = 2.0 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else 0
             small = np.ones(starts[-1], bool)
             if any(plain) and not -limit < out.min(initial=0) <= out.max(initial=0) < limit:
@@ -243,8 +248,8 @@ class Converted:
         column = self.piece.columns[number]
         if self.plan.fields[number].shape:
             self.tally["numbers"] = self.rows
-        elif self.plan.reader.typed and "string" in str(column.type):
-            self.tally["words"] = self.rows
+        elif pa.types.is_boolean(column.type) or (self.plan.reader.typed and "string" in str(column.type)):
+            self.tally["words"] = self.rows - column.null_count
         else:
             self.tally = cells.tally_cells(column, kinds, (WORD, BOOLEAN))
 

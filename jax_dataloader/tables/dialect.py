@@ -207,11 +207,14 @@ def detect_marks(cells: Iterable[str], options: TableOptions) -> tuple[str, str 
     other = {".": ",", ",": "."}
     votes, grouped = Counter[str](), set[str]()
     for cell in cells:
-        if ("," in cell or "." in cell) and votes.total() < 200:
-            readings = [mark for mark in other if read_cell(cell, mark, other[mark])[0] <= FLOAT]
-            if len(readings) == 1:
-                votes[readings[0]] += 1
-                grouped.update(mark for mark in readings if other[mark] in cell)
+        if "," not in cell and ("." not in cell or votes["."] >= 50):
+            continue
+        readings = [mark for mark in other if read_cell(cell, mark, other[mark])[0] <= FLOAT]
+        if len(readings) == 1:
+            votes[readings[0]] += 1
+            grouped.update(mark for mark in readings if other[mark] in cell)
+        if votes[","] >= 200:
+            break
     decimal = options.decimal or other.get(options.thousands or "")
     if not decimal and not votes:
         return None

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax_dataloader.tables.libraries import arrow_json, orjson, pa
 
-from jax_dataloader.tables.cells import is_number
+from jax_dataloader.tables.cells import is_number, view
+from jax_dataloader.tables.libraries import arrow_json, orjson, pa
 from jax_dataloader.tables.options import MAX_LINE, MAX_NESTING, MAX_RANK, TableError, TableOptions, shorten
 from jax_dataloader.tables.reader import Field, Piece, Reader, Shape, check_width, fold
 from jax_dataloader.tables.text import TextFile, compression_of, count_lines
@@ -71,7 +71,7 @@ def _as_text(value: Any, shape: Shape) -> Any:
     "`value` with text for leaves. Raises `ValueError` unless it is of `shape`."
     if isinstance(value, dict):
         raise ValueError(f"it holds the object {shorten(json.dumps(value))}, where numbers or lists of them belong")
-    if value is None:
+    if value is None or value != value:
         return None
     if isinstance(value, list) != bool(shape):
         raise ValueError(f"{shorten(json.dumps(value))} is not shaped like the other rows")
@@ -87,7 +87,7 @@ def _nested(leaf: Any, shape: Shape) -> Any:
 def _column(values: list[Any], field: Field, problems: dict[int, tuple[str, str]]) -> Any:
     "`values` as an Arrow array. What cannot go in one becomes null, and is noted by row in `problems`."
     try:
-        array = pa.array(values)
+        array = pa.array(values, from_pandas=True)  # NaN is null, and so does not make floats of integers
         leaf = array.type
         for _ in field.shape:
             leaf = leaf.value_type
@@ -249,8 +249,11 @@ class JSONReader(Reader):
             )
         except pa.ArrowException:
             return None
-        table = table.combine_chunks()
-        return [table[self.names[field.position]].chunk(0) for field in fields] if len(table) == count else None
+        if len(table) != count:
+            return None
+        columns = [table[self.names[field.position]].combine_chunks() for field in fields]
+        nan_label = fields[-1].is_label and columns[-1].type == pa.float64() and np.isnan(view(columns[-1])).any()
+        return None if nan_label else columns
 
     def _records(self, first: int, data: bytes, strict: bool = False) -> tuple[list[Any], list[int], list[TableError]]:
         records, lines, errors = [], [], []

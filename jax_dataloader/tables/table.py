@@ -15,13 +15,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from jax_dataloader.tables.libraries import pa
 from numpy.typing import NDArray
 
 from jax_dataloader.diskcache import StrPath, Writer, cached, find_cached
 from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.tables.build import Builder, Sink
 from jax_dataloader.tables.convert import Converted, Plan, convert, ids_of
+from jax_dataloader.tables.libraries import pa
 from jax_dataloader.tables.options import Table, TableError, TableOptions
 from jax_dataloader.tables.reader import Piece, Reader, choose_fields
 from jax_dataloader.utils import get_available_memory
