@@ -68,11 +68,11 @@ csv_epoch = Race(
     "csv",
     title="A CSV file, to the end of an epoch",
     method="""500,000 rows of 20 floats and a label (110 MB), from the path to the last of one shuffled epoch of
-    `jax.Array` batches of 256. Every run parses the file again; the figure is the median of five after a first that pays
-    for imports. polars and pandas (with its pyarrow engine, the faster one) are told the column types, and are followed
-    by NumPy indexing and `jax.device_put`. `datasets` builds its Arrow cache afresh and iterates in NumPy format; tf.data
-    batches lines before `decode_csv`, shuffles the whole file and prefetches. These two are timed once. The limit is
-    pyarrow parsing the file and delivering nothing.""",
+    `jax.Array` batches of 256. Every run parses the file again; the figure is the median of five after a first that
+    pays for imports. polars and pandas (with its pyarrow engine, the faster one) are told the column types, and are
+    followed by NumPy indexing and `jax.device_put`. `datasets` builds its Arrow cache afresh and iterates in NumPy
+    format; tf.data batches lines before `decode_csv`, shuffles the whole file and prefetches. These two are timed once.
+    The limit is pyarrow parsing the file and delivering nothing.""",
     figures=[Figure("time", "ms")],
     targets=[Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
