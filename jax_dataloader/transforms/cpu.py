@@ -6,9 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/cpu.ipynb #d59d3652
+import atexit
+import contextlib
 import functools
 import math
 import mmap
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -70,9 +73,30 @@ def _ask_for_huge_pages(context: Any, buffers: list[Any]) -> None:
             ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: a refusal costs nothing
 
 
+@functools.cache
+def _queued() -> deque[jax.Array]:
+    "A marker for each allocation that may not have run yet. One that ran while Python shuts down would abort it."
+    markers: deque[jax.Array] = deque()
+    atexit.register(lambda: jax.block_until_ready(list(markers)))
+    return markers
+
+
 def allocator(shapes: list[Any], shardings: list[Any]) -> Callable[[], list[jax.Array]]:
     "A function that makes unwritten arrays of `shapes`, the large ones in huge pages."
     from jax.experimental.buffer_callback import buffer_callback
 
     plain = [jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes]
-    return jax.jit(lambda: buffer_callback(_ask_for_huge_pages, plain)(), out_shardings=shardings)
+    callback = buffer_callback(_ask_for_huge_pages, [*plain, jax.ShapeDtypeStruct((), np.uint8)])
+    compiled = jax.jit(lambda: callback(), out_shardings=[*shardings, None])
+
+    def allocate() -> list[jax.Array]:
+        *arrays, marker = compiled()
+        markers = _queued()
+        for _ in range(len(markers)):
+            with contextlib.suppress(IndexError):  # Another thread emptied it
+                if not (oldest := markers.popleft()).is_ready():
+                    markers.append(oldest)
+        markers.append(marker)
+        return arrays
+
+    return allocate

@@ -161,7 +161,10 @@ class CompiledPlan:
         )
 
 
-compile_plan = functools.lru_cache(maxsize=256)(CompiledPlan)
+@functools.lru_cache(maxsize=256)
+def compile_plan(plan: Plan) -> CompiledPlan:
+    "The one `CompiledPlan` for all plans equal to `plan`."
+    return CompiledPlan(plan)
 
 # %% ../../nbs/api/transforms/plans.ipynb #b1b6fa70
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
