@@ -154,7 +154,8 @@ small = Race(
     title="JPEG photos of 500 x 375",
     method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each, become
     shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The fastest epoch in 1.5 s counts. Each library uses
-    its own antialiased resize, bilinear where there is a choice; torch and Grain use Pillow, and SPDL the system's FFmpeg (Debian's libavdevice59). PSNR is that of the worst
+    its own antialiased resize, bilinear where there is a choice; torch and Grain use Pillow, and SPDL the
+    system's FFmpeg (Debian's libavdevice59). PSNR is that of the worst
     photo against Pillow's full decode and bilinear resize, with 100 dB for identical. The cached loader reads what an
     earlier one left with `cache="disk"`. The limit reads and decodes on 2 threads, and does not resize.""",
     figures=[SPEED, QUALITY],
@@ -173,8 +174,8 @@ small.ours(CACHED)(functools.partial(score, SMALL, ours_cached))
 large = Race(
     "large-photos",
     title="JPEG photos of 1600 x 1200",
-    method="""As for 500 x 375, with each cut linked 4 times. This package and the limit decode at a quarter of the size;
-    the peers decode in full, as they do by default.""",
+    method="""As for 500 x 375, with each cut linked 4 times. This package and the limit decode at a quarter of the
+    size; the peers decode in full, as they do by default.""",
     figures=[SPEED, QUALITY],
     targets=[Ratio(1.6, over="mlx-data"), Bound(40, figure=QUALITY.name)],
     prepare=functools.partial(cut_photos, LARGE),
@@ -238,6 +239,7 @@ listing = Race(
     title="Listing 1,000,000 image files",
     method="""1,000 folders of 1,000 files, named as ImageNet's are, are listed and 40 batches are read. Memory is what
     the process and its workers hold then, with shared pages counted once, less what they hold for one of the folders.
+    Worker processes map one shared copy of the listing, of which only the pages that they touch are counted.
     The peak is the main process's rise while it lists.""",
     figures=[Figure("memory", "MB"), Figure("peak", "MB"), Figure("listing", "s")],
     targets=[*(Bound(150, of=name) for name in LISTERS), Bound(150, figure="peak")],

@@ -65,7 +65,8 @@ def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
 
 def _check_dtype(name: str, value: Any, kind: Any, example: str) -> np.dtype[Any]:
     try:
-        if jax.numpy.issubdtype(dtype := np.dtype(value), kind):
+        dtype: np.dtype[Any] = np.dtype(value)
+        if jax.numpy.issubdtype(dtype, kind):
             return dtype
     except TypeError:
         pass
