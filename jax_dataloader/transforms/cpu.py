@@ -74,9 +74,9 @@ def _ask_for_huge_pages(context: Any, buffers: list[Any]) -> None:
 
 
 @functools.cache
-def _queued() -> deque[jax.Array]:
+def _queued() -> deque[Any]:
     "A marker for each allocation that may not have run yet. One that ran while Python shuts down would abort it."
-    markers: deque[jax.Array] = deque()
+    markers: deque[Any] = deque()
     atexit.register(lambda: jax.block_until_ready(list(markers)))
     return markers
 
@@ -97,6 +97,6 @@ def allocator(shapes: list[Any], shardings: list[Any]) -> Callable[[], list[jax.
                 if not (oldest := markers.popleft()).is_ready():
                     markers.append(oldest)
         markers.append(marker)
-        return arrays
+        return list(arrays)
 
     return allocate
