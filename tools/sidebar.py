@@ -8,7 +8,7 @@ from typing import Any
 OUTLINE = [
     ("", "", "index"),
     ("Tutorials", "tutorials", "*"),
-    ("Guides", "guides", "guarantees * formats architecture contributing"),
+    ("Guides", "guides", "from_pytorch from_tf_data from_grain * guarantees formats architecture contributing"),
     ("", "", "benchmarks *"),
     ("API", "api", "index"),
     ("API/Loaders", "api/loaders", "index dataloader base ../engine/options jax tables image files *"),
