@@ -12,12 +12,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from .user import UserDataset, as_source
 
 from .arrays import ArrayDataset, TreeDataset
 from .base import Dataset, Source
 from .frames import ArrowDataset, HuggingFaceDataset
 from .streams import StreamDataset
+from .user import UserDataset, as_source
 from ..exceptions import ArgumentError, ConfigurationError
 from ..trees import is_field
 from ..utils import is_instance
@@ -78,6 +78,8 @@ def to_jax_dataset(
         import pyarrow as pa
 
         return ArrowDataset(pa.table(dataset))
+    if is_instance(dataset, "scipy.sparse", "spmatrix", "sparray"):
+        raise ArgumentError("A batch is a dense array. Pass .toarray(), or a Dataset that makes its rows dense.")
     if isinstance(dataset, str | bytes | os.PathLike):
         raise ArgumentError(f"{dataset!r} looks like a path. Use CSVLoader, JSONLoader, ParquetLoader or ImageLoader.")
     if any(is_instance(dataset, module, "IterableDataset") for module in ["datasets", "torch.utils.data"]):

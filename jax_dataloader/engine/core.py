@@ -12,11 +12,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..datasets.user import as_source
-
 from ..checks import check_int
 from ..datasets.base import Dataset, Source
 from ..datasets.streams import StreamDataset
+from ..datasets.user import as_source
 from .cursor import Batches, Cursor
 from .feed import DeviceStep, Feed
 from .hosts import agree
@@ -115,14 +114,22 @@ class Engine:
     def _saved_order(plan: Plan, place: Place) -> dict[str, Any]:
         return {} if plan.order is None else plan.order.save(place.epoch, place.row)
 
+    def position(self) -> tuple[Place, dict[str, Any]]:
+        "The arguments that make `restore` go on after the last batch handed over."
+        plan, place = self.cursor.position()
+        return place, self._saved_order(plan, place)
+
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
-        plan, place = self.cursor.position()
-        return encode_state(place, self.fingerprint, self._saved_order(plan, place))
+        place, saved = self.position()
+        return encode_state(place, self.fingerprint, saved)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."
-        place, saved = decode_state(state, self.fingerprint)
+        self.restore(*decode_state(state, self.fingerprint))
+
+    def restore(self, place: Place, saved: Mapping[str, Any]) -> None:
+        "Have the next iterator go on from `place`, given what the order saved there."
         self.cursor.move(place, self.plan.restored(place, saved))
         self._agreed = False
 

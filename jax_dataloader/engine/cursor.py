@@ -7,6 +7,7 @@ __all__ = ['Pass', 'Cursor', 'Batches']
 
 # %% ../../nbs/api/engine/cursor.ipynb #084faf56
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -14,7 +15,6 @@ from typing import Any
 
 from .feed import Feed
 from .plan import Place, Plan, Step
-
 from ..progress import ProgressTracker
 
 # %% ../../nbs/api/engine/cursor.ipynb #74b69453
@@ -79,12 +79,16 @@ class Batches:
         self._items: Iterator[tuple[Any, Step]] | None = None
         self._pass: Pass | None = None
         self._bar: ProgressTracker | None = None
-        self._ended = False
+        self._ended, self._turn = False, threading.RLock()
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Any:
+        with self._turn:  # Threads that share an iterator get each batch once
+            return self._hand_over()
+
+    def _hand_over(self) -> Any:
         asked = perf_counter()
         try:
             item, step = self._open(asked) if self._items is None else next(self._items)

@@ -59,6 +59,8 @@ class Options:
         for name in ["transform", "collate_fn", "worker_init_fn"]:
             if values[name] is not None:
                 check_callable(name, values[name])
+        if isinstance(self.transform, type) and hasattr(self.transform, "apply_to_batch"):
+            raise ArgumentError(f"transform is the class {self.transform.__name__}. Pass an instance of it.")
         for name, kind in [("sampler", Iterable), ("batch_sampler", Iterable), ("dataset_id", str)]:
             if values[name] is not None and not isinstance(values[name], kind):
                 raise ArgumentError(f"{name} must be of type {kind.__name__}, got {values[name]!r}")

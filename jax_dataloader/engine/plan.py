@@ -123,7 +123,8 @@ class IndexedPlan(Plan):
         self._epoch_starts: tuple[int, ...] = (0,)
         for size in self._sizes:
             placement.check(size)
-        self._check_split(Place(0))
+        if not placement.spans_hosts:  # Otherwise `steps` does it, once the hosts have compared their row counts
+            self._check_split(Place(0))
 
     def _check_split(self, place: Place) -> None:
         for run in self._runs(place):

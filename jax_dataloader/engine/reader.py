@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from ..datasets.user import UserDataset
 from numpy.typing import NDArray
 
 from ..datasets.base import Context, Source, all_parts
+from ..datasets.user import UserDataset
 from .options import Options
 from .plan import Step
 from ..exceptions import DataLoaderError, RecordError
@@ -48,6 +48,15 @@ def _seed_globals(key: int) -> None:
     np.random.seed([key >> 32, key & 0xFFFFFFFF])
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(key)
+
+
+def _check_rows_kept(batch: Any, count: int) -> None:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(batch) if getattr(leaf, "ndim", 0)]
+    if shapes and not any(count in shape for shape in shapes):
+        raise DataLoaderError(
+            f"With pad_last the mask has {count} rows, but collate_fn or the transform returned shape {shapes[0]}. "
+            "Return one row for each row given."
+        )
 
 
 def _as_record(error: Exception, row: int) -> RecordError:
@@ -146,6 +155,8 @@ class Reader:
             batch = host_step(batch)
             if batch is None:
                 raise DataLoaderError("The transform returned None. It must return the batch.")
+        if step.mask is not None and (self.host_steps or self.collate_fn):
+            _check_rows_kept(batch, len(ids))
         return Loaded(batch, ids, step.mask, (), read - started, perf_counter() - read if self.host_steps else 0.0)
 
     def _try_alone(self, step: Step, row: int, announce: Callable[[int | None], object] | None) -> Exception | None:

@@ -10,9 +10,10 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .plan import Place
+import numpy as np
 
 from ..checks import check_int
+from .plan import Place
 from ..exceptions import ArgumentError, ConfigurationError
 
 # %% ../../nbs/api/engine/state.ipynb #fe7e85ec
@@ -28,6 +29,8 @@ def encode_state(place: Place, fingerprint: Mapping[str, Any], order: Mapping[st
 
 def differences(saved: Any, own: Any, name: str = "") -> Iterator[str]:
     "Where two fingerprints differ. None is a fact that could not be had, and matches anything."
+    if hasattr(saved, "tolist"):  # A checkpointer may hand numbers back as arrays
+        saved = saved.tolist()
     if isinstance(saved, Mapping) and isinstance(own, Mapping):
         for key in dict.fromkeys([*saved, *own]):
             yield from differences(saved.get(key, "absent"), own.get(key, "absent"), f"{name} {key}".strip())
@@ -55,5 +58,5 @@ def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Place, Map
             f"The state was saved by a different loader: {'; '.join(found[:8])}. "
             "Build the loader as it was, or start an epoch afresh with set_epoch."
         )
-    epoch, row, step = (check_int(f"The state's {key}", state[key]) for key in ["epoch", "row", "step"])
+    epoch, row, step = (check_int(f"The state's {key}", np.asarray(state[key])[()]) for key in ["epoch", "row", "step"])
     return Place(epoch, row, step, state.get("check")), state.get("order", {})

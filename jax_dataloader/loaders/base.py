@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from ..checks import check_keywords
 from ..datasets.streams import StreamDataset
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
@@ -38,6 +39,8 @@ class BaseDataLoader:
     def _engine(self) -> Engine:
         if self._built is None:
             self._built = self._build_engine()
+            if (copied := vars(self).pop("_copied_at", None)) is not None:
+                self._built.restore(*copied)
         return self._built
 
     def _discard_engine(self) -> None:
@@ -60,7 +63,9 @@ class BaseDataLoader:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_built": None, "_iterator": None}
+        "A copy builds an engine of its own, and goes on from the place that `get_state` would save."
+        place = {} if self._built is None else {"_copied_at": self._built.position()}
+        return vars(self) | {"_built": None, "_iterator": None} | place
 
     def __len__(self) -> int:
         plan, epoch = self._engine.cursor.active()
@@ -87,7 +92,7 @@ class BaseDataLoader:
     @property
     def epoch(self) -> int:
         "The epoch in progress or about to start."
-        return 0 if self._built is None else self._built.cursor.active()[1]
+        return 0 if self._built is None and "_copied_at" not in vars(self) else self._engine.cursor.active()[1]
 
     def set_epoch(
         self,
@@ -148,6 +153,7 @@ class BaseDataLoader:
         "Show the first rows of `epoch` as an image grid or a table, without moving the loader."
         from jax_dataloader.display import show_batch
 
+        check_keywords(display, ["classes", "names", "count", "path"])
         engine = self._engine
         if getattr(getattr(engine.plan, "source", None), "one_shot", False):
             raise ConfigurationError("Showing a batch would use up this one-shot iterator. Pass it as a list.")
