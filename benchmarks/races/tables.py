@@ -76,6 +76,7 @@ csv_epoch = Race(
     figures=[Figure("time", "ms")],
     targets=[Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
+    rounds=3,
 )
 
 
@@ -106,7 +107,7 @@ def csv_pandas() -> float:
     return indexed_ms(read)
 
 
-@csv_epoch.peer("datasets")
+@csv_epoch.peer("datasets", once=True)
 def csv_datasets() -> float:
     import datasets
     import jax
@@ -120,7 +121,7 @@ def csv_datasets() -> float:
     return 1e3 * median_seconds(epoch, repeat=1, warmup=0)
 
 
-@csv_epoch.peer("tf.data")
+@csv_epoch.peer("tf.data", once=True)
 def csv_tf() -> float:
     import jax
     import tensorflow as tf
