@@ -70,9 +70,9 @@ csv_epoch = Race(
     method="""500,000 rows of 20 floats and a label (110 MB), from the path to the last of one shuffled epoch of
     `jax.Array` batches of 256. Every run parses the file again; the figure is the median of five after a first that
     pays for imports. polars and pandas (with its pyarrow engine, the faster one) are told the column types, and are
-    followed by NumPy indexing and `jax.device_put`. `datasets` builds its Arrow cache afresh and iterates in NumPy
-    format; tf.data batches lines before `decode_csv`, shuffles the whole file and prefetches. These two are timed once.
-    The limit is pyarrow parsing the file and delivering nothing.""",
+    followed by NumPy indexing and `jax.device_put`. `datasets` builds its Arrow cache afresh and, as its guide advises
+    for speed, shuffles only shards and a buffer; tf.data batches lines before `decode_csv`, shuffles the whole file and
+    prefetches. These two are timed once. The limit is pyarrow parsing the file and delivering nothing.""",
     figures=[Figure("time", "ms")],
     targets=[Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
@@ -115,7 +115,8 @@ def csv_datasets() -> float:
     def epoch() -> None:
         types = {name: datasets.Value("float32") for name in NAMES} | {"label": datasets.Value("int32")}
         table = datasets.Dataset.from_csv(str(csv_path()), features=datasets.Features(types))
-        batches = table.shuffle(seed=0).with_format("numpy").iter(BATCH)
+        shuffled = table.to_iterable_dataset(num_shards=64).shuffle(seed=0, buffer_size=10_000)
+        batches = shuffled.with_format("numpy").iter(BATCH)
         drain(jax.device_put((np.stack([batch[name] for name in NAMES], 1), batch["label"])) for batch in batches)
 
     return 1e3 * median_seconds(epoch, repeat=1, warmup=0)
