@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
-           'split_rows', 'concatenate', 'detach', 'narrow']
+           'split_rows', 'concatenate', 'scatter', 'detach', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c9fc250c
 from collections.abc import Callable, Mapping, Sequence
@@ -135,6 +135,22 @@ def concatenate(batches: Sequence[Any]) -> Any:
     return jax.tree_util.tree_map_with_path(
         lambda path, *leaves: join_arrays(leaves, field_name(path), False), *batches
     )
+
+
+def scatter(batches: Sequence[Any], slots: Sequence[NDArray[np.int64]]) -> Any:
+    "One batch that has the rows of each of `batches` at its `slots`."
+    layouts = [jax.tree.flatten(batch) for batch in batches]
+    kinds = {(structure, *((leaf.dtype, leaf.shape[1:]) for leaf in leaves)) for leaves, structure in layouts}
+    if len(kinds) > 1:
+        return take_rows(concatenate(batches), np.argsort(np.concatenate(slots)))
+
+    def fill(*parts: NDArray[Any]) -> NDArray[Any]:
+        whole = np.empty((sum(map(len, slots)), *parts[0].shape[1:]), parts[0].dtype)
+        for part, places in zip(parts, slots, strict=True):
+            whole[places] = part
+        return whole
+
+    return jax.tree.map(fill, *batches)
 
 
 def detach(row: Any) -> Any:

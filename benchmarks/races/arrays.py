@@ -136,13 +136,14 @@ stats_cost = Race(
 
 def next_unmetered(self: Any) -> Any:
     """`Batches.__next__` without its statistics."""
-    item, step = self._open(0.0) if self._items is None else next(self._items)
-    own = self._pass
-    own.place = step.after
-    own.handed += 1
-    if self._bar is not None:
-        self._bar.update()
-    return item
+    with self._turn:
+        item, step = self._open(0.0) if self._items is None else next(self._items)
+        own = self._pass
+        own.place = step.after
+        own.handed += 1
+        if self._bar is not None:
+            self._bar.update()
+        return item
 
 
 @stats_cost.ours()
@@ -157,7 +158,7 @@ def stats_cost_ours() -> dict[str, float]:
             return median_seconds(lambda: deque(loader, maxlen=0), repeat=1, warmup=0)
 
     pairs = [(epoch(Batches.__next__), epoch(next_unmetered)) for _ in range(150)]
-    assert loader.stats()["batches"] == len(pairs) * len(loader)
+    assert loader.stats()["rows"] == len(pairs) * 60_000
     return {
         "cost": 100 * statistics.median(metered / bare - 1 for metered, bare in pairs),
         "cost of a batch": 1e6 * statistics.median(metered - bare for metered, bare in pairs) / len(loader),

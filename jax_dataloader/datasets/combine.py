@@ -18,7 +18,7 @@ from .base import Context, Source, as_ids
 from .convert import random_access
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, derive_key, digest, permute
-from ..trees import concatenate, take_rows
+from ..trees import scatter
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/datasets/combine.ipynb #458e0b80
@@ -92,7 +92,7 @@ class Joined(Source):
         batches = [dataset._take(rows, own) for dataset, rows, own, _ in groups]
         if len(batches) == 1:
             return batches[0]
-        return take_rows(concatenate(batches), np.argsort(np.concatenate([slots for *_, slots in groups])))
+        return scatter(batches, [slots for *_, slots in groups])
 
     def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
         found: dict[int, Any] = {}

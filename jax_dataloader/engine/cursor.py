@@ -15,17 +15,24 @@ from typing import Any
 
 from .feed import Feed
 from .plan import Place, Plan, Step
+from .stats import Meter, Tally
 from ..progress import ProgressTracker
 
 # %% ../../nbs/api/engine/cursor.ipynb #74b69453
-class Pass:
+class Pass(Tally):
     "One iterator's way through an epoch. It outlives the iterator, since `get_state` may follow a `break`."
 
     def __init__(self, plan: Plan, start: Place) -> None:
+        super().__init__()
         self.plan, self.start = plan, start
         self.place = start  # After the last batch handed over
-        self.handed, self.live = 0, True
-        self.began = self.latest = perf_counter()
+        self.live = True
+
+    def end(self, meter: Meter) -> None:
+        "No more batches will be handed over."
+        if self.live:
+            self.live = False
+            meter.add(self)
 
 
 class Cursor:
@@ -75,7 +82,7 @@ class Batches:
         feed: Feed,
         prepare: Callable[[], object] = int,  # Called before the epoch starts
     ) -> None:
-        self._cursor, self._feed, self._meter, self._prepare = cursor, feed, feed.meter, prepare
+        self._cursor, self._feed, self._prepare = cursor, feed, prepare
         self._items: Iterator[tuple[Any, Step]] | None = None
         self._pass: Pass | None = None
         self._bar: ProgressTracker | None = None
@@ -86,30 +93,24 @@ class Batches:
 
     def __next__(self) -> Any:
         with self._turn:  # Threads that share an iterator get each batch once
-            return self._hand_over()
-
-    def _hand_over(self) -> Any:
-        asked = perf_counter()
-        try:
-            item, step = self._open(asked) if self._items is None else next(self._items)
-        except StopIteration:
-            self._end(asked)
-            raise
-        except BaseException:
-            self.pause()
-            raise
-        own: Pass = self._pass  # type: ignore[assignment]
-        meter, now = self._meter, perf_counter()
-        own.place = step.after
-        own.handed += 1
-        meter.batches += 1
-        meter.rows += step.real
-        meter.waited += now - asked
-        meter.seconds += now - own.latest
-        own.latest = now
-        if self._bar is not None:
-            self._bar.update()
-        return item
+            asked = perf_counter()
+            try:
+                item, step = self._open(asked) if self._items is None else next(self._items)
+            except StopIteration:
+                self._end(asked)
+                raise
+            except BaseException:
+                self.pause()
+                raise
+            own: Pass = self._pass  # type: ignore[assignment]
+            own.place = step.after
+            own.handed += 1
+            own.rows += step.real
+            own.latest = now = perf_counter()
+            own.waited += now - asked
+            if self._bar is not None:
+                self._bar.update()
+            return item
 
     def _open(self, asked: float) -> tuple[Any, Step]:
         "Start reading, at first or after a pause, and return the first item."
@@ -132,7 +133,8 @@ class Batches:
             own = self._pass = Pass(plan, place)
             own.began = own.latest = asked
             self._cursor.claim(own)
-            weakref.finalize(self, setattr, own, "live", False)
+            self._feed.meter.open.add(own)
+            weakref.finalize(self, own.end, self._feed.meter)
         if self._feed.options.progress:
             total = plan.count(place.epoch)
             self._bar = ProgressTracker(total, f"Epoch {place.epoch}", "batch", initial=place.step)
@@ -146,7 +148,7 @@ class Batches:
 
     def _end(self, asked: float) -> None:
         if self._pass is not None and not self._ended:
-            self._meter.seconds += asked - self._pass.latest
-            self._pass.live = False
+            self._pass.latest = asked
+            self._pass.end(self._feed.meter)
         self._ended = True
         self.pause()

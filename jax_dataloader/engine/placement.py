@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
@@ -27,7 +27,7 @@ def as_sharding(target: Any) -> Sharding | None:
     if isinstance(target, Mesh):
         return NamedSharding(target, PartitionSpec(target.axis_names))
     if isinstance(target, jax.Device):
-        return SingleDeviceSharding(target)
+        return make_single_device_sharding(target)
     raise ArgumentError(f"sharding must be a jax.Device, a jax.sharding.Sharding or a Mesh, got {target!r}")
 
 # %% ../../nbs/api/engine/placement.ipynb #0c7e66f1

@@ -83,8 +83,8 @@ class _Payload:
 class _Worker:
     "The parent's handle on one process."
 
-    def __init__(self, number: int, payload: _Payload) -> None:
-        self.number, self.payload = number, payload
+    def __init__(self, number: int, payload: _Payload, frugal: bool) -> None:
+        self.number, self.payload, self.frugal = number, payload, frugal
         self.process: subprocess.Popen[bytes] | None = None
         self.closed = self.ready = False
         self.spawned = time.monotonic()
@@ -99,7 +99,7 @@ class _Worker:
         self.spawned = time.monotonic()
         ours, theirs = Pipe()
         scratch = self._handles.enter_context(shared_file())
-        self.channel = Channel(self._handles.enter_context(ours), scratch.fileno())
+        self.channel = Channel(self._handles.enter_context(ours), scratch.fileno(), self.frugal)
         with theirs:
             inherited = [theirs.fileno(), scratch.fileno(), self.payload.file.fileno()]
             arguments = [json.dumps(list(map(str, sys.path))), *map(str, [self.number, os.getpid(), *inherited])]
@@ -191,11 +191,12 @@ class Processes:
         reader: Reader,
         count: int,  # How many processes
         initialise: Callable[[int], object] | None = None,  # Called in each, with its number
+        frugal: bool = False,  # Hold no shared memory between batches, as a `memory_limit` requires
     ) -> None:
         if os.name != "posix":
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
         payload = _Payload(reader, initialise)
-        self._workers = [_Worker(number, payload) for number in range(count)]
+        self._workers = [_Worker(number, payload, frugal) for number in range(count)]
         self._known: dict[
             int, RecordError
         ] = {}  # Rows that kill a worker, so that later epochs need not find out again

@@ -80,24 +80,21 @@ def scan_epoch(
         blocks = row_blocks(feed, plan, place, scanner.rows)
         make_item = Gather(plan.placement, feed.device_steps, steps_of(feed.options.transform))
 
-    own, outs, rows, waited, asked = Pass(plan, place), list[Any](), 0, 0.0, began
+    own, outs, asked = Pass(plan, place), list[Any](), began
     name, shown = f"Epoch {place.epoch}", feed.options.progress
     bar = ProgressTracker(plan.count(place.epoch), name, "batch", initial=place.step, show=shown)
     with bar, contextlib.closing(blocks):
         for block in blocks:
             running = jax.tree.leaves((carry, outs[-1])) if outs else []
             if all(leaf.is_ready() for leaf in running):  # Reading was not hidden behind the block before
-                waited += perf_counter() - asked
+                own.waited += perf_counter() - asked
             jax.block_until_ready(running)
             bar.update(place.step + own.handed - bar.current)
             carry, out = scanner.loops.run(fn, make_item, carry, data, block.entries, block.steps)
             outs.append(out)
-            own.place, own.handed, rows, asked = (
-                block.after,
-                own.handed + block.steps,
-                rows + block.rows,
-                perf_counter(),
-            )
+            own.place, asked = block.after, perf_counter()
+            own.handed += block.steps
+            own.rows += block.rows
         joined = (
             jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *outs) if len(outs) > 1 else (outs or [None])[0]
         )
@@ -108,10 +105,7 @@ def scan_epoch(
         engine.cursor.move(Place(place.epoch + 1))
         return scan_epoch(engine, fn, carry)
     if outs:
-        own.live, own.latest = False, perf_counter()
+        own.began, own.latest = began, perf_counter()
         engine.cursor.claim(own)
-        feed.meter.batches += own.handed
-        feed.meter.rows += rows
-        feed.meter.waited += waited
-        feed.meter.seconds += own.latest - began
+        own.end(feed.meter)
     return carry, joined

@@ -42,8 +42,8 @@ def _signature(tree: Any) -> Hashable:
 
 def _stacked_zeros(aval: Any, length: int) -> jax.Array:
     mesh, spec = aval.sharding.mesh, aval.sharding.spec
-    sharding = NamedSharding(mesh, PartitionSpec(None, *spec)) if mesh.explicit_axes else None
-    return jnp.zeros((length, *aval.shape), aval.dtype, out_sharding=sharding)
+    zeros = jnp.zeros((length, *aval.shape), aval.dtype)
+    return jax.sharding.reshard(zeros, NamedSharding(mesh, PartitionSpec(None, *spec))) if mesh.explicit_axes else zeros
 
 
 def _as_dtypes(carry: Any, dtypes: list[Any]) -> Any:

@@ -168,8 +168,9 @@ class Channel:
         self,
         connection: Any,  # A `multiprocessing` connection
         file: int,  # The shared file, which both ends hold
+        frugal: bool = False,  # Free the shared memory after each message, at the cost of faulting it in again
     ) -> None:
-        self.connection, self.file = connection, file
+        self.connection, self.file, self.frugal = connection, file, frugal
 
     def send(self, pickled: bytes, buffers: list[memoryview]) -> None:
         "Send what `dumps` returned."
@@ -182,7 +183,10 @@ class Channel:
     def receive(self) -> tuple[bytes, list[Any]]:
         "The arguments of the other end's next `send`. Raises `EOFError` or `OSError` if that end is gone."
         pickled, places = self.connection.recv()
-        return pickled, [_read_buffer(self.file, *at) if isinstance(at, tuple) else bytearray(at) for at in places]
+        buffers = [_read_buffer(self.file, *at) if isinstance(at, tuple) else bytearray(at) for at in places]
+        if buffers and self.frugal:
+            os.ftruncate(self.file, 0)
+        return pickled, buffers
 
 
 def loads(pickled: bytes, buffers: list[Any]) -> Any:

@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from ..datasets.base import Work
 from .options import Options
 from .processes import Processes
 from .reader import Reader
-
-from ..datasets.base import Work
 from .threads import ThreadPool
 
 # %% ../../nbs/api/engine/workers.ipynb #14cbe0d7
@@ -63,6 +62,7 @@ class Workers:
     def __init__(self, reader: Reader, options: Options, work: Work) -> None:
         self.kind, self.count = choose_workers(options, work)
         self._reader, self._initialise = reader, options.worker_init_fn if options.num_workers else None
+        self._frugal = options.memory is not None
         self._running: tuple[ThreadPool, Reader | Processes, Callable[[], object]] | None = None
 
     def submit(self, task: Callable[..., Any], *args: Any) -> Future[Any] | Inline:
@@ -89,7 +89,7 @@ class Workers:
     def _start(self) -> tuple[ThreadPool, Reader | Processes, Callable[[], object]]:
         initialise = self._initialise
         if self.kind == "process":
-            processes = Processes(self._reader, self.count, initialise)
+            processes = Processes(self._reader, self.count, initialise, self._frugal)
             return ThreadPool(self.count, processes.scope), processes, weakref.finalize(self, processes.kill)
 
         @contextlib.contextmanager

@@ -192,11 +192,16 @@ class Traced(Stage):
             blocks = jax.tree.map(lambda leaf: leaf.reshape(count, size, *leaf.shape[1:]), self.many(count * size))
             return jax.vmap(arrange, axis_size=count)(blocks)
 
-        return Traced(self, jax.jit(lambda: arrange(self.many(size))), many, self.draws and self.draws * size)
+        # Inlined, because XLA aborts on a nested jit that holds both an ordered callback and a loop.
+        return Traced(
+            self, jax.jit(lambda: arrange(self.many(size)), inline=True), many, self.draws and self.draws * size
+        )
 
     def jit(self, options: dict[str, Any]) -> "Traced":
         "A stage that compiles this one."
-        return Traced(self, jax.jit(lambda: self.one(), **options), None if options else self.many, self.draws)
+        return Traced(
+            self, jax.jit(lambda: self.one(), **{"inline": True} | options), None if options else self.many, self.draws
+        )
 
 
 def boundary(parent: Stage) -> Traced:
