@@ -89,7 +89,10 @@ class MemoryManager:
         self._sample: tuple[float, float, int] | None = None  # Monotonic time, wall time, resident bytes
         self._lock = threading.RLock()  # The garbage collector may return a cache's charge at any moment
 
-    def allocate(self, size: int) -> bool:
+    def allocate(
+        self,
+        size: int,  # Bytes
+    ) -> bool:
         "Count `size` more bytes. Returns False, and changes nothing, if that would pass the limit."
         size = _check_bytes(size)
         with self._lock:
@@ -99,13 +102,19 @@ class MemoryManager:
             self._peak = max(self._peak, self._allocated)
             return True
 
-    def deallocate(self, size: int) -> None:
+    def deallocate(
+        self,
+        size: int,  # Bytes
+    ) -> None:
         "Count `size` fewer bytes, down to none."
         size = _check_bytes(size)
         with self._lock:
             self._allocated = self._allocated - size if size < self._allocated else 0
 
-    def free(self, size: int | None = None) -> None:
+    def free(
+        self,
+        size: int | None = None,  # Bytes; None is all of them
+    ) -> None:
         "Count `size` fewer bytes, or none at all. The peak is kept."
         with self._lock:
             self.deallocate(self._allocated if size is None else size)
@@ -169,7 +178,10 @@ class Cache:
         self._size = self.hits = self.misses = self.evictions = 0
         self._lock = threading.RLock()
 
-    def get(self, key: Hashable) -> Any:
+    def get(
+        self,
+        key: Hashable,  # As given to `put`
+    ) -> Any:
         "The value under `key`, or None."
         with self._lock:
             self._expire()
@@ -182,7 +194,11 @@ class Cache:
                 self._entries.move_to_end(key)
             return entry[0]
 
-    def put(self, key: Hashable, value: Any) -> None:
+    def put(
+        self,
+        key: Hashable,  # Any hashable
+        value: Any,  # Held as it is, not copied
+    ) -> None:
         "Store `value`, evicting others to make room. One that could never fit is not stored, and evicts no other key."
         size = self._estimate_size(value)
         if type(size) is not int or size < 0:
@@ -201,7 +217,10 @@ class Cache:
             if self.max_age is not None:
                 self._stored_at[key] = time.monotonic()
 
-    def evict(self, key: Hashable) -> None:
+    def evict(
+        self,
+        key: Hashable,  # As given to `put`
+    ) -> None:
         "Drop `key`, if it is there, and count an eviction."
         with self._lock:
             if self._remove(key):
@@ -232,7 +251,10 @@ class Cache:
             counts = {name: getattr(self, name) for name in ("hits", "misses", "evictions", "hit_rate")}
             return {"size": self._size, "items": len(self._entries), **counts}
 
-    def bind(self, manager: MemoryManager) -> None:
+    def bind(
+        self,
+        manager: MemoryManager,  # Usually a loader's `memory_limit`
+    ) -> None:
         "Charge every entry, present and future, to `manager` too, for as long as both exist. Evicts to stay within it."
         with self._lock:
             if manager in self._live_managers():
@@ -243,7 +265,10 @@ class Cache:
                     break
             self._managers = [weakref.ref(each) for each in [*self._live_managers(), manager]]
 
-    def release(self, size: int | None = None) -> int:
+    def release(
+        self,
+        size: int | None = None,  # Bytes; None is everything
+    ) -> int:
         "Evict at least `size` bytes, or everything. Returns the bytes freed."
         with self._lock:
             before = self._size

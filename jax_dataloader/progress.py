@@ -75,7 +75,10 @@ class ProgressTracker:
                 bar_format=None if self.show_eta or not self.total else _WITHOUT_ETA,
             )
 
-    def update(self, n: int = 1) -> None:
+    def update(
+        self,
+        n: int = 1,  # Steps done since the last call
+    ) -> None:
         "Count `n` more steps."
         if type(n) is not int or n < 0:
             n = check_int("n", n)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
-           'split_rows', 'concatenate', 'scatter', 'detach', 'narrow']
+           'split_rows', 'concatenate', 'scatter', 'copy_leaf', 'detach', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c9fc250c
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .exceptions import ConfigurationError
-from .utils import asnumpy
+from .utils import asnumpy, is_instance
 
 # %% ../nbs/api/trees.ipynb #94135691
 def field_name(path: Sequence[Any]) -> str:
@@ -33,11 +33,15 @@ def describe(
     shapes: bool = True,  # False gives ranks alone, for rows whose sizes vary
 ) -> dict[str, str]:
     "The dtype and row shape of each field."
-    fields = {}
+    fields: dict[str, str] = {}
     for path, leaf in jax.tree_util.tree_leaves_with_path(batch):
         dtype = np.dtype(getattr(leaf, "dtype", object))
         shape = ", ".join(str(length) if shapes else "?" for length in getattr(leaf, "shape", ())[1:])
-        fields[field_name(path)] = f"{'object' if dtype.kind in 'OSUT' else dtype.name}[{shape}]"
+        # A class's own field names are lost when it travels to a worker by value, so they go by number.
+        plain = shapes or all(isinstance(key, jax.tree_util.DictKey | jax.tree_util.SequenceKey) for key in path)
+        fields[field_name(path) if plain else f"field {len(fields)}"] = (
+            f"{'object' if dtype.kind in 'OSUT' else dtype.name}[{shape}]"
+        )
     return fields
 
 # %% ../nbs/api/trees.ipynb #6bab25c5
@@ -153,11 +157,16 @@ def scatter(batches: Sequence[Any], slots: Sequence[NDArray[np.int64]]) -> Any:
     return jax.tree.map(fill, *batches)
 
 
+def copy_leaf(leaf: Any) -> Any:
+    "A copy of `leaf` if it can be written to in place."
+    if isinstance(leaf, np.ndarray | list):
+        return leaf.copy()
+    return leaf.detach().clone() if is_instance(leaf, "torch", "Tensor") else leaf
+
+
 def detach(row: Any) -> Any:
-    "`row` with its containers and NumPy arrays copied, so that nothing its maker does later can change it."
-    return jax.tree.map(
-        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf, row, is_leaf=is_field
-    )
+    "`row` with its containers and arrays copied, so that nothing its maker does later can change it."
+    return jax.tree.map(copy_leaf, row, is_leaf=is_field)
 
 # %% ../nbs/api/trees.ipynb #b51c665f
 def _narrow_leaf(name: str, leaf: Any) -> Any:

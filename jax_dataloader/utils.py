@@ -88,7 +88,10 @@ class Generator:
         "The seed."
         return self._seed
 
-    def manual_seed(self, s: int) -> "Generator":
+    def manual_seed(
+        self,
+        s: int,  # From 0 to 2**64 - 1
+    ) -> "Generator":
         "Set the seed to `s`, and return this generator."
         self._seed = check_seed(s)
         return self

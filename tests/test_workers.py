@@ -1,5 +1,6 @@
 """Workers against real processes and signals."""
 
+import dataclasses
 import errno
 import gc
 import json
@@ -126,6 +127,20 @@ def test_global_random_numbers_are_distinct_and_repeatable():
     assert len(set(first)) == 64 and first == draws(1)
 
 
+def test_processes_know_local_pytrees_and_attributes_set_between_epochs():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Example:
+        x: int
+
+    dataset = Rows(2, Example)
+    with jdl.DataLoader(dataset, batch_size=2, num_workers=1) as loader:
+        assert loader.get_state() == jdl.DataLoader(dataset).get_state()
+        assert [batch.x.tolist() for batch in loader] == [[0, 1]]
+        dataset.make = lambda row: Example(row + 5)
+        assert [batch.x.tolist() for batch in loader] == [[5, 6]]
+
+
 def test_a_stream_gives_each_row_once():
     with jdl.DataLoader(iter(range(10)), batch_size=3, num_workers=4, transform=np.negative) as loader:
         assert np.concatenate(list(loader)).tolist() == [-row for row in range(10)]
@@ -249,6 +264,17 @@ def test_a_script_without_a_guard_exits_and_leaves_nothing(ending, tmp_path):
         assert parent.wait(10) != 0
         assert eventually(lambda: all(is_gone(worker.pid) for worker in workers), 5)
         assert "Exception ignored" not in parent.stderr.read()
+
+
+def test_a_script_that_ends_mid_epoch_prints_nothing():
+    program = """if True:
+        import jax, jax_dataloader as jdl
+        options = [{"sharding": jax.devices()[0]}, {"num_workers": 2, "worker_type": "thread"}, {"num_workers": 1}]
+        loaders = [jdl.DataLoader(list(range(99)), **each) for each in options]
+        batches = list(map(next, loaders))
+    """
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Exception ignored" not in ended.stderr and "Traceback" not in ended.stderr
 
 
 @pytest.mark.parametrize("worker_type", ["thread", "process"])

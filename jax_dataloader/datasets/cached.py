@@ -16,7 +16,7 @@ from .base import Context, Source
 from .convert import random_access
 from ..exceptions import ArgumentError
 from ..memory import Cache
-from ..ordering import Ids
+from ..ordering import Ids, Order
 from ..trees import collate, detach
 
 # %% ../../nbs/api/datasets/cached.ipynb #7f7ba0d1
@@ -52,6 +52,9 @@ class CachedDataset(Source):
 
     def _parts(self) -> Sequence[Source]:
         return [self.dataset]
+
+    def _order(self, seed: int, shuffle: bool) -> Order:
+        return self.dataset._order(seed, shuffle)
 
     def _fingerprint(self) -> dict[str, Any] | None:
         return self.dataset._fingerprint()

@@ -17,7 +17,7 @@ from ..checks import check_number
 from .base import Context, Source, as_ids
 from .convert import random_access
 from ..exceptions import ConfigurationError
-from ..ordering import Ids, derive_key, digest, permute
+from ..ordering import Ids, Order, derive_key, digest, permute
 from ..trees import scatter
 from ..utils import resolve_seed
 
@@ -56,6 +56,10 @@ def random_split(
 ) -> list[Subset]:
     "Split `ds` at random. Every row is in exactly one part, and stays there."
     dataset = random_access(ds, "random_split")
+    if type(dataset._order(0, False)) is not Order:
+        raise ConfigurationError(
+            "A mix repeats rows, which would land on both sides. Split its sources, then mix them."
+        )
     count, shares = len(dataset), [check_number("Each of fractions", share, low=0) for share in fractions]
     if all(isinstance(share, numbers.Integral) for share in fractions) and sum(shares) == count:
         ends = np.cumsum(shares)

@@ -14,15 +14,30 @@ import jax
 import numpy as np
 
 from .arrays import ArrayDataset, TreeDataset
-from .base import Dataset, Source
+from .base import Context, Dataset, Source
 from .frames import ArrowDataset, HuggingFaceDataset
 from .streams import StreamDataset
 from .user import UserDataset, as_source
 from ..exceptions import ArgumentError, ConfigurationError
-from ..trees import is_field
-from ..utils import is_instance
+from ..ordering import Ids
+from ..trees import detach, is_field
+from ..utils import asnumpy, is_instance
 
 # %% ../../nbs/api/datasets/convert.ipynb #9dbce890
+class _Tensors(ArrayDataset):
+    "A `TensorDataset`, gathered as arrays. A `collate_fn` still gets its rows as tensors."
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(*source.tensors)
+        self._source = source
+
+    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
+        return [detach(self._source[row]) for row in ids.tolist()]
+
+    def _select(self, index: Any) -> Any:
+        return jax.tree.map(asnumpy, super()._select(index))
+
+
 def _is_array(value: Any) -> bool:
     return (
         isinstance(value, np.ndarray | jax.Array)
@@ -45,6 +60,10 @@ def _is_columns(value: Any) -> bool:
     return bool(leaves) and all(isinstance(leaf, list) or _is_array(leaf) or _is_frame(leaf) for leaf in leaves)
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | range) or is_instance(value, "datasets", "Column")
+
+
 def _is_frame(value: Any) -> bool:
     return is_instance(value, "pandas", "DataFrame")
 
@@ -55,7 +74,9 @@ def _from_pandas(frame: Any) -> Dataset:
     try:
         columns = [pa.array(frame.iloc[:, number]) for number in range(frame.shape[1])]
     except (pa.ArrowException, OverflowError):  # Cells that Arrow has no type for, such as matrices
-        return UserDataset(frame.to_dict("records"))
+        return UserDataset(
+            [dict(zip(frame, row, strict=True)) for row in zip(*(frame[key].to_numpy() for key in frame), strict=True)]
+        )
     return ArrowDataset(pa.table(columns, names=list(map(str, frame.columns))), list(frame.columns))
 
 # %% ../../nbs/api/datasets/convert.ipynb #491a9d16
@@ -85,7 +106,13 @@ def to_jax_dataset(
     if any(is_instance(dataset, module, "IterableDataset") for module in ["datasets", "torch.utils.data"]):
         return StreamDataset(dataset)
     if is_instance(dataset, "torch.utils.data", "TensorDataset") and type(dataset).__name__ == "TensorDataset":
-        return ArrayDataset(*dataset.tensors)
+        return _Tensors(dataset)
+    if type(dataset) is tuple and dataset and all(_is_array(item) or _is_sequence(item) for item in dataset):
+        return TreeDataset(tuple(item if _is_array(item) else list(item) for item in dataset))
+    if type(dataset) is tuple and any(
+        isinstance(item, Dataset) or is_instance(item, "datasets", "Dataset") for item in dataset
+    ):
+        raise ArgumentError("This is a tuple of datasets. Join them with ConcatDataset or MixedDataset.")
     if _is_columns(dataset):
         return TreeDataset(dataset)
     if isinstance(dataset, Mapping) and any(isinstance(key, str) for key in dataset):  # Such as an .npz file

@@ -6,9 +6,13 @@
 __all__ = ['UserDataset', 'as_source']
 
 # %% ../../nbs/api/datasets/user.ipynb #f5abd544
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +22,7 @@ from .base import Context, Dataset, Source, Work
 from .streams import StreamDataset
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Order
-from ..trees import collate, concatenate, detach, map_fields, split_rows
+from ..trees import collate, concatenate, detach, field_name, split_rows, take_rows
 from ..utils import asnumpy
 
 # %% ../../nbs/api/datasets/user.ipynb #cecbf6f9
@@ -30,32 +34,76 @@ def _has_rng_keyword(function: Any) -> bool:
         return False
 
 
+_one_trial = threading.RLock()
+
+
+class _Ambiguous(Exception):
+    "A list could be rows, or as many whole fields as there are rows."
+
+
 def as_batch(value: Any, count: int) -> Any:
     "What a dataset returned for `count` indices, as fresh NumPy arrays of that many rows."
 
+    def is_rows(item: Any) -> bool:
+        if not isinstance(item, list) or len(item) != count:
+            return False
+        if all(getattr(entry, "shape", ())[:1] == (count,) for entry in item):
+            raise _Ambiguous
+        return True
+
     def convert(name: str, leaf: Any) -> Any:
         array = collate(leaf, name) if isinstance(leaf, list) else np.array(asnumpy(leaf))
-        if array.shape[:1] != (count,):
+        if any(part.shape[:1] != (count,) for part in jax.tree.leaves(array)):
             raise ConfigurationError(
-                f"Indexed with {count} rows, the dataset gave shape {array.shape} for {name}. "
+                f"Indexed with {count} rows, the dataset gave shape {np.shape(leaf)} for {name}. "
                 "Return one row for each index, or set `batched = False` on the class."
             )
         return array
 
-    def is_column(leaf: Any) -> bool:
-        "Whether `leaf` is a list of rows, and not a few whole fields such as `[x, y]`."
-        if not isinstance(leaf, list) or len(leaf) != count:
-            return False
-        return count > 4 or not all(getattr(item, "shape", ())[:1] == (count,) for item in leaf)
-
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping):  # Its lists are columns
         return {
             key: convert(f"batch[{key!r}]", item) if isinstance(item, list) else as_batch(item, count)
             for key, item in value.items()
         }
-    return map_fields(
-        convert, jax.tree.map(lambda leaf: collate(leaf) if is_column(leaf) else leaf, value, is_leaf=is_column)
-    )
+    paths, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=is_rows)
+    return jax.tree.unflatten(structure, [convert(field_name(path), leaf) for path, leaf in paths])
+
+
+def _random_states(source: Any) -> list[tuple[Any, Callable[[Any], object]]]:
+    "The state of each generator that `source` is likely to draw from, with the function that puts it back."
+    own = list(getattr(source, "__dict__", {}).values())
+    states: list[tuple[Any, Callable[[Any], object]]] = []
+    for generator in [random, np.random, *own]:
+        if generator is random or isinstance(generator, random.Random):
+            states.append((generator.getstate(), generator.setstate))
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            states.append((generator.get_state(), generator.set_state))
+        elif isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            states.append((bits.state, functools.partial(setattr, bits, "state")))
+    if torch := sys.modules.get("torch"):
+        states.append((torch.get_rng_state(), torch.set_rng_state))
+    return states
+
+
+@contextlib.contextmanager
+def _undoing_draws(source: Any) -> Iterator[Callable[[], bool]]:
+    "Puts the generators back afterwards, and gives a function that tells whether any has been drawn from."
+    before = _random_states(source)
+
+    def drew() -> bool:
+        after = _random_states(source)
+        return not all(
+            jax.tree.all(jax.tree.map(np.array_equal, old, new))
+            for (old, _), (new, _) in zip(before, after, strict=False)
+        )
+
+    try:
+        yield drew
+    finally:
+        if drew():
+            for state, restore in before:
+                restore(state)
 
 
 def _same_values(first: Any, second: Any) -> bool:
@@ -80,7 +128,9 @@ class UserDataset(Source):
     def settle(self, by_row: bool = False) -> bool:
         "Whether to index with arrays. If that is not known yet, find out, or with `by_row` decide against it."
         if self.batched is None:
-            self.batched = not by_row and self._try_both()
+            with _one_trial, _undoing_draws(self.source) as drew:
+                if self.batched is None:
+                    self.batched = not by_row and self._try_both(drew)
         return self.batched
 
     def _take(self, ids: Ids, context: Context) -> Any:
@@ -116,11 +166,25 @@ class UserDataset(Source):
     def _by_array(self, ids: Ids, context: Context) -> Any:
         "With an `rng` keyword each row has a call of its own, so that its draws do not depend on its batch."
         if not self._takes_rng:
-            return as_batch(self.source[ids.copy()], len(ids))
-        index = self.source.__getitem__
-        return concatenate([as_batch(index(np.array([row]), rng=context.rng(row)), 1) for row in ids.tolist()])
+            return self._index(ids)
+        return concatenate([self._index(np.array([row]), rng=context.rng(row)) for row in ids.tolist()])
 
-    def _try_both(self) -> bool:
+    def _index(self, ids: Ids, **keywords: Any) -> Any:
+        try:
+            return as_batch(self.source.__getitem__(ids.copy(), **keywords), len(ids))
+        except _Ambiguous:  # One more row settles it
+            longer = as_batch(self.source.__getitem__(np.append(ids, ids[:1]), **keywords), len(ids) + 1)
+            return take_rows(longer, slice(-1))
+
+    def _fingerprint(self) -> dict[str, Any] | None:
+        with _undoing_draws(self.source):  # Saving a state must not change later rows
+            return super()._fingerprint()
+
+    def attributes(self) -> dict[str, Any]:
+        "A shallow copy of the source's attributes, to notice one being set."
+        return dict(getattr(self.source, "__dict__", {}))
+
+    def _try_both(self, drew: Callable[[], bool]) -> bool:
         "Whether the array form gives the values of the row form, or is the only one that works."
         count = len(self)
         candidates = [count - 1, 0, count // 2, 0, count // 3] if count else []
@@ -135,7 +199,7 @@ class UserDataset(Source):
         good = [row for row in candidates if singly[row] is not None]
         if not good:
             return any(attempt(self._by_array, [row, row]) is not None for row in singly)
-        if self._takes_rng:
+        if self._takes_rng or drew():  # A random step that did not fire here could still treat a batch as one row
             return False
         stacked = attempt(lambda ids, _: collate([singly[row][0] for row in good]), good)
         together = attempt(self._by_array, good)

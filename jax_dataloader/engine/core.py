@@ -83,11 +83,17 @@ class Engine:
 
     def batches(self) -> Batches:
         "An iterator over the next epoch."
-        iterator = Batches(self.cursor, self.feed, self.check_hosts)
+        iterator = Batches(self.cursor, self.feed, self.begin_epoch)
         self._iterators.add(iterator)
         return iterator
 
-    def check_hosts(self) -> None:
+    def begin_epoch(self) -> None:
+        "What must happen before an epoch's first read."
+        if self.feed.workers.is_stale():
+            self.close()
+        self._check_hosts()
+
+    def _check_hosts(self) -> None:
         "Before the first batch, and the first after `set_state`: make sure that every host is about to do the same."
         placement, options = self.plan.placement, self.options
         if placement.spans_hosts and not self._agreed:
@@ -102,27 +108,28 @@ class Engine:
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
         "What a saved state must match."
+        data: Any
         if self.options.dataset_id is not None:
             data = {"dataset_id": self.options.dataset_id}
         elif self.dataset._work() == "process":
-            data = self.feed.workers.submit(operator.methodcaller("fingerprint")).result()
+            data = self.feed.wait(self.feed.workers.submit(operator.methodcaller("fingerprint")), "the first row")
         else:
-            data = self.feed.reader.fingerprint()  # type: ignore[assignment]
+            data = self.feed.reader.fingerprint()
         return {**self.plan.fingerprint(), "data": data}
 
     @staticmethod
     def _saved_order(plan: Plan, place: Place) -> dict[str, Any]:
         return {} if plan.order is None else plan.order.save(place.epoch, place.row)
 
-    def position(self) -> tuple[Place, dict[str, Any]]:
-        "The arguments that make `restore` go on after the last batch handed over."
-        plan, place = self.cursor.position()
+    def upcoming(self) -> tuple[Place, dict[str, Any]]:
+        "The arguments of `restore` for where the next iterator starts."
+        plan, place = self.cursor.upcoming
         return place, self._saved_order(plan, place)
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
-        place, saved = self.position()
-        return encode_state(place, self.fingerprint, saved)
+        plan, place = self.cursor.position()
+        return encode_state(place, self.fingerprint, self._saved_order(plan, place))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."

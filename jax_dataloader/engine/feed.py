@@ -6,7 +6,6 @@
 __all__ = ['DeviceStep', 'Ready', 'Stager', 'Feed']
 
 # %% ../../nbs/api/engine/feed.ipynb #de886ac0
-import concurrent.futures
 import contextlib
 import queue
 import warnings
@@ -109,7 +108,7 @@ class Feed:
 
     def item(self, step: Step) -> Any:
         "The item of one step, out of turn."
-        ready = self._wait(self.workers.submit(self.stager().__call__, step), step)
+        ready = self.wait(self.workers.submit(self.stager().__call__, step), step)
         Reservation(self.budget, 0).fit(ready.size)
         return self.finish(ready)
 
@@ -152,7 +151,7 @@ class Feed:
             top_up(room.ahead or 1)
             while window:
                 step = window[0][1]
-                ready = self._wait(window.popleft()[0], step)
+                ready = self.wait(window.popleft()[0], step)
                 room.fit(ready.size)
                 meter.read += ready.seconds[0] * share
                 meter.transform += ready.seconds[1] * share
@@ -163,8 +162,7 @@ class Feed:
         finally:
             room.close()
             while window:
-                if isinstance(future := window.pop()[0], concurrent.futures.Future):
-                    future.cancel()
+                window.pop()[0].cancel()
 
     def _steps(self, plan: Plan, place: Place) -> Iterator[Step]:
         if self.reader.dataset is not None or not self.workers.count:
@@ -188,13 +186,13 @@ class Feed:
             f"Waited {self.options.timeout} s for {rows}. Find what blocks reading them, or raise timeout."
         )
 
-    def _wait(self, future: Any, step: Step) -> Ready:
+    def wait(self, future: Any, rows: Step | str) -> Any:
+        "The result of a task that reads `rows`, within `timeout`."
         if not isinstance(future, Inline) and not self.workers.wait(future, self.options.timeout):
             self.workers.close(wait=False)  # A stuck worker is of no more use
-            raise self._late(name_rows(step.ids))
+            raise self._late(rows if isinstance(rows, str) else name_rows(rows.ids))
         try:
-            ready: Ready = future.result()
-            return ready
+            return future.result()
         finally:
             del future  # An error's traceback holds this frame, and would make a cycle with it
 

@@ -27,7 +27,8 @@ def as_sharding(target: Any) -> Sharding | None:
     if isinstance(target, Mesh):
         return NamedSharding(target, PartitionSpec(target.axis_names))
     if isinstance(target, jax.Device):
-        return make_single_device_sharding(target)
+        single: Sharding = make_single_device_sharding(target)
+        return single
     raise ArgumentError(f"sharding must be a jax.Device, a jax.sharding.Sharding or a Mesh, got {target!r}")
 
 # %% ../../nbs/api/engine/placement.ipynb #0c7e66f1

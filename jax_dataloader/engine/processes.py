@@ -46,8 +46,9 @@ class _Died(Exception):
 
 def _environment() -> dict[str, str]:
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    x64 = str(int(jax.config.jax_enable_x64))  # type: ignore[attr-defined]
-    fixed = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": "", "JAX_ENABLE_X64": x64}
+    settings = ["jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"]
+    fixed = {name.upper(): str(getattr(jax.config, name)) for name in settings if hasattr(jax.config, name)}
+    fixed |= {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     return {**one_thread, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **fixed}
 
 
@@ -57,7 +58,7 @@ class _Payload:
     def __init__(self, reader: Reader, initialise: Callable[[int], object] | None) -> None:
         self.caches: list[Cache] = []
         try:
-            pickled, buffers = dumps((reader, initialise), self._leave_cache)
+            pickled, buffers = dumps((reader, initialise), self._leave_cache, with_pytrees=True)
         except Exception as error:
             raise ConfigurationError(
                 f"The dataset or a function given to the loader cannot be sent to worker processes ({error}). "

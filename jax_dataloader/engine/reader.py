@@ -6,7 +6,7 @@
 __all__ = ['TRIAL', 'Loaded', 'name_rows', 'Reader', 'blank']
 
 # %% ../../nbs/api/engine/reader.ipynb #97fbbb5d
-import itertools
+import functools
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from .options import Options
 from .plan import Step
 from ..exceptions import DataLoaderError, RecordError
 from ..ordering import Ids, Order, derive_key
-from ..trees import collate, detach
+from ..trees import collate, copy_leaf, detach
 
 # %% ../../nbs/api/engine/reader.ipynb #37d2e572
 class Loaded(NamedTuple):
@@ -43,6 +43,9 @@ def name_rows(ids: Ids) -> str:
     return f"rows [{shown}]" if len(ids) <= 32 else f"rows [{shown}, and {len(ids) - 32} more]"
 
 # %% ../../nbs/api/engine/reader.ipynb #75a88aac
+_ATTEMPTS = 4
+
+
 def _seed_globals(key: int) -> None:
     random.seed(key)
     np.random.seed([key >> 32, key & 0xFFFFFFFF])
@@ -110,20 +113,15 @@ class Reader:
                 return self._read(step, step.ids)
             except Exception as error:
                 failure = error
-        verdicts: dict[int, Exception | None] = dict(known or {})
-
-        def fault(row: int) -> Exception | None:
-            if row not in verdicts:
-                verdicts[row] = self._try_alone(step, row, announce)
-            return verdicts[row]
-
         if self.skip:
-            return self._patch(step, fault, verdicts)
+            return self._patch(step, announce, known or {})
         if failure is None:
-            any(map(fault, step.ids.tolist()))
+            for row in step.ids.tolist():
+                self._try_alone(step, row, announce)
             return self._read(step, step.ids)
         if not any(note.startswith("While reading row") for note in getattr(failure, "__notes__", ())):
-            row = next((row for row in step.ids.tolist() if type(fault(row)) is type(failure)), None)
+            alike = (row for row in step.ids.tolist() if type(self._try_alone(step, row, None)) is type(failure))
+            row = next(alike, None)
             failure.add_note(f"While reading {name_rows(step.ids) if row is None else f'row {row}'}.")
         try:
             raise failure
@@ -139,7 +137,7 @@ class Reader:
                 part.settle(by_row)
         self._settled = True
 
-    def _read(self, step: Step, ids: Ids) -> Loaded:
+    def _read(self, step: Step, ids: Ids, transform: bool = True) -> Loaded:
         if self.reseed:
             _seed_globals(derive_key(self.seed, step.epoch, step.after.row, ids[0]))
         started, context = perf_counter(), Context(self.seed, step.epoch)
@@ -150,21 +148,28 @@ class Reader:
             batch = self.dataset._take(ids, context)
         else:
             batch = self.collate_fn(self.dataset._take_rows(ids, context))
-        read = perf_counter()
-        for host_step in self.host_steps:
+        if batch is None:
+            raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
+        read, steps = perf_counter(), self.host_steps if transform else ()
+        ours = jax.tree.leaves(batch) if steps and not self.collate_fn else []
+        for host_step in steps:
             batch = host_step(batch)
             if batch is None:
                 raise DataLoaderError("The transform returned None. It must return the batch.")
+        if (steps or self.collate_fn) and not self.reseed:  # The user's code may fill the same buffer again
+            batch = jax.tree.map(lambda leaf: leaf if any(leaf is own for own in ours) else copy_leaf(leaf), batch)
         if step.mask is not None and (self.host_steps or self.collate_fn):
             _check_rows_kept(batch, len(ids))
         return Loaded(batch, ids, step.mask, (), read - started, perf_counter() - read if self.host_steps else 0.0)
 
-    def _try_alone(self, step: Step, row: int, announce: Callable[[int | None], object] | None) -> Exception | None:
+    def _try_alone(
+        self, step: Step, row: int, announce: Callable[[int | None], object] | None, transform: bool = True
+    ) -> Exception | None:
         fault = None
         if announce is not None:
             announce(row)
         try:
-            self._read(step, np.array([row]))
+            self._read(step, np.array([row]), transform)
         except Exception as error:
             fault = error
         if announce is not None:
@@ -184,14 +189,28 @@ class Reader:
         raise DataLoaderError(f"Row {row} is bad, and so is every row tried in its place") from fault(row)
 
     def _patch(
-        self, step: Step, fault: Callable[[int], Exception | None], verdicts: Mapping[int, Exception | None]
+        self, step: Step, announce: Callable[[int | None], object] | None, known: Mapping[int, RecordError]
     ) -> Loaded:
-        good = np.array([fault(row) is None for row in step.ids.tolist()])
-        ids = step.ids.copy()
-        ids[~good] = [self._stand_in(step, row, fault) for row in step.ids[~good].tolist()]
-        loaded = self._read(step, ids)
-        own = itertools.compress(step.ids.tolist(), ~good)
-        skipped = [_as_record(error, row) for row in dict.fromkeys(own) if (error := verdicts[row]) is not None]
+        "Read `step` with stand-ins for its bad rows."
+        faults: dict[int, Exception] = dict(known)
+        for attempt in range(_ATTEMPTS):
+            # The dataset alone at first, since a transform may need a whole batch. Later, a row may fail only at times.
+            @functools.cache
+            def fault(row: int, transform: bool = attempt > 0 or announce is not None) -> Exception | None:
+                if row not in faults and (error := self._try_alone(step, row, announce, transform)) is not None:
+                    faults[row] = error
+                return faults.get(row)
+
+            good = np.array([fault(row) is None for row in step.ids.tolist()])
+            ids, bad = step.ids.copy(), step.ids[~good].tolist()
+            ids[~good] = [self._stand_in(step, row, fault) for row in bad]
+            try:
+                loaded = self._read(step, ids)
+                break
+            except Exception:
+                if attempt == _ATTEMPTS - 1:
+                    raise
+        skipped = [_as_record(faults[row], row) for row in dict.fromkeys(bad)]
         return loaded._replace(mask=None if step.mask is None else step.mask & good, skipped=skipped)
 
     def fingerprint(self) -> dict[str, Any] | None:

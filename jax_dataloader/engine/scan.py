@@ -68,7 +68,7 @@ def scan_epoch(
         raise ConfigurationError("Call scan outside jit, which would repeat one epoch for ever. It compiles fn itself.")
     began, feed = perf_counter(), engine.feed
     scanner: _Scanner = vars(engine).get("_scanner") or vars(engine).setdefault("_scanner", _Scanner(engine))
-    engine.check_hosts()
+    engine.begin_epoch()
     plan, place = engine.cursor.upcoming
     _check_last_batch(plan, place)
 

@@ -111,6 +111,17 @@ def _labels_fit(transform: Any, arrays: Any) -> bool:
     return True
 
 
+def _checksum(array: Any) -> int | None:
+    "Of all the bytes of an array that is small enough to read before every scan."
+    import xxhash
+
+    return (
+        xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        if array.nbytes <= 2**24
+        else None
+    )
+
+
 class Resident(Cache):
     "A dataset's rows on the devices of a loader."
 
@@ -136,7 +147,7 @@ class Resident(Cache):
             key = (
                 jax.tree.structure(sample),
                 tuple((leaf.dtype, leaf.shape, hash(leaf.tobytes())) for leaf in jax.tree.leaves(sample)),
-                tuple(leaf.ctypes.data for leaf in jax.tree.leaves(arrays)),
+                tuple((leaf.ctypes.data, _checksum(leaf)) for leaf in jax.tree.leaves(arrays)),
                 count,
                 steps_of(feed.options.transform),
             )

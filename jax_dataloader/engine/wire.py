@@ -17,6 +17,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,6 +28,38 @@ def _reopen(path: str, size: int, offset: int, dtype: Any, shape: Any, strides: 
     return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
 
 
+def _was_replaced(path: Any) -> bool:
+    "Whether a file that this process maps has lost the name `path`. Only Linux tells."
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return os.fsencode(os.path.realpath(path)) + b" (deleted)" in maps.read()
+    return False
+
+
+def _register_pytrees(value: Any, classes: list[tuple[type, Any, Any]]) -> Any:
+    for cls, flatten, unflatten in classes:
+        if not jax.tree_util.is_tree_node(cls):
+            jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return value
+
+
+class _WithPytrees:
+    "Unpickles as `value`. `classes` fills up while that is pickled, and is pickled after it."
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.classes = value, list[tuple[type, Any, Any]]()
+
+    def note(self, cls: type) -> None:
+        # JAX has no public way to read a registration back.
+        entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+        if entry is not None and (
+            cls.__module__ == "__main__" or "<locals>" in cls.__qualname__ or not _is_importable(cls.__module__)
+        ):
+            self.classes.append((cls, entry.to_iter, entry.from_iter))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _register_pytrees, (self.value, self.classes)
+
+
 def _reduce_mapped(array: NDArray[Any]) -> Any:
     root = array
     while isinstance(root.base, np.ndarray):
@@ -34,7 +67,7 @@ def _reduce_mapped(array: NDArray[Any]) -> Any:
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c"):
         return NotImplemented
     with contextlib.suppress(OSError):  # The file is gone, or another has taken its name
-        if array.size and os.path.getsize(root.filename) == root.base.size():
+        if array.size and os.path.getsize(root.filename) == root.base.size() and not _was_replaced(root.filename):
             offset = root.offset + array.ctypes.data - root.ctypes.data
             return _reopen, (
                 os.fspath(root.filename),
@@ -88,10 +121,12 @@ _LARGE = 16 * 1024  # Smaller buffers are quicker inside the pickle
 def dumps(
     value: Any,
     substitute: Callable[[Any], Any] | None = None,  # Gives an object's `__reduce__` value, or `NotImplemented`
+    with_pytrees: bool = False,  # Have the receiver register the pytree classes that travel by value
 ) -> tuple[bytes, list[memoryview]]:
     "`value` as a pickle, and the large buffers that were left out of it."
     import cloudpickle
 
+    wrapped = _WithPytrees(value)
     buffers: list[memoryview] = []
     by_value: list[types.ModuleType] = []
 
@@ -109,6 +144,8 @@ def dumps(
                 return _reduce_error(item)
             if substitute is not None and (reduced := substitute(item)) is not NotImplemented:
                 return reduced
+            if with_pytrees and isinstance(item, type):
+                wrapped.note(item)
             if isinstance(item, type | types.FunctionType):
                 module = sys.modules.get(item.__module__)
                 if module is not None and module not in by_value and not _is_importable(module.__name__):
@@ -118,7 +155,7 @@ def dumps(
 
     stream = io.BytesIO()
     try:
-        Pickler(stream, protocol=5, buffer_callback=keep_inside).dump(value)
+        Pickler(stream, protocol=5, buffer_callback=keep_inside).dump(wrapped if with_pytrees else value)
     finally:
         for module in by_value:
             with contextlib.suppress(ValueError):

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ..datasets.base import Work
+from ..datasets.base import Work, all_parts
+from ..datasets.user import UserDataset
 from .options import Options
 from .processes import Processes
 from .reader import Reader
@@ -50,6 +51,9 @@ class Inline:
     def failed(self) -> bool:
         return bool(self._error)
 
+    def cancel(self) -> None:
+        self._error.clear()
+
     def result(self) -> Any:
         if self._error:
             raise self._error.pop()
@@ -62,6 +66,7 @@ class Workers:
     def __init__(self, reader: Reader, options: Options, work: Work) -> None:
         self.kind, self.count = choose_workers(options, work)
         self._reader, self._initialise = reader, options.worker_init_fn if options.num_workers else None
+        self._sent: list[dict[str, Any]] = []
         self._frugal = options.memory is not None
         self._running: tuple[ThreadPool, Reader | Processes, Callable[[], object]] | None = None
 
@@ -73,6 +78,19 @@ class Workers:
             self._running = self._start()
         pool, reader, _ = self._running
         return pool.submit(task, reader, *args)
+
+    def _attributes(self) -> list[dict[str, Any]]:
+        parts = [] if self._reader.dataset is None else all_parts(self._reader.dataset)
+        return [part.attributes() for part in parts if isinstance(part, UserDataset)]
+
+    def is_stale(self) -> bool:
+        "Whether an attribute of the user's dataset has been set since the processes got their copy."
+        if self.kind != "process" or self._running is None:
+            return False
+        return any(
+            now.keys() != then.keys() or any(now[name] is not then[name] for name in now)
+            for now, then in zip(self._attributes(), self._sent, strict=True)
+        )
 
     def wait(self, future: Future[Any], timeout: float | None) -> bool:
         "Whether `future` ends within `timeout` seconds, not counting the time that processes take to start."
@@ -89,6 +107,7 @@ class Workers:
     def _start(self) -> tuple[ThreadPool, Reader | Processes, Callable[[], object]]:
         initialise = self._initialise
         if self.kind == "process":
+            self._sent = self._attributes()
             processes = Processes(self._reader, self.count, initialise, self._frugal)
             return ThreadPool(self.count, processes.scope), processes, weakref.finalize(self, processes.kill)
 

@@ -46,6 +46,7 @@ class BaseDataLoader:
     def _discard_engine(self) -> None:
         self.close()
         self._built = self._iterator = None
+        vars(self).pop("_copied_at", None)
 
     def __getattr__(self, name: str) -> Any:
         if name in OPTION_NAMES and "_options" in vars(self):
@@ -63,8 +64,8 @@ class BaseDataLoader:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        "A copy builds an engine of its own, and goes on from the place that `get_state` would save."
-        place = {} if self._built is None else {"_copied_at": self._built.position()}
+        "A copy builds an engine of its own, and starts where this loader's next iterator would."
+        place = {} if self._built is None else {"_copied_at": self._built.upcoming()}
         return vars(self) | {"_built": None, "_iterator": None} | place
 
     def __len__(self) -> int:
@@ -103,8 +104,9 @@ class BaseDataLoader:
         self._iterator = None
 
     def reset(self) -> None:
-        "Go back to the start of `epoch`."
-        self._engine.cursor.move(Place(self.epoch))
+        "Go back to the start of `epoch`, or on to the next if its last batch has been handed over."
+        cursor = self._engine.cursor
+        cursor.move(Place(max(self.epoch, cursor.position()[1].epoch)))
         self._iterator = None
 
     def get_state(self) -> dict[str, Any]:

@@ -119,6 +119,13 @@ class DataLoader(DataLoaderJAX, RemembersCall):
         loader: BaseLoader | None = None,  # A file loader to take the data from. It is copied, not changed
         **options: Any,  # See `Options`
     ) -> None:
+        if isinstance(backend, int):
+            raise ArgumentError(f"The second argument is backend, not the batch size. Pass batch_size={backend}.")
+        if backend == "pytorch":  # PyTorch's ways to ask for the default
+            unset = [("prefetch_factor", None), ("timeout", 0)]
+            options = {
+                name: value for name, value in options.items() if not any(name == n and value == v for n, v in unset)
+            }
         self.backend = check_choice("backend", backend, ["jax", "pytorch", "tensorflow"])
         for name in sorted(options.keys() & {"pin_memory", "persistent_workers"}):
             if backend != "pytorch":

@@ -87,6 +87,11 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         **options: Any,  # See `Options`
     ) -> None:
+        given = self._given()  # A sampler, which is always given explicitly, beats the defaults that it conflicts with
+        if any(options.get(name) is not None for name in ["sampler", "batch_sampler"]):
+            shuffle = shuffle and "shuffle" in given
+        if options.get("batch_sampler") is not None and "batch_size" not in given:
+            batch_size = 1
         common = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "num_workers": num_workers}
         super().__init__(**common, prefetch_factor=prefetch_factor, **options)
         vars(self)["seed"] = seed

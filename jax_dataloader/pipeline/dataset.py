@@ -69,7 +69,10 @@ class Dataset:
         "Put the boundary here: earlier steps stay in Python, and later `batch`, `map` and `fmap` can be compiled."
         return self._of(self._stage if self.is_jit_compatible else boundary(self._stage))
 
-    def jit(self, **jit_kwargs: Any) -> Self:
+    def jit(
+        self,
+        **jit_kwargs: Any,  # Passed to `jax.jit`
+    ) -> Self:
         "Compile every step since the boundary into one function. The keywords go to `jax.jit`."
         if not isinstance(self._stage, Traced):
             raise ConfigurationError(
@@ -143,7 +146,10 @@ class Dataset:
         "Give `(index, element)`, counting from 0."
         return self._then(enumerate)
 
-    def sleep(self, seconds: float) -> Self:
+    def sleep(
+        self,
+        seconds: float,  # How long to wait each time
+    ) -> Self:
         "Wait before each element, to stand in for a slow source."
         seconds = check_number("seconds", seconds, low=0)
 
@@ -187,12 +193,18 @@ class Dataset:
         count = None if n is None else check_int("n", n)
         return self._select(lambda parent: stages.repeated(parent, count))
 
-    def take(self, n: int) -> Self:
+    def take(
+        self,
+        n: int,  # How many elements to keep
+    ) -> Self:
         "The first `n` elements, or all for -1."
         stop = check_int("n", n, minimum=-1)
         return self._select(lambda parent: itertools.islice(parent, None if stop < 0 else stop))
 
-    def skip(self, n: int) -> Self:
+    def skip(
+        self,
+        n: int,  # How many elements to drop
+    ) -> Self:
         "All but the first `n` elements, or none for -1."
         start = check_int("n", n, minimum=-1)
         return self.take(0) if start < 0 else self._select(lambda parent: itertools.islice(parent, start, None))

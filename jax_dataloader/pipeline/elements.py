@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError, LengthMismatchError
-from jax_dataloader.trees import field_name, is_field, join_arrays, map_fields
+from jax_dataloader.trees import field_name, is_field, join_arrays, map_fields, narrow
 from jax_dataloader.utils import asnumpy
 
 # %% ../../nbs/api/pipeline/elements.ipynb #0d420c6b
@@ -47,7 +47,7 @@ class Stacker:
         structure = self._first[0]
         paths = jax.tree_util.tree_leaves_with_path(structure.unflatten(rows[0]))
         columns = [
-            jax.numpy.stack(column)
+            jax.numpy.stack(narrow(column))
             if any(isinstance(leaf, jax.Array) for leaf in column)
             else join_arrays(column, field_name(path))
             for (path, _), column in zip(paths, zip(*rows, strict=True), strict=True)

@@ -129,6 +129,19 @@ class Source(Stage):
     def __init__(self, iterable: Iterable[Any]) -> None:
         super().__init__(None, lambda: iter(iterable))
         self._iterable, self._reiterable = iterable, False
+        self._gave_in: int | None = None  # The last pass that had an element
+
+    def _advance(self) -> Any:
+        try:
+            element = super()._advance()
+        except StopIteration:
+            if self._reiterable and self._gave_in not in (None, self.passes):
+                raise DataLoaderError(
+                    "The source gave nothing when repeat ran it again. Pass iter(source) instead."
+                ) from None
+            raise
+        self._gave_in = self.passes
+        return element
 
     def _opened(self) -> Iterator[Any]:
         if self._iterator is None:

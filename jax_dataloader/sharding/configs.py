@@ -82,7 +82,7 @@ class TextConfig(DataConfig):
     "What the two real sources have in common."
 
     data_column: str = "text"  # The Hugging Face column of text or of token ids. ArrayRecord files have no columns
-    split: str = "train"
+    split: str = "train"  # Which part of the data to read
     drop_remainder: bool = False  # Leave out a short last batch
     max_steps_per_epoch: int | None = None  # End each epoch after this many batches
     tokenizer_path: _Path | None = "gpt2"  # A hub name, or a folder with a tokenizer.json

@@ -229,7 +229,7 @@ def create_mixed_data_iterator(
 # %% ../../nbs/api/sharding/iterators.ipynb #94dbe8ba
 def get_process_loading_data(
     config: DataConfig,  # Only checked: any batch size that the mesh can split gives the same answer
-    mesh: Mesh,
+    mesh: Mesh,  # The devices of all hosts
     *,
     sharding: Sharding | None = None,  # As given to the iterator
 ) -> list[int]:

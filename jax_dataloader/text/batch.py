@@ -50,7 +50,10 @@ class LLMBatch:
             return vars(self)[index]
         return jax.tree.map(lambda field: field[index], self)
 
-    def replace(self, **fields: Any) -> "LLMBatch":
+    def replace(
+        self,
+        **fields: Any,  # New arrays, by field name
+    ) -> "LLMBatch":
         "A copy with some `fields` replaced."
         check_keywords(fields, vars(self))
         return dataclasses.replace(self, **fields)
