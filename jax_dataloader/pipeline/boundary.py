@@ -199,9 +199,8 @@ class Traced(Stage):
 
     def jit(self, options: dict[str, Any]) -> "Traced":
         "A stage that compiles this one."
-        return Traced(
-            self, jax.jit(lambda: self.one(), **{"inline": True} | options), None if options else self.many, self.draws
-        )
+        inlined: dict[str, Any] = {"inline": True, **options}
+        return Traced(self, jax.jit(lambda: self.one(), **inlined), None if options else self.many, self.draws)
 
 
 def boundary(parent: Stage) -> Traced:
