@@ -10,9 +10,11 @@ import contextlib
 import queue
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
+
+from .gather import gather, gather_groups, suits_groups
 
 from ..datasets.base import Context, Source
 from ..datasets.streams import StreamDataset
@@ -94,16 +96,18 @@ class Feed:
         self.budget, self.meter = Budget(dataset, options.memory), Meter()
         self.skipped: list[RecordError] = []
         self._skipped_rows: set[int | None] = set()
-        self._only_gathers = dataset._work() == "none" and options.on_error == "raise" and options.memory is None
-        self._only_gathers &= not (
-            own_python or device_steps or self.placement or self.workers.count or options.pad_last
-        )
-        self.meter.plain = self._only_gathers
+        simple = dataset._work() == "none" and options.on_error == "raise" and options.memory is None
+        self._simple = simple and not (own_python or device_steps or self.workers.count or options.pad_last)
+        self.meter.plain = self._simple and self.placement is None
 
     def items(self, plan: Plan, place: Place) -> Generator[tuple[Any, Step], None, None]:
         "Each item from `place` to the end of its epoch, with its step."
-        if self._only_gathers:
-            return self._gather(plan.steps(place), Context(self.options.seed, place.epoch))
+        dataset, context = self.reader.dataset, Context(self.options.seed, place.epoch)
+        if self._simple and dataset is not None:
+            if self.placement is None:
+                return gather(dataset, plan.steps(place), context, self.item)
+            if suits_groups(dataset, plan):
+                return gather_groups(dataset, plan.steps(place), context, self.item, self.placement, self.meter)
         return ((self.finish(ready), step) for ready, step in self.staged(plan, place, self.stager()))
 
     def item(self, step: Step) -> Any:
@@ -111,17 +115,6 @@ class Feed:
         ready = self.wait(self.workers.submit(self.stager().__call__, step), step)
         Reservation(self.budget, 0).fit(ready.size)
         return self.finish(ready)
-
-    def _gather(self, steps: Iterable[Step], context: Context) -> Generator[tuple[Any, Step], None, None]:
-        "With nothing to do but gather, the bookkeeping of the full path would take longer than the work."
-        assert self.reader.dataset is not None
-        gather = self.reader.dataset._take
-        for step in steps:
-            try:
-                batch = gather(step.ids, context)
-            except Exception:
-                batch = None
-            yield self.reader.load(step).batch if batch is None else batch, step  # The reader names the bad row
 
     def stager(self) -> Stager:
         "The first half, as this loader's options have it."
