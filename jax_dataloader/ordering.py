@@ -84,10 +84,13 @@ def _feistel(values: Ids, size: int, round_keys: NDArray[np.uint32]) -> Ids:
         tables = _round(np.arange(base, dtype=np.uint32), round_keys, np.array(moduli, np.uint32)[:, None])
         sums = np.arange(base * (len(moduli) // 2 + 1))
         reduced = [sums % modulus for modulus in moduli[:2]]
+        spare = np.empty_like(left)  # With mode="wrap", `take` writes straight into it; no index does wrap
         for number, table in enumerate(tables.astype(np.int64)):
-            left += table[reduced[1 - number % 2]].take(right)
+            left += table[reduced[1 - number % 2]].take(right, out=spare, mode="wrap")
             left, right = right, left
-        return np.asarray((reduced[0] * base).take(left) + reduced[1].take(right))
+        (reduced[0] * base).take(left, out=spare, mode="wrap")
+        spare += reduced[1].take(right, out=left, mode="wrap")
+        return np.asarray(spare)
     left, right = left.astype(np.uint32), right.astype(np.uint32)
     for key, modulus in zip(round_keys, moduli, strict=True):
         left += _round(right, key, modulus)

@@ -10,6 +10,7 @@ import bisect
 import copy
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -84,7 +85,7 @@ def no_such_step(step: int, count: int | None) -> IndexError:
     return IndexError(f"There is no step {step}: the epoch has {'fewer' if count is None else count} steps")
 
 # %% ../../nbs/api/engine/plan.ipynb #c9a5453d
-_BLOCK_ROWS = 32_768
+_BLOCK_ROWS, _STEPS_AT_ONCE = 65_536, 64
 
 
 class _Run(NamedTuple):
@@ -157,17 +158,30 @@ class IndexedPlan(Plan):
 
     def steps(self, place: Place, block_rows: int = _BLOCK_ROWS) -> Iterator[Step]:
         self._check_split(place)
+        # Once glibc has freed a piece this large, it stops returning a block's temporaries to the system, from where
+        # they would be faulted in again each time. The memory is never touched.
+        np.empty(8 * block_rows, np.int64)
         epoch, runs, new = place.epoch, self._runs(place), tuple.__new__  # Twice as fast as a named tuple's own
         for row, step, full_size, real, length in runs:
             slots, size, mask = self._slots(real, full_size)
             per_block, last = max(block_rows // len(slots), 1), runs[-1].step + runs[-1].length
             for done in range(0, length, per_block):
                 positions = np.arange(min(per_block, length - done))[:, None] * real + (slots + row)
-                for ids in self.order.rows(epoch, positions.ravel()).reshape(positions.shape):
-                    row += real
-                    step += 1
-                    after = new(Place, (epoch, row, step, None)) if step < last else Place(epoch + 1)
-                    yield new(Step, (ids, size, real, epoch, after, mask, None, None))
+                block = self.order.rows(epoch, positions.ravel()).reshape(positions.shape)
+                # Many steps at once and with no Python for each: between gathers, the interpreter's caches are cold.
+                for first in range(0, len(block), _STEPS_AT_ONCE):
+                    ids = block[first : first + _STEPS_AT_ONCE]
+                    rows, numbers = range(row + real, row + real * len(ids) + 1, real), range(step + 1, last + 1)
+                    afters = list(
+                        map(new, repeat(Place), zip(repeat(epoch), rows, numbers, repeat(None), strict=False))
+                    )
+                    row, step = rows[-1], step + len(ids)
+                    if step == last:
+                        afters[-1] = Place(epoch + 1)
+                    fields = zip(
+                        ids, *map(repeat, [size, real, epoch]), afters, *map(repeat, [mask, None, None]), strict=False
+                    )
+                    yield from list(map(new, repeat(Step), fields))
 
     def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
         for run in self._runs(Place(epoch)):
