@@ -14,6 +14,7 @@ import re
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ import numpy as np
 from .diskcache import cache_folder, clear_cache, entry_folders, folder_size
 from .exceptions import ConfigurationError, DataLoaderError
 from .images.survey import survey
-from .tables.cells import WORD, read_column, tally_cells
-from .tables.options import Table, TableOptions, find_files, listing, table_options
+from .tables.cells import WORD, distinct, read_column, select, tally_cells
+from .tables.options import Table, TableError, TableOptions, find_files, listing, table_options
 from .tables.reader import Reader, choose_fields, fold
 from .tables.table import open_reader, read_table
 from .tables.text import read_chunks
@@ -73,21 +74,72 @@ def _format_of(path: str) -> str:
     return "json" if named or re.match(rb'[\s\xef\xbb\xbf]*(\[\s*{|{\s*")', start) else "csv"
 
 
-def _text_columns(reader: Reader, options: TableOptions) -> list[str | int]:
-    "The features that hold more words than numbers in the first piece of a file."
+def _holds_no_numbers(column: Any) -> bool:
+    "Whether `column` holds objects, bytes or lists of words, which are not categories either."
+    leaves = column = getattr(column, "storage", column)
+    while hasattr(leaves, "value_lengths") and not str(leaves.type).startswith("map"):
+        leaves = leaves.flatten()
+    if leaves.type.num_fields or "binary" in str(leaves.type):
+        return True
+    if leaves is column:
+        return False
+    tally = tally_cells(leaves, read_column(leaves).kinds, (WORD,))
+    return tally["words"] > tally["numbers"]
+
+
+def _unusable_columns(reader: Reader, options: TableOptions) -> tuple[list[str], list[str]]:
+    "The columns other than the label that can be features, and those that cannot, going by the first piece of a file."
+    names = [name for position, name in enumerate(reader.names) if position not in reader.unlisted]
+    target = options.target if not isinstance(options.target, int) else "".join(reader.names[options.target :][:1])
+    usable = [name for name in names if target is None or fold(name) != fold(target)]
+    unusable: list[str] = []
+    while usable:
+        try:
+            fields, _ = choose_fields(reader, options._replace(target=None, features=tuple(usable)))
+        except TableError as error:
+            if error.column not in usable:
+                raise
+            found = [str(error.column)]
+        else:
+            _, parse = next(reader.pieces(fields), (0, None))
+            if parse is None:
+                break
+            piece = parse()
+            columns = dict(zip(usable, piece.columns, strict=True))
+            found = [name for name, column in columns.items() if _holds_no_numbers(column)]
+            # A bad row is missing from every column, so only the column with the most can be judged.
+            for name, count in Counter(str(e.column) for e in piece.errors if e.column in columns).most_common(1):
+                if name not in found and count > len(columns[name]) - columns[name].null_count:
+                    found.append(name)
+        if not found:
+            break
+        usable, unusable = [name for name in usable if name not in found], unusable + found
+    return usable, unusable
+
+
+def _text_columns(reader: Reader, options: TableOptions, notes: list[str]) -> list[str | int]:
+    "The features that hold more than stray words in the first piece of a file."
     fields, _ = choose_fields(reader, options)
     _, parse = next(reader.pieces(fields), (0, None))
     found: list[str | int] = []
     for field, column in zip(fields, parse().columns if parse else (), strict=False):
         if not (field.is_label or field.shape or column.type.num_fields or "binary" in str(column.type)):
-            tally = tally_cells(column, read_column(column, reader.decimal, reader.thousands).kinds, (WORD,))
-            if tally["words"] > tally["numbers"]:
+            kinds = read_column(column, reader.decimal, reader.thousands).kinds
+            tally = tally_cells(column, kinds, (WORD,))
+            is_text = tally["words"] > tally["numbers"]
+            if not is_text and 0 < tally.total() <= 20 * tally["words"]:
+                example = distinct(select(column, kinds == WORD))[0][0]
+                if is_text := tally["words"] > 1 or re.search(r"\d", example) is not None:  # A code, such as PC 17
+                    notes.append(f"{field.name!r} mixes numbers with text such as {example!r}, and is read as text.")
+            if is_text:
                 found.append(field.name if reader.names.count(field.name) <= 1 else field.position)
     return found
 
 
-def _choose(path: str, given: argparse.Namespace) -> tuple[TableOptions, dict[str, Any]]:
-    "The options to read with, and the loader's arguments that mean the same."
+def _choose(
+    path: str, given: argparse.Namespace, notes: list[str], guess_label: bool = True
+) -> tuple[TableOptions, dict[str, Any]]:
+    "The options to read with, and the loader's arguments that mean the same. Doubtful guesses go in `notes`."
     format = given.format or _format_of(path)
     names = [*_CSV_ONLY, "encoding", "dtype", "label_dtype", "fill_value"]
     arguments = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
@@ -110,13 +162,20 @@ def _choose(path: str, given: argparse.Namespace) -> tuple[TableOptions, dict[st
     features = given.feature_columns and tuple(map(column, given.feature_columns))
     if given.target_column is not None:
         target = column(given.target_column)  # type: ignore[assignment]
-    elif target is not None and fold(target) in map(fold, map(str, features or ())):
+    elif not guess_label or (target is not None and fold(target) in map(fold, map(str, features or ()))):
         target = None
     if format == "json" and not features and "data" in reader.names and target != "data":
         features = ("data",)
+    if not features and format != "csv" and len(set(reader.names)) == len(reader.names):
+        usable, unusable = _unusable_columns(reader, asked._replace(target=target))
+        if usable and unusable:
+            features = tuple(usable)
+            notes.append(f"Left out, as neither numbers nor categories: {listing(unusable)}.")
     asked = asked._replace(target=target, features=features, keep_shape=format == "json" and len(features or ()) == 1)
     found = (
-        _text_columns(reader, asked) if given.categorical_columns is None else map(column, given.categorical_columns)
+        _text_columns(reader, asked, notes)
+        if given.categorical_columns is None
+        else map(column, given.categorical_columns)
     )
     asked = asked._replace(categorical=tuple((name, None) for name in found))
     keys: Any = features and (features[0] if asked.keep_shape else list(features))
@@ -178,9 +237,18 @@ def _inspect(given: argparse.Namespace) -> str:
     if len(given.paths) == 1 and os.path.isdir(given.paths[0]):
         return survey(given.paths[0])
     files = find_files(given.paths)
-    options, arguments = _choose(files[0], given)
-    started = time.perf_counter()
-    table = read_table(files, options, to_disk=given.chunk_size is not None)
+    first = next((file for file in files if next(read_chunks(file, 256), (b"", 0))[0].strip()), files[0])
+    notes: list[str] = []
+    for guess_label in (True, False):
+        try:
+            options, arguments = _choose(first, given, notes, guess_label)
+            started = time.perf_counter()
+            table = read_table(files, options, to_disk=given.chunk_size is not None)
+            break
+        except TableError as error:
+            if not guess_label or given.target_column is not None or fold(str(error.column)) not in _LABELS:
+                raise
+            notes = [f"{error.column!r} was not taken for the label: {error}"]
     seconds, size, rows = time.perf_counter() - started, sum(map(os.path.getsize, files)), len(table.features)
     facts = {
         "file": f"{files[0]}{f' and {len(files) - 1} more' * (len(files) > 1)}, {format_size(size)}",
@@ -196,7 +264,10 @@ def _inspect(given: argparse.Namespace) -> str:
         [f"{name + ':':<13}{value}" for name, value in facts.items() if value is not None],
         ["Columns", *_describe_columns(table)],
         ["First rows", *_first_rows(table, max(given.rows, 0))],
-        [*(f"Warning: {note}" for note in table.meta["notes"]), *(f"Skipped: {error}" for error in table.skipped)],
+        [
+            *(f"Warning: {note}" for note in notes + table.meta["notes"]),
+            *(f"Skipped: {error}" for error in table.skipped),
+        ],
         [f"jdl.{loader}({', '.join([repr(path), *(f'{name}={value!r}' for name, value in arguments.items())])})"],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)

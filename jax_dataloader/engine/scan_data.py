@@ -137,6 +137,8 @@ class Resident(Cache):
         dataset, context = feed.reader.dataset, Context(feed.options.seed, epoch)
         if dataset is None or not _only_gathers(feed, plan) or not _can_be_traced(feed.options.transform):
             return None
+        if getattr(dataset, "_stays_on_disk", False):  # A table that was mapped in order to bound memory
+            return None
         arrays, count = dataset._arrays(), len(dataset)
         if arrays is None and dataset._work() != "none":
             return None

@@ -42,6 +42,7 @@ class _TableDataset(TreeDataset):
 
     def __init__(self, table: Table, files: Sequence[str]) -> None:
         super().__init__(table.features if table.labels is None else (table.features, table.labels))
+        self._stays_on_disk = isinstance(table.features, np.memmap)  # So `scan` takes it in blocks
         root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
         sizes = [[os.path.relpath(file, root).replace(os.sep, "/"), os.path.getsize(file)] for file in files]
         self.facts = {"files": sizes if len(sizes) <= 4 else f"{len(sizes)} files, {self._digest(sizes)}"}

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from jax_dataloader.tables.convert import Converted, convert
 from numpy.typing import NDArray
 
 from jax_dataloader.tables.cells import cast
+from jax_dataloader.tables.convert import Converted, convert
 from jax_dataloader.tables.options import TableError, TableOptions, listing
 from jax_dataloader.tables.reader import Field, fold
 
@@ -65,7 +65,7 @@ class Builder:
         self._starts = np.cumsum([0, *(math.prod(field.shape) for field in fields)]).tolist()
         self._seen: dict[int, dict[str, int]] = {}
         self._fractional, self._rounded = set[int](), set[int]()
-        self._booleans: dict[int, Callable[[], TableError]] = {}
+        self._booleans: dict[tuple[int, int], Callable[[], TableError]] = {}
         self._too_large: TableError | None = None
 
     def add(self, part: Converted) -> None:
@@ -133,7 +133,7 @@ class Builder:
 
     def _column(self, number: int) -> dict[str, Any]:
         field, text = self.fields[number], number in self.given or number in self._seen
-        kind = "text" if text else "boolean" if number in self._booleans else "number"
+        kind = "text" if text else "boolean" if (number, 0) in self._booleans and not field.shape else "number"
         return {"name": field.name, "kind": kind, "shape": list(field.shape), "missing": self.missing[number]}
 
     def _check_errors(self) -> None:
@@ -147,8 +147,8 @@ class Builder:
     def _check_booleans(self, features: NDArray[Any]) -> None:
         "A `No` among numbers is not 0."
         fill = np.array(self.options.fill_value or 0).astype(features.dtype)
-        for number, error in sorted(self._booleans.items()):
-            for values in _slices(features[:, self._starts[number] : self._starts[number + 1]]):
+        for (number, offset), error in sorted(self._booleans.items()):
+            for values in _slices(features[:, self._starts[number] + offset]):
                 if ((values != 0) & (values != 1) & (values != fill) & (values == values)).any():
                     raise error()
 

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/convert.ipynb #50385f71
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +52,8 @@ class Converted:
         self.names: dict[int, tuple[list[str], NDArray[Any]]] = {}  # Distinct texts, and which one each row holds
         self.missing = Counter[int]()
         self.fractional, self.rounded = set[int](), set[int]()
-        self.booleans: dict[int, Callable[[], TableError]] = {}  # Makes the error, should the column hold numbers too
+        # By field and place in its cell: makes the error, should that place hold numbers too
+        self.booleans: dict[tuple[int, int], Callable[[], TableError]] = {}
         self.too_large: TableError | None = None  # Should the labels turn out to be int32
         self.labels: NDArray[Any] | None = None
         self._features()
@@ -169,9 +171,12 @@ class Converted:
         fix = f"If the {reader.noun} is text, list it in categorical_columns= or leave it out of {reader.arguments}=."
         self._refuse(number, kinds == WORD, lambda cell: cells.why_not_a_number(written(cell), reader.decimal, fix))
         if (booleans := kinds == BOOLEAN).any():
-            cell = int(booleans.argmax())
-            cause = f"{shorten(written(cell))} is not a number, and other rows hold numbers other than 0 and 1. {fix}"
-            self.booleans[number] = lambda: self._error(number, cell * self.rows // len(kinds), cause)
+            booleans = booleans.reshape(self.rows, -1)
+            for offset in np.flatnonzero(booleans.any(axis=0)).tolist():
+                row = int(booleans[:, offset].argmax())
+                text = shorten(written(row * booleans.shape[1] + offset))
+                cause = f"{text} is not a number, and other rows hold numbers other than 0 and 1. {fix}"
+                self.booleans[number, offset] = functools.partial(self._error, number, row, cause)
         values = values if kinds.max(initial=0) <= BOOLEAN else np.where(kinds <= BOOLEAN, values, 0)
         result = self._cast(number, values, dtype, "dtype")
         if dtype.kind not in "biu":
@@ -245,10 +250,10 @@ class Converted:
         self.labels = (labels if chosen else values.astype(np.float64)).reshape(self.rows, *field.shape)
 
     def _count_labels(self, number: int, kinds: NDArray[np.uint8]) -> None:
-        column = self.piece.columns[number]
+        column, typed = self.piece.columns[number], self.plan.reader.typed and not self.piece.mixed
         if self.plan.fields[number].shape:
             self.tally["numbers"] = self.rows
-        elif pa.types.is_boolean(column.type) or (self.plan.reader.typed and "string" in str(column.type)):
+        elif pa.types.is_boolean(column.type) or (typed and "string" in str(column.type)):
             self.tally["words"] = self.rows - column.null_count
         else:
             self.tally = cells.tally_cells(column, kinds, (WORD, BOOLEAN))

@@ -17,7 +17,7 @@ from jax_dataloader.tables.cells import ABSENT_WORDS, bits, is_number, view
 from jax_dataloader.tables.dialect import Row, detect_dialect, detect_marks, sample_rows
 from jax_dataloader.tables.libraries import arrow_csv, pa, pc
 from jax_dataloader.tables.options import MAX_LINE, TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import Field, Piece, Reader
+from jax_dataloader.tables.reader import Field, Marks, Piece, Reader
 from jax_dataloader.tables.records import Block, Syntax, cell_text
 from jax_dataloader.tables.text import TextFile, compression_of, count_lines
 
@@ -86,13 +86,32 @@ class CSVReader(Reader):
                 )
         size = min(max(BLOCK_SIZE, 4096 * self.dialect.width), MAX_LINE)
         held: tuple[float, Block] | None = None  # One block behind, to know the last
-        for block in self._syntax.blocks(self._lines_from(self.dialect.data_line, size)):
+        blocks = self._syntax.blocks(self._lines_from(self.dialect.data_line, size))
+        for block in self._noting_blank_rows(blocks) if len(self.names) == 1 else blocks:
             if re.search(rb"[^\s,;|]", block.data) or len(self.names) == 1:
                 if held:
                     yield held[0], functools.partial(self._parse, held[1], fields)
                 held = self._text.share, block
         if held:
             yield 1.0, functools.partial(self._parse_last, held[1], fields)
+
+    def _noting_blank_rows(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        "`blocks`, with a warning for the first blank row that has data after it."
+        blank, line = re.compile(rb"\n[ \t,;|]*\n"), None
+        for block in blocks:
+            yield block
+            rest = b"\n" + block.data
+            if line is None and blank.search(rest):
+                rest = re.sub(rb'"[^"]*"', lambda quoted: quoted[0].replace(b"\n", b'"\n"'), rest)
+                if found := blank.search(rest):
+                    line, rest = block.line + rest.count(b"\n", 0, found.start()), rest[found.end() :]
+            if line is not None and rest.strip(b" \t,;|\n"):
+                self.notes.append(
+                    f"Blank rows in {self.path} were left out, the first at line {line}. If they are missing values "
+                    'of its one column, write them as NA or "".'
+                )
+                break
+        yield from blocks
 
     def _lines_from(self, first: int, size: int) -> Iterator[tuple[int, bytes]]:
         for line, data in self._text.blocks(size):
@@ -102,7 +121,7 @@ class CSVReader(Reader):
             if start < len(data):
                 yield line, data[start:]
 
-    def _settle_marks(self, fields: Sequence[Field]) -> None:
+    def marks(self, fields: Sequence[Field]) -> Marks | None:
         def marks(rows: Sequence[Row]) -> tuple[str, str | None] | None:
             rows = [row for row in rows if len(row.cells) == self.dialect.width and row.line >= self.dialect.data_line]
             cells = (row.cells[field.position] for row in rows for field in fields if not field.as_text)
@@ -111,7 +130,25 @@ class CSVReader(Reader):
         found = marks(self.dialect.rows)
         if found is None and b"," in self._head and (self.dialect.delimiter != "," or b'"' in self._head):
             found = marks(sample_rows(self._head, self._head_line, self.dialect.delimiter, self.path, most=5000))
-        self.decimal, self.thousands = found or (".", self.options.thousands)
+        return found and (self.dialect.delimiter, *found)
+
+    def _settle_marks(self, fields: Sequence[Field]) -> None:
+        own = self.marks(fields)
+        shown = {own} if own else self.table_marks() if self.table_marks else set()
+        shown = {marks for marks in shown if marks[0] == self.dialect.delimiter}
+        self.decimal, self.thousands = ".", self.options.thousands
+        if len({decimal for _, decimal, _ in shown}) == 1:
+            _, self.decimal, self.thousands = max(shown, key=lambda marks: marks[2] or "")
+        elif shown:
+            positions = [field.position for field in fields if not field.as_text]
+            for row in self.dialect.rows:
+                for cell in (row.cells[position] for position in positions if position < len(row.cells)):
+                    if re.fullmatch(r"[+-]?\d+[.,]\d{3}", cell):
+                        cause = (
+                            f"{cell!r} could have a decimal or a thousands mark, and the other files differ in theirs. "
+                            "Read the files apart, each with its decimal=."
+                        )
+                        raise TableError(cause, file=self.path, line=row.line)
 
     def _parse_last(self, block: Block, fields: Sequence[Field]) -> Piece:
         start = block.data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1

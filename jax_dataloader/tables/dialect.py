@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/dialect.ipynb #fbfe13c7
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -77,6 +78,23 @@ def _merit(delimiter: str, rows: Sequence[Row], wanted: set[str]) -> tuple[float
     splits = 0 if width == 1 else 2 if delimiter != " " else 1 if named or numeric >= 0.5 else -1
     return named and delimiter != " ", splits, even, numeric
 
+
+def _is_one_column(rows: Sequence[Row], path: str, options: TableOptions) -> bool:
+    "Whether `rows`, which were split at spaces, hold one number each."
+    body = list(itertools.dropwhile(lambda row: not _is_numeric(row.cells[0]), rows))
+    if not body or any(read_cell(" ".join(row.cells))[0] == WORD for row in body):
+        return False
+    split = [row for row in body if len(row.cells) > 1]
+    if split and any(_has(row, set(map(fold, options.wanted))) for row in rows):
+        return False
+    if not split or any(cell.startswith("0") for row in split for cell in row.cells[1:]):
+        return True
+    if options.target is not None:
+        return False
+    text = shorten(" ".join(split[0].cells))
+    cause = f"{text} could be one number or several. Pass delimiter=',' for one, or delimiter=' ' for several."
+    raise TableError(cause, file=path, line=split[0].line)
+
 # %% ../../nbs/api/tables/dialect.ipynb #0017c866
 class Dialect(NamedTuple):
     "How a CSV file is laid out."
@@ -111,13 +129,25 @@ def _first_row(rows: Sequence[Row], wanted: set[str]) -> int:
     return first
 
 
-def _is_counts(row: Row, width: int) -> bool:
-    "Whether `row` is the `rows,features,class names...` that scikit-learn's tables start with."
-    return (
-        len(row.cells) > 2
-        and row.cells[0].isdigit()
-        and row.cells[1] == str(width - 1)
-        and not any(map(_is_numeric, row.cells[2:]))
+def _starts_with_counts(rows: Sequence[Row], data: bytes, path: str) -> bool:
+    "Whether the first of `rows` is the `rows,features,class names...` that scikit-learn's tables start with."
+    row, below = rows[0], rows[1:]
+    if not (
+        below
+        and len(row.cells) > 2
+        and row.cells[0].isdecimal()
+        and row.cells[1] == str(_usual_width(below) - 1)
+        and all(not _is_numeric(cell) and read_cell(cell)[0] == WORD for cell in row.cells[2:])
+        and all(_is_numeric(cell) for other in below for cell in other.filled)
+    ):
+        return False
+    if row.cells[0] == str(sum(bool(line.strip()) for line in data.split(b"\n")) - 1):
+        return True
+    raise TableError(
+        f"{shorten(','.join(row.cells))} could be counts of rows and features, column names or data. "
+        f"Pass skip_rows={row.end - 1}, header=True or header=False.",
+        file=path,
+        line=row.line,
     )
 
 
@@ -138,6 +168,10 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
         cells = [other.cells[position] for other in below[:20] if position < len(other.cells)]
         return 2 * sum(map(_is_numeric, cells)) > len(cells)
 
+    def heads_fractions(position: int) -> bool:
+        cells = [cell for other in below[:20] for cell in other.cells[position : position + 1] if _is_numeric(cell)]
+        return 2 * sum("." in cell or "," in cell for cell in cells) > len(cells)
+
     words = [n for n, cell in enumerate(row.cells) if not _is_numeric(cell) and read_cell(cell)[0] == WORD]
     whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
     if any(map(heads_numbers, words)):
@@ -146,7 +180,12 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
         return True
     counting = len(numbers) > 1 and len(whole) == len(numbers) and whole == list(range(whole[0], whole[0] + len(whole)))
     years = 1 < len(numbers) == len(whole) and whole == sorted(set(whole)) and whole[0] >= 1800 and whole[-1] <= 2200
-    return None if (counting or years) and not wanted else False
+    over_fractions = (
+        len(whole)
+        == len(numbers)
+        <= 2 * sum(heads_fractions(n) for n, cell in enumerate(row.cells) if _is_numeric(cell))
+    )
+    return None if (counting or years or over_fractions) and not wanted else False
 
 
 def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> Dialect:
@@ -166,11 +205,13 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> 
     if refusals and not any(rows and _usual_width(rows) > 1 for rows in samples.values()):
         raise refusals[0]
     delimiter = max(samples, key=lambda mark: _merit(mark, samples[mark], wanted) if len(samples) > 1 else ())
+    if delimiter == " " and "," in samples and _is_one_column(samples[" "], path, options):
+        delimiter = ","
     rows = samples[delimiter]
     if not all(samples.values()):
         raise TableError("the file is empty" + (" after skip_rows" if options.skip_rows else ""), file=path)
-    if options.skip_rows is None and options.header is not True and _is_counts(rows[0], _usual_width(rows)):
-        rows = rows if _has(rows[0], wanted) or len(rows) == 1 else rows[1:]
+    if options.skip_rows is None and options.header is None and not _has(rows[0], wanted):
+        rows = rows[1:] if _starts_with_counts(rows, data, path) else rows
     first = 0 if options.skip_rows is not None else _first_row(rows, wanted)
     above, row, below = rows[:first], rows[first], rows[first + 1 :]
     header = _is_header(row, below, wanted) if options.header is None else options.header

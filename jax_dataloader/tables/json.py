@@ -20,7 +20,7 @@ import numpy as np
 from jax_dataloader.tables.cells import is_number, view
 from jax_dataloader.tables.libraries import arrow_json, orjson, pa
 from jax_dataloader.tables.options import MAX_LINE, MAX_NESTING, MAX_RANK, TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import Field, Piece, Reader, Shape, check_width, fold
+from jax_dataloader.tables.reader import EmptyFile, Field, Piece, Reader, Shape, check_width, fold
 from jax_dataloader.tables.text import TextFile, compression_of, count_lines
 
 # %% ../../nbs/api/tables/json.ipynb #995d9a2d
@@ -52,7 +52,8 @@ def _decode(data: bytes, path: str, line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         near = shorten(error.doc[error.pos :].partition("\n")[0]) if error.pos < len(error.doc) else "the end"
         cause = f"this is not valid JSON at character {error.colno}, {near}: {error.msg}"
-        if re.search(r",\s*$", error.doc[max(error.pos - 80, 0) : error.pos + (near == "','")]):
+        before = error.doc[max(error.pos - 80, 0) : error.pos + (near == "','")]
+        if "trailing comma" in error.msg or re.search(r",\s*$", before):
             cause += ". JSON allows no comma after the last item"
         raise TableError(cause, file=path, line=line + error.lineno - 1) from None
     except ValueError as error:  # An integer of thousands of digits
@@ -109,6 +110,7 @@ class JSONReader(Reader):
     "One JSON or JSON Lines file."
 
     noun, arguments = "key", "data_key"
+    typed = True
 
     def __init__(self, path: str, options: TableOptions) -> None:
         self.path, self.options, self.notes = path, options, []
@@ -176,7 +178,7 @@ class JSONReader(Reader):
             if len((head := (head + data).lstrip()).split(b"\n", 3)) > 3:
                 break
         if not head:
-            raise TableError("the file is empty", file=self.path)
+            raise EmptyFile("the file is empty", file=self.path)
         lines = [line for line in head.split(b"\n", 20)[:20] if line.strip()]
         if head.startswith(b"[") or len(lines) == 1:
             return named and not head.startswith(b"[")
@@ -297,4 +299,5 @@ class JSONReader(Reader):
                 [column.take(pa.array(kept, pa.int64())) for column in columns],
                 [numbers[row] for row in kept],
             )
-        return Piece(columns, place, errors)
+        mixed = fields[-1].is_label and any(isinstance(label, int | float) and label == label for label in values[-1])
+        return Piece(columns, place, errors, mixed=mixed)

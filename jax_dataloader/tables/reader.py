@@ -12,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jax_dataloader.tables.options import MAX_COLUMNS, Column, ColumnError, TableError, TableOptions, listing
-
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.tables.options import MAX_COLUMNS, Column, ColumnError, TableError, TableOptions, listing
 
 # %% ../../nbs/api/tables/reader.ipynb #88202701
 Shape: TypeAlias = tuple[int, ...]
+Marks: TypeAlias = tuple[str, str, str | None]  # The delimiter, the decimal mark and the thousands mark
 
 
 class Field(NamedTuple):
@@ -37,6 +37,11 @@ class Piece(NamedTuple):
     place: Callable[[int], dict[str, Any]]  # The file, and the line or row, of one of these rows. May be slow at first
     errors: Sequence[TableError] = ()  # Rows that could not be parsed, and are not in `columns`
     verbatim: Callable[[], "Piece"] | None = None  # The same rows again, with no number passed through float64
+    mixed: bool = False  # Some labels were stored as numbers, even if their column is now text
+
+
+class EmptyFile(TableError):
+    "A file that holds nothing, which a list of files can do without."
 
 
 class Reader:
@@ -50,6 +55,11 @@ class Reader:
     decimal: str = "."
     thousands: str | None = None
     typed = False  # Whether a label stored as text is text, even if it reads as a number
+    table_marks: Callable[[], set[Marks]] | None = None  # What all the files of the table show, if there are several
+
+    def marks(self, fields: Sequence[Field]) -> Marks | None:
+        "How this file writes numbers, if its first rows show that."
+        return None
 
     def shapes(self, positions: Sequence[int]) -> list[Shape]:
         "The shape of a cell in each of these columns."

@@ -9,6 +9,7 @@ __all__ = []
 import collections
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,8 +23,8 @@ from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.tables.build import Builder, Sink
 from jax_dataloader.tables.convert import Converted, Plan, convert, ids_of
 from jax_dataloader.tables.libraries import pa
-from jax_dataloader.tables.options import Table, TableError, TableOptions
-from jax_dataloader.tables.reader import Piece, Reader, choose_fields
+from jax_dataloader.tables.options import ColumnError, Table, TableError, TableOptions
+from jax_dataloader.tables.reader import EmptyFile, Marks, Piece, Reader, choose_fields
 from jax_dataloader.utils import get_available_memory
 
 # %% ../../nbs/api/tables/table.ipynb #7d714ff3
@@ -80,6 +81,19 @@ def open_reader(path: str, options: TableOptions) -> Reader:
     return ParquetReader(path, options)
 
 
+def _readers(files: Sequence[str], options: TableOptions, notes: list[str]) -> Iterator[tuple[int, Reader]]:
+    "The number and reader of each file that is not empty. There is at least one."
+    empty = list[EmptyFile]()
+    for number, path in enumerate(files):
+        try:
+            yield number, open_reader(path, options)
+        except EmptyFile as error:
+            empty.append(error)
+            notes.append(f"{path} is empty, and was left out.")
+    if len(empty) == len(files):
+        raise empty[0]
+
+
 def _in_order(jobs: Iterator[tuple[float, Callable[[], Converted]]]) -> Generator[tuple[float, Converted], None, None]:
     "The results of `jobs`, computed a few ahead on threads. An error in `jobs` comes after the results before it."
     threads = min(pa.cpu_count(), len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 8, 8)
@@ -110,18 +124,30 @@ def _fill(
     text_labels: bool | None = None,
 ) -> dict[str, Any]:
     "Write `features` and `labels` to `sink`, and return the table's metadata."
-    first = open_reader(files[0], options)
+    notes = list[str]()
+    readers = _readers(files, options, notes)
+    start, first = next(readers)
     fields, given = choose_fields(first, options)
     ids = {number: ids_of(names) for number, names in given.items() if names is not None}
-    builder, notes = Builder(sink, fields, options, given, text_labels), list[str]()
+    builder = Builder(sink, fields, options, given, text_labels)
     ends = np.cumsum([0, *map(os.path.getsize, files)]).tolist()
 
     def run(parse: Callable[[], Piece], plan: Plan) -> Converted:
         return convert(parse(), plan, builder.text_labels)
 
+    @functools.cache
+    def table_marks() -> set[Marks]:
+        shown = set()
+        for path in files:
+            with contextlib.suppress(TableError, ColumnError):  # Raised when the file's turn comes
+                reader = open_reader(path, options)
+                if marks := reader.marks(choose_fields(reader, options, (first, fields))[0]):
+                    shown.add(marks)
+        return shown
+
     def jobs() -> Iterator[tuple[float, Callable[[], Converted]]]:
-        for number, path in enumerate(files):
-            reader = open_reader(path, options) if number else first
+        for number, reader in itertools.chain([(start, first)], readers):
+            reader.table_marks = table_marks if len(files) > 1 else None
             plan = Plan(reader, choose_fields(reader, options, (first, fields))[0], options, ids)
             for share, parse in reader.pieces(plan.fields):
                 done = ends[number] + share * (ends[number + 1] - ends[number])
