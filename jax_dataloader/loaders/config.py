@@ -12,12 +12,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from .image import ImageLoader
-
 from ..checks import check_choice, check_keywords
 from ..engine.options import OPTION_NAMES, Options
 from ..exceptions import ArgumentError, ConfigurationError
-from .files import FileLoader, RemembersCall
+from .files import FileLoader, RemembersCall, sampler_defaults
+from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
 from ..tables.options import check_paths
 
@@ -84,13 +83,21 @@ class DataLoaderConfig(RemembersCall):
     ) -> None:
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
         self.num_workers, self.prefetch_factor = num_workers, prefetch_factor
-        self.loader_type = loader_type.lower() if isinstance(loader_type, str) else loader_type
+        self.loader_type = loader_type
         self.data_path, self.transform = data_path, transform
         self.options = {**options.pop("options", {}), **options}  # `dataclasses.replace` passes them as one dict
+        vars(self).update({n: value for n, value in sampler_defaults(self.options).items() if n not in self._given()})
         self._check()
 
+    def _given(self) -> dict[str, Any]:
+        "A call with every argument is a copy, by `dataclasses.replace` or `from_dict`: its defaults are no choice."
+        given, defaults = super()._given(), defaults_of(DataLoaderConfig)
+        if not defaults.keys() <= self._call[1].keys():
+            return given
+        unchanged = {n for n, value in defaults.items() if type(given[n]) is type(value) and given[n] == value}
+        return {name: value for name, value in given.items() if name not in unchanged}
+
     def _check(self) -> None:
-        check_choice("loader_type", self.loader_type, LOADERS)
         check_keywords(self.options, _all_defaults())
         arguments = self.to_dict()
         del arguments["loader_type"]
@@ -111,6 +118,8 @@ class DataLoaderConfig(RemembersCall):
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loader_type":
+            value = check_choice(name, value.lower() if isinstance(value, str) else value, LOADERS)
         if name in self.__dataclass_fields__ or name.startswith("_"):
             super().__setattr__(name, value)
         else:

@@ -8,6 +8,7 @@ __all__ = ['DataLoader']
 # %% ../../nbs/api/loaders/dataloader.ipynb #50947c29
 import copy
 import dataclasses
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from .config import ENGINE_KEYWORDS, LOADERS, DataLoaderConfig, build_loader, defaults_of
-from .files import BaseLoader, FileLoader, RemembersCall
+from .files import BaseLoader, RemembersCall, sampler_defaults
 from .jax import DataLoaderJAX
 from ..utils import resolve_seed
 
@@ -64,13 +65,53 @@ def _config_values(config: DataLoaderConfig) -> dict[str, Any]:
     return values
 
 
+def _rows(name: str, value: Any) -> Any:
+    "A list of arrays as the rows of one. `ArrayDataset` would take them for columns."
+    if not (isinstance(value, list) and value and hasattr(value[0], "shape")):
+        return value
+    try:
+        return np.stack(value)
+    except ValueError as error:
+        raise ConfigurationError(f"The rows of {name} differ in shape. Pad them, or use a collate_fn.") from error
+
+
+def _own_reconfigured(loader: BaseLoader, changes: dict[str, Any]) -> BaseLoader:
+    "A user's loader with `changes`: built again if its `__init__` may have acted on one, and else copied."
+    cls = type(loader)
+    named = {} if cls.__init__ is BaseLoader.__init__ else defaults_of(cls)
+    early = {name for name in changes if name in named or loader._options_read.get(name)}
+    if "seed" in changes and inspect.getfullargspec(cls.__init__).varkw and cls.__init__ is not BaseLoader.__init__:
+        early.add("seed")  # A plain attribute, whose reads go unseen
+    if early:
+        args, kwargs = loader._call
+        args = (*(changes[n] if n in early else v for n, v in zip(named, args, strict=False)), *args[len(named) :])
+        kwargs = kwargs | {name: changes[name] for name in early - set(list(named)[: len(args)])}
+        try:
+            inspect.signature(cls.__init__).bind(loader, *args, **kwargs)
+        except TypeError as error:
+            raise ConfigurationError(
+                f"{cls.__name__}.__init__ has already used {min(early)}, and does not take it as an argument. "
+                "Have it pass **options on to super().__init__."
+            ) from error
+        result = cls(*args, **kwargs)
+    else:
+        result = copy.copy(loader)
+    late = {name: value for name, value in changes.items() if name not in early}
+    result._options = dataclasses.replace(result._options, **late)
+    vars(result).update({name: value for name, value in late.items() if name in vars(result)})
+    result._options_to_read = [*result._options_to_read, *(name for name in late if late[name] is not False)]
+    return result
+
+
 def _reconfigured(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader:
     "A copy of `loader` with these arguments too."
     kind = arguments.pop("loader_type", None)
     if kind is not None and not isinstance(loader, LOADERS[kind]):
         raise ConfigurationError(f"loader_type is {kind!r} in the config, but the loader is a {type(loader).__name__}")
+    read = loader._options_read
     given, own = loader._given(), arguments.keys() - ENGINE_KEYWORDS
     values = {name: getattr(loader, name, given.get(name)) for name in arguments if name != "classes"}
+    loader._options_read = read
     if "classes" in arguments:
         values["classes"] = given.get("classes")
     defaults = (
@@ -80,16 +121,21 @@ def _reconfigured(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader:
     )
     chosen = _chosen(values, given, defaults)
     _merge({"the loader": chosen, "the config or the call": arguments})
-    if not isinstance(loader, FileLoader) and (
-        idle := arguments.keys() - chosen.keys() - defaults_of(BaseLoader).keys()
-    ):
-        raise ConfigurationError(f"{type(loader).__name__} makes its own batches, so {min(idle)} would have no effect")
+    if loader._makes_batches:
+        if idle := arguments.keys() - chosen.keys() - defaults_of(BaseLoader).keys():
+            raise ConfigurationError(
+                f"{type(loader).__name__} makes its own batches, so {min(idle)} would have no effect"
+            )
+        return _own_reconfigured(loader, {n: value for n, value in arguments.items() if not _same(value, values[n])})
     if own - chosen.keys():
         path = {"data_path": loader.data_path} if "data_path" in given else {}
         result = type(loader)(**given | path | {name: arguments[name] for name in own})
+        if (place := loader.__getstate__().get("_copied_at")) is not None:
+            vars(result)["_copied_at"] = place
     else:
         result = copy.copy(loader)
-    changes = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
+    changes = {name: value for name, value in sampler_defaults(arguments).items() if name not in given}
+    changes |= {name: value for name, value in arguments.items() if name in OPTION_NAMES}
     if arguments.keys() & {"seed", "generator"}:
         seed = changes["seed"] = resolve_seed(arguments.get("seed"), arguments.get("generator"))
         if loader.seed is not None or given.get("generator") is not None:
@@ -156,7 +202,9 @@ class DataLoader(DataLoaderJAX, RemembersCall):
             dataset = data if dataset is None else dataset
             check_keywords(arguments, [*ENGINE_KEYWORDS, *defaults_of(DataLoader)])
             defaults: dict[str, Any] = {} if config is None else defaults_of(BaseLoader)
-            super().__init__(dataset if labels is None else ArrayDataset(dataset, labels), **defaults | arguments)
+            if labels is not None:
+                dataset = ArrayDataset(_rows("data", dataset), _rows("labels", labels))
+            super().__init__(dataset, **defaults | sampler_defaults(arguments) | arguments)
         elif labels is not None:
             raise ConfigurationError(f"labels= goes with data=. With {present[0]}, the labels come from the files.")
         else:
@@ -171,7 +219,7 @@ class DataLoader(DataLoaderJAX, RemembersCall):
         return super()._build_engine() if self._loader is None else self._loader._engine
 
     def __getattr__(self, name: str) -> Any:
-        if self._loader is None or name in OPTION_NAMES or name.startswith("_"):
+        if self._loader is None or name.startswith("_") or (name in OPTION_NAMES and not self._loader._makes_batches):
             return super().__getattr__(name)
         return getattr(self._loader, name)  # `classes`, `feature_names` and the like
 
@@ -209,3 +257,15 @@ class DataLoader(DataLoaderJAX, RemembersCall):
     def get_metadata(self) -> dict[str, Any]:
         "The main options and `num_samples`, and whatever a file loader adds."
         return super().get_metadata() if self._loader is None else self._loader.get_metadata()
+
+    def get_progress(self) -> dict[str, Any]:
+        "`current_batch`, `total_batches`, `progress` from 0 to 1, and `eta` in seconds, for the newest epoch."
+        return super().get_progress() if self._loader is None else self._loader.get_progress()
+
+    def get_memory_usage(self) -> dict[str, int]:
+        "Bytes set aside for prefetching and held by caches: `current_usage` and `peak_usage`."
+        return super().get_memory_usage() if self._loader is None else self._loader.get_memory_usage()
+
+    def optimize_memory(self) -> int:
+        "Empty the dataset's caches in memory, and return the bytes freed."
+        return super().optimize_memory() if self._loader is None else self._loader.optimize_memory()

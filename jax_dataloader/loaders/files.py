@@ -9,13 +9,18 @@ __all__ = ['BaseLoader']
 import abc
 import functools
 import inspect
-import types
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..checks import check_keywords
 from ..engine.core import Engine
-from ..engine.options import OPTION_NAMES
+from ..engine.options import OPTION_NAMES, Options
+from ..exceptions import ArgumentError
 from .base import BaseDataLoader
 from ..tables.options import check_classes
 from ..utils import resolve_seed
@@ -46,37 +51,88 @@ def on_features(fn: Callable[[Any], Any], batch: Any) -> Any:
     return batch._make(entries) if hasattr(batch, "_make") else entries
 
 
-def _mentions_preprocess(value: Any) -> bool:
-    if isinstance(value, types.CodeType):
-        return "preprocess" in value.co_names or any(map(_mentions_preprocess, value.co_consts))
-    inner = getattr(value, "fget", None) or getattr(value, "func", None) or value  # Properties, cached or not
-    return callable(inner) and _mentions_preprocess(getattr(inspect.unwrap(inner), "__code__", None))
+def sampler_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    "What a sampler among `options` puts in place of the defaults that it conflicts with."
+    if options.get("batch_sampler") is not None:
+        return {"shuffle": False, "batch_size": 1}
+    return {} if options.get("sampler") is None else {"shuffle": False}
+
+# %% ../../nbs/api/loaders/files.ipynb #c8fbd535
+def _running_methods(loader: "BaseLoader") -> set[str]:
+    "The names of the methods of `loader` that this thread is in."
+    names, frame = set(), inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if "self" in code.co_varnames + code.co_freevars and frame.f_locals.get("self") is loader:
+            names.add(code.co_name)
+    return names
 
 
-def _leaves_preprocess_to_us(cls: type["BaseLoader"]) -> bool:
-    "Whether `cls` overrides `preprocess`, and none of its own methods calls it."
-    own = [vars(base) for base in cls.__mro__ if base not in BaseLoader.__mro__]
-    calls = any(_mentions_preprocess(value) for names in own for name, value in names.items() if name != "preprocess")
-    return cls.preprocess is not BaseLoader.preprocess and not calls
+class _Preprocess:
+    "An overridden `preprocess`, which notes when the loader's own code uses it. Callers from outside do not count."
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+
+    def __get__(self, loader: "BaseLoader | None", cls: type | None = None) -> Any:
+        if loader is not None and loader._makes_batches and not loader._preprocesses:
+            running = _running_methods(loader)
+            if running and running.isdisjoint(["preprocess", "_with_preprocess"]):
+                loader._preprocesses = True
+        return self.method.__get__(loader, cls) if hasattr(self.method, "__get__") else self.method
 
 
-def _with_preprocess(method: Any, name: str) -> Any:
-    "A user's `__iter__` or `__next__`, with `preprocess` applied once, however many classes call `super()`."
+_PULLING: set[tuple[int, int]] = set()  # The loader and thread of each batch that is being made
+
+
+def _watched(method: Any, name: str) -> Any:
+    "A user's `__iter__` or `__next__`, with each batch passed through `_hand_over` once, whoever calls `super()`."
 
     @functools.wraps(method)
     def wrapper(self: "BaseLoader") -> Any:
-        result, step = method(self), functools.partial(on_features, self.preprocess)
-        if getattr(type(self), name) is not wrapper or self._preprocess_in != name:
-            return result
-        return map(step, result) if name == "__iter__" else step(result)
+        if getattr(type(self), name) is not wrapper or not self._makes_batches:
+            return method(self)
+        if name == "__next__":
+            return self._hand_over(functools.partial(method, self))
+        batches = method(self)
+        if (id(self), threading.get_ident()) not in _PULLING:
+            self._handed_over = None
+        if batches is not self:
+            return map(self._hand_over, itertools.repeat(functools.partial(next, batches)))
+        if type(self).__next__ is BaseLoader.__next__:
+            raise ArgumentError(f"{type(self).__name__}.__iter__ returns self, so the class needs a __next__")
+        return self
 
     return wrapper
 
-# %% ../../nbs/api/loaders/files.ipynb #c8fbd535
+
+def _assignable(inherited: Any) -> Any:
+    "A read-only property that is a plain attribute on a loader that makes its own batches."
+    name = inherited.fget.__name__
+
+    def assign(loader: "BaseLoader", value: Any) -> None:
+        if not loader._makes_batches:
+            raise AttributeError(f"{name} of a {type(loader).__name__} is read-only")
+        vars(loader)[name] = value
+
+    def read(loader: "BaseLoader") -> Any:
+        return vars(loader)[name] if name in vars(loader) else inherited.fget(loader)
+
+    return property(read, assign, doc=inherited.__doc__)
+
+# %% ../../nbs/api/loaders/files.ipynb #0f738c9c
 class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
     "Subclass it with `__len__` and `__iter__`."
 
-    _preprocess_in: str | None = None  # The method whose results we apply `preprocess` to
+    _makes_batches = True  # With its own `__iter__`, and no engine
+    _preprocesses = False  # Its own code has used `preprocess`
+    _lists_rows = False  # It has yielded a list that is no pair
+    _options_read: Mapping[str, bool] = {}  # The options that have been read, and whether `__init__` did
+    _options_to_read: Sequence[str] = ()  # The options that must be read by the end of an epoch
+    _handed_over: tuple[int, float, bool] | None = None  # The newest epoch: batches, start time, is it over
+
+    epoch = _assignable(BaseDataLoader.epoch)
+    skipped = _assignable(BaseDataLoader.skipped)
 
     def __init__(
         self,
@@ -87,31 +143,84 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         **options: Any,  # See `Options`
     ) -> None:
-        given = self._given()  # A sampler, which is always given explicitly, beats the defaults that it conflicts with
-        if any(options.get(name) is not None for name in ["sampler", "batch_sampler"]):
-            shuffle = shuffle and "shuffle" in given
-        if options.get("batch_sampler") is not None and "batch_size" not in given:
-            batch_size = 1
         common = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "num_workers": num_workers}
+        given = self._given()
+        common |= {name: value for name, value in sampler_defaults(options).items() if name not in given}
         super().__init__(**common, prefetch_factor=prefetch_factor, **options)
         vars(self)["seed"] = seed
+        self._options_to_read = [n for n in OPTION_NAMES if n in options and options[n] is not getattr(Options, n)]
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls._preprocess_in = None
-        if cls._build_engine is BaseLoader._build_engine and _leaves_preprocess_to_us(cls):
-            own_next = cls.__next__ is not BaseLoader.__next__
-            generator = inspect.isgeneratorfunction(inspect.unwrap(cls.__iter__))
-            name = cls._preprocess_in = "__next__" if own_next and not generator else "__iter__"
-            setattr(cls, name, _with_preprocess(getattr(cls, name), name))
+        cls._makes_batches = cls._build_engine is BaseLoader._build_engine
+        if not cls._makes_batches:
+            return
+        for name in ["__iter__", "__next__"]:
+            if getattr(cls, name) is not getattr(BaseLoader, name):
+                setattr(cls, name, _watched(getattr(cls, name), name))
+        method = inspect.getattr_static(cls, "preprocess")
+        if method is not BaseLoader.preprocess and not isinstance(method, _Preprocess):
+            cls.preprocess = _Preprocess(method)  # type: ignore[assignment, method-assign]
+
+    def __getattr__(self, name: str) -> Any:
+        if self._makes_batches and (name in OPTION_NAMES or name == "_options"):
+            if "_options" not in vars(self):  # `super().__init__()` was not called
+                self._options = Options.from_keywords(batch_size=32, shuffle=True)
+            if name not in self._options_read:
+                self._options_read = {**self._options_read, name: "__init__" in _running_methods(self)}
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "seed" and "_options" in vars(self):  # The attribute stays as it was given
+        if self._makes_batches:
+            object.__setattr__(self, name, value)
+        elif name == "seed" and "_options" in vars(self):  # The attribute stays as it was given
             if value != self.seed:
                 super().__setattr__(name, resolve_seed(value))
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
+
+    def _hand_over(self, make: Callable[[], Any]) -> Any:
+        "The batch that `make` returns, counted and preprocessed, unless it is for the loader's own use."
+        key = id(self), threading.get_ident()
+        if key in _PULLING:
+            return make()
+        count, began, _ = (
+            self._handed_over if self._handed_over and not self._handed_over[2] else (0, time.monotonic(), False)
+        )
+        _PULLING.add(key)
+        try:
+            batch = make()
+        except StopIteration:
+            if count:
+                self._handed_over = count, began, True
+                self._warn_of_unread()
+            raise
+        finally:
+            _PULLING.discard(key)
+        self._handed_over = count + 1, began, False
+        return self._with_preprocess(batch)
+
+    def _with_preprocess(self, batch: Any) -> Any:
+        if self._preprocesses or type(self).preprocess is BaseLoader.preprocess:
+            return batch
+        if isinstance(batch, list) and not self._lists_rows:
+            if len(batch) == 2 and all(getattr(part, "ndim", 0) for part in batch) and len(batch[0]) == len(batch[1]):
+                return [self.preprocess(batch[0]), batch[1]]
+            self._lists_rows = True
+        return on_features(self.preprocess, batch)
+
+    def _warn_of_unread(self) -> None:
+        unread, self._options_to_read = (
+            [name for name in self._options_to_read if name not in {*self._options_read, *vars(self)}],
+            (),
+        )
+        if unread:
+            warnings.warn(
+                f"{', '.join(unread)} had no effect: {type(self).__name__} makes its own batches, and did not read "
+                f"self.{unread[0]}. Use it in __iter__, or write a Dataset and give it to a DataLoader.",
+                stacklevel=3,
+            )
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -138,13 +247,31 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
     def get_metadata(self) -> dict[str, Any]:
         "The main options, with the seed in use, and `num_samples`, which is that attribute if there is one."
         names = ["batch_size", "shuffle", "seed", "num_workers", "prefetch_factor"]
-        return {name: getattr(self._options, name) for name in names} | {
-            "num_samples": getattr(self, "num_samples", None)
-        }
+        values = {name: vars(self).get(name) for name in names}
+        values = {name: getattr(self._options, name) if value is None else value for name, value in values.items()}
+        return values | {"num_samples": getattr(self, "num_samples", None)}
+
+    def get_progress(self) -> dict[str, Any]:
+        "`current_batch`, `total_batches`, `progress` from 0 to 1, and `eta` in seconds, for the newest epoch."
+        if not self._makes_batches:
+            return super().get_progress()
+        (done, began, over), total = self._handed_over or (0, 0.0, False), len(self)
+        if over or done >= total:
+            return {"current_batch": done, "total_batches": total, "progress": 1.0, "eta": 0.0}
+        eta = (time.monotonic() - began) / done * (total - done) if done else math.inf
+        return {"current_batch": done, "total_batches": total, "progress": done / total, "eta": eta}
+
+    def get_memory_usage(self) -> dict[str, int]:
+        "Bytes set aside for prefetching and held by the package's caches. Your own `__iter__` has neither."
+        return {"current_usage": 0, "peak_usage": 0} if self._makes_batches else super().get_memory_usage()
+
+    def optimize_memory(self) -> int:
+        "Empty the package's caches in memory, and return the bytes freed. Override it to empty your own."
+        return 0 if self._makes_batches else super().optimize_memory()
 
     def reset(self) -> None:
         "Have `next(loader)` start the epoch again."
-        self._iterator = None
+        self._iterator = self._handed_over = None
 
     def _build_engine(self) -> Engine:
         raise NotImplementedError(

@@ -155,7 +155,13 @@ def _setting(config: DataConfig, name: str) -> Any:
 class DataIterator(BaseDataLoader):
     "A loader of `LLMBatch`es, with the methods of any other. `create_data_iterator` and its mixed form make one."
 
-    def __init__(self, dataset: Dataset, config: DataConfig, sharding: Sharding, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,  # Finished rows, read as `LLMBatch`es
+        config: DataConfig,  # For the batch size, shuffling, the end of an epoch and the workers
+        sharding: Sharding,  # How a batch is split over devices
+        seed: int,  # Of the order of rows
+    ) -> None:
         drop, workers = _setting(config, "drop_remainder"), _setting(config, "worker_count")
         super().__init__(
             batch_size=config.global_batch_size,
@@ -217,14 +223,15 @@ def create_mixed_data_iterator(
         _check_source(config, sharding)
     if dataset_weights is not None:
         check_weights(dataset_weights, len(configs), "configs")
+    weighted = [config for i, config in enumerate(configs) if dataset_weights is None or dataset_weights[i] > 0]
     for name in ["shuffle_data", "drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
-        first = _setting(configs[0], name)
-        if any(getattr(config, name, None) not in (first, None) for config in configs):
+        first = _setting(weighted[0], name)
+        if any(getattr(config, name, None) not in (first, None) for config in weighted):
             warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=2)
     seeds = [config.data_shuffle_seed for config in configs]
     seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
     mix = MixedDataset([_load_rows(config) for config in configs], dataset_weights)
-    return DataIterator(mix, configs[0], sharding, seed)
+    return DataIterator(mix, weighted[0], sharding, seed)
 
 # %% ../../nbs/api/sharding/iterators.ipynb #94dbe8ba
 def get_process_loading_data(

@@ -26,6 +26,18 @@ def _as_ids(name: str, value: Any) -> jax.Array:
         raise ConfigurationError(f"{name} holds an id that does not fit in int32")
     return jnp.asarray(array, jnp.int32)
 
+
+def _index(field: Any, index: Any) -> Any:
+    "`field[index]`. Where a mesh with explicit axes wants to be told the result's sharding, it is replicated."
+    try:
+        return field[index]
+    except Exception:  # JAX does not export the class of that error
+        if not isinstance(field, jax.Array) or not any(jax.typeof(field).sharding.spec):
+            raise
+    mesh = (jax.typeof(field) if isinstance(field, jax.core.Tracer) else field).sharding.mesh  # type: ignore[union-attr]
+    replicated = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.reshard(field, replicated)[index]
+
 # %% ../../nbs/api/text/batch.ipynb #c6505fb5
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +60,7 @@ class LLMBatch:
         "The batch with every field indexed alike, or one field by name."
         if isinstance(index, str):
             return vars(self)[index]
-        return jax.tree.map(lambda field: field[index], self)
+        return jax.tree.map(lambda field: _index(field, index), self)
 
     def replace(
         self,
