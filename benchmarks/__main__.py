@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 
 from benchmarks.page import RESULTS, as_text, write_page
@@ -52,4 +53,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the contestant that is running is ended too
     sys.exit(main())

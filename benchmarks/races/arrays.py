@@ -36,7 +36,7 @@ gather = Race(
     calls `ndarray.take`.""",
     figures=[Figure("epoch", "ms")],
     targets=[Ratio(4, over="jax-dataloader 0.1.4"), Ratio(0.7, over="ndarray.take")],
-    rounds=3,
+    rounds=5,
 )
 
 

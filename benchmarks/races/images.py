@@ -178,6 +178,7 @@ large = Race(
     size; the peers decode in full, as they do by default.""",
     figures=[SPEED, QUALITY],
     targets=[Ratio(1.6, over="mlx-data"), Bound(40, figure=QUALITY.name)],
+    rounds=3,
     prepare=functools.partial(cut_photos, LARGE),
 )
 enter_all(large, LARGE)

@@ -84,6 +84,7 @@ scan = Race(
     in order.""",
     figures=[Figure("epoch", "ms"), Figure("accuracy", "%", better="higher")],
     targets=[Ratio(1.4, over="jax-dataloader 0.1.4"), Ratio(0.7, over="lax.scan, batches in order")],
+    rounds=3,
 )
 
 
@@ -146,7 +147,7 @@ def scan_python_loop() -> dict[str, float]:
     return training(epoch)
 
 
-@scan.peer("cyreal")
+@scan.peer("cyreal", once=True)
 def scan_cyreal() -> dict[str, float]:
     import jax
     from cyreal.loader import DataLoader
