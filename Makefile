@@ -31,7 +31,7 @@ test: $(DEV) ## Run every notebook against the exported package, and tests/ (TES
 
 test-nbdev: $(DEV) ## Run every notebook on its own copy of the code (SAVE=1 stores the outputs)
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
-	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 \
+	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 HF_UPDATE_DOWNLOAD_COUNTS=0 \
 	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1) $(TESTS)
 	$(if $(SAVE),$(BIN)/nbdev-clean)
 
