@@ -18,7 +18,7 @@ OUTLINE = [
     ("API/Language models", "api/sharding", "index iterators configs ../text/batch ../datasets/packed * multihost"),
     ("API", "api", "memory progress display utils exceptions cli main tests core data transform"),
     ("Internals/Engine", "api/engine", "index core plan cursor state feed reader workers *"),
-    ("Internals/Datasets", "api/datasets", "columns interleave"),
+    ("Internals/Datasets", "api/datasets", "user columns interleave"),
     ("Internals/Tables", "api/tables", "*"),
     ("Internals/Images", "api/images", "*"),
     ("Internals/Transforms", "api/transforms", "steps *"),
