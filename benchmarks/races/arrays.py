@@ -131,6 +131,7 @@ stats_cost = Race(
     the two, and the cost is the median of 150 pairs.""",
     figures=[Figure("cost", "%"), Figure("cost of a batch", "µs")],
     targets=[Bound(2)],
+    rounds=5,
 )
 
 

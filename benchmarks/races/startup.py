@@ -20,7 +20,7 @@ importing = Race(
     method="""A fresh interpreter imports JAX and then the library, with every extra and peer installed and bytecode
     cached. The ratio is the time for both over the time for JAX alone, taken within each process. Figures are medians
     of several processes. The limit imports only JAX.""",
-    figures=[Figure("import", "s"), Figure("over JAX alone", "x")],
+    figures=[Figure("import", "s"), Figure("over JAX alone", "x"), Figure("added", "ms")],
     targets=[Bound(1.15, figure="over JAX alone")],
 )
 
@@ -34,6 +34,7 @@ def time_import(module: str, repeat: int) -> dict[str, float]:
     return {
         "import": statistics.median(both for _, both in times),
         "over JAX alone": statistics.median(both / jax for jax, both in times),
+        "added": 1e3 * statistics.median(both - jax for jax, both in times),
     }
 
 
