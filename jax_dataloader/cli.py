@@ -202,7 +202,8 @@ def _describe_columns(table: Table, most: int = 50) -> list[str]:
     for column in features[:most]:
         values = flat[:, start : (start := start + math.prod(column["shape"]))]
         names = table.meta["categories"].get(column["name"])
-        summary = listing(names, 5) if names else f"{np.fmin.reduce(values, None)} to {np.fmax.reduce(values, None)}"
+        low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+        summary = listing(names, 5) if names else f"{low!s} to {high!s}"  # Formatting would widen them to float64
         kind = column["kind"] + (str(column["shape"]) if column["shape"] else "")
         rows.append([column["name"], kind, f"{column['missing']:,}", summary])
     return _grid(rows) + ([f"  and {len(features) - most:,} more"] if len(features) > most else [])
@@ -213,7 +214,7 @@ def _describe_labels(table: Table) -> str:
         return "none (name one with --target-column)"
     text = f"{table.meta['columns'][-1]['name']!r}, {table.labels.dtype} {table.labels.shape}"
     if (classes := table.meta["classes"]) is None:
-        return f"{text}, from {table.labels.min()} to {table.labels.max()}"
+        return f"{text}, from {table.labels.min()!s} to {table.labels.max()!s}"
     counts = np.bincount(table.labels.astype(int))
     shown = [f"{name!r} ({count:,})" for name, count in zip(classes[:20], counts, strict=False)]
     return f"{text}, {len(classes):,} classes: {', '.join(shown)}" + ", ..." * (len(classes) > 20)

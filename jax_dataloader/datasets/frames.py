@@ -7,7 +7,9 @@ __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 
 # %% ../../nbs/api/datasets/frames.ipynb #5216065c
 import functools
+import io
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +66,21 @@ class ArrowDataset(Source):
 # %% ../../nbs/api/datasets/frames.ipynb #64fe4ae8
 class _ImageColumn:
     def __init__(self, stored: ArrowColumn, feature: Any) -> None:
-        self.stored, self.feature = stored, feature
+        self.stored, self.feature, self._may_warn = stored, feature, feature.mode is None
+
+    def _note_mode(self, mode: str) -> None:
+        if self._may_warn and mode[0] in "PIF":
+            self._may_warn = False
+            warnings.warn(
+                f"{self.stored.name} has images of mode {mode!r}, which are delivered as 8-bit RGB. If they hold class "
+                f"numbers or measurements, cast the column to datasets.Image(mode={mode[0]!r}). If they are pictures, "
+                "mode='RGB' confirms it.",
+                stacklevel=2,
+            )
 
     def _decode(self, entry: dict[str, Any] | None) -> Any:
+        from PIL import Image
+
         from jax_dataloader.images.decode import decode_image
 
         if entry is None:
@@ -74,12 +88,17 @@ class _ImageColumn:
         local = entry["bytes"] is not None or os.path.isfile(entry["path"])
         if self.feature.mode not in (None, "RGB") or not local:
             image = self.feature.decode_example(entry)
+            self._note_mode(image.mode)
             return np.array(image.convert(self.feature.mode or "RGB"))
+        data = Path(entry["path"]).read_bytes() if entry["bytes"] is None else entry["bytes"]
         try:
-            return decode_image(Path(entry["path"]).read_bytes() if entry["bytes"] is None else entry["bytes"])
+            pixels = decode_image(data)
         except RecordError as error:
             error.file = entry["path"]
             raise
+        if self._may_warn and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
+            self._note_mode(Image.open(io.BytesIO(data)).mode)
+        return pixels
 
     def rows(self, ids: Ids) -> list[Any]:
         return [self._decode(entry) for entry in self.stored.select(ids).to_pylist()]

@@ -126,10 +126,15 @@ class Engine:
         plan, place = self.cursor.upcoming
         return place, self._saved_order(plan, place)
 
+    def position(self) -> tuple[Place, dict[str, Any]]:
+        "The arguments of `restore` for the place after the last batch handed over."
+        plan, place = self.cursor.position()
+        return place, self._saved_order(plan, place)
+
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
-        plan, place = self.cursor.position()
-        return encode_state(place, self.fingerprint, self._saved_order(plan, place))
+        place, saved = self.position()
+        return encode_state(place, self.fingerprint, saved)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."

@@ -21,8 +21,9 @@ from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from .config import ENGINE_KEYWORDS, LOADERS, DataLoaderConfig, build_loader, defaults_of
-from .files import BaseLoader, RemembersCall, sampler_defaults
+from .files import BaseLoader, FileLoader, RemembersCall, sampler_defaults
 from .jax import DataLoaderJAX
+from ..tables.options import check_classes
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/loaders/dataloader.ipynb #65264e90
@@ -103,6 +104,24 @@ def _own_reconfigured(loader: BaseLoader, changes: dict[str, Any]) -> BaseLoader
     return result
 
 
+def _with_file_options(loader: FileLoader, changes: dict[str, Any]) -> FileLoader:
+    "A copy of `loader` with `changes`, built again only if a subclass's `__init__` may act on one."
+    cls = type(loader)
+    base = next(each for each in LOADERS.values() if isinstance(loader, each))
+    if cls.__init__ is not base.__init__ and changes.keys() & defaults_of(cls):
+        given = loader._given()
+        result = cls(**given | ({"data_path": loader.data_path} if "data_path" in given else {}) | changes)
+        if (place := loader.__getstate__().get("_copied_at")) is not None:
+            vars(result)["_copied_at"] = place
+        return result
+    check_keywords(changes, [*defaults_of(base), *ENGINE_KEYWORDS])
+    result = copy.copy(loader)
+    for name, value in changes.items():
+        setattr(result, *(("_classes", check_classes(name, value)) if name == "classes" else (name, value)))
+    result._check()
+    return result
+
+
 def _reconfigured(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader:
     "A copy of `loader` with these arguments too."
     kind = arguments.pop("loader_type", None)
@@ -127,13 +146,8 @@ def _reconfigured(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader:
                 f"{type(loader).__name__} makes its own batches, so {min(idle)} would have no effect"
             )
         return _own_reconfigured(loader, {n: value for n, value in arguments.items() if not _same(value, values[n])})
-    if own - chosen.keys():
-        path = {"data_path": loader.data_path} if "data_path" in given else {}
-        result = type(loader)(**given | path | {name: arguments[name] for name in own})
-        if (place := loader.__getstate__().get("_copied_at")) is not None:
-            vars(result)["_copied_at"] = place
-    else:
-        result = copy.copy(loader)
+    assert isinstance(loader, FileLoader)
+    result = _with_file_options(loader, {name: arguments[name] for name in own - chosen.keys()})
     changes = {name: value for name, value in sampler_defaults(arguments).items() if name not in given}
     changes |= {name: value for name, value in arguments.items() if name in OPTION_NAMES}
     if arguments.keys() & {"seed", "generator"}:
@@ -149,6 +163,7 @@ class DataLoader(DataLoaderJAX, RemembersCall):
     "Batches of any dataset."
 
     _loader: BaseLoader | None = None  # What does the work, if the data is in files
+    config: DataLoaderConfig | None = None
 
     def __init__(
         self,
@@ -224,10 +239,33 @@ class DataLoader(DataLoaderJAX, RemembersCall):
         return getattr(self._loader, name)  # `classes`, `feature_names` and the like
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in OPTION_NAMES and self._loader is not None:
+        if self._loader is not None and self._is_the_loaders(name):
             setattr(self._loader, name, value)
             name, value = "_options", self._loader._options
         super().__setattr__(name, value)
+
+    def _is_the_loaders(self, name: str) -> bool:
+        if name.startswith("_") or hasattr(type(self), name) or name in vars(self):
+            return False
+        return name in OPTION_NAMES or name in vars(self._loader) or hasattr(type(self._loader), name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._loader is None:
+            return super().__getstate__()
+        return vars(self) | {"_loader": copy.copy(self._loader), "_iterator": None}
+
+    @property
+    def _holder(self) -> dict[str, Any]:
+        "Where the iterator behind `next` is kept. A file loader drops its own when it switches to other data."
+        return vars(self if self._loader is None or self._loader._makes_batches else self._loader)
+
+    @property
+    def _iterator(self) -> Iterator[Any] | None:
+        return self._holder.get("_iterator")
+
+    @_iterator.setter
+    def _iterator(self, iterator: Iterator[Any] | None) -> None:
+        self._holder["_iterator"] = iterator
 
     @property
     def _built(self) -> Engine | None:
@@ -248,6 +286,11 @@ class DataLoader(DataLoaderJAX, RemembersCall):
     def dataset(self) -> Any:
         "The data, as one of our datasets."
         return self._dataset if self._loader is None else self._engine.dataset
+
+    @property
+    def epoch(self) -> int:
+        "The epoch in progress or about to start."
+        return super().epoch if self._loader is None else self._loader.epoch
 
     def reset(self) -> None:
         "Go back to the start of `epoch`."

@@ -14,12 +14,13 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 from ..checks import check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
+from ..engine.plan import Place
 from ..exceptions import ArgumentError
 from .base import BaseDataLoader
 from ..tables.options import check_classes
@@ -283,6 +284,9 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
 class FileLoader(BaseLoader):
     "A loader that the engine runs, over `data_path`."
 
+    _READ_WITH = {"data_path", "preprocess"}  # Setting one of these has the next `iter()` build another engine
+    _DECIDE_ROWS: Set[str] = set()  # With another value a row has another number, so the epoch starts again
+
     def __init__(
         self,
         data_path: Any,
@@ -300,6 +304,16 @@ class FileLoader(BaseLoader):
         super().__init__(batch_size, shuffle, seed, num_workers, prefetch_factor, **options)
         self.data_path = data_path
         self._classes = None if classes is None else check_classes("classes", classes)  # As given
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._READ_WITH:
+            place = vars(self).get("_copied_at")
+            if self._built is not None:  # `next(loader)` goes on within its epoch, and a `for` loop starts the next
+                place = self._built.upcoming() if self._iterator is None else self._built.position()
+            self._discard_engine()
+            if place is not None and name != "data_path":
+                vars(self)["_copied_at"] = (Place(place[0].epoch), {}) if name in self._DECIDE_ROWS else place
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return BaseDataLoader.__len__(self)
@@ -324,6 +338,10 @@ class FileLoader(BaseLoader):
     @abc.abstractmethod
     def _found_classes(self) -> Sequence[Any] | None:
         "The classes in the data, when none were given. May read it."
+
+    @abc.abstractmethod
+    def _check(self) -> None:
+        "Raise if an attribute is wrong. Reads nothing."
 
     @abc.abstractmethod
     def _build_engine(self) -> Engine: ...

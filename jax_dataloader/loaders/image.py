@@ -81,12 +81,10 @@ def _check_path(name: str, value: Any) -> None:
 class ImageLoader(FileLoader):
     "Batches of the images below a folder, labelled by the top folder that each is in."
 
-    # Setting one of these has the next `iter()` build another engine.
-    _READ_WITH = {"data_path", "image_size", "normalize", "augment", "augment_options", "resize", "cache", "cache_dir"}
-    _READ_WITH |= {"dtype", "label_dtype"}
+    _READ_WITH = FileLoader._READ_WITH | {"image_size", "normalize", "augment", "augment_options", "resize"}
+    _READ_WITH |= {"cache", "cache_dir", "dtype", "label_dtype", "_classes"}
     _listed: Listing | None = None
     _augmentation: Augmentation | None = None
-    _place: dict[str, Any] | None = None  # The state that the next engine goes on from
 
     def __init__(
         self,
@@ -116,12 +114,8 @@ class ImageLoader(FileLoader):
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._READ_WITH:
-            if name == "data_path":
-                self._listed = self._place = None
-            elif self._built is not None:
-                self._place = self.get_state()
-            self._discard_engine()
+        if name == "data_path":
+            self._listed = None
         if name in ("augment", "augment_options", "seed"):
             self._augmentation = None
         super().__setattr__(name, value)
@@ -221,19 +215,11 @@ class ImageLoader(FileLoader):
         memory = self._options.memory
         return FillOnce(memory.max_memory if memory else get_available_memory() // 2) if self.cache else None
 
-    @property
-    def epoch(self) -> int:
-        "The epoch in progress or about to start."
-        return super().epoch if self._place is None else self._engine.cursor.active()[1]
-
     def _build_engine(self) -> Engine:
         self._check()
         listing, size = self._listing(), check_size(self.image_size)
         dataset = ImageDataset(listing, size, self.resize, self._class_ids(listing), self._open_cache(listing, size))
-        engine = self._engine_over(dataset)
-        if (place := vars(self).pop("_place", None)) is not None:
-            engine.set_state(place)
-        return engine
+        return self._engine_over(dataset)
 
     def _engine_over(self, dataset: ImageDataset) -> Engine:
         "Images are augmented and normalised on the device, unless the user's Python is to see them in the workers."

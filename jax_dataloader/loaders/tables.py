@@ -59,10 +59,11 @@ class _TableDataset(TreeDataset):
 class TableLoader(FileLoader):
     "What the three table loaders share. A subclass keeps its arguments as attributes, and writes `_table_options`."
 
-    # Setting one of these drops what has been read.
-    _READ_WITH = {"data_path", "target_column", "feature_columns", "data_key", "label_key", "preprocess_fn"}
-    _READ_WITH |= {"chunk_size", "dtype", "label_dtype", "fill_value", "categorical_columns", "encoding"}
-    _READ_WITH |= {"delimiter", "decimal", "thousands", "header", "skip_rows", "totals_row"}
+    _DECIDE_ROWS = {"header", "skip_rows", "totals_row"}
+    _PARSED_WITH = _DECIDE_ROWS | {"data_path", "target_column", "feature_columns", "data_key", "label_key", "_classes"}
+    _PARSED_WITH |= {"chunk_size", "cache_dir", "dtype", "label_dtype", "fill_value", "categorical_columns"}
+    _PARSED_WITH |= {"encoding", "delimiter", "decimal", "thousands"}
+    _READ_WITH = FileLoader._READ_WITH | _PARSED_WITH | {"preprocess_fn"}
     _loaded: tuple[Table, _TableDataset] | None = None
     chunk_size: int | None
     cache_dir: str | os.PathLike[str] | None
@@ -72,10 +73,12 @@ class TableLoader(FileLoader):
     categorical_columns: Any
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._READ_WITH and self._loaded is not None:
-            self._discard_engine()
+        if name in self._PARSED_WITH:
             self._loaded = None
         super().__setattr__(name, value)
+
+    def _check(self) -> None:
+        self._table_options()
 
     def _table_options(self, **own: Any) -> TableOptions:
         "The attributes, checked."
@@ -106,6 +109,13 @@ class TableLoader(FileLoader):
 
     def _build_engine(self) -> Engine:
         table, dataset = self._load()
+        for name, array in [("dtype", table.features), ("label_dtype", table.labels)]:
+            if array is not None and array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype:
+                warnings.warn(
+                    f"{name} is float64, but JAX rounds batches to float32, which holds 7 digits. "
+                    'To keep them, call jax.config.update("jax_enable_x64", True).',
+                    stacklevel=2,
+                )
         steps = self._host_steps()
         return Engine(dataset, self._options, on_device=True, host_steps=steps, skipped=table.skipped)
 
@@ -195,7 +205,7 @@ class CSVLoader(TableLoader):
         self.fill_value, self.categorical_columns = fill_value, categorical_columns
         self.delimiter, self.decimal, self.thousands, self.encoding = delimiter, decimal, thousands, encoding
         self.header, self.skip_rows, self.totals_row = header, skip_rows, totals_row
-        self._table_options()
+        self._check()
 
     def _table_options(self, **own: Any) -> TableOptions:
         names = ["delimiter", "decimal", "thousands", "encoding", "header", "skip_rows", "totals_row"]
@@ -230,7 +240,7 @@ class ParquetLoader(TableLoader):
         self.target_column, self.feature_columns = target_column, feature_columns
         self.chunk_size, self.cache_dir, self.dtype, self.label_dtype = chunk_size, cache_dir, dtype, label_dtype
         self.fill_value, self.categorical_columns = fill_value, categorical_columns
-        self._table_options()
+        self._check()
 
     def _table_options(self, **own: Any) -> TableOptions:
         return super()._table_options(format="parquet", **_columns(self.target_column, self.feature_columns))
@@ -265,7 +275,7 @@ class JSONLoader(TableLoader):
         self.data_key, self.label_key, self.preprocess_fn, self.encoding = data_key, label_key, preprocess_fn, encoding
         self.chunk_size, self.cache_dir, self.dtype, self.label_dtype = chunk_size, cache_dir, dtype, label_dtype
         self.fill_value, self.categorical_columns = fill_value, categorical_columns
-        self._table_options()
+        self._check()
 
     def preprocess(
         self,

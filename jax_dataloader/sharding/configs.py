@@ -96,7 +96,7 @@ class TextConfig(DataConfig):
     worker_buffer_size: int = 1  # Batches ready ahead, per worker
     batch_rampup_factors: Mapping[int, float] | None = None  # From each step on, that factor of the batch size
     hf_cache_dir: _Path | None = None  # Where Hugging Face keeps its downloads
-    hf_access_token: str | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
+    hf_access_token: str | None = dataclasses.field(default=None, repr=False)  # In no repr, state or cache of ours
 
     def _check(self) -> None:
         super()._check()

@@ -32,12 +32,6 @@ class Sink(Protocol):
     def discard(self, name: str) -> None: ...
 
 
-def sorted_names(names: Sequence[str]) -> list[str]:
-    "`names` in the order of their ids."
-    integers = all(re.fullmatch(r"-?[0-9]{1,30}", name) for name in names)
-    return sorted(names, key=lambda name: (int(name) if integers else 0, name))
-
-
 def _slices(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     step = max(1, (1 << 20) // math.prod(array.shape[1:]))
     return (array[start : start + step] for start in range(0, len(array), step))
@@ -155,7 +149,7 @@ class Builder:
     def _names(self, number: int, dtype: str, argument: str) -> tuple[Sequence[Any], NDArray[Any]]:
         "The names of a field by id, and the final id for each of the numbers given so far."
         seen, field = self._seen.get(number, {}), self.fields[number]
-        names = self.given.get(number) or sorted_names(list(seen))
+        names = self.given.get(number) or sorted(seen)
         ids, unfit = cast(np.arange(len(names)), np.dtype(dtype))
         if unfit.any() or (ids.astype(np.int64) != np.arange(len(names))).any():
             raise TableError(f"{dtype} cannot hold {len(names):,} ids. Pass another {argument}=.", column=field.name)
