@@ -32,7 +32,7 @@ test: $(DEV) ## Run every notebook against the exported package, and tests/ (TES
 test-nbdev: $(DEV) ## Run every notebook on its own copy of the code (SAVE=1 stores the outputs)
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
 	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 HF_UPDATE_DOWNLOAD_COUNTS=0 \
-	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1) $(TESTS)
+	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1,$(if $(filter-out auto,$(JOBS)),--n-workers $(JOBS))) $(TESTS)
 	$(if $(SAVE),$(BIN)/nbdev-clean)
 
 lint: $(DEV) ## Run ruff and mypy
@@ -54,9 +54,10 @@ readme: $(DEV) has-quarto ## Write README.md from nbs/index.ipynb (needs Quarto)
 sync-check: $(DEV) has-quarto ## Check that the package, README and benchmarks page match their sources (needs Quarto)
 	$(WITH_QUARTO) $(BIN)/python -m tools.check_sync
 
+# One Quarto process takes no longer than two, as those set the project up again for every page.
 docs: $(DEV) has-quarto ## Render the site into _docs/ and check its links (needs Quarto)
 	rm -rf _proc
-	$(WITH_QUARTO) $(BIN)/nbdev-docs
+	$(WITH_QUARTO) $(BIN)/nbdev-docs --n-workers 1
 	$(BIN)/python -m tools.check_links _docs
 
 bench: $(call installed,$(BENCH_VENV)) ## Race the peers and write the benchmarks page (RACES=name only prints some)
@@ -75,9 +76,11 @@ has-quarto:
 	@$(WITH_QUARTO) sh -c 'command -v quarto' >/dev/null || \
 	{ echo "Quarto is missing. Put it on PATH (quarto.org), or run 'make quarto', which needs micromamba." >&2; exit 1; }
 
+# The pip that comes with Python 3.11 takes about twice as long as a new one.
 define create
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(@D)
+	$(pip) --upgrade pip
 endef
 pip = $(@D)/bin/python -m pip install --quiet --no-compile
 

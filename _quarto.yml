@@ -10,7 +10,7 @@ format:
     toc: true
     grid:
       sidebar-width: 280px
-      body-width: 900px
+      body-width: 960px
 
 filters: [readme.lua]
 
