@@ -28,12 +28,26 @@ LIBRARIES = (
     "torch tensorflow tensorflow-cpu grain datasets polars mlx-data spdl cyreal"
 )
 UNSET = ("JAX_NUM_CPU_DEVICES", "PYTHONDONTWRITEBYTECODE")  # either would change what is measured
+MOST_MEMORY = 6e9  # bytes for a contestant and its workers; the whole machine's use is watched, to count shared memory
 
 Result = dict[str, Any]
 
 
 class ContestantFailed(Exception):
     """A contestant's process gave no figures; the message is one line that says why."""
+
+
+def wait_within_limits(process: subprocess.Popen[bytes], seconds: float) -> str:
+    """Wait until the process ends or breaks a limit, and say which."""
+    deadline, free = time.monotonic() + seconds, psutil.virtual_memory().available
+    allowed = min(MOST_MEMORY, 0.9 * free)
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            return f"no result in {seconds:g} s"
+        if free - psutil.virtual_memory().available > allowed:
+            return f"more than {allowed / 1e9:.1f} GB of memory in use"
+        time.sleep(0.1)
+    return f"exit status {process.returncode}"
 
 
 def run_process(area: str, race: Race, contestant: Contestant | None) -> dict[str, float]:
@@ -57,9 +71,7 @@ def run_process(area: str, race: Race, contestant: Contestant | None) -> dict[st
         with log.open("w") as sink:
             process = subprocess.Popen(command, cwd=scratch, env=env, stdout=sink, stderr=sink, process_group=0)
             try:
-                status = f"exit status {process.wait(race.timeout)}"
-            except subprocess.TimeoutExpired:
-                status = f"no result in {race.timeout:g} s"
+                status = wait_within_limits(process, race.timeout)
             finally:
                 # Workers that a contestant leaves behind would slow the next one down.
                 with contextlib.suppress(ProcessLookupError):
