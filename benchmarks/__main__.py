@@ -46,7 +46,8 @@ def main() -> int:
     if args.save or not (args.names or args.only):
         saved = json.loads(RESULTS.read_text())["races"] if RESULTS.exists() else []
         latest = {result["name"]: result for result in saved} | fresh
-        results = {"machine": describe_machine(), "races": [latest[r.name] for _, r in races if r.name in latest]}
+        listed = [latest[race.name] | {"slow": race.slow} for _, race in races if race.name in latest]
+        results = {"machine": describe_machine(), "races": listed}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         write_page(results)
     return any(each["error"] and each["role"] == "ours" for race in fresh.values() for each in race["contestants"])

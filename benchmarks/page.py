@@ -74,6 +74,7 @@ def chart(race: Result) -> str:
 def section(race: Result) -> list[str]:
     once = f" (one for {'; '.join(race['once'])})" if race.get("once") else ""
     rounds = f"Medians of {race['rounds']} processes each{once}. " if race["rounds"] > 1 else ""
+    apart = ", apart from the full run" if race.get("slow") else ""
     return [
         f"## {race['title']} {{#{race['name']}}}",
         race["method"],
@@ -81,7 +82,7 @@ def section(race: Result) -> list[str]:
         as_markdown(score_table(race)),
         *map(escape, failures(race)),
         as_markdown(target_table(race)),
-        f"{rounds}Measured on {race['date']}. To repeat it: `make bench RACES={race['name']}`.",
+        f"{rounds}Measured on {race['date']}{apart}. To repeat it: `make bench RACES={race['name']}`.",
     ]
 
 
@@ -100,7 +101,8 @@ def write_page(results: Result) -> None:
         f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
         "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
         "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do. A dashed bar is "
-        "a fixed target.",
+        "a fixed target. On a shared machine a ratio can move by a fifth from one run to the next, so a target that "
+        "is met or missed narrowly may go the other way.",
         f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met." + (" These are not:" if missed else ""),
         "\n".join(missed),
         *(block for race in races for block in section(race)),

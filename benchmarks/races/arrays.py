@@ -194,6 +194,7 @@ hugging_face = Race(
     figures=[Figure("epoch", "ms")],
     targets=[Ratio(40, over="datasets")],
     prepare=save_hugging_face,
+    rounds=3,
 )
 hugging_face.limit("ndarray.take")(gather_bare)
 

@@ -165,7 +165,7 @@ small = Race(
         Ratio(10, over="mlx-data", of=CACHED),
         Bound(40, figure=QUALITY.name),
     ],
-    rounds=3,
+    rounds=7,
     prepare=functools.partial(cut_photos, SMALL),
 )
 enter_all(small, SMALL)

@@ -76,7 +76,7 @@ csv_epoch = Race(
     figures=[Figure("time", "ms")],
     targets=[Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
-    rounds=3,
+    rounds=5,
 )
 
 
@@ -161,6 +161,7 @@ csv_growth = Race(
     figures=[Figure("time", "s"), Figure("growth", "x")],
     targets=[Bound(11, figure="growth")],
     prepare=write_both,
+    rounds=3,
 )
 
 

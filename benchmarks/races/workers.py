@@ -63,6 +63,7 @@ python_rows = Race(
     {WORKERS}.""",
     figures=[Figure("speed", "rows/s", "higher"), Figure("first batch", "s")],
     targets=[Ratio(1, over="torch"), Ratio(1.2, over="torch")],
+    rounds=7,
 )
 
 
@@ -83,10 +84,10 @@ def python_rows_torch(method: str) -> dict[str, float]:
 
 
 python_rows.peer("torch")(functools.partial(python_rows_torch, "fork"))
-python_rows.peer("torch, spawned")(functools.partial(python_rows_torch, "spawn"))
+python_rows.peer("torch, spawned", once=True)(functools.partial(python_rows_torch, "spawn"))
 
 
-@python_rows.peer("Grain")
+@python_rows.peer("Grain", once=True)
 def python_rows_grain() -> dict[str, float]:
     import grain
     from absl import flags
