@@ -101,8 +101,8 @@ def write_page(results: Result) -> None:
         f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
         "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
         "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do. A dashed bar is "
-        "a fixed target. On a shared machine a ratio can move by a fifth from one run to the next, so a target that "
-        "is met or missed narrowly may go the other way.",
+        "a fixed target. On a shared machine a ratio can move by a third or more from one run to the next, so a "
+        "target that is met or missed by less may go the other way.",
         f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met." + (" These are not:" if missed else ""),
         "\n".join(missed),
         *(block for race in races for block in section(race)),
