@@ -40,7 +40,7 @@ def as_text(race: Result) -> str:
 
 
 def escape(text: str) -> str:
-    return re.sub(r"([\\|*<\[$@]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+    return re.sub(r"([\\|*_<\[$@])", r"\\\1", text)
 
 
 def as_markdown(table: Sequence[Sequence[str]], align: str = "--:") -> str:
