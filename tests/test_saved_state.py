@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import jax_dataloader as jdl
 
-SAMPLES = Path(__file__).parent / "samples" / "state-v1.json"
+SAMPLES = Path(__file__).parent / "samples"
 
 
 class Virtual(jdl.Dataset):
@@ -43,8 +45,51 @@ def build(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "sample"), json.loads(SAMPLES.read_text()).items())
+@pytest.mark.parametrize(("name", "sample"), json.loads((SAMPLES / "state-v1.json").read_text()).items())
 def test_version_1_goes_on_with_the_same_rows(name, sample):
     loader = build(name)
     loader.set_state(sample["state"])
     assert [next(loader).tolist() for _ in sample["batches"]] == sample["batches"]
+
+
+class Noisy(jdl.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index, rng):
+        return index, rng.integers(1000)
+
+
+def build_with_fields(name, folder):
+    """Loaders whose batches have several fields, random numbers or files behind them."""
+    options = {"batch_size": 4, "shuffle": True, "seed": 11}
+    rows = [{"a": row, "b": row % 5, "label": "xyz"[row % 3]} for row in range(30)]
+    if name == "csv":
+        (folder / "rows.csv").write_text("a,b,label\n" + "".join("{a},{b},{label}\n".format(**row) for row in rows))
+        return jdl.CSVLoader(folder / "rows.csv", "label", **options)
+    if name == "json":
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return jdl.JSONLoader(folder / "rows.jsonl", ["a", "b"], "label", **options)
+    if name == "images":
+        for row in rows:
+            (folder / row["label"]).mkdir(exist_ok=True)
+            pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3) * 4 + row["a"]
+            Image.fromarray(pixels).save(folder / row["label"] / f"{row['a']}.bmp")
+        return jdl.ImageLoader(folder, (1, 2), normalize=False, augment=True, **options)
+    packed = jdl.PackedDataset([list(range(n, n + n % 7 + 1)) for n in range(60)], 6, 99, seed=3)
+    dataset = {
+        "packed": packed,
+        "mixed packs": jdl.MixedDataset([packed, jdl.PackedDataset([[7] * 9, [8]], 6, 99, seed=3)], [3, 1]),
+        "random": Noisy(),
+        "random subset": jdl.Subset(jdl.ConcatDataset([Noisy(), Noisy()]), np.arange(79, 10, -2)),
+    }[name]
+    return jdl.DataLoader(dataset, **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "sample"), json.loads((SAMPLES / "state-v1-fields.json").read_text()).items())
+def test_version_1_goes_on_with_the_same_values(name, sample, tmp_path):
+    loader = build_with_fields(name, tmp_path)
+    loader.set_state(sample["state"])
+    found = [[leaf.tolist() for leaf in jax.tree.leaves(next(loader))] for _ in sample["batches"]]
+    assert found == sample["batches"]
