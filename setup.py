@@ -9,7 +9,7 @@ settings = ConfigParser()
 settings.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 defaults = settings.defaults()
 extras = {name: text.strip().splitlines() for name, text in settings["extras"].items() if name not in defaults}
-extras["all"] = extras["hf"] + extras["records"] + extras["plot"]
+extras["all"] = [line for name in ["hf", "records", "cloud", "audio", "plot"] for line in extras[name]]
 
 setup(
     version=defaults["version"],

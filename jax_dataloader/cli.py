@@ -20,14 +20,14 @@ from typing import Any
 
 import numpy as np
 
-from .diskcache import cache_folder, clear_cache, entry_folders, folder_size
+from .storage.diskcache import cache_folder, clear_cache, entry_folders, folder_size
 from .exceptions import ConfigurationError, DataLoaderError
-from .images.survey import survey
-from .tables.cells import WORD, distinct, read_column, select, tally_cells
-from .tables.options import Table, TableError, TableOptions, find_files, listing, table_options
-from .tables.reader import Reader, choose_fields, fold
-from .tables.table import open_reader, read_table
-from .tables.text import read_chunks
+from .formats.images.survey import survey
+from .formats.tables.cells import WORD, distinct, read_column, select, tally_cells
+from .formats.tables.options import Table, TableError, TableOptions, find_files, listing, table_options
+from .formats.tables.reader import Reader, choose_fields, fold
+from .formats.tables.table import open_reader, read_table
+from .formats.tables.text import read_chunks
 from .utils import format_size
 
 # %% ../nbs/api/cli.ipynb #a9b99119

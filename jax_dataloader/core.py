@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['ArrayDataset', 'Dataset', 'DataLoader']
 
-# %% ../nbs/api/core.ipynb #e6c50184
+# %% ../nbs/api/core.ipynb #4c72dfdb
 from .datasets.arrays import ArrayDataset
-from .datasets.base import Dataset
+from .source import Dataset
 from .loaders.dataloader import DataLoader
 
 _all_ = ["ArrayDataset", "Dataset", "DataLoader"]

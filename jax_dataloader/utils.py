@@ -6,7 +6,7 @@
 __all__ = ['check_seed', 'Config', 'get_config', 'manual_seed', 'is_instance', 'Generator', 'resolve_seed', 'asnumpy',
            'format_size', 'get_total_memory', 'get_available_memory', 'get_device_count', 'calculate_batch_size']
 
-# %% ../nbs/api/utils.ipynb #52739b97
+# %% ../nbs/api/utils.ipynb #49d7edfd
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_dataloader.datasets.base import Dataset
+from jax_dataloader.source import Dataset
 from jax_dataloader.exceptions import DataLoaderError, RecordError
 from jax_dataloader.loaders.jax import DataLoaderJAX
 from jax_dataloader.sharding import (

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jax_dataloader.diskcache import cached, entry_folders
+from jax_dataloader.storage.diskcache import cached, entry_folders
 
 # Writes half of an entry, says so, and writes the rest when it is sent a line.
 BUILDER = """
 import sys
 import numpy as np
-from jax_dataloader.diskcache import cached
+from jax_dataloader.storage.diskcache import cached
 
 def build(writer):
     writer.append("x", np.arange(5))

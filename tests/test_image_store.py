@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_dataloader.images.store import DiskStore
+from jax_dataloader.formats.images.store import DiskStore
 
 
 def test_format_1_opens():

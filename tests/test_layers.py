@@ -15,11 +15,13 @@ PACKAGE = "jax_dataloader"
 
 # Lowest first. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"checks", "diskcache", "display", "exceptions", "memory", "ordering", "progress", "trees", "utils"},
-    {"datasets", "images", "tables", "text", "transforms"},
+    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "trees", "utils"},
+    {"decoders", "source", "storage"},
+    {"datasets", "transforms"},
+    {"formats"},
     {"engine"},
-    {"loaders", "pipeline", "sharding"},
-    {"cli", "core", "data", "tests", "transform", "__main__"},
+    {"lm", "loaders", "pipeline"},
+    {"cli", "core", "data", "sharding", "tests", "transform", "__main__"},
     {""},  # The package itself
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
@@ -68,8 +70,18 @@ def test_no_module_imports_from_a_higher_layer(graph):
     assert upwards == []
 
 
-def test_imports_form_no_cycle(graph):
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
+def test_no_two_packages_import_each_other(graph):
+    packages = {top_name(module): set() for module in graph}
+    for module, others in graph.items():
+        packages[top_name(module)] |= {top_name(other) for other in others} - {top_name(module)}
+    assert set(graphlib.TopologicalSorter(packages).static_order()) == packages.keys()
+
+
+def test_modules_form_no_cycle(graph):
+    # `Source` has a method for each view, which imports that view when it is called.
+    base = f"{PACKAGE}.source.base"
+    views = {other for other in graph[base] if top_name(other) == "source"}
+    assert set(graphlib.TopologicalSorter(graph | {base: graph[base] - views}).static_order()) == FILES.keys()
 
 
 IMPORT_EVERYTHING = """

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import jax_dataloader as jdl
-from jax_dataloader.engine import wire
+from jax_dataloader.engine.workers import wire
 from jax_dataloader.exceptions import WorkerError
 
 
@@ -306,7 +306,7 @@ def test_without_shared_memory_batches_take_the_socket():
 
 
 def test_no_room_for_the_dataset_names_the_cause(monkeypatch):
-    monkeypatch.setattr("jax_dataloader.engine.processes.shared_file", lambda: wire.io.FileIO("/dev/full", "w"))
+    monkeypatch.setattr("jax_dataloader.engine.workers.processes.shared_file", lambda: wire.io.FileIO("/dev/full", "w"))
     with pytest.raises(WorkerError, match="too little shared memory"):
         next(jdl.DataLoader([1], num_workers=1))
 

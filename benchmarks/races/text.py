@@ -29,7 +29,7 @@ def write_corpus() -> None:
     """The documents as ArrayRecord files of text, and their ids for those who start from ids."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    from jax_dataloader.text.tokenizer import Tokenizer
+    from jax_dataloader.formats.text.tokenizer import Tokenizer
 
     folder = data_folder("text")
     if (folder / "ids.npz").exists():
@@ -112,7 +112,7 @@ packing = Race(
 @packing.ours()
 def packing_ours() -> dict[str, float]:
     from jax_dataloader.sharding import create_data_iterator
-    from jax_dataloader.text.planning import plan_rows
+    from jax_dataloader.datasets.tokens.planning import plan_rows
 
     mesh, starts = one_device(), []
     for _ in range(2):
@@ -174,7 +174,7 @@ planning = Race(
 
 @planning.ours()
 def planning_ours() -> dict[str, float]:
-    from jax_dataloader.text.planning import plan_rows
+    from jax_dataloader.datasets.tokens.planning import plan_rows
 
     lengths = np.random.default_rng(0).choice(np.load(data_folder("text") / "ids.npz")["lengths"] + 1, 10_000_000)
     start = time.perf_counter()
@@ -199,13 +199,13 @@ resuming = Race(
 def resuming_ours() -> dict[str, float]:
     import jax
 
-    from jax_dataloader.engine.plan import Place
+    from jax_dataloader.engine.plans.base import Bookmark
     from jax_dataloader.sharding import create_mixed_data_iterator
 
     step, weights = 1_000_000, [3, 1, 4e-4]
     configs = [text_config(data_shuffle_seed=seed) for seed in range(3)]
     original = create_mixed_data_iterator(configs, one_device(), weights)
-    original._engine.cursor.move(Place(0, step * BATCH, step))  # Walking there would take a quarter of an hour
+    original._engine.cursor.move(Bookmark(0, step * BATCH, step))  # Walking there would take a quarter of an hour
     state = original.get_state()
 
     def resume(new_weights: list[float]) -> float:
@@ -241,7 +241,7 @@ def step_ms(hosts: int) -> float:
     from jax_dataloader.datasets.packed import PackedDataset
     from jax_dataloader.engine.options import Options
     from jax_dataloader.engine.placement import Placement
-    from jax_dataloader.engine.plan import IndexedPlan, Place
+    from jax_dataloader.engine.plans.base import IndexedPlan, Bookmark
     from jax_dataloader.engine.reader import Reader
 
     class MiddleHost(Placement):
@@ -250,11 +250,11 @@ def step_ms(hosts: int) -> float:
 
     mix = MixedDataset([PackedDataset(documents(), LENGTH, END, seed=seed) for seed in range(3)], [3, 1, 4e-4])
     options = Options(batch_size=BATCH * hosts, shuffle=True, drop_last=True)
-    plan = IndexedPlan(mix._order(options.seed, shuffle=True), options, MiddleHost())
+    plan = IndexedPlan(mix.epoch_order(options.seed, shuffle=True), options, MiddleHost())
     reader = Reader(mix, plan.order, options)
 
     def run() -> None:
-        steps = itertools.islice(plan.steps(Place(0)), 1024)
+        steps = itertools.islice(plan.steps(Bookmark(0)), 1024)
         assert sum(len(reader.load(step).batch.targets) for step in steps) == 1024 * BATCH
 
     return 1e3 * median_seconds(run, repeat=3, warmup=0) / 1024

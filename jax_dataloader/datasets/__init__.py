@@ -6,9 +6,9 @@
 __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatDataset', 'Subset', 'random_split', 'to_jax_dataset',
            'MixedDataset', 'PackedDataset']
 
-# %% ../../nbs/api/datasets/index.ipynb #faa3a2ff
+# %% ../../nbs/api/datasets/index.ipynb #8159221d
 from .arrays import ArrayDataset
-from .base import Dataset, JAXDataset
+from ..source import Dataset, JAXDataset
 from .cached import CachedDataset
 from .combine import ConcatDataset, Subset, random_split
 from .convert import to_jax_dataset

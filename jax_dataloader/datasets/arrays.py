@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TreeDataset', 'ArrayDataset']
 
-# %% ../../nbs/api/datasets/arrays.ipynb #c8ebe5e5
+# %% ../../nbs/api/datasets/arrays.ipynb #ee39fc52
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_flag
-from .base import Context, Source, as_ids
+from ..source import Context, Source, Work, as_ids
 from ..exceptions import ConfigurationError, LengthMismatchError
 from ..ordering import Ids
 from ..trees import collate, describe, field_name, is_field
@@ -47,7 +47,7 @@ def row_taker(array: NDArray[Any]) -> Callable[[Ids, int], Any]:
     array = np.asarray(array)
     return array.take if array.flags.c_contiguous and array.flags.aligned else lambda ids, axis: array[ids]
 
-# %% ../../nbs/api/datasets/arrays.ipynb #db73d375
+# %% ../../nbs/api/datasets/arrays.ipynb #096c082c
 class TreeDataset(Source):
     "One array or a pytree of arrays. A batch has the same structure."
 
@@ -69,17 +69,23 @@ class TreeDataset(Source):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_takers": None}
 
-    def _take(self, ids: Ids, context: Context) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:
             leaves, structure = jax.tree.flatten(self.tree)
             self._takers: Any = [row_taker(leaf) for leaf in leaves], structure
         takers, structure = self._takers
         return structure.unflatten([take(ids, 0) for take in takers])
 
-    def _arrays(self) -> Any:
+    def worker_preference(self) -> Work:
+        return "none"
+
+    def can_load_whole(self) -> bool:
+        return True
+
+    def whole_arrays(self) -> Any:
         return jax.tree.map(np.asarray, self.tree)
 
-    def _fingerprint(self) -> dict[str, Any]:
+    def data_fingerprint(self) -> dict[str, Any]:
         return {"structure": describe(self.tree)}
 
 

@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['CachedDataset']
 
-# %% ../../nbs/api/datasets/cached.ipynb #f31fa1ca
+# %% ../../nbs/api/datasets/cached.ipynb #5bff449d
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .base import Context, Source
+from ..source import Context, View, Work
 from .convert import random_access
 from ..exceptions import ArgumentError
 from ..memory import Cache
-from ..ordering import Ids, Order
+from ..ordering import Ids
 from ..trees import collate, detach
 
-# %% ../../nbs/api/datasets/cached.ipynb #7f7ba0d1
-class CachedDataset(Source):
+# %% ../../nbs/api/datasets/cached.ipynb #b5c9eeb0
+class CachedDataset(View):
     "A dataset whose rows are kept in a `Cache` once they have been made."
 
     def __init__(
@@ -30,31 +30,26 @@ class CachedDataset(Source):
     ) -> None:
         if not isinstance(cache, Cache):
             raise ArgumentError(f"cache must be a Cache, such as Cache('1GB'), got {cache!r}")
-        self.dataset, self.cache = random_access(dataset, "CachedDataset"), cache
+        super().__init__(random_access(dataset, "CachedDataset"))
+        self.dataset, self.cache = self.source, cache
         self._token = os.urandom(8)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
 
     def _kept(self, ids: Ids) -> list[Any]:
         rows = {row: self.cache.get((self._token, row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
-            for row, value in zip(missing, self.dataset._take_rows(np.array(missing), Context()), strict=True):
+            for row, value in zip(missing, self.dataset.read_rows(np.array(missing), Context()), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
                 self.cache.put((self._token, row), rows[row])
         return [rows[row] for row in ids.tolist()]
 
-    def _take(self, ids: Ids, context: Context) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         return collate(self._kept(ids))
 
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return list(map(detach, self._kept(ids)))
 
-    def _parts(self) -> Sequence[Source]:
-        return [self.dataset]
+    def worker_preference(self) -> Work:
+        return self.source.worker_preference()
 
-    def _order(self, seed: int, shuffle: bool) -> Order:
-        return self.dataset._order(seed, shuffle)
-
-    def _fingerprint(self) -> dict[str, Any] | None:
-        return self.dataset._fingerprint()
+    def memory_caches(self) -> Sequence[Cache]:
+        return [self.cache]

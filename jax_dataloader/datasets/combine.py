@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Subset', 'random_split', 'ConcatDataset']
 
-# %% ../../nbs/api/datasets/combine.ipynb #0c80cdfc
+# %% ../../nbs/api/datasets/combine.ipynb #7d1603d2
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from ..checks import check_number
-from .base import Context, Source, as_ids
+from ..source import Context, Source, View, Work, all_sources, as_ids, slowest_work
 from .convert import random_access
 from ..exceptions import ConfigurationError
-from ..ordering import Ids, Order, derive_key, digest, permute
+from ..ordering import Ids, Purpose, derive_key, digest, permute
 from ..trees import scatter
 from ..utils import resolve_seed
 
-# %% ../../nbs/api/datasets/combine.ipynb #458e0b80
-class Subset(Source):
+# %% ../../nbs/api/datasets/combine.ipynb #9ab9621d
+class Subset(View):
     "Some rows of a dataset."
 
     def __init__(
@@ -30,25 +30,20 @@ class Subset(Source):
         ds: Any,  # Any dataset with random access
         indices: Any,  # Row numbers in the order wanted, a slice or a boolean mask
     ) -> None:
-        self.dataset = random_access(ds, "Subset")
+        super().__init__(random_access(ds, "Subset"))
+        self.dataset = self.source
         self.indices = as_ids(indices, len(self.dataset))
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def _take(self, ids: Ids, context: Context) -> Any:
-        return self.dataset._take(self.indices.take(ids), context)
+    def source_rows(self, ids: Ids) -> Ids:
+        return self.indices.take(ids)
 
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return self.dataset._take_rows(self.indices.take(ids), context)
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"subset": digest(self.indices), "of": self.dataset.data_fingerprint()}
 
-    def _parts(self) -> Sequence[Source]:
-        return [self.dataset]
-
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"subset": digest(self.indices), "of": self.dataset._fingerprint()}
-
-# %% ../../nbs/api/datasets/combine.ipynb #7c9d7dc7
+# %% ../../nbs/api/datasets/combine.ipynb #b6744413
 def random_split(
     ds: Any,  # Any dataset with random access
     fractions: Sequence[float],  # Shares that add up to 1, or row counts that add up to the length
@@ -56,7 +51,7 @@ def random_split(
 ) -> list[Subset]:
     "Split `ds` at random. Every row is in exactly one part, and stays there."
     dataset = random_access(ds, "random_split")
-    if type(dataset._order(0, False)) is not Order:
+    if any(source.repeats_rows() for source in all_sources(dataset)):
         raise ConfigurationError(
             "A mix repeats rows, which would land on both sides. Split its sources, then mix them."
         )
@@ -69,10 +64,10 @@ def random_split(
         raise ConfigurationError(
             f"fractions must add up to 1, or be row counts that add up to {count}, got {fractions}"
         )
-    rows = permute(np.arange(count), count, derive_key(resolve_seed(seed), 0, 6))
+    rows = permute(np.arange(count), count, derive_key(resolve_seed(seed), 0, Purpose.SPLIT))
     return [Subset(dataset, part) for part in np.split(rows, ends[:-1].astype(np.int64))]
 
-# %% ../../nbs/api/datasets/combine.ipynb #17dbfd89
+# %% ../../nbs/api/datasets/combine.ipynb #8026f346
 class Joined(Source):
     "Base of datasets whose every row is a row of one of several others."
 
@@ -91,24 +86,41 @@ class Joined(Source):
             slots = np.flatnonzero(sources == source)
             yield self.datasets[source], rows[slots], context.child(source), slots
 
-    def _take(self, ids: Ids, context: Context) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         groups = list(self._groups(ids, context))
-        batches = [dataset._take(rows, own) for dataset, rows, own, _ in groups]
+        batches = [dataset.read_batch(rows, own) for dataset, rows, own, _ in groups]
         if len(batches) == 1:
             return batches[0]
         return scatter(batches, [slots for *_, slots in groups])
 
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         found: dict[int, Any] = {}
         for dataset, rows, own, slots in self._groups(ids, context):
-            found.update(zip(slots.tolist(), dataset._take_rows(rows, own), strict=True))
+            found.update(zip(slots.tolist(), dataset.read_rows(rows, own), strict=True))
         return [found[slot] for slot in range(len(ids))]
 
-    def _parts(self) -> Sequence[Source]:
+    def inner_sources(self) -> Sequence[Source]:
         return self.datasets
 
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"sources": [{"rows": len(dataset), "data": dataset._fingerprint()} for dataset in self.datasets]}
+    def worker_preference(self) -> Work:
+        return slowest_work(*(dataset.worker_preference() for dataset in self.datasets))
+
+    def can_load_whole(self) -> bool:
+        return all(dataset.can_load_whole() for dataset in self.datasets)
+
+    def row_origin(self, row: int) -> str | None:
+        (source,), (own,) = self._locate(np.array([row]))
+        return self.datasets[int(source)].row_origin(int(own))
+
+    def read_ahead_rows(self) -> int:
+        return max(dataset.read_ahead_rows() for dataset in self.datasets)
+
+    def read_ahead(self, ids: Ids) -> None:
+        for dataset, rows, _, _ in self._groups(ids, Context()):
+            dataset.read_ahead(rows)
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"sources": [{"rows": len(dataset), "data": dataset.data_fingerprint()} for dataset in self.datasets]}
 
 # %% ../../nbs/api/datasets/combine.ipynb #30f23f26
 class ConcatDataset(Joined):

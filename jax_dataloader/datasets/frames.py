@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 
-# %% ../../nbs/api/datasets/frames.ipynb #5216065c
+# %% ../../nbs/api/datasets/frames.ipynb #95d4d3f9
 import functools
 import io
 import os
@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 from .user import as_batch
 
-from .base import Context, Source, Work
+from ..source import Context, Source, Work
 from .columns import ArrowColumn
 from ..exceptions import ConfigurationError, RecordError
 from ..ordering import Ids, digest
 from ..trees import collate
 
-# %% ../../nbs/api/datasets/frames.ipynb #10cc50c0
+# %% ../../nbs/api/datasets/frames.ipynb #782bde78
 class ArrowDataset(Source):
     "An Arrow table. A batch is a dict with an entry for each column."
 
@@ -49,18 +49,24 @@ class ArrowDataset(Source):
         pairs = zip(self.keys, self.table.columns, strict=True)
         return {key: ArrowColumn(column, f"batch[{key!r}]") for key, column in pairs}
 
-    def _take(self, ids: Ids, context: Context) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         return {key: column.take(ids) for key, column in self._columns.items()}
 
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         columns = [column.rows(ids) for column in self._columns.values()]
         return [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def _arrays(self) -> Any:
+    def worker_preference(self) -> Work:
+        return "none"
+
+    def can_load_whole(self) -> bool:
+        return True
+
+    def whole_arrays(self) -> Any:
         arrays = {key: column.whole() for key, column in self._columns.items()}
         return None if any(array is None for array in arrays.values()) else arrays
 
-    def _fingerprint(self) -> dict[str, Any]:
+    def data_fingerprint(self) -> dict[str, Any]:
         return {"structure": {str(key): column.describe() for key, column in self._columns.items()}}
 
 # %% ../../nbs/api/datasets/frames.ipynb #64fe4ae8
@@ -81,7 +87,7 @@ class _ImageColumn:
     def _decode(self, entry: dict[str, Any] | None) -> Any:
         from PIL import Image
 
-        from jax_dataloader.images.decode import decode_image
+        from jax_dataloader.decoders.image import decode_image
 
         if entry is None:
             raise RecordError("the image is missing", column=self.stored.name)
@@ -112,7 +118,7 @@ class _ImageColumn:
     def describe(self) -> str:
         return "image"
 
-# %% ../../nbs/api/datasets/frames.ipynb #e480ff8a
+# %% ../../nbs/api/datasets/frames.ipynb #658c46c8
 class HuggingFaceDataset(ArrowDataset):
     "A `datasets.Dataset`."
 
@@ -151,22 +157,25 @@ class HuggingFaceDataset(ArrowDataset):
     def _stored(self, ids: Ids) -> Ids:
         return ids if self._mapping is None else self._mapping.take(ids).astype(np.int64)
 
-    def _take(self, ids: Ids, context: Context) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._by_datasets:
             return as_batch(self.dataset[ids.tolist()], len(ids))
-        return super()._take(self._stored(ids), context)
+        return super().read_batch(self._stored(ids), context)
 
-    def _take_rows(self, ids: Ids, context: Context) -> list[Any]:
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if self._by_datasets:
             return list(self.dataset.__getitems__(ids.tolist()))
-        return super()._take_rows(self._stored(ids), context)
+        return super().read_rows(self._stored(ids), context)
 
-    def _work(self) -> Work:
+    def worker_preference(self) -> Work:
         return "process" if self._by_datasets else "thread" if self._images else "none"
 
-    def _arrays(self) -> Any:
-        return None if self._by_datasets or self._mapping is not None else super()._arrays()
+    def can_load_whole(self) -> bool:
+        return self.worker_preference() == "none"
 
-    def _fingerprint(self) -> dict[str, Any]:
+    def whole_arrays(self) -> Any:
+        return None if self._by_datasets or self._mapping is not None else super().whole_arrays()
+
+    def data_fingerprint(self) -> dict[str, Any]:
         sample = self._stored(np.arange(0, len(self), len(self) // 1024 + 1))
-        return super()._fingerprint() | {"selection": digest(sample - sample[:1])}
+        return super().data_fingerprint() | {"selection": digest(sample - sample[:1])}

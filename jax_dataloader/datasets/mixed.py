@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedDataset']
 
-# %% ../../nbs/api/datasets/mixed.ipynb #c969bf1e
+# %% ../../nbs/api/datasets/mixed.ipynb #d8908264
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from .combine import Joined
-from .interleave import Interleave
+from ..ordering.interleave import Interleave
 from ..exceptions import ConfigurationError
-from ..ordering import Ids, Order, check_weights, derive_key, hash_each, permute
+from ..ordering import Ids, Order, OrderRequest, Purpose, check_weights, derive_key, hash_each, permute
 
-# %% ../../nbs/api/datasets/mixed.ipynb #cc9a31c0
+# %% ../../nbs/api/datasets/mixed.ipynb #7af562dd
 class MixedDataset(Joined):
     "Rows of several datasets, interleaved in proportion to `weights`."
 
@@ -44,10 +44,16 @@ class MixedDataset(Joined):
         sources, turns = self._stored_order.interleave.locate(ids)
         return sources, turns % np.take(self._sizes, sources)
 
-    def _order(self, seed: int, shuffle: bool) -> Order:
-        return _MixOrder(self._sizes, self.weights, seed, shuffle)
+    def epoch_order(self, request: OrderRequest) -> Order:
+        return _MixOrder(self._sizes, self.weights, request.seed, bool(request.shuffle))
 
-# %% ../../nbs/api/datasets/mixed.ipynb #32c49173
+    def repeats_rows(self) -> bool:
+        return True
+
+    def can_load_whole(self) -> bool:
+        return False
+
+# %% ../../nbs/api/datasets/mixed.ipynb #8a0399b2
 class _MixOrder(Order):
     "Gives the number, in the unshuffled mix, at which each wanted row first appears."
 
@@ -74,9 +80,14 @@ class _MixOrder(Order):
             slots = np.flatnonzero(sources == source)
             repeats, rows = np.divmod(turns[slots], self.sizes[source])
             if self.shuffle:
-                rows = permute(rows, self.sizes[source], hash_each(derive_key(self.seed, epoch, 5, source), repeats))
+                rows = permute(
+                    rows, self.sizes[source], hash_each(derive_key(self.seed, epoch, Purpose.MIX, source), repeats)
+                )
             ids[slots] = self.interleave.positions(source, rows)
         return ids
+
+    def afresh(self) -> Order:
+        return _MixOrder(self.sizes, self.weights, self.seed, self.shuffle)
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"rows": self.sizes}

@@ -8,8 +8,8 @@ __all__ = ['PackedDataset']
 # %% ../../nbs/api/datasets/packed.ipynb #0441d9de
 from typing import Any
 
-from ..text.documents import as_documents
-from ..text.rows import TokenRows
+from .tokens.documents import as_documents
+from .tokens.rows import TokenRows
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/datasets/packed.ipynb #2772c13b

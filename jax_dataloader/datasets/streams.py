@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['StreamDataset', 'shuffled']
 
-# %% ../../nbs/api/datasets/streams.ipynb #6849414a
+# %% ../../nbs/api/datasets/streams.ipynb #4dff9be2
 import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .base import Source, Work
-from ..exceptions import ArgumentError, DataLoaderError
+from ..source import Context, Stream
+from ..exceptions import DataLoaderError
 from ..ordering import derive_key, hash_each, permute
 from ..trees import detach
 from ..utils import is_instance
 
-# %% ../../nbs/api/datasets/streams.ipynb #5d003ea6
-class StreamDataset(Source):
+# %% ../../nbs/api/datasets/streams.ipynb #e3a4dee2
+class StreamDataset(Stream):
     "Rows from an iterable, which is iterated once per epoch."
 
     def __init__(
@@ -29,25 +29,13 @@ class StreamDataset(Source):
         self.source, self._started = source, False
         self.one_shot = isinstance(source, Iterator)
 
-    def __len__(self) -> int:
-        if isinstance(self.source, Sized) and type(self.source).__len__ is not Source.__len__:
-            return len(self.source)
-        raise ArgumentError(f"This stream has no length, because {type(self.source).__name__} has none")
-
     def known_length(self) -> int | None:
-        "The number of rows, or None if the source cannot tell."
         try:
-            return len(self)
-        except TypeError:
+            return len(self.source) if isinstance(self.source, Sized) else None
+        except (TypeError, NotImplementedError):  # It has `__len__` only by inheritance
             return None
 
-    def __bool__(self) -> bool:
-        return True
-
-    def _select(self, index: Any) -> Any:
-        raise ArgumentError("A stream cannot be indexed. Iterate over it, or read it into a list or an array first.")
-
-    def __iter__(self) -> Iterator[Any]:
+    def pull(self, context: Context) -> Iterator[Any]:
         source: Any = self.source
         rows = map(detach, source.as_numpy_iterator() if is_instance(source, "tensorflow.data", "Dataset") else source)
         first = [] if self._started and self.one_shot else list(itertools.islice(rows, 1))
@@ -58,12 +46,6 @@ class StreamDataset(Source):
             )
         self._started |= bool(first)
         return itertools.chain(first, rows)
-
-    def _work(self) -> Work:
-        return "thread"
-
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"stream": True}
 
 # %% ../../nbs/api/datasets/streams.ipynb #29352e6a
 _T = TypeVar("_T")

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Budget', 'Reservation']
 
-# %% ../../nbs/api/engine/budget.ipynb #d507b753
+# %% ../../nbs/api/engine/budget.ipynb #d3e183e6
 import functools
 from collections.abc import Iterator
 
 from ..datasets.user import UserDataset
 
-from ..datasets.base import Source, all_parts
+from ..source import Source, all_sources
 from ..exceptions import MemoryError
 from ..memory import Cache, MemoryManager
 from ..utils import format_size
 
-# %% ../../nbs/api/engine/budget.ipynb #9d8e3c02
+# %% ../../nbs/api/engine/budget.ipynb #a88f04fe
 def _caches_of(dataset: Source) -> Iterator[Cache]:
-    for part in all_parts(dataset):
+    for part in all_sources(dataset):
         holder = part.source if isinstance(part, UserDataset) else part
         yield from (value for value in getattr(holder, "__dict__", {}).values() if isinstance(value, Cache))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Engine']
 
-# %% ../../nbs/api/engine/core.ipynb #7bf75d0d
+# %% ../../nbs/api/engine/core.ipynb #98a1e347
 import functools
 import operator
 import weakref
@@ -13,28 +13,28 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..checks import check_int
-from ..datasets.base import Dataset, Source
+from ..source import Dataset, Source
 from ..datasets.streams import StreamDataset
-from ..datasets.user import as_source
+from ..datasets.convert import as_source
 from .cursor import Batches, Cursor
 from .feed import DeviceStep, Feed
 from .hosts import agree
 from .options import Options
 from .placement import Placement
-from .plan import IndexedPlan, Place, Plan, Step
-from .replay import SamplerPlan, StreamPlan
+from .plans.base import IndexedPlan, Bookmark, Plan, Step
+from .plans.replay import SamplerPlan, StreamPlan
 from .state import decode_state, encode_state
 from ..exceptions import ConfigurationError, RecordError
-from ..ordering import Ids, Order, WeightedOrder
+from ..ordering import Ids, Order, OrderRequest, WeightedOrder
 
-# %% ../../nbs/api/engine/core.ipynb #b2448f53
+# %% ../../nbs/api/engine/core.ipynb #c7d4a328
 def _make_plan(dataset: Source, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None) -> Plan:
     placement = Placement(options.sharding)
     if isinstance(dataset, StreamDataset):
         return StreamPlan(dataset, options, placement)
     if options.sampler is not None or options.batch_sampler is not None:
         return SamplerPlan(dataset, options, placement)
-    order = dataset._order(options.seed, options.shuffle)
+    order = dataset.epoch_order(OrderRequest(options.seed, options.shuffle, options.batch_size))
     if options.weights is not None:
         if type(order) is not Order:
             raise ConfigurationError(
@@ -43,7 +43,7 @@ def _make_plan(dataset: Source, options: Options, max_steps: int | None, rampup:
         order = WeightedOrder(len(dataset), options.seed, options.weights)
     return IndexedPlan(order, options, placement, max_steps, rampup)
 
-# %% ../../nbs/api/engine/core.ipynb #381f89dc
+# %% ../../nbs/api/engine/core.ipynb #ce777fac
 class Engine:
     "Everything that a loader does once it has a dataset."
 
@@ -111,22 +111,22 @@ class Engine:
         data: Any
         if self.options.dataset_id is not None:
             data = {"dataset_id": self.options.dataset_id}
-        elif self.dataset._work() == "process":
+        elif self.dataset.worker_preference() == "process":
             data = self.feed.wait(self.feed.workers.submit(operator.methodcaller("fingerprint")), "the first row")
         else:
             data = self.feed.reader.fingerprint()
         return {**self.plan.fingerprint(), "data": data}
 
     @staticmethod
-    def _saved_order(plan: Plan, place: Place) -> dict[str, Any]:
+    def _saved_order(plan: Plan, place: Bookmark) -> dict[str, Any]:
         return {} if plan.order is None else plan.order.save(place.epoch, place.row)
 
-    def upcoming(self) -> tuple[Place, dict[str, Any]]:
+    def upcoming(self) -> tuple[Bookmark, dict[str, Any]]:
         "The arguments of `restore` for where the next iterator starts."
         plan, place = self.cursor.upcoming
         return place, self._saved_order(plan, place)
 
-    def position(self) -> tuple[Place, dict[str, Any]]:
+    def position(self) -> tuple[Bookmark, dict[str, Any]]:
         "The arguments of `restore` for the place after the last batch handed over."
         plan, place = self.cursor.position()
         return place, self._saved_order(plan, place)
@@ -140,7 +140,7 @@ class Engine:
         "Have the next iterator go on from `state`."
         self.restore(*decode_state(state, self.fingerprint))
 
-    def restore(self, place: Place, saved: Mapping[str, Any]) -> None:
+    def restore(self, place: Bookmark, saved: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `place`, given what the order saved there."
         self.cursor.move(place, self.plan.restored(place, saved))
         self._agreed = False
@@ -148,7 +148,7 @@ class Engine:
     def set_epoch(self, epoch: int) -> None:
         "Make `epoch` the next, keeping a restored place within it."
         plan, place = self.cursor.upcoming
-        self.cursor.move(*((place, plan) if place.epoch == check_int("epoch", epoch) else (Place(int(epoch)), None)))
+        self.cursor.move(*((place, plan) if place.epoch == check_int("epoch", epoch) else (Bookmark(int(epoch)), None)))
 
     def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
         "One step of any epoch, and its real rows."

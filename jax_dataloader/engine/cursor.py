@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pass', 'Cursor', 'Batches']
 
-# %% ../../nbs/api/engine/cursor.ipynb #084faf56
+# %% ../../nbs/api/engine/cursor.ipynb #3a0aa00b
 import math
 import threading
 import weakref
@@ -14,15 +14,15 @@ from time import perf_counter
 from typing import Any
 
 from .feed import Feed
-from .plan import Place, Plan, Step
+from .plans.base import Bookmark, Plan, Step
 from .stats import Meter, Tally
 from ..progress import ProgressTracker
 
-# %% ../../nbs/api/engine/cursor.ipynb #74b69453
+# %% ../../nbs/api/engine/cursor.ipynb #eaab9c5c
 class Pass(Tally):
     "One iterator's way through an epoch. It outlives the iterator, since `get_state` may follow a `break`."
 
-    def __init__(self, plan: Plan, start: Place) -> None:
+    def __init__(self, plan: Plan, start: Bookmark) -> None:
         super().__init__()
         self.plan, self.start = plan, start
         self.place = start  # After the last batch handed over
@@ -40,16 +40,16 @@ class Cursor:
 
     def __init__(self, plan: Plan) -> None:
         self._fresh = plan
-        self.move(Place(0))
+        self.move(Bookmark(0))
 
-    def move(self, place: Place, plan: Plan | None = None) -> None:
+    def move(self, place: Bookmark, plan: Plan | None = None) -> None:
         "Have the next iterator start at `place`."
         self.upcoming = plan or self._fresh, place
         self.current: Pass | None = None
 
     def claim(self, claimed: Pass) -> None:
         "Follow `claimed`, whose epoch is now used up."
-        self.move(Place(claimed.start.epoch + 1))
+        self.move(Bookmark(claimed.start.epoch + 1))
         self.current = claimed
 
     def active(self) -> tuple[Plan, int]:
@@ -58,7 +58,7 @@ class Cursor:
             return self.current.plan, self.current.start.epoch
         return self.upcoming[0], self.upcoming[1].epoch
 
-    def position(self) -> tuple[Plan, Place]:
+    def position(self) -> tuple[Plan, Bookmark]:
         "The place after the last batch handed over, with its plan."
         return self.upcoming if self.current is None else (self.current.plan, self.current.place)
 
@@ -72,7 +72,7 @@ class Cursor:
         share, eta = (min(done / total, 1.0), pace * max(total - done, 1)) if total else (0.0, math.inf)
         return {"current_batch": done, "total_batches": total, "progress": share, "eta": eta}
 
-# %% ../../nbs/api/engine/cursor.ipynb #60c48a43
+# %% ../../nbs/api/engine/cursor.ipynb #5dd03460
 class Batches:
     "An iterator over one epoch of a loader."
 
@@ -125,7 +125,7 @@ class Batches:
         self._items = self._feed.items(plan, place)
         first = next(self._items, None)
         if first is None and own is None and place.row:  # Nothing is left of a restored epoch at this batch size
-            self._cursor.move(Place(place.epoch + 1))
+            self._cursor.move(Bookmark(place.epoch + 1))
             return self._open(asked)
         if first is None:
             raise StopIteration

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DeviceStep', 'Ready', 'Stager', 'Feed']
 
-# %% ../../nbs/api/engine/feed.ipynb #de886ac0
+# %% ../../nbs/api/engine/feed.ipynb #4d270962
 import contextlib
 import queue
 import warnings
@@ -16,16 +16,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .gather import gather, gather_groups, suits_groups
 
-from ..datasets.base import Context, Source
+from ..source import Context, Source
 from ..datasets.streams import StreamDataset
 from .budget import Budget, Reservation
 from .options import Options
 from .placement import Placement
-from .plan import Place, Plan, Step
-from .prefetch import Prefetcher, jax_settings
+from .plans.base import Bookmark, Plan, Step
+from .workers.prefetch import Prefetcher, jax_settings
 from .reader import Loaded, Reader, blank, name_rows
 from .stats import Meter
-from .workers import Inline, Workers
+from .workers.pool import Inline, Workers
 from ..exceptions import BatchTimeoutError, DataLoaderError, RecordError
 from ..memory import tree_size
 from ..ordering import row_key_data
@@ -73,7 +73,7 @@ class Stager(NamedTuple):
         seconds = loaded.read_seconds, loaded.transform_seconds, transfer
         return Ready(batch, key_data, mask, size, loaded.skipped, seconds)
 
-# %% ../../nbs/api/engine/feed.ipynb #8ec0c142
+# %% ../../nbs/api/engine/feed.ipynb #cc95524a
 class Feed:
     "Turns steps into the items that a loader delivers."
 
@@ -92,15 +92,15 @@ class Feed:
         self.placement = plan.placement if on_device or options.sharding is not None else None
         self.reader = Reader(None if isinstance(dataset, StreamDataset) else dataset, plan.order, options, host_steps)
         own_python = host_steps or options.collate_fn is not None
-        self.workers = Workers(self.reader, options, "process" if own_python else dataset._work())
+        self.workers = Workers(self.reader, options, "process" if own_python else dataset.worker_preference())
         self.budget, self.meter = Budget(dataset, options.memory), Meter()
         self.skipped: list[RecordError] = []
         self._skipped_rows: set[int | None] = set()
-        simple = dataset._work() == "none" and options.on_error == "raise" and options.memory is None
+        simple = dataset.worker_preference() == "none" and options.on_error == "raise" and options.memory is None
         self._simple = simple and not (own_python or device_steps or self.workers.count or options.pad_last)
         self.meter.plain = self._simple and self.placement is None
 
-    def items(self, plan: Plan, place: Place) -> Generator[tuple[Any, Step], None, None]:
+    def items(self, plan: Plan, place: Bookmark) -> Generator[tuple[Any, Step], None, None]:
         "Each item from `place` to the end of its epoch, with its step."
         dataset, context = self.reader.dataset, Context(self.options.seed, place.epoch)
         if self._simple and dataset is not None:
@@ -121,7 +121,7 @@ class Feed:
         seed = self.options.seed if self.device_steps else None
         return Stager(self.placement, seed, self.blank_filler, jax_settings() if self.workers.count else None)
 
-    def staged(self, plan: Plan, place: Place, stager: Stager) -> Iterator[tuple[Ready, Step]]:
+    def staged(self, plan: Plan, place: Bookmark, stager: Stager) -> Iterator[tuple[Ready, Step]]:
         "Each step from `place` on after the first half, read as far ahead as the options allow."
         workers, meter, share = self.workers, self.meter, 1 / max(self.workers.count, 1)
         room = Reservation(self.budget, self.options.prefetch_factor * (workers.count or int(bool(stager.placement))))
@@ -157,7 +157,7 @@ class Feed:
             while window:
                 window.pop()[0].cancel()
 
-    def _steps(self, plan: Plan, place: Place) -> Iterator[Step]:
+    def _steps(self, plan: Plan, place: Bookmark) -> Iterator[Step]:
         if self.reader.dataset is not None or not self.workers.count:
             yield from plan.steps(place)
             return

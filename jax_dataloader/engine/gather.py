@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gather', 'suits_groups', 'gather_groups']
 
-# %% ../../nbs/api/engine/gather.ipynb #98e86d5a
+# %% ../../nbs/api/engine/gather.ipynb #f556cf84
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
@@ -14,19 +14,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..datasets.base import Context, Source
+from ..source import Context, Source
 from .placement import Placement
-from .plan import IndexedPlan, Plan, Step
+from .plans.base import IndexedPlan, Plan, Step
 from .stats import Meter
 from ..memory import tree_size
 from ..trees import narrow
 
-# %% ../../nbs/api/engine/gather.ipynb #13163b2d
+# %% ../../nbs/api/engine/gather.ipynb #8194fd9c
 def gather(
     dataset: Source, steps: Iterator[Step], context: Context, in_full: Callable[[Step], Any]
 ) -> Generator[tuple[Any, Step], None, None]:
     "The host batch of each of `steps`."
-    take = dataset._take
+    take = dataset.read_batch
     for step in steps:
         try:
             batch = take(step.ids, context)
@@ -34,14 +34,14 @@ def gather(
             batch = None
         yield in_full(step) if batch is None else batch, step
 
-# %% ../../nbs/api/engine/gather.ipynb #3d71895b
+# %% ../../nbs/api/engine/gather.ipynb #c8e31f27
 _GROUP, _GROUP_BYTES = 16, 2**20
 
 
 def suits_groups(dataset: Source, plan: Plan) -> bool:
     "Whether an epoch is many small batches of plain arrays, bound for one CPU device."
     sharding = plan.placement.sharding
-    if not isinstance(plan, IndexedPlan) or plan.count(0) < 4 * _GROUP or (arrays := dataset._arrays()) is None:
+    if not isinstance(plan, IndexedPlan) or plan.count(0) < 4 * _GROUP or (arrays := dataset.whole_arrays()) is None:
         return False
     devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
     small = tree_size(jax.tree.map(lambda leaf: leaf[:1], arrays)) * plan.options.batch_size * _GROUP <= _GROUP_BYTES
@@ -61,7 +61,7 @@ def gather_groups(
 
     def place(group: list[Step]) -> list[Any]:
         started, size = perf_counter(), group[0].size
-        whole = dataset._take(np.concatenate([step.ids for step in group]), context)
+        whole = dataset.read_batch(np.concatenate([step.ids for step in group]), context)
         read = perf_counter()
         leaves, structure = jax.tree.flatten(narrow(whole))
         columns = placement.put([list(leaf.reshape(_GROUP, size, *leaf.shape[1:])) for leaf in leaves])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRIAL', 'Loaded', 'name_rows', 'Reader', 'blank']
 
-# %% ../../nbs/api/engine/reader.ipynb #97fbbb5d
+# %% ../../nbs/api/engine/reader.ipynb #7dea48b5
 import functools
 import random
 import sys
@@ -17,10 +17,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ..datasets.base import Context, Source, all_parts
+from ..source import Context, Source, all_sources
 from ..datasets.user import UserDataset
 from .options import Options
-from .plan import Step
+from .plans.base import Step
 from ..exceptions import DataLoaderError, RecordError
 from ..ordering import Ids, Order, derive_key
 from ..trees import collate, copy_leaf, detach
@@ -68,7 +68,7 @@ def _as_record(error: Exception, row: int) -> RecordError:
     error.__traceback__ = error.__context__ = error.__cause__ = None  # They would keep the batch alive
     return record
 
-# %% ../../nbs/api/engine/reader.ipynb #3a7128e2
+# %% ../../nbs/api/engine/reader.ipynb #180cb255
 TRIAL = -1  # Announced in place of a row while `batched` is being found out
 
 
@@ -132,7 +132,7 @@ class Reader:
         "Run the trials of `batched` first, so that they use no batch's random numbers and no row is blamed for them."
         if announce is not None:
             announce(TRIAL)
-        for part in [] if self.dataset is None else all_parts(self.dataset):
+        for part in [] if self.dataset is None else all_sources(self.dataset):
             if isinstance(part, UserDataset):
                 part.settle(by_row)
         self._settled = True
@@ -145,9 +145,9 @@ class Reader:
             assert step.rows is not None
             batch = (self.collate_fn or collate)([detach(step.rows[row]) for row in ids.tolist()])
         elif self.collate_fn is None:
-            batch = self.dataset._take(ids, context)
+            batch = self.dataset.read_batch(ids, context)
         else:
-            batch = self.collate_fn(self.dataset._take_rows(ids, context))
+            batch = self.collate_fn(self.dataset.read_rows(ids, context))
         if batch is None:
             raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
         read, steps = perf_counter(), self.host_steps if transform else ()
@@ -183,7 +183,7 @@ class Reader:
                 other = int(step.spares[key % len(step.spares)])
             else:
                 assert self.order is not None
-                other = self.order.draw(key)
+                other = self.order.stand_in(row, key)
             if fault(other) is None:
                 return other
         raise DataLoaderError(f"Row {row} is bad, and so is every row tried in its place") from fault(row)
@@ -215,7 +215,7 @@ class Reader:
 
     def fingerprint(self) -> dict[str, Any] | None:
         "The dataset's fingerprint. Taking it may read a row, so it is taken where rows are read."
-        return {"stream": True} if self.dataset is None else self.dataset._fingerprint()
+        return {"stream": True} if self.dataset is None else self.dataset.data_fingerprint()
 
 
 def blank(batch: Any, mask: NDArray[np.bool_]) -> Any:

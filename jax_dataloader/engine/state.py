@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STATE_VERSION', 'encode_state', 'differences', 'decode_state']
 
-# %% ../../nbs/api/engine/state.ipynb #7338cd4d
+# %% ../../nbs/api/engine/state.ipynb #e4b66e16
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from ..checks import check_int
-from .plan import Place
+from .plans.base import Bookmark
 from ..exceptions import ArgumentError, ConfigurationError
 
-# %% ../../nbs/api/engine/state.ipynb #fe7e85ec
+# %% ../../nbs/api/engine/state.ipynb #45f6e4d1
 STATE_VERSION = 1
 
 
-def encode_state(place: Place, fingerprint: Mapping[str, Any], order: Mapping[str, Any]) -> dict[str, Any]:
+def encode_state(place: Bookmark, fingerprint: Mapping[str, Any], order: Mapping[str, Any]) -> dict[str, Any]:
     "The state of a loader at `place`."
     state = {"version": STATE_VERSION, "epoch": place.epoch, "row": place.row, "step": place.step}
     extras = {name: value for name, value in [("order", order), ("check", place.check)] if value}
@@ -41,7 +41,7 @@ def differences(saved: Any, own: Any, name: str = "") -> Iterator[str]:
         yield f"{name} is {saved!r:.200} in the state and {own!r:.200} here"
 
 
-def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Place, Mapping[str, Any]]:
+def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Bookmark, Mapping[str, Any]]:
     "The place in `state` and what the order saved, if the state belongs to a loader with this `fingerprint`."
     if not isinstance(state, Mapping):
         raise ArgumentError(f"The state must be the dict that get_state returned, got {type(state).__name__}")
@@ -59,4 +59,4 @@ def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Place, Map
             "Build the loader as it was, or start an epoch afresh with set_epoch."
         )
     epoch, row, step = (check_int(f"The state's {key}", np.asarray(state[key])[()]) for key in ["epoch", "row", "step"])
-    return Place(epoch, row, step, state.get("check")), state.get("order", {})
+    return Bookmark(epoch, row, step, state.get("check")), state.get("order", {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BaseDataLoader']
 
-# %% ../../nbs/api/loaders/base.ipynb #8fae79ab
+# %% ../../nbs/api/loaders/base.ipynb #e70b8e4a
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -14,12 +14,12 @@ from ..checks import check_keywords
 from ..datasets.streams import StreamDataset
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
-from ..engine.plan import Place
+from ..engine.plans.base import Bookmark
 from ..engine.stats import Stats
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..ordering import Ids
 
-# %% ../../nbs/api/loaders/base.ipynb #3ef8bdc6
+# %% ../../nbs/api/loaders/base.ipynb #588ff7b9
 class BaseDataLoader:
     "Base of every loader."
 
@@ -106,7 +106,7 @@ class BaseDataLoader:
     def reset(self) -> None:
         "Go back to the start of `epoch`, or on to the next if its last batch has been handed over."
         cursor = self._engine.cursor
-        cursor.move(Place(max(self.epoch, cursor.position()[1].epoch)))
+        cursor.move(Bookmark(max(self.epoch, cursor.position()[1].epoch)))
         self._iterator = None
 
     def get_state(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class BaseDataLoader:
         carry: Any,  # The first carry
     ) -> tuple[Any, Any]:
         "Run one epoch as a compiled loop, and return `(carry, outs)`. The items are those of plain iteration."
-        from jax_dataloader.engine.scan import scan_epoch
+        from jax_dataloader.engine.scan.epoch import scan_epoch
 
         self._iterator = None
         return scan_epoch(self._engine, fn, carry)
@@ -159,7 +159,7 @@ class BaseDataLoader:
         engine = self._engine
         if getattr(getattr(engine.plan, "source", None), "one_shot", False):
             raise ConfigurationError("Showing a batch would use up this one-shot iterator. Pass it as a list.")
-        step = next(engine.plan.steps(Place(self.epoch)), None)
+        step = next(engine.plan.steps(Bookmark(self.epoch)), None)
         if step is None:
             raise ConfigurationError("This loader has no batch to show")
         item = engine.feed.item(step)

@@ -18,7 +18,7 @@ from ..exceptions import ArgumentError, ConfigurationError
 from .files import FileLoader, RemembersCall, sampler_defaults
 from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
-from ..tables.options import check_paths
+from ..formats.tables.options import check_paths
 
 # %% ../../nbs/api/loaders/config.ipynb #76ab337a
 LOADERS: dict[str, type[FileLoader]] = {

@@ -23,7 +23,7 @@ from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from .config import ENGINE_KEYWORDS, LOADERS, DataLoaderConfig, build_loader, defaults_of
 from .files import BaseLoader, FileLoader, RemembersCall, sampler_defaults
 from .jax import DataLoaderJAX
-from ..tables.options import check_classes
+from ..formats.tables.options import check_classes
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/loaders/dataloader.ipynb #65264e90

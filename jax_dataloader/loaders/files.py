@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BaseLoader']
 
-# %% ../../nbs/api/loaders/files.ipynb #c88817ce
+# %% ../../nbs/api/loaders/files.ipynb #c37403e8
 import abc
 import functools
 import inspect
@@ -20,10 +20,10 @@ from typing import Any, Self
 from ..checks import check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
-from ..engine.plan import Place
+from ..engine.plans.base import Bookmark
 from ..exceptions import ArgumentError
 from .base import BaseDataLoader
-from ..tables.options import check_classes
+from ..formats.tables.options import check_classes
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/loaders/files.ipynb #4c4db534
@@ -280,7 +280,7 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
             "For that, write a Dataset and give it to a DataLoader."
         )
 
-# %% ../../nbs/api/loaders/files.ipynb #f72d21b4
+# %% ../../nbs/api/loaders/files.ipynb #68b7f954
 class FileLoader(BaseLoader):
     "A loader that the engine runs, over `data_path`."
 
@@ -312,7 +312,7 @@ class FileLoader(BaseLoader):
                 place = self._built.upcoming() if self._iterator is None else self._built.position()
             self._discard_engine()
             if place is not None and name != "data_path":
-                vars(self)["_copied_at"] = (Place(place[0].epoch), {}) if name in self._DECIDE_ROWS else place
+                vars(self)["_copied_at"] = (Bookmark(place[0].epoch), {}) if name in self._DECIDE_ROWS else place
         super().__setattr__(name, value)
 
     def __len__(self) -> int:

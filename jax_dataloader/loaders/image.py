@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageLoader']
 
-# %% ../../nbs/api/loaders/image.ipynb #bb0c87e2
+# %% ../../nbs/api/loaders/image.ipynb #5c2f9977
 import dataclasses
 import functools
 import itertools
@@ -18,23 +18,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_choice, check_flag
-from ..datasets.base import Context
+from ..source import Context
 from ..engine.core import Engine
 from ..exceptions import ArgumentError, ConfigurationError
-from ..images.augment import Augmentation
-from ..images.dataset import FillOnce, ImageDataset
-from ..images.decode import Pixels, as_picture
-from ..images.folder import Listing, list_images
-from ..images.resize import Fitter, check_resize, check_size, empty_batch
-from ..images.store import DiskStore, open_store
+from ..formats.images.augment import Augmentation
+from ..formats.images.dataset import FillOnce, ImageDataset
+from ..decoders.image import Pixels, as_picture
+from ..formats.images.folder import Listing, list_images
+from ..formats.images.resize import Fitter, check_resize, check_size, empty_batch
+from ..formats.images.store import DiskStore, open_store
 from .files import FileLoader, on_features
-from ..ordering import Ids, row_key_data
+from ..ordering import Ids
 from ..transforms.core import Transform, ready_made
 from ..transforms.steps import Step
 from ..trees import collate
 from ..utils import get_available_memory
 
-# %% ../../nbs/api/loaders/image.ipynb #a54fd731
+# %% ../../nbs/api/loaders/image.ipynb #a7998c28
 _ONLY_MOVE = {"center_crop", "random_crop", "random_flip", "cutout"}  # The same before or after `_to_unit`
 
 
@@ -49,7 +49,7 @@ def _finish_on_host(
     "What the device steps would make of `images`, for the user's code in the workers."
     if augment:
         with jax.set_mesh(None):  # These rows are this host's own
-            images = np.array(augment.on_batch(images, row_key_data(context.seed, context.epoch, ids), None))
+            images = np.array(augment.on_batch(images, context.key_data(ids), None))
     return images if dtype is None else _to_unit(images, dtype)
 
 

@@ -23,7 +23,7 @@ from ..datasets.arrays import TreeDataset
 from ..engine.core import Engine
 from ..exceptions import ArgumentError
 from .files import FileLoader, on_features
-from jax_dataloader.tables.options import (
+from jax_dataloader.formats.tables.options import (
     Column,
     Paths,
     Table,
@@ -36,13 +36,13 @@ from jax_dataloader.tables.options import (
 )
 from ..trees import narrow
 
-# %% ../../nbs/api/loaders/tables.ipynb #8cb5ea4e
+# %% ../../nbs/api/loaders/tables.ipynb #d636ff69
 class _TableDataset(TreeDataset):
     "A table's arrays, which a saved state knows by the names and sizes of their files."
 
     def __init__(self, table: Table, files: Sequence[str]) -> None:
         super().__init__(table.features if table.labels is None else (table.features, table.labels))
-        self._stays_on_disk = isinstance(table.features, np.memmap)  # So `scan` takes it in blocks
+        self._on_disk = isinstance(table.features, np.memmap)
         root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
         sizes = [[os.path.relpath(file, root).replace(os.sep, "/"), os.path.getsize(file)] for file in files]
         self.facts = {"files": sizes if len(sizes) <= 4 else f"{len(sizes)} files, {self._digest(sizes)}"}
@@ -52,8 +52,11 @@ class _TableDataset(TreeDataset):
     def _digest(value: Any) -> str:
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
-    def _fingerprint(self) -> dict[str, Any]:
-        return super()._fingerprint() | self.facts
+    def can_load_whole(self) -> bool:
+        return not self._on_disk
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return super().data_fingerprint() | self.facts
 
 
 class TableLoader(FileLoader):
@@ -92,7 +95,7 @@ class TableLoader(FileLoader):
         return table_options(classes=self._classes, max_errors=max_errors, **shared, **own)
 
     def _read(self, data_path: Paths) -> tuple[Table, _TableDataset]:
-        from jax_dataloader.tables.table import read_table
+        from jax_dataloader.formats.tables.table import read_table
 
         files, memory = find_files(data_path), self._options.memory
         room = None if memory is None else memory.get_usage()["available"]

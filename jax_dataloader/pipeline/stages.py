@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader.engine.placement import Placement
-from jax_dataloader.engine.prefetch import Prefetcher, jax_settings
-from jax_dataloader.engine.threads import ThreadPool
+from jax_dataloader.engine.workers.prefetch import Prefetcher, jax_settings
+from jax_dataloader.engine.workers.threads import ThreadPool
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.pipeline.elements import Stacker, Table, move_axis
 from jax_dataloader.trees import detach
