@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['DataLoaderError', 'ConfigurationError', 'ArgumentError', 'LengthMismatchError', 'MemoryError', 'BatchTimeoutError',
-           'WorkerError', 'RecordError']
+           'WorkerError', 'StorageError', 'RecordError']
 
 # %% ../nbs/api/exceptions.ipynb #b1747cce
 import builtins
 import os
 
-# %% ../nbs/api/exceptions.ipynb #3264c330
+# %% ../nbs/api/exceptions.ipynb #d019bbb8
 class DataLoaderError(Exception):
     "Base of every error that this package raises on its own account."
 
@@ -37,6 +37,10 @@ class BatchTimeoutError(DataLoaderError, TimeoutError):
 
 class WorkerError(DataLoaderError, RuntimeError):
     "A worker process could not be started, or keeps dying."
+
+
+class StorageError(DataLoaderError, OSError):
+    "A store or disk failed, or an object changed. No row is at fault, so `on_error='skip'` never passes over it."
 
 # %% ../nbs/api/exceptions.ipynb #0fb65e08
 class RecordError(DataLoaderError):
