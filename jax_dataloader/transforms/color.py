@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['normalize', 'random_brightness', 'random_contrast', 'cutout']
 
-# %% ../../nbs/api/transforms/color.ipynb #f54cd604
+# %% ../../nbs/api/transforms/color.ipynb #364eab68
 import warnings
 from typing import Any, TypeAlias
 
@@ -16,7 +16,16 @@ from numpy.typing import ArrayLike
 
 from ..exceptions import ArgumentError, ConfigurationError
 from .core import Transform, ready_made
-from .steps import Step, as_float, check_range, check_size, integers, is_float, like, uniform
+from jax_dataloader.transforms.operations import (
+    Operation,
+    as_float,
+    check_range,
+    check_size,
+    integers,
+    is_float,
+    like,
+    uniform,
+)
 
 # %% ../../nbs/api/transforms/color.ipynb #63f63d7c
 _Frozen: TypeAlias = tuple[bytes, tuple[int, ...]]  # A float64 array that can be hashed
@@ -82,33 +91,33 @@ def _cutout(images: jax.Array, size: tuple[int, int], keys: jax.Array) -> jax.Ar
         inside.append((offsets >= 0) & (offsets < size[axis]))
     return jnp.where(inside[0][:, :, None, None] & inside[1][:, None, :, None], jnp.zeros_like(images), images)
 
-# %% ../../nbs/api/transforms/color.ipynb #e8cccbcb
+# %% ../../nbs/api/transforms/color.ipynb #4d1f5b10
 def normalize(
     mean: ArrayLike,  # One number, or one for each channel or column, in the units of the data
     std: ArrayLike,  # Likewise
 ) -> Transform:
     "A step that computes `(x - mean) / std`. Integers become float32."
-    return ready_made(Step("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))
+    return ready_made(Operation("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))
 
-# %% ../../nbs/api/transforms/color.ipynb #49862617
+# %% ../../nbs/api/transforms/color.ipynb #9ea1ca9b
 def random_brightness(
     factors: tuple[float, float],  # (lo, hi): 0 is black, 1 changes nothing
 ) -> Transform:
     "A step that multiplies each image by a random factor."
     settings = (check_range("factors", factors, 0),)
-    return ready_made(Step("random_brightness", "image", _random_brightness, settings, random=True))
+    return ready_made(Operation("random_brightness", "image", _random_brightness, settings, random=True))
 
-# %% ../../nbs/api/transforms/color.ipynb #6adfe800
+# %% ../../nbs/api/transforms/color.ipynb #a3d69034
 def random_contrast(
     factors: tuple[float, float],  # (lo, hi): 0 is flat grey, 1 changes nothing
 ) -> Transform:
     "A step that multiplies each image's distance from its mean grey by a random factor."
     settings = (check_range("factors", factors, 0),)
-    return ready_made(Step("random_contrast", "image", _random_contrast, settings, random=True))
+    return ready_made(Operation("random_contrast", "image", _random_contrast, settings, random=True))
 
-# %% ../../nbs/api/transforms/color.ipynb #2f776187
+# %% ../../nbs/api/transforms/color.ipynb #31f4e522
 def cutout(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that sets a window of each image to zero, at a random place wholly inside it."
-    return ready_made(Step("cutout", "image", _cutout, (check_size(size),), random=True))
+    return ready_made(Operation("cutout", "image", _cutout, (check_size(size),), random=True))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Transform']
 
-# %% ../../nbs/api/transforms/core.ipynb #12640be7
+# %% ../../nbs/api/transforms/core.ipynb #3eaea2ca
 import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -16,11 +16,11 @@ import numpy as np
 
 from ..checks import check_callable, check_flag
 from ..exceptions import ArgumentError, ConfigurationError
-from .plans import Planned, compile_plan, place_like
-from .steps import Step
+from .programs import Instruction, compile_program, place_like
+from .operations import Operation
 from ..trees import narrow
 
-# %% ../../nbs/api/transforms/core.ipynb #0261a24b
+# %% ../../nbs/api/transforms/core.ipynb #6f5cac47
 _Path: TypeAlias = tuple[Hashable, ...]
 
 
@@ -51,7 +51,7 @@ def _check_keys(tree: Any, keys: Iterable[Hashable], option: str) -> None:
             raise ConfigurationError(f"{option}= names {key!r}, but the batch has the keys {list(tree)}")
 
 
-def _feature_paths(step: Step, batch: Any, in_loader: bool) -> list[_Path]:
+def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> list[_Path]:
     "Where in `batch` the features of `step` are."
     if step.kind == "labels":
         return []
@@ -69,7 +69,7 @@ def _feature_paths(step: Step, batch: Any, in_loader: bool) -> list[_Path]:
     return [root]
 
 
-def _label_path(step: Step, batch: Any) -> _Path:
+def _label_path(step: Operation, batch: Any) -> _Path:
     if isinstance(batch, Mapping):
         _check_keys(batch, [step.label_field], "label_field")
         return (step.label_field,)
@@ -78,19 +78,24 @@ def _label_path(step: Step, batch: Any) -> _Path:
     return (1,)
 
 
+def _written_paths(step: Operation, batch: Any) -> list[_Path]:
+    "Every place in a loader's `batch` that `step` changes."
+    return _feature_paths(step, batch, True) + ([] if step.classes is None else [_label_path(step, batch)])
+
+
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, jax.Array) or (
         isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUTMm"
     )
 
 
-def _check_array(step: Step, value: Any, what: str) -> None:
+def _check_array(step: Operation, value: Any, what: str) -> None:
     if not _is_numeric(value):
         found = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
         raise ArgumentError(f"{step.name} needs {what} as a NumPy or JAX array of numbers, got {found}")
 
 
-def _check_labels(step: Step, labels: Any) -> None:
+def _check_labels(step: Operation, labels: Any) -> None:
     "Refuse class ids that are out of range, where their values are known."
     if step.classes is None or isinstance(labels, jax.core.Tracer) or not np.issubdtype(labels.dtype, np.integer):
         return
@@ -141,11 +146,19 @@ class _ByIdentity:
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args)
 
-# %% ../../nbs/api/transforms/core.ipynb #e5f680d3
+
+def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        hash(fn)
+    except TypeError:
+        return _ByIdentity(fn)
+    return fn
+
+# %% ../../nbs/api/transforms/core.ipynb #3e9b4c44
 class Transform:
     "Steps that run in order on the features of a batch."
 
-    _steps: tuple[Step, ...] = ()
+    _steps: tuple[Operation, ...] = ()
     _field: tuple[Hashable, ...] | None = None
 
     def __init__(
@@ -158,16 +171,16 @@ class Transform:
             raise ArgumentError(f"field must be a key or a list of keys, got {field!r}")
         self._field = None if keys is None else tuple(dict.fromkeys(keys))
 
-    def _append(self, *steps: Step) -> Self:
+    def _append(self, *steps: Operation) -> Self:
         self._steps += tuple(step._replace(field=step.field or self._field) for step in steps)
         return self
 
-    def _as_steps(self) -> tuple[Step, ...]:
+    def _as_steps(self) -> tuple[Operation, ...]:
         "The steps. A subclass with its own `apply` or `__call__` counts as one plain function."
         if type(self).apply is Transform.apply and type(self).__call__ is Transform.__call__:
             return self._steps
         own = self.apply if type(self).__call__ is Transform.__call__ else self
-        return (Step(type(self).__name__, "plain", own, field=self._field),)
+        return (Operation(type(self).__name__, "plain", own, field=self._field),)
 
     def add(
         self,
@@ -179,7 +192,7 @@ class Transform:
         if str(getattr(transform, "__module__", "")).startswith(f"{__package__}.") and hasattr(transform, "__code__"):
             raise ArgumentError(f"{transform.__name__} makes a step. Call it first: add({transform.__name__}(...)).")
         name = getattr(check_callable("transform", transform), "__name__", type(transform).__name__)
-        return self._append(Step(name, "plain", transform))
+        return self._append(Operation(name, "plain", _hashable(transform)))
 
     def add_random(
         self,
@@ -189,11 +202,7 @@ class Transform:
         if isinstance(fn, Transform):
             return self.add(fn)
         name = getattr(check_callable("fn", fn), "__name__", type(fn).__name__)
-        try:
-            hash(fn)
-        except TypeError:
-            fn = _ByIdentity(fn)
-        return self._append(Step(name, "example", fn, random=True))
+        return self._append(Operation(name, "example", _hashable(fn), random=True))
 
     def compose(
         self,
@@ -245,16 +254,44 @@ class Transform:
         "Run the steps as a loader does."
         return _run(self._as_steps(), batch, key_data, mask, True, in_loader=True)
 
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        "What has been added so far. It can be hashed, and is equal for transforms that are built alike."
+        return self._steps
+
+    @property
+    def is_traceable(self) -> bool:
+        "Whether `apply_to_batch` does inside a compiled loop what it does outside. A plain function may not."
+        ours = type(self).apply_to_batch is Transform.apply_to_batch
+        return ours and all(step.kind != "plain" for step in self._as_steps())
+
+    def check_on_host(
+        self,
+        batch: Any,  # A batch as `apply_to_batch` will get it, or a whole dataset's arrays
+    ) -> None:
+        "Raise if a class id is out of range. It reads only NumPy arrays, and only labels that no earlier step changes."
+        steps = self._as_steps()
+        for number, step in enumerate(steps):
+            if step.classes is None:
+                continue
+            try:
+                path = _label_path(step, batch)
+                changed = [other for earlier in steps[:number] for other in _written_paths(earlier, batch)]
+            except ConfigurationError:  # Running the step explains it
+                return
+            if path not in changed and isinstance(labels := _get(batch, path), np.ndarray):
+                _check_labels(step, labels)
+
     def __repr__(self) -> str:
         return f"Transform({', '.join(step.name for step in self._steps)})"
 
-# %% ../../nbs/api/transforms/core.ipynb #259a9f3d
+# %% ../../nbs/api/transforms/core.ipynb #bcd48581
 def _run_compiled(
-    steps: Iterable[tuple[Step, int]], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
+    steps: Iterable[tuple[Operation, int]], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
     "`batch` after `steps`, which run as one jitted function."
     places: dict[_Path, int] = {}
-    plan = []
+    program = []
     for step, number in steps:
         labels = None
         paths = _feature_paths(step, batch, in_loader)
@@ -265,19 +302,24 @@ def _run_compiled(
         if step.kind in ("labels", "pairs"):
             path = _label_path(step, batch)
             _check_array(step, _get(batch, path), "labels")
-            _check_labels(step, _get(batch, path))
+            if path not in places and not (in_loader and isinstance(_get(batch, path), jax.Array)):
+                _check_labels(step, _get(batch, path))
             labels = places.setdefault(path, len(places))
-        plan.append(Planned(step, number, features, labels, batched))
+        program.append(Instruction(step, number, features, labels, batched))
     values = [_narrow_at(_get(batch, path), path) for path in places]
-    key_data = key_data if any(planned.step.random for planned in plan) else None
-    mask = mask if any(planned.step.kind == "pairs" for planned in plan) else None
-    for path, value, result in zip(places, values, compile_plan(tuple(plan))(values, key_data, mask), strict=True):
+    key_data = key_data if any(instruction.step.random for instruction in program) else None
+    mask = mask if any(instruction.step.kind == "pairs" for instruction in program) else None
+    for path, value, result in zip(
+        places, values, compile_program(tuple(program))(values, key_data, mask), strict=True
+    ):
         batch = _replace(batch, path, _keep_place(result, value, path))
     return batch
 
 
-def _run(steps: Sequence[Step], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool) -> Any:
-    def group(pair: tuple[Step, int]) -> tuple[Any, ...]:
+def _run(
+    steps: Sequence[Operation], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
+) -> Any:
+    def group(pair: tuple[Operation, int]) -> tuple[Any, ...]:
         return pair[0].kind == "plain", pair[0].kind == "pairs", pair[0].field
 
     numbered = zip(steps, itertools.accumulate((step.random for step in steps), initial=0), strict=False)
@@ -295,6 +337,6 @@ def _run(steps: Sequence[Step], batch: Any, key_data: Any, mask: Any, batched: b
     return batch
 
 
-def ready_made(step: Step) -> Transform:
-    "The `Transform` that holds only `step`."
-    return Transform()._append(step)
+def ready_made(*operations: Operation) -> Transform:
+    "The `Transform` that holds just `operations`."
+    return Transform()._append(*operations)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['resize', 'center_crop', 'random_crop', 'random_resized_crop', 'random_flip', 'random_rotation']
 
-# %% ../../nbs/api/transforms/geometry.ipynb #8e9bd533
+# %% ../../nbs/api/transforms/geometry.ipynb #105172b9
 import math
 
 import jax
@@ -15,7 +15,7 @@ from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .core import Transform, ready_made
 from .resample import enlarge_windows, resize_images, rotate_images
-from .steps import Step, check_range, check_size, integers, uniform
+from .operations import Operation, check_range, check_size, integers, uniform
 
 # %% ../../nbs/api/transforms/geometry.ipynb #1a0b9433
 def _check_fits(name: str, size: tuple[int, int], images: jax.Array, fix: str) -> None:
@@ -51,30 +51,30 @@ def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax
 def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
     return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #4a714b9c
+# %% ../../nbs/api/transforms/geometry.ipynb #a1721dad
 def resize(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that resizes images, antialiased and bilinear."
-    return ready_made(Step("resize", "image", resize_images, (check_size(size),), resamples=True))
+    return ready_made(Operation("resize", "image", resize_images, (check_size(size),), resamples=True))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #71539913
+# %% ../../nbs/api/transforms/geometry.ipynb #dc5e2e79
 def center_crop(
     size: int | tuple[int, int],  # (height, width), or one number for a square
 ) -> Transform:
     "A step that keeps the middle of each image."
-    return ready_made(Step("center_crop", "image", _center_crop, (check_size(size),)))
+    return ready_made(Operation("center_crop", "image", _center_crop, (check_size(size),)))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #e9cc2026
+# %% ../../nbs/api/transforms/geometry.ipynb #844a0807
 def random_crop(
     size: int | tuple[int, int],  # (height, width), or one number for a square
     padding: int = 0,  # Pixels of zeros to add on every side first
 ) -> Transform:
     "A step that keeps a window of each image, at a random place."
     settings = (check_size(size), check_int("padding", padding))
-    return ready_made(Step("random_crop", "image", _random_crop, settings, random=True))
+    return ready_made(Operation("random_crop", "image", _random_crop, settings, random=True))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #04bc3669
+# %% ../../nbs/api/transforms/geometry.ipynb #4b295578
 def random_resized_crop(
     area: tuple[float, float],  # (lo, hi): the window's share of the image's area, above 0 and up to 1
 ) -> Transform:
@@ -82,20 +82,22 @@ def random_resized_crop(
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
-    return ready_made(Step("random_resized_crop", "image", _random_resized_crop, (area,), random=True, resamples=True))
+    return ready_made(
+        Operation("random_resized_crop", "image", _random_resized_crop, (area,), random=True, resamples=True)
+    )
 
-# %% ../../nbs/api/transforms/geometry.ipynb #12d0cc23
+# %% ../../nbs/api/transforms/geometry.ipynb #28abb4b9
 def random_flip(
     probability: float = 0.5,  # The chance of each image being mirrored
 ) -> Transform:
     "A step that mirrors images left to right, at random."
     settings = (check_number("probability", probability, 0, 1),)
-    return ready_made(Step("random_flip", "image", _random_flip, settings, random=True))
+    return ready_made(Operation("random_flip", "image", _random_flip, settings, random=True))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #93ffb3a7
+# %% ../../nbs/api/transforms/geometry.ipynb #5d069154
 def random_rotation(
     degrees: tuple[float, float],  # (lo, hi), anticlockwise
 ) -> Transform:
     "A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners."
     settings = (check_range("degrees", degrees),)
-    return ready_made(Step("random_rotation", "image", _random_rotation, settings, random=True, resamples=True))
+    return ready_made(Operation("random_rotation", "image", _random_rotation, settings, random=True, resamples=True))

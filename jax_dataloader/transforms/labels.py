@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_hot', 'mixup']
 
-# %% ../../nbs/api/transforms/labels.ipynb #fa8d1fdb
+# %% ../../nbs/api/transforms/labels.ipynb #fb2644a1
 import functools
 from typing import Any
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .core import Transform, ready_made
-from .steps import Step, as_float, is_float, like, uniform
+from .operations import Operation, as_float, is_float, like, uniform
 
 # %% ../../nbs/api/transforms/labels.ipynb #e3cd4c7a
 def _one_hot(labels: jax.Array, num_classes: int) -> jax.Array:
@@ -48,7 +48,7 @@ def _mixup(
 
     return jax.tree.map(mix, features), mix(labels)
 
-# %% ../../nbs/api/transforms/labels.ipynb #1eeb612b
+# %% ../../nbs/api/transforms/labels.ipynb #90a87e1f
 def one_hot(
     num_classes: int,  # Labels run from 0 to one below this
     *,
@@ -56,9 +56,9 @@ def one_hot(
 ) -> Transform:
     "A step that turns class ids into float32 rows of zeros with a single one."
     count = check_int("num_classes", num_classes, 1)
-    return ready_made(Step("one_hot", "labels", _one_hot, (count,), label_field=label_field, classes=count))
+    return ready_made(Operation("one_hot", "labels", _one_hot, (count,), label_field=label_field, classes=count))
 
-# %% ../../nbs/api/transforms/labels.ipynb #840ef26b
+# %% ../../nbs/api/transforms/labels.ipynb #2d45771c
 def mixup(
     alpha: float,  # Each row's share of another is drawn from Beta(alpha, alpha); 0 mixes nothing
     num_classes: int,  # Labels run from 0 to one below this
@@ -68,4 +68,6 @@ def mixup(
     "A step that blends each row, and its one-hot label, with another row of the batch."
     count = check_int("num_classes", num_classes, 1)
     settings = (check_number("alpha", alpha, 0), count)
-    return ready_made(Step("mixup", "pairs", _mixup, settings, random=True, label_field=label_field, classes=count))
+    return ready_made(
+        Operation("mixup", "pairs", _mixup, settings, random=True, label_field=label_field, classes=count)
+    )

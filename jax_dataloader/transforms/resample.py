@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/resample.ipynb #26c742f9
+# %% ../../nbs/api/transforms/resample.ipynb #0090b6dc
 import functools
 import operator
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_dataloader.transforms.cpu import apart
-from jax_dataloader.transforms.steps import as_float, like
+from jax_dataloader.transforms.operations import as_float, like
 
 # %% ../../nbs/api/transforms/resample.ipynb #a1d5c789
 def _take(arrays: jax.Array, index: jax.Array) -> Any:
