@@ -16,7 +16,7 @@ from ..exceptions import ConfigurationError
 from .keys import Ids, derive_key, digest, hash_each
 from .permutation import permute
 
-# %% ../../nbs/api/ordering/orders.ipynb #efe3c33d
+# %% ../../nbs/api/ordering/orders.ipynb #a6eb97bc
 class Order:
     "Every row once per epoch, in stored order or shuffled."
 
@@ -44,8 +44,8 @@ class Order:
         "For batches that cover `size` positions from each of `starts`: the position that goes in each of `slots`."
         return starts[:, None] + slots
 
-    def stand_in(self, row: int, key: int) -> int:
-        "A row to deliver in place of the bad `row`, chosen by `key`."
+    def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
+        "A row to deliver in place of the bad `row`, chosen by `key` after `attempt` others were bad too."
         return key % self.count
 
     def fingerprint(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def earlier_equals(values: Ids) -> Ids:
     counts[ranked] = np.arange(len(values)) - ordered.searchsorted(ordered)
     return counts
 
-# %% ../../nbs/api/ordering/orders.ipynb #110d3636
+# %% ../../nbs/api/ordering/orders.ipynb #0a1ed45a
 _WINDOW = 4096
 
 
@@ -129,7 +129,7 @@ class WeightedOrder(Order):
             found[inside] += earlier_equals(rows)[offsets[inside]]
         return found
 
-    def stand_in(self, row: int, key: int) -> int:
+    def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         return int(self._pick(np.array([key], np.uint64))[0])
 
     def fingerprint(self) -> dict[str, Any]:
