@@ -52,21 +52,25 @@ def join_blocks(parts: Sequence[Blocks]) -> Blocks:
         members = np.concatenate([rows + start for rows, start in zip(own, starts, strict=False)])
     return Blocks(bounds, max(part.block_bytes for part in parts), any(part.preferred for part in parts), members)
 
-# %% ../../nbs/api/ordering/blocks.ipynb #38b96db3
+# %% ../../nbs/api/ordering/blocks.ipynb #ed6e3f73
 OPEN_BYTES = 3 * 2**30  # What the open blocks of all hosts may take together
 MAX_LANES = 2**20
 _FEW_LANES, _AMPLE_LANES, _BLOCKS_PER_LANE = 64, 1024, 10
 
 
-def choose_lanes(blocks: Blocks, batch_size: int, open_bytes: int = OPEN_BYTES) -> int:
+def choose_lanes(
+    blocks: Blocks,
+    batch_size: int,  # Across all hosts
+    sources: int = 1,  # How many sources of a mix keep blocks open
+) -> int:
     "The number of lanes for `shuffle_lanes=None`. It warns if large blocks leave few."
-    count, fit = len(blocks.bounds) - 1, max(open_bytes // max(blocks.block_bytes, 1), 1)
+    count, fit = len(blocks.bounds) - 1, max(OPEN_BYTES // max(blocks.block_bytes, 1) // sources, 1)
     most = min(fit if count > fit else MAX_LANES, MAX_LANES)
     if batch_size <= most:
         lanes = batch_size * max(min(most, _AMPLE_LANES, count // _BLOCKS_PER_LANE) // batch_size, 1)
     else:
         lanes = next((lanes for lanes in range(most, most // 3, -1) if batch_size % lanes == 0), most)
-    if most < _FEW_LANES:
+    if most * sources < _FEW_LANES:
         warnings.warn(
             f"Blocks of {math.ceil(blocks.block_bytes / 2**20):,} MB leave room to shuffle among only {lanes} at a "
             "time, which mixes sorted data badly. Write smaller blocks (row groups, chunks or uncompressed shards), or "
@@ -75,7 +79,7 @@ def choose_lanes(blocks: Blocks, batch_size: int, open_bytes: int = OPEN_BYTES) 
         )
     return lanes
 
-# %% ../../nbs/api/ordering/blocks.ipynb #c66efea0
+# %% ../../nbs/api/ordering/blocks.ipynb #8180ce07
 BLOCK_ORDER_VERSION = 1
 NEAR_ATTEMPTS = 8  # Bad stand-ins from a row's own block, before the whole block is taken to be bad
 
@@ -102,7 +106,7 @@ class BlockOrder(Order):
     def rows(self, epoch: int, positions: Ids) -> Ids:
         return self._shuffle.rows(derive_key(self.seed, epoch, Purpose.BLOCKS), positions, np.arange(self.lanes))
 
-    def lay_out(self, starts: Ids, size: int, slots: Ids) -> Ids:
+    def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
         return in_lane_order(starts, size, slots, self.lanes)
 
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:

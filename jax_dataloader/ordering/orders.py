@@ -16,7 +16,7 @@ from ..exceptions import ConfigurationError
 from .keys import Ids, derive_key, digest, hash_each
 from .permutation import permute
 
-# %% ../../nbs/api/ordering/orders.ipynb #a6eb97bc
+# %% ../../nbs/api/ordering/orders.ipynb #7cca5ce9
 class Order:
     "Every row once per epoch, in stored order or shuffled."
 
@@ -40,7 +40,7 @@ class Order:
         "For each of `positions`, a number that no other draw of its row has in `epoch`. None if no row repeats."
         return None
 
-    def lay_out(self, starts: Ids, size: int, slots: Ids) -> Ids:
+    def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
         "For batches that cover `size` positions from each of `starts`: the position that goes in each of `slots`."
         return starts[:, None] + slots
 
