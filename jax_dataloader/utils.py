@@ -4,9 +4,12 @@
 
 # %% auto #0
 __all__ = ['check_seed', 'Config', 'get_config', 'manual_seed', 'is_instance', 'Generator', 'resolve_seed', 'asnumpy',
-           'format_size', 'get_total_memory', 'get_available_memory', 'get_device_count', 'calculate_batch_size']
+           'format_size', 'get_cpu_count', 'get_total_memory', 'get_available_memory', 'get_device_count',
+           'calculate_batch_size']
 
-# %% ../nbs/api/utils.ipynb #49d7edfd
+# %% ../nbs/api/utils.ipynb #55c5453c
+import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -147,7 +150,7 @@ def format_size(
         size /= 1024
     return f"{size:.2f} PB"
 
-# %% ../nbs/api/utils.ipynb #34e14659
+# %% ../nbs/api/utils.ipynb #e6e56c86
 def _group_memory(folder: Path, limit: str, usage: str, idle: str) -> Iterator[tuple[int, int]]:
     "The limit and the room left in one control group, if it has a limit. Idle file cache counts as room."
     try:
@@ -162,24 +165,42 @@ def _group_memory(folder: Path, limit: str, usage: str, idle: str) -> Iterator[t
     yield allowed, max(allowed - max(used, 0), 0)
 
 
-def _container_memory(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    "The limit and the room left in each control group that holds this process."
+def _control_groups(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    "The folder of each control group that may limit this process through `controller`, and whether it is of version 2."
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, name = line.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            mount = "sys/fs/cgroup/memory"
-            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
+            yield from ((mount / folder, not controllers) for folder in [group, *group.parents])
+
+
+def _container_memory(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+    "The limit and the room left in each control group that holds this process."
+    for folder, version_2 in _control_groups("memory", root):
+        if version_2:
+            yield from _group_memory(folder, "memory.max", "memory.current", "inactive_file")
         else:
-            continue
-        group = Path(name.lstrip("/"))
-        for folder in [group, *group.parents]:
-            yield from _group_memory(root / mount / folder, *files)
+            yield from _group_memory(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def _container_cores(root: Path = Path("/")) -> Iterator[int]:
+    "The CPU quota of each control group that holds this process, in whole cores."
+    for folder, version_2 in _control_groups("cpu", root):
+        files = ["cpu.max"] if version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with contextlib.suppress(OSError, ValueError):  # No such group here, or the word "max"
+            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+            if quota > 0:
+                yield -(-quota // period)
+
+# %% ../nbs/api/utils.ipynb #cd638c98
+def get_cpu_count() -> int:
+    "The cores that this process may use: those it can run on, or its container's quota if that is lower."
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_container_cores()])
 
 # %% ../nbs/api/utils.ipynb #c61ff070
 def get_total_memory() -> int:

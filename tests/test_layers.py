@@ -15,7 +15,7 @@ PACKAGE = "jax_dataloader"
 
 # Lowest first. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "trees", "utils"},
+    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "read_ahead", "trees", "utils"},
     {"decoders", "source", "storage"},
     {"datasets", "transforms"},
     {"formats"},

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['as_sharding', 'Placement']
 
-# %% ../../nbs/api/engine/placement.ipynb #d0b047d6
+# %% ../../nbs/api/engine/placement.ipynb #c61de459
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ def _compiled_identity(shardings: tuple[Sharding, ...] | None) -> Callable[..., 
 
     return jax.jit(place) if shardings is None else jax.jit(place, in_shardings=shardings, out_shardings=shardings)
 
-# %% ../../nbs/api/engine/placement.ipynb #568cc72c
+# %% ../../nbs/api/engine/placement.ipynb #f7d2ab22
 class Placement:
     "Puts host batches on the devices of a sharding."
 
@@ -59,7 +59,7 @@ class Placement:
             )
         self._by_rank: dict[int, Any] = {}
         self._rows: dict[int, Ids] = {}
-        self._usual: tuple[list[Any], Callable[..., Any] | None] | None = None
+        self._usual: dict[int, tuple[list[Any], Callable[..., Any] | None]] = {}  # By how many batches go at once
 
     def for_rank(self, rank: int) -> Any:
         "The sharding of a field with `rank` axes."
@@ -103,15 +103,21 @@ class Placement:
         size: int | None = None,  # Across hosts, the global row count, if `batch` holds only `local_rows(size)`
     ) -> Any:
         "`batch` as `jax.Array`s. The transfer is started, not waited for."
-        batch = narrow(batch)
+        return self._put(narrow(batch), size)
+
+    def put_together(self, batches: Sequence[Any]) -> list[Any]:
+        "Several small `batches` of one shape in one call, which on a CPU device costs about as much as one."
+        return list(self._put(narrow(list(batches)), None, len(batches)))
+
+    def _put(self, batch: Any, size: int | None, count: int = 1) -> Any:
         if self.spans_hosts:
             with jax.transfer_guard_host_to_device("allow"):  # Intended, although JAX does not count it as explicit
                 return map_fields(functools.partial(self._assemble, size), batch)
         leaves, structure = jax.tree.flatten(batch)
         shapes = [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves]
-        if self._usual is None:
-            self._usual = shapes, self._shortcut(leaves)
-        usual, shortcut = self._usual
+        if count not in self._usual:
+            self._usual[count] = shapes, self._shortcut(leaves)
+        usual, shortcut = self._usual[count]
         if shortcut is not None and shapes == usual and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with contextlib.suppress(ValueError, RuntimeError):  # Under a transfer guard or another mesh
                 return jax.tree.unflatten(structure, shortcut(*leaves))
