@@ -5,14 +5,19 @@
 # %% auto #0
 __all__ = ['PackedDataset']
 
-# %% ../../nbs/api/datasets/packed.ipynb #0441d9de
+# %% ../../nbs/api/datasets/packed.ipynb #c1490539
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from .tokens.documents import as_documents
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .tokens.documents import DocumentSource, as_documents, with_loss_masks
 from .tokens.rows import TokenRows
 from ..utils import resolve_seed
 
-# %% ../../nbs/api/datasets/packed.ipynb #2772c13b
+# %% ../../nbs/api/datasets/packed.ipynb #86767426
 class PackedDataset(TokenRows):
     "Documents packed into rows of one length. Each document is followed by an end mark, and no token is left out."
 
@@ -22,14 +27,22 @@ class PackedDataset(TokenRows):
         length: int,  # Tokens in a row
         eod_token_id: int,  # The end mark
         *,
-        long_documents: str = "split",  # Continue a long document in further rows, or "truncate" it to one
+        long_documents: str = "split",  # Continue a long document in further rows, "truncate" it to one, or "drop" it
         seed: int | None = None,  # Picks which documents share a row; None is the global seed
+        loss_masks: Iterable[ArrayLike] | None = None,  # For each document, which of its tokens are to be learnt
+        add_eod: bool = True,  # False leaves the end mark out of the targets; the inputs still open with it
     ) -> None:
+        stored = as_documents(documents)
         super().__init__(
-            as_documents(documents),
+            stored if loss_masks is None else with_loss_masks(stored, loss_masks),
             length,
             eod_token_id,
             pack=True,
+            add_eod=add_eod,
             long_documents=long_documents,
             seed=resolve_seed(seed),
         )
+        checked = add_eod and isinstance(documents, DocumentSource) and len(documents)
+        if checked and np.array_equal(documents[0][-1:], [eod_token_id]):
+            message = f"These documents already end with {eod_token_id}. Pass add_eod=False, or each gets it twice."
+            warnings.warn(message, stacklevel=2)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataConfig', 'SyntheticDataConfig', 'TextConfig', 'HFHubDataConfig', 'GrainArrayRecordsDataConfig']
 
-# %% ../../nbs/api/lm/configs.ipynb #415a2455
+# %% ../../nbs/api/lm/configs.ipynb #c44e4398
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
 from ..exceptions import ArgumentError, ConfigurationError
-from ..datasets.tokens.rows import check_token
+from ..datasets.tokens.filling import check_token
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #3e567a0b

@@ -36,7 +36,7 @@ from ..formats.text.sources import Corpus, hf_corpus, record_corpus
 from ..formats.text.store import store_tokens
 from ..formats.text.tokenizer import Tokenizer
 
-# %% ../../nbs/api/lm/iterators.ipynb #c1684adf
+# %% ../../nbs/api/lm/iterators.ipynb #68003c4b
 LOGGER = logging.getLogger("jax_dataloader.sharding")
 
 
@@ -120,8 +120,10 @@ def _load_rows(config: DataConfig) -> Dataset:
         seed=int(config.data_shuffle_seed),
     )
     if not len(rows):
-        raise ConfigurationError(f"The source {name!r} is empty: its {corpus.size} documents hold no token")
-    LOGGER.info("%s: %d documents, %d tokens, %d rows", name, corpus.size, len(documents.tokens), len(rows))
+        raise ConfigurationError(f"The source {name!r} is empty: its {corpus.size()} documents hold no token")
+    LOGGER.info(
+        "%s: %d documents, %d tokens, %d rows", name, len(documents.offsets) - 1, len(documents.tokens), len(rows)
+    )
     return rows
 
 

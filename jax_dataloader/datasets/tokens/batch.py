@@ -38,7 +38,7 @@ def _index(field: Any, index: Any) -> Any:
     replicated = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.sharding.reshard(field, replicated)[index]
 
-# %% ../../../nbs/api/datasets/tokens/batch.ipynb #c6505fb5
+# %% ../../../nbs/api/datasets/tokens/batch.ipynb #d0f48c1f
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class LLMBatch:
@@ -49,7 +49,7 @@ class LLMBatch:
     inputs_position: Any  # From 0 in each document of a row
     targets_position: Any  # The same, for the targets
     inputs_segmentation: Any  # Which document of the row, from 1; 0 is padding
-    targets_segmentation: Any  # The same, for the targets
+    targets_segmentation: Any  # The same, but 0 also where the target is not to be learnt
 
     __iter__ = None  # Python would otherwise loop by index, and a `jax.Array` never says that an index is too large
 
@@ -71,10 +71,13 @@ class LLMBatch:
         return dataclasses.replace(self, **fields)
 
     def get_document_borders(self) -> Any:
-        "True in a row's first column and wherever the segment changes, the start of padding included."
-        segments = self.targets_segmentation
-        xp = np if isinstance(segments, np.ndarray) else jnp
-        return xp.concatenate([xp.ones_like(segments[..., :1], bool), segments[..., 1:] != segments[..., :-1]], -1)
+        "True where a document starts or goes on in a new row, and where the padding starts."
+        inputs, targets = self.inputs_segmentation, self.targets_segmentation
+        before, after = targets[..., :-1], targets[..., 1:]
+        # Under a loss mask the targets' segment falls to 0 inside a document, which is no border.
+        changes = (inputs[..., 1:] != inputs[..., :-1]) | ((before != after) & (before > 0) & (after > 0))
+        xp = np if isinstance(changes, np.ndarray) else jnp
+        return xp.concatenate([self.targets_position[..., :1] == 0, changes], -1)
 
     @classmethod
     def from_inputs(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Corpus', 'hf_corpus', 'record_corpus']
 
-# %% ../../../nbs/api/formats/text/sources.ipynb #43b681a4
+# %% ../../../nbs/api/formats/text/sources.ipynb #47897b34
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -14,24 +14,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._compat.huggingface import dataset_fingerprint
 from ...checks import import_extra
 from ...exceptions import ConfigurationError, RecordError
 from ...datasets.tokens.documents import Chunk, arrow_chunk, check_chunk, is_id_column
 
-# %% ../../../nbs/api/formats/text/sources.ipynb #0f618f4d
+# %% ../../../nbs/api/formats/text/sources.ipynb #93082826
 _READ = 1024
 
 
 class Corpus(NamedTuple):
     "Documents that can be read in order."
 
-    size: int  # How many
+    size: Callable[[], int]  # How many
     is_text: bool  # False if they are token ids already
     read: Callable[[], Iterator[list[str] | Chunk]]  # Gives them some at a time
     key: Any  # With `files`, tells whether a stored copy is still good
     files: list[str]
+    from_bytes: bool = False  # The text was decoded from bytes, so a leading U+FEFF is a byte order mark
 
-# %% ../../../nbs/api/formats/text/sources.ipynb #4847cc44
+# %% ../../../nbs/api/formats/text/sources.ipynb #5747bf93
 def hf_corpus(
     dataset: Any,  # A `datasets.Dataset`
     column: str,
@@ -41,6 +43,8 @@ def hf_corpus(
 
     if column not in dataset.column_names:
         raise KeyError(f"There is no column {column!r}. Set data_column to one of {dataset.column_names}.")
+    if dataset.format["type"] == "custom":
+        raise ConfigurationError("A with_transform function would not reach the stored tokens. Apply it with `map`.")
     kind = dataset.data.schema.field(column).type
     is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
     if not (is_text or is_id_column(kind)):
@@ -60,7 +64,8 @@ def hf_corpus(
             yield texts
 
     files = [file["filename"] for file in dataset.cache_files]
-    return Corpus(len(dataset), is_text, read, ["hf", dataset._fingerprint, column], files)
+    key = ["hf", dataset_fingerprint(dataset), column]
+    return Corpus(dataset.__len__, is_text, read, key, files, is_text and dataset.info.builder_name == "text")
 
 # %% ../../../nbs/api/formats/text/sources.ipynb #99edc0b9
 def _record_files(folder: Path) -> list[str]:
@@ -108,7 +113,7 @@ def _as_ids(records: list[bytes], first: int, file: str) -> Chunk:
         raise RecordError(cause, file=file, row=first + int(np.flatnonzero(over)[0]))
     return check_chunk(np.frombuffer(b"".join(records), np.int32), lengths, first, file)
 
-# %% ../../../nbs/api/formats/text/sources.ipynb #91dc4fbf
+# %% ../../../nbs/api/formats/text/sources.ipynb #e0a18ebf
 def record_corpus(
     folder: str | os.PathLike[str],  # The folder of one split
     is_text: bool,  # False reads int32 ids
@@ -128,4 +133,7 @@ def record_corpus(
             for records, first in _with_reader(file, batches):
                 yield _as_texts(records, first, file) if is_text else _as_ids(records, first, file)
 
-    return Corpus(sum(sum(_with_reader(file, count)) for file in files), is_text, read, ["records", is_text], files)
+    def size() -> int:
+        return sum(sum(_with_reader(file, count)) for file in files)
+
+    return Corpus(size, is_text, read, ["records", is_text], files, from_bytes=is_text)

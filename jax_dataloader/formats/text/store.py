@@ -5,36 +5,36 @@
 # %% auto #0
 __all__ = ['store_tokens']
 
-# %% ../../../nbs/api/formats/text/store.ipynb #0f1d00a0
+# %% ../../../nbs/api/formats/text/store.ipynb #703e8487
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from .sources import Corpus
 from .tokenizer import Tokenizer
 
-from ...storage.diskcache import Entry, Writer, cached
+from ...storage.diskcache import Entry, Writer, cache_folder, cached, find_cached
 from ...exceptions import ConfigurationError
 from ...progress import ProgressTracker
 from ...datasets.tokens.documents import MAX_ID, Chunk, Documents
 
-# %% ../../../nbs/api/formats/text/store.ipynb #7b0071f3
+# %% ../../../nbs/api/formats/text/store.ipynb #aff8a793
 VERSION = 1
 _CHARACTERS = 1 << 21  # Tokenised in one call, which bounds its memory
 
 
-def _encoded(corpus: Corpus, tokenizer: Tokenizer | None) -> Iterator[Chunk]:
-    for chunk in corpus.read():
-        if not isinstance(chunk, list):
-            yield chunk
-            continue
-        assert tokenizer is not None
-        cuts = np.flatnonzero(np.diff(np.cumsum([len(text) for text in chunk]) // _CHARACTERS)) + 1
-        for start, stop in zip([0, *cuts], [*cuts, len(chunk)], strict=True):
-            yield tokenizer.encode(chunk[start:stop])
+def _batches(corpus: Corpus) -> Iterator[list[str]]:
+    for texts in corpus.read():
+        assert isinstance(texts, list)
+        texts = [text.removeprefix("\ufeff") for text in texts] if corpus.from_bytes else texts
+        cuts = np.flatnonzero(np.diff(np.cumsum([len(text) for text in texts]) // _CHARACTERS)) + 1
+        for start, stop in zip([0, *cuts], [*cuts, len(texts)], strict=True):
+            yield texts[start:stop]
 
 
-def _marked(chunk: Chunk, bos: int | None, eos: int | None) -> Chunk:
+def add_marks(chunk: Chunk, bos: int | None, eos: int | None) -> Chunk:
+    "`chunk` with the id `bos` before each document and `eos` after it."
     tokens, lengths = chunk
     if bos is not None:
         tokens, lengths = np.insert(tokens, np.cumsum(lengths) - lengths, bos), lengths + 1
@@ -43,11 +43,36 @@ def _marked(chunk: Chunk, bos: int | None, eos: int | None) -> Chunk:
     return tokens, lengths
 
 
+def write_documents(writer: Writer, chunks: Iterable[Chunk], largest: int, bar: ProgressTracker) -> None:
+    "Write a store of `chunks`, whose ids are at most `largest`."
+    dtype = np.uint16 if largest < 2**16 else np.int32
+    writer.append("tokens", np.zeros(0, dtype))
+    writer.append("offsets", np.zeros(1, np.int64))
+    total, of_tokens, of_lengths = 0, hashlib.sha256(), hashlib.sha256()
+    with bar:
+        for tokens, lengths in chunks:
+            writer.append("tokens", tokens.astype(dtype, copy=False))
+            writer.append("offsets", total + np.cumsum(lengths))
+            of_tokens.update(np.ascontiguousarray(tokens, "<i4").data)
+            of_lengths.update(np.ascontiguousarray(lengths, "<i8").data)
+            total += len(tokens)
+            bar.update(len(lengths))
+    writer.meta["checksum"] = hashlib.sha256(of_tokens.digest() + of_lengths.digest()).hexdigest()[:16]
+
+
 def stored_documents(entry: Entry) -> Documents:
     "The documents in a cache entry."
-    return Documents(entry.arrays["tokens"], entry.arrays["offsets"], entry.meta["checksum"])
+    arrays = entry.arrays
+    return Documents(arrays["tokens"], arrays["offsets"], entry.meta["checksum"], arrays.get("learnt"), cache_folder())
 
-# %% ../../../nbs/api/formats/text/store.ipynb #c5c2126f
+# %% ../../../nbs/api/formats/text/store.ipynb #339b9e8f
+def _has_byte_order_mark(corpus: Corpus) -> bool:
+    def look(writer: Writer) -> None:
+        writer.meta["found"] = any(str(text).startswith("\ufeff") for texts in corpus.read() for text in texts)
+
+    return bool(cached("marks", corpus.key, look, files=corpus.files).meta["found"])
+
+# %% ../../../nbs/api/formats/text/store.ipynb #5486acf0
 def store_tokens(
     corpus: Corpus,
     tokenizer: Tokenizer | None,  # Not needed if the corpus holds ids
@@ -63,20 +88,13 @@ def store_tokens(
 
     def build(writer: Writer) -> None:
         largest = MAX_ID if tokenizer is None else max(tokenizer.largest_id(), bos or 0, eos or 0)
-        dtype = np.uint16 if largest < 2**16 else np.int32
-        writer.append("tokens", np.zeros(0, dtype))
-        writer.append("offsets", np.zeros(1, np.int64))
-        total, of_tokens, of_lengths = 0, hashlib.sha256(), hashlib.sha256()
-        with ProgressTracker(corpus.size, f"{'Tokenising' if tokenizer else 'Storing'} {name}", " documents") as bar:
-            for chunk in _encoded(corpus, tokenizer):
-                tokens, lengths = _marked(chunk, bos, eos)
-                writer.append("tokens", tokens.astype(dtype, copy=False))
-                writer.append("offsets", total + np.cumsum(lengths))
-                of_tokens.update(np.ascontiguousarray(tokens, "<i4").data)
-                of_lengths.update(np.ascontiguousarray(lengths, "<i8").data)
-                total += len(tokens)
-                bar.update(len(lengths))
-        writer.meta["checksum"] = hashlib.sha256(of_tokens.digest() + of_lengths.digest()).hexdigest()[:16]
+        chunks: Iterable[Any] = corpus.read() if tokenizer is None else tokenizer.encode_all(_batches(corpus))
+        bar = ProgressTracker(corpus.size(), f"{'Tokenising' if tokenizer else 'Storing'} {name}", " documents")
+        write_documents(writer, (add_marks(chunk, bos, eos) for chunk in chunks), largest, bar)
 
     key = [VERSION, corpus.key, tokenizer and tokenizer.checksum, bos, eos]
+    if corpus.from_bytes:
+        if (released := find_cached("tokens", key, files=corpus.files)) and not _has_byte_order_mark(corpus):
+            return stored_documents(released)
+        key.append("without byte order marks")
     return stored_documents(cached("tokens", key, build, files=corpus.files))
