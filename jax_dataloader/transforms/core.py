@@ -5,84 +5,30 @@
 # %% auto #0
 __all__ = ['Transform']
 
-# %% ../../nbs/api/transforms/core.ipynb #3eaea2ca
-import copy
+# %% ../../nbs/api/transforms/core.ipynb #2121ca18
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from ..checks import check_callable, check_flag
+from ..checks import check_callable, check_flag, check_int
 from ..exceptions import ArgumentError, ConfigurationError
-from .programs import Instruction, compile_program, place_like
+from .programs import Instruction, compile_program, in_device_memory, place_like
+from jax_dataloader.transforms.fields import (
+    Field,
+    KeyPath,
+    check_field,
+    paths_of,
+    replace_at,
+    value_at,
+    warn_of_annotations,
+)
 from .operations import Operation
 from ..trees import narrow
 
-# %% ../../nbs/api/transforms/core.ipynb #6f5cac47
-_Path: TypeAlias = tuple[Hashable, ...]
-
-
-def _get(tree: Any, path: _Path) -> Any:
-    for key in path:
-        tree = tree[key]
-    return tree
-
-
-def _replace(tree: Any, path: _Path, value: Any) -> Any:
-    "A copy of `tree` with `value` at `path`."
-    if not path:
-        return value
-    entries: Any = (
-        copy.copy(tree) if isinstance(tree, dict) else dict(tree) if isinstance(tree, Mapping) else list(tree)
-    )
-    entries[path[0]] = _replace(tree[path[0]], path[1:], value)
-    if isinstance(tree, tuple):
-        return getattr(tree, "_make", tuple)(entries)
-    return entries
-
-
-def _check_keys(tree: Any, keys: Iterable[Hashable], option: str) -> None:
-    if not isinstance(tree, Mapping):
-        raise ConfigurationError(f"{option}= names keys of a dict, but got {type(tree).__name__}. Leave it out.")
-    for key in keys:
-        if key not in tree:
-            raise ConfigurationError(f"{option}= names {key!r}, but the batch has the keys {list(tree)}")
-
-
-def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> list[_Path]:
-    "Where in `batch` the features of `step` are."
-    if step.kind == "labels":
-        return []
-    root: _Path = (0,) if isinstance(batch, (tuple, list) if in_loader else tuple) else ()
-    features = _get(batch, root)
-    if step.field is not None:
-        _check_keys(features, step.field, "field")
-        return [(*root, key) for key in step.field]
-    ready_made = step.kind not in ("plain", "example")
-    if isinstance(features, Mapping) and (ready_made or (in_loader and not root)):
-        raise ConfigurationError(
-            f"The batch is a dict with the keys {list(features)}. "
-            f"Say which of them {step.name} is for, with Transform(field=...).add(...)."
-        )
-    return [root]
-
-
-def _label_path(step: Operation, batch: Any) -> _Path:
-    if isinstance(batch, Mapping):
-        _check_keys(batch, [step.label_field], "label_field")
-        return (step.label_field,)
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise ConfigurationError(f"{step.name} needs the whole batch, (features, labels), got {type(batch).__name__}")
-    return (1,)
-
-
-def _written_paths(step: Operation, batch: Any) -> list[_Path]:
-    "Every place in a loader's `batch` that `step` changes."
-    return _feature_paths(step, batch, True) + ([] if step.classes is None else [_label_path(step, batch)])
-
-
+# %% ../../nbs/api/transforms/core.ipynb #848af9c5
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, jax.Array) or (
         isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUTMm"
@@ -90,7 +36,8 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _check_array(step: Operation, value: Any, what: str) -> None:
-    if not _is_numeric(value):
+    views = isinstance(value, tuple) and what != "labels" and all(np.ndim(view) > 1 for view in value)
+    if not all(map(_is_numeric, value if views and value else [value])):
         found = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
         raise ArgumentError(f"{step.name} needs {what} as a NumPy or JAX array of numbers, got {found}")
 
@@ -117,17 +64,19 @@ def _key_data(key: Any) -> Any:
     return key if key.shape[-1] == 2 else key[..., 2:]
 
 
-def _narrow_at(value: Any, path: _Path) -> Any:
+def _narrow_at(value: Any, path: KeyPath) -> Any:
     "`value` made safe for a device. It is wrapped in its path, so that an error names the field."
     if isinstance(value, jax.Array):
         return value
     for key in reversed(path):
         value = {key: value}
-    return _get(narrow(value), path)
+    return value_at(narrow(value), path)
 
 
-def _keep_place(result: Any, original: Any, path: _Path) -> Any:
+def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:
     "`result` with its arrays on the devices that `original` was on."
+    if type(result) is type(original) is tuple and len(result) == len(original):
+        return tuple(_keep_place(new, old, path) for new, old in zip(result, original, strict=True))
     if not isinstance(original, jax.Array):
         return result
     if isinstance(result, jax.Array):
@@ -154,25 +103,38 @@ def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
         return _ByIdentity(fn)
     return fn
 
-# %% ../../nbs/api/transforms/core.ipynb #3e9b4c44
+# %% ../../nbs/api/transforms/core.ipynb #18b673fa
 class Transform:
     "Steps that run in order on the features of a batch."
 
     _steps: tuple[Operation, ...] = ()
     _field: tuple[Hashable, ...] | None = None
+    _mask_field: tuple[Hashable, ...] | None = None
+    _box_field: tuple[Hashable, ...] | None = None
+    _mask_fill = 0
 
     def __init__(
         self,
         *,
-        field: str | Sequence[Hashable] | None = None,  # The key, or keys, of the features in a dict batch
+        field: Field | None = None,  # The key or position of the features, or a list of them
+        mask_field: Field | None = None,  # Likewise of masks, which move with the images and keep their class ids
+        box_field: Field | None = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
+        mask_fill: int = 0,  # The class id of what comes into a mask from outside the picture
     ) -> None:
-        keys = (field,) if isinstance(field, str) else field
-        if keys is not None and not (isinstance(keys, tuple | list) and keys):
-            raise ArgumentError(f"field must be a key or a list of keys, got {field!r}")
-        self._field = None if keys is None else tuple(dict.fromkeys(keys))
+        self._field, self._mask_field = check_field("field", field), check_field("mask_field", mask_field)
+        self._box_field, self._mask_fill = check_field("box_field", box_field), check_int("mask_fill", mask_fill, None)
+        if mask_fill and mask_field is None:
+            raise ConfigurationError("mask_fill is for masks. Say where they are, with mask_field.")
+
+    def _with_fields(self, step: Operation) -> Operation:
+        "`step` on this transform's fields, unless the two name different features."
+        if self._field and step.field not in (None, self._field):
+            return step
+        step = step._replace(field=step.field or self._field, box_field=step.box_field or self._box_field)
+        return step if step.mask_field else step._replace(mask_field=self._mask_field, mask_fill=self._mask_fill)
 
     def _append(self, *steps: Operation) -> Self:
-        self._steps += tuple(step._replace(field=step.field or self._field) for step in steps)
+        self._steps += tuple(map(self._with_fields, steps))
         return self
 
     def _as_steps(self) -> tuple[Operation, ...]:
@@ -216,7 +178,9 @@ class Transform:
         *transforms: Callable[[Any], Any],  # Anything that `add` takes
     ) -> "Transform":
         "A new `Transform`: these steps, then each of `transforms`."
-        chained = Transform(field=self._field).add(self)
+        chained = Transform(
+            field=self._field, mask_field=self._mask_field, box_field=self._box_field, mask_fill=self._mask_fill
+        ).add(self)
         for transform in transforms:
             chained.add(transform)
         return chained
@@ -229,16 +193,15 @@ class Transform:
         batched: bool | None = None,  # Whether the first axis is rows; None: yes, unless `data` looks like one image
     ) -> Any:
         "Run the steps on `data`."
-        if all(step.kind == "plain" and step.field is None for step in self._steps):
+        if all(step.kind == "plain" and not (step.field or step.mask_field or step.box_field) for step in self._steps):
             for step in self._steps:
                 data = step.fn(data)
             return data
         if key is None and (names := [step.name for step in self._steps if step.random]):
             raise ArgumentError(f"{names[0]} is random. Outside a loader it needs a key: pass key=jax.random.key(0).")
-        kinds = {step.kind for step in self._steps}
         if batched is not None:
             batched = check_flag("batched", batched)
-        elif "image" not in kinds or "pairs" in kinds:
+        elif not any(step.needs_images for step in self._steps) or any(step.kind == "pairs" for step in self._steps):
             batched = True
         return _run(self._steps, data, None if key is None else _key_data(key), None, batched, in_loader=False)
 
@@ -271,48 +234,54 @@ class Transform:
     ) -> None:
         "Raise if a class id is out of range. It reads only NumPy arrays, and only labels that no earlier step changes."
         steps = self._as_steps()
-        for number, step in enumerate(steps):
-            if step.classes is None:
-                continue
+        changed: set[KeyPath] = set()
+        for step in steps if any(step.classes for step in steps) else []:
             try:
-                path = _label_path(step, batch)
-                changed = [other for earlier in steps[:number] for other in _written_paths(earlier, batch)]
+                paths = paths_of(step, batch, in_loader=True)
             except ConfigurationError:  # Running the step explains it
                 return
-            if path not in changed and isinstance(labels := _get(batch, path), np.ndarray):
-                _check_labels(step, labels)
+            for path in set(paths.labels) - changed:
+                if isinstance(labels := value_at(batch, path), np.ndarray):
+                    _check_labels(step, labels)
+            changed.update(*paths)
+
+    def display_hints(self) -> dict[str, Any]:
+        "The keywords that tell `show_batch` where the masks and boxes are."
+        hints = {"mask_field": self._mask_field, "box_field": self._box_field}
+        for step in self._steps:
+            hints = {name: keys or getattr(step, name) for name, keys in hints.items()}
+        return {name: keys for name, keys in hints.items() if keys}
 
     def __repr__(self) -> str:
         return f"Transform({', '.join(step.name for step in self._steps)})"
 
-# %% ../../nbs/api/transforms/core.ipynb #bcd48581
+# %% ../../nbs/api/transforms/core.ipynb #b23ad751
 def _run_compiled(
     steps: Iterable[tuple[Operation, int]], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
     "`batch` after `steps`, which run as one jitted function."
-    places: dict[_Path, int] = {}
+    places: dict[KeyPath, int] = {}
     program = []
     for step, number in steps:
-        labels = None
-        paths = _feature_paths(step, batch, in_loader)
-        for path in paths:
-            if step.kind != "example" and path not in places:
-                _check_array(step, _get(batch, path), "features")
-        features = tuple(places.setdefault(path, len(places)) for path in paths)
-        if step.kind in ("labels", "pairs"):
-            path = _label_path(step, batch)
-            _check_array(step, _get(batch, path), "labels")
-            if path not in places and not (in_loader and isinstance(_get(batch, path), jax.Array)):
-                _check_labels(step, _get(batch, path))
-            labels = places.setdefault(path, len(places))
-        program.append(Instruction(step, number, features, labels, batched))
-    values = [_narrow_at(_get(batch, path), path) for path in places]
+        paths = paths_of(step, batch, in_loader)
+        for what, part in zip(paths._fields, paths, strict=True):
+            for path in part if step.kind != "example" else []:
+                if path not in places:
+                    _check_array(step, value_at(batch, path), what)
+        for path in paths.labels:
+            if path not in places and not (in_loader and isinstance(value_at(batch, path), jax.Array)):
+                _check_labels(step, value_at(batch, path))
+        if step.needs_images and step.field:
+            arrays = {path[-1]: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
+            warn_of_annotations(step, arrays)
+        numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
+        program.append(Instruction(step, number, numbers, batched))
+    values = [_narrow_at(value_at(batch, path), path) for path in places]
     key_data = key_data if any(instruction.step.random for instruction in program) else None
     mask = mask if any(instruction.step.kind == "pairs" for instruction in program) else None
-    for path, value, result in zip(
-        places, values, compile_program(tuple(program))(values, key_data, mask), strict=True
-    ):
-        batch = _replace(batch, path, _keep_place(result, value, path))
+    results = compile_program(tuple(program))(*in_device_memory((values, key_data, mask)))
+    for path, value, result in zip(places, values, results, strict=True):
+        batch = replace_at(batch, path, _keep_place(result, value, path))
     return batch
 
 
@@ -328,12 +297,12 @@ def _run(
             batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
             continue
         for step, _ in run:
-            for path in _feature_paths(step, batch, in_loader):
-                features = _get(batch, path)
-                result = step.fn(features)
+            for path in paths_of(step, batch, in_loader).features:
+                features = value_at(batch, path)
+                result = step.fn(in_device_memory(features) if isinstance(features, jax.Array) else features)
                 if result is None:
                     raise ConfigurationError(f"The step {step.name} returned None. It must return the new features.")
-                batch = _replace(batch, path, _keep_place(result, features, path) if in_loader else result)
+                batch = replace_at(batch, path, _keep_place(result, features, path) if in_loader else result)
     return batch
 
 

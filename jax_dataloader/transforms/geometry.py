@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['resize', 'center_crop', 'random_crop', 'random_resized_crop', 'random_flip', 'random_rotation']
 
-# %% ../../nbs/api/transforms/geometry.ipynb #105172b9
+# %% ../../nbs/api/transforms/geometry.ipynb #9a7ca4db
 import math
 
 import jax
@@ -13,91 +13,137 @@ import jax.numpy as jnp
 
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
+from .annotations import Move, turning
 from .core import Transform, ready_made
 from .resample import enlarge_windows, resize_images, rotate_images
-from .operations import Operation, check_range, check_size, integers, uniform
+from .operations import Operation, Range, Size, check_range, check_size, integers, uniform
 
-# %% ../../nbs/api/transforms/geometry.ipynb #1a0b9433
-def _check_fits(name: str, size: tuple[int, int], images: jax.Array, fix: str) -> None:
-    if size[0] > images.shape[1] or size[1] > images.shape[2]:
-        raise ConfigurationError(f"{name} cannot cut {size} from images of (height, width) {images.shape[1:3]}. {fix}")
+# %% ../../nbs/api/transforms/geometry.ipynb #8afafe73
+def _resize_move(old: tuple[int, int], size: tuple[int, int]) -> Move:
+    return Move(size, a=old[1] / size[1], e=old[0] / size[0])
+
+# %% ../../nbs/api/transforms/geometry.ipynb #217df8dd
+def resize(
+    size: Size,  # (height, width), or one number for a square
+) -> Transform:
+    "A step that resizes images, antialiased and bilinear."
+    return ready_made(
+        Operation("resize", "image", resize_images, (check_size(size),), resamples=True, move=_resize_move)
+    )
+
+# %% ../../nbs/api/transforms/geometry.ipynb #9e69abd5
+def _check_fits(name: str, size: tuple[int, int], old: tuple[int, ...], fix: str) -> None:
+    if size[0] > old[0] or size[1] > old[1]:
+        raise ConfigurationError(f"{name} cannot cut {size} from images of (height, width) {old}. {fix}")
+
+
+def _center_move(old: tuple[int, ...], size: tuple[int, int]) -> Move:
+    _check_fits("center_crop", size, old, "Resize them first.")
+    return Move(size, c=(old[1] - size[1]) // 2, f=(old[0] - size[0]) // 2)
 
 
 def _center_crop(images: jax.Array, size: tuple[int, int]) -> jax.Array:
-    _check_fits("center_crop", size, images, "Resize them first.")
-    top, left = (images.shape[1] - size[0]) // 2, (images.shape[2] - size[1]) // 2
-    return images[:, top : top + size[0], left : left + size[1]]
+    move = _center_move(images.shape[1:3], size)
+    return images[:, move.f : move.f + size[0], move.c : move.c + size[1]]
+
+# %% ../../nbs/api/transforms/geometry.ipynb #c3837520
+def center_crop(
+    size: Size,  # (height, width), or one number for a square
+) -> Transform:
+    "A step that keeps the middle of each image."
+    return ready_made(Operation("center_crop", "image", _center_crop, (check_size(size),), move=_center_move))
+
+# %% ../../nbs/api/transforms/geometry.ipynb #0280b638
+def _crop_move(old: tuple[int, ...], size: tuple[int, int], padding: int, keys: jax.Array) -> Move:
+    padded = (old[0] + 2 * padding, old[1] + 2 * padding)
+    _check_fits("random_crop", size, padded, "Resize them first, or raise padding.")
+    tops, lefts = (integers(keys, axis, padded[axis] - size[axis] + 1) for axis in (0, 1))
+    return Move(size, c=lefts - padding, f=tops - padding)
 
 
 def _random_crop(images: jax.Array, size: tuple[int, int], padding: int, keys: jax.Array) -> jax.Array:
+    move, shape = _crop_move(images.shape[1:3], size, padding, keys), (*size, images.shape[3])
     images = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
-    _check_fits("random_crop", size, images, "Resize them first, or raise padding.")
-    tops, lefts = (integers(keys, axis, images.shape[axis + 1] - size[axis] + 1) for axis in (0, 1))
-    shape = (*size, images.shape[3])
-    return jax.vmap(lambda image, top, left: jax.lax.dynamic_slice(image, (top, left, jnp.int32(0)), shape))(
-        images, tops, lefts
-    )
+    cut = jax.vmap(lambda image, top, left: jax.lax.dynamic_slice(image, (top, left, jnp.int32(0)), shape))
+    return cut(images, move.f + padding, move.c + padding)
 
-
-def _random_flip(images: jax.Array, probability: float, keys: jax.Array) -> jax.Array:
-    return jnp.where((uniform(keys, 0) < probability)[:, None, None, None], images[:, :, ::-1], images)
-
-
-def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax.Array) -> jax.Array:
-    sides = jnp.sqrt(uniform(keys, 0, *area))
-    return enlarge_windows(images, uniform(keys, 1) * (1 - sides), uniform(keys, 2) * (1 - sides), sides)
-
-
-def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
-    return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
-
-# %% ../../nbs/api/transforms/geometry.ipynb #a1721dad
-def resize(
-    size: int | tuple[int, int],  # (height, width), or one number for a square
-) -> Transform:
-    "A step that resizes images, antialiased and bilinear."
-    return ready_made(Operation("resize", "image", resize_images, (check_size(size),), resamples=True))
-
-# %% ../../nbs/api/transforms/geometry.ipynb #dc5e2e79
-def center_crop(
-    size: int | tuple[int, int],  # (height, width), or one number for a square
-) -> Transform:
-    "A step that keeps the middle of each image."
-    return ready_made(Operation("center_crop", "image", _center_crop, (check_size(size),)))
-
-# %% ../../nbs/api/transforms/geometry.ipynb #844a0807
+# %% ../../nbs/api/transforms/geometry.ipynb #3570f05f
 def random_crop(
-    size: int | tuple[int, int],  # (height, width), or one number for a square
+    size: Size,  # (height, width), or one number for a square
     padding: int = 0,  # Pixels of zeros to add on every side first
 ) -> Transform:
     "A step that keeps a window of each image, at a random place."
     settings = (check_size(size), check_int("padding", padding))
-    return ready_made(Operation("random_crop", "image", _random_crop, settings, random=True))
+    return ready_made(Operation("random_crop", "image", _random_crop, settings, random=True, move=_crop_move))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #4b295578
+# %% ../../nbs/api/transforms/geometry.ipynb #3a1c99c7
+def _windows(area: tuple[float, float], keys: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    "The top, left and side of each row's window, as shares of the image."
+    sides = jnp.sqrt(uniform(keys, 0, *area))
+    return uniform(keys, 1) * (1 - sides), uniform(keys, 2) * (1 - sides), sides
+
+
+def _window_move(size: tuple[int, int], area: tuple[float, float], keys: jax.Array) -> Move:
+    tops, lefts, sides = _windows(area, keys)
+    return Move(size, a=sides, c=lefts * size[1], e=sides, f=tops * size[0])
+
+
+def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax.Array) -> jax.Array:
+    return enlarge_windows(images, *_windows(area, keys))
+
+# %% ../../nbs/api/transforms/geometry.ipynb #2bf56d39
 def random_resized_crop(
-    area: tuple[float, float],  # (lo, hi): the window's share of the image's area, above 0 and up to 1
+    area: Range,  # (lo, hi): the window's share of the image's area, above 0 and up to 1
 ) -> Transform:
     "A step that enlarges a random window of each image to the image's size. The window has the image's proportions."
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
     return ready_made(
-        Operation("random_resized_crop", "image", _random_resized_crop, (area,), random=True, resamples=True)
+        Operation(
+            "random_resized_crop",
+            "image",
+            _random_resized_crop,
+            (area,),
+            random=True,
+            resamples=True,
+            move=_window_move,
+        )
     )
 
-# %% ../../nbs/api/transforms/geometry.ipynb #28abb4b9
+# %% ../../nbs/api/transforms/geometry.ipynb #71ac5bed
+def _flip_move(size: tuple[int, int], probability: float, keys: jax.Array) -> Move:
+    mirrored = uniform(keys, 0) < probability
+    return Move(size, a=jnp.where(mirrored, -1, 1), c=jnp.where(mirrored, size[1], 0))
+
+
+def _random_flip(images: jax.Array, probability: float, keys: jax.Array) -> jax.Array:
+    return jnp.where((uniform(keys, 0) < probability)[:, None, None, None], images[:, :, ::-1], images)
+
+# %% ../../nbs/api/transforms/geometry.ipynb #9c74a767
 def random_flip(
     probability: float = 0.5,  # The chance of each image being mirrored
 ) -> Transform:
     "A step that mirrors images left to right, at random."
     settings = (check_number("probability", probability, 0, 1),)
-    return ready_made(Operation("random_flip", "image", _random_flip, settings, random=True))
+    return ready_made(Operation("random_flip", "image", _random_flip, settings, random=True, move=_flip_move))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #5d069154
+# %% ../../nbs/api/transforms/geometry.ipynb #db1f3c28
+def _rotation_move(size: tuple[int, int], degrees: tuple[float, float], keys: jax.Array) -> Move:
+    return turning(size, uniform(keys, 0, *map(math.radians, degrees)))
+
+
+def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
+    return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
+
+# %% ../../nbs/api/transforms/geometry.ipynb #259ab003
 def random_rotation(
-    degrees: tuple[float, float],  # (lo, hi), anticlockwise
+    degrees: Range,  # (lo, hi), anticlockwise
 ) -> Transform:
     "A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners."
     settings = (check_range("degrees", degrees),)
-    return ready_made(Operation("random_rotation", "image", _random_rotation, settings, random=True, resamples=True))
+    return ready_made(
+        Operation(
+            "random_rotation", "image", _random_rotation, settings, random=True, resamples=True, move=_rotation_move
+        )
+    )

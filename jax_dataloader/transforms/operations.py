@@ -5,31 +5,46 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/operations.ipynb #e91cb7ab
+# %% ../../nbs/api/transforms/operations.ipynb #8b98d5c3
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jax_dataloader.checks import check_int, check_number
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 
-# %% ../../nbs/api/transforms/operations.ipynb #bf9a8334
+# %% ../../nbs/api/transforms/operations.ipynb #df755a5c
 class Operation(NamedTuple):
     "One function of a `Transform`."
 
     name: str
-    kind: Literal["plain", "example", "array", "image", "labels", "pairs"]
+    kind: Literal["plain", "example", "array", "image", "labels", "scene", "pairs"]
     fn: Callable[..., Any]
     settings: tuple[Hashable, ...] = ()
     random: bool = False
     resamples: bool = False  # It needs several times its input in working memory
-    field: tuple[Hashable, ...] | None = None  # The keys of its features in a dict
-    label_field: Hashable = None  # The key of its labels in a dict
+    field: tuple[Hashable, ...] | None = None  # The keys or positions of its features
+    label_field: Hashable = None  # The key or position of its labels
     classes: int | None = None  # Labels must be below this
+    move: Callable[..., Any] | None = None  # If it moves pixels: `move((height, width), *settings)` is its `Move`
+    takes_images: bool = False  # The features of this `scene` or `pairs` operation are images
+    mask_field: tuple[Hashable, ...] | None = None
+    box_field: tuple[Hashable, ...] | None = None
+    mask_fill: int = 0
+
+    @property
+    def needs_images(self) -> bool:
+        "Whether its features must be images."
+        return self.kind == "image" or self.takes_images
+
+# %% ../../nbs/api/transforms/operations.ipynb #55779d3d
+Size: TypeAlias = int | np.integer[Any] | Sequence[int]
+Range: TypeAlias = Sequence[float] | NDArray[Any]
 
 
 def check_size(size: Any) -> tuple[int, int]:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/programs.ipynb #68af04d8
+# %% ../../nbs/api/transforms/programs.ipynb #fa59ef01
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,17 +19,17 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.transforms.cpu import LARGE_BYTES, allocator, apart, group_size, in_groups, is_large
+from jax_dataloader.transforms.cpu import LARGE_BYTES, allocator, group_size, in_groups, is_large, is_on_one_cpu
 from jax_dataloader.transforms.operations import Operation, step_keys
+from jax_dataloader.transforms.scenes import Scene, check_images, run_operation
 
-# %% ../../nbs/api/transforms/programs.ipynb #4cc9437f
+# %% ../../nbs/api/transforms/programs.ipynb #ff30d389
 class Instruction(NamedTuple):
     "A step and what it works on."
 
     step: Operation
     number: int  # How many random steps come before it
-    features: tuple[int, ...]
-    labels: int | None
+    places: tuple[tuple[int, ...], ...]  # Of its features, masks, boxes and labels
     batched: bool | None  # None: an array of up to three axes is one image
 
 
@@ -51,50 +52,37 @@ def _row_keys(key_data: jax.Array, features: Any, batched: bool, name: str) -> j
     return key_data
 
 
-def _run_on_features(instruction: Instruction, features: Any, key_data: Any) -> Any:
+def _run_on_scene(instruction: Instruction, scene: Scene, key_data: Any, mask: Any) -> Scene:
     step, batched = instruction.step, instruction.batched
-    if step.kind == "array":
-        return step.fn(features, *step.settings)
+    if step.kind in ("array", "labels"):
+        return run_operation(step, scene, None, None)
+    arrays = jax.tree.leaves(scene.features)
     if batched is None:
-        batched = not isinstance(features, jax.Array) or features.ndim > 3
-    if step.kind == "image" and features.ndim - batched not in (2, 3):
-        wanted = "(rows, height, width, channels)" if batched else "(height, width, channels)"
-        raise ConfigurationError(f"{step.name} needs shape {wanted}, channels optional, got {features.shape}")
-    keys = {}
+        batched = (step.kind == "example" and not isinstance(scene.features[0], jax.Array)) or arrays[0].ndim > 3
+    for images in arrays if step.needs_images else []:
+        check_images(step.name, images.shape, batched)
+    keys = None
     if step.random:
-        keys["keys"] = step_keys(_row_keys(key_data, features, batched, step.name), instruction.number)
-    rows = features if batched else jax.tree.map(lambda leaf: leaf[None], features)
-    if step.kind == "example":
-        rows = jax.vmap(step.fn)(rows, jax.random.wrap_key_data(keys["keys"], impl="threefry2x32"))
-    else:
-        images = rows[..., None] if rows.ndim == 3 else rows
-        images = apart(lambda images, keys: step.fn(images, *step.settings, **keys), images, keys)
-        rows = images[..., 0] if rows.ndim == 3 else images
-    return rows if batched else jax.tree.map(lambda leaf: leaf[0], rows)
+        keys = step_keys(_row_keys(key_data, (arrays, scene.labels), batched, step.name), instruction.number)
+    if batched:
+        return run_operation(step, scene, keys, mask)
+    result = run_operation(step, jax.tree.map(lambda leaf: leaf[None], scene), keys, None)
+    return Scene(*jax.tree.map(lambda leaf: leaf[0], result))
 
 
 def _run_program(program: Program, values: Sequence[Any], key_data: Any, mask: Any) -> list[Any]:
     values = list(values)
     for instruction in program:
-        step = instruction.step
-        if instruction.labels is None:
-            for place in instruction.features:
-                values[place] = _run_on_features(instruction, values[place], key_data)
-        elif step.kind == "labels":
-            values[instruction.labels] = step.fn(values[instruction.labels], *step.settings)
-        else:
-            features, labels = [values[place] for place in instruction.features], values[instruction.labels]
-            keys = step_keys(_row_keys(key_data, (features, labels), True, step.name), instruction.number)
-            features, values[instruction.labels] = step.fn(features, labels, mask, *step.settings, keys=keys)
-            for place, value in zip(instruction.features, features, strict=True):
-                values[place] = value
+        features, *others = instruction.places
+        together = any(others) or instruction.step.kind == "pairs"
+        for places in [instruction.places] if together else [((place,), *others) for place in features]:
+            scene = Scene(*[[values[place] for place in part] for part in places])
+            for part, results in zip(places, _run_on_scene(instruction, scene, key_data, mask), strict=True):
+                for place, result in zip(part, results, strict=True):
+                    values[place] = result
     return values
 
-# %% ../../nbs/api/transforms/programs.ipynb #a3bea7c6
-def _is_on_one_cpu(leaves: Sequence[Any]) -> bool:
-    return jax.default_backend() == "cpu" and all(jax.typeof(leaf).sharding.mesh.size <= 1 for leaf in leaves)
-
-
+# %% ../../nbs/api/transforms/programs.ipynb #239d22fa
 def _rank_of_rows(program: Program) -> int:
     "The fewest axes of an array whose first axis is rows."
     return {True: 1, None: 4, False: sys.maxsize}[program[0].batched]
@@ -104,8 +92,10 @@ def _run_in_groups(program: Program, values: Sequence[Any], key_data: Any, mask:
     "Run `program` a few rows at a time, if it would otherwise make large intermediate arrays on a CPU."
     leaves, steps = jax.tree.leaves(values), [instruction.step for instruction in program]
     lengths = {len(leaf) if leaf.ndim >= _rank_of_rows(program) else 0 for leaf in leaves}
-    chained = len(steps) > 1 and any(step.kind == "image" for step in steps) and any(map(is_large, leaves))
-    if (chained or any(step.resamples for step in steps)) and len(lengths) == 1 and _is_on_one_cpu(leaves):
+    chained = len(steps) > 1 and any(step.needs_images for step in steps) and any(map(is_large, leaves))
+    if any(step.kind == "pairs" for step in steps):
+        return _run_program(program, values, key_data, mask)
+    if (chained or any(step.resamples for step in steps)) and len(lengths) == 1 and is_on_one_cpu(leaves):
         (rows,) = lengths
         if (size := group_size(rows, sum(leaf.size for leaf in leaves))) < rows:
             keys = None if key_data is None else _row_keys(key_data, values, True, "Transform")
@@ -142,7 +132,9 @@ class CompiledProgram:
 
     def _allocator(self, values: Sequence[Any], key_data: Any, mask: Any) -> Callable[[], list[jax.Array]] | None:
         "What makes the memory for the results, if they are large and on one CPU."
-        if not self._ready_made or sum(value.size for value in values) < LARGE_BYTES // 8:
+        if not self._ready_made or any(isinstance(value, tuple | list) for value in values):
+            return None
+        if sum(value.size for value in values) < LARGE_BYTES // 8:
             return None
         leaves = jax.tree.leaves((values, key_data, mask))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in [*leaves, jax.lax.iota(np.int32, 1)]):
@@ -151,7 +143,7 @@ class CompiledProgram:
         case = (*map(jax.typeof, leaves), *placed)
         if case not in self._allocators:
             shapes = jax.eval_shape(self._run, values, key_data, mask)
-            wanted = _is_on_one_cpu(leaves) and any(map(is_large, shapes))
+            wanted = is_on_one_cpu(leaves) and any(map(is_large, shapes))
             shardings = [_fit(placed[0], shape.shape) if placed else None for shape in shapes]
             self._allocators[case] = allocator(shapes, shardings) if wanted else None
         return self._allocators[case]
@@ -168,7 +160,7 @@ def compile_program(program: Program) -> CompiledProgram:
     "The one `CompiledProgram` for all programs equal to `program`."
     return CompiledProgram(program)
 
-# %% ../../nbs/api/transforms/programs.ipynb #8a79ad3a
+# %% ../../nbs/api/transforms/programs.ipynb #73174d46
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
     if not isinstance(sharding, NamedSharding):
         return sharding
@@ -177,6 +169,20 @@ def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
         names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
         spec.append(None if length % math.prod(sharding.mesh.shape[name] for name in names) else axes)
     return sharding if spec == list(sharding.spec) else sharding.update(spec=PartitionSpec(*spec))
+
+
+def in_device_memory(tree: Any) -> Any:
+    "`tree` with its `pinned_host` arrays moved to where their device can compute on them."
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or jax.typeof(leaf).memory_space != jax.memory.Space.Host:
+            return leaf
+        traced = isinstance(leaf, jax.core.Tracer)
+        return jax.device_put(leaf, jax.memory.Space.Device if traced else leaf.sharding.with_memory_kind("device"))
+
+    leaves = jax.tree.leaves(tree)
+    results = list(map(moved, leaves))
+    return tree if all(map(operator.is_, leaves, results)) else jax.tree.unflatten(jax.tree.structure(tree), results)
 
 
 def place_like(result: Any, original: Any) -> Any:

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from jax_dataloader.transforms.cpu import apart
 from jax_dataloader.transforms.operations import as_float, like
 
-# %% ../../nbs/api/transforms/resample.ipynb #a1d5c789
-def _take(arrays: jax.Array, index: jax.Array) -> Any:
+# %% ../../nbs/api/transforms/resample.ipynb #597ed62e
+def take_each(arrays: jax.Array, index: jax.Array) -> Any:
     "`array[index]` for each of `arrays`, with its own `index`, which must be in range."
 
     def take(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -45,7 +45,7 @@ def _blend(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
 def _restored(values: jax.Array, images: jax.Array) -> jax.Array:
     return values if values.dtype == images.dtype else like(values, images)
 
-# %% ../../nbs/api/transforms/resample.ipynb #1703ebde
+# %% ../../nbs/api/transforms/resample.ipynb #79e2703a
 _MOST_TAPS = 12
 
 
@@ -70,7 +70,7 @@ def _resize_lines(lines: jax.Array, new: int, channels: int) -> jax.Array:
         grouped = as_float(lines).reshape(rows, old, channels * width)
         total = jnp.einsum("no,row->rnw", matrix, grouped, precision="highest").reshape(rows, new * channels, width)
     else:
-        taps = [_take(lines, jnp.broadcast_to(tap, (rows, len(tap)))) for tap in index]
+        taps = [take_each(lines, jnp.broadcast_to(tap, (rows, len(tap)))) for tap in index]
         parts = [as_float(tap) * weight.astype(dtype)[None, :, None] for tap, weight in zip(taps, weights, strict=True)]
         total = functools.reduce(operator.add, parts)
     if lines.dtype == jnp.uint8:
@@ -88,14 +88,14 @@ def resize_images(images: jax.Array, size: tuple[int, int]) -> jax.Array:
         lines = _transposed(_resize_lines(_transposed(lines), size[1], channels))
     return _restored(lines, images).reshape(rows, *size, channels)
 
-# %% ../../nbs/api/transforms/resample.ipynb #a49dc17c
+# %% ../../nbs/api/transforms/resample.ipynb #d1c3f904
 def _enlarge_lines(lines: jax.Array, starts: jax.Array, sides: jax.Array, channels: int) -> Any:
     count = lines.shape[1] // channels
     line, channel = np.divmod(np.arange(lines.shape[1], dtype=np.int32)[None], channels)
     at = jnp.clip(starts[:, None] * count + (line + 0.5).astype(np.float32) * sides[:, None] - 0.5, 0, count - 1)
     before = at.astype(jnp.int32)
     index = [before * channels + channel, jnp.minimum(before + 1, count - 1) * channels + channel]
-    first, second = (_take(lines, each) for each in index)
+    first, second = (take_each(lines, each) for each in index)
     return apart(_blend, first, second, (at - jnp.floor(at))[..., None])
 
 
@@ -106,7 +106,7 @@ def enlarge_windows(images: jax.Array, tops: jax.Array, lefts: jax.Array, sides:
     lines = _transposed(_enlarge_lines(_transposed(lines), lefts, sides, channels))
     return _restored(lines, images).reshape(images.shape)
 
-# %% ../../nbs/api/transforms/resample.ipynb #daee7768
+# %% ../../nbs/api/transforms/resample.ipynb #8c838347
 def _blend_words(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
     weight, even = (share * 256 + 0.5).astype(jnp.int32).astype(jnp.uint32), np.uint32(0x00FF00FF)
     low, high = (((first >> by) & even) * (256 - weight) + ((second >> by) & even) * weight + 0x800080 for by in (0, 8))
@@ -137,7 +137,7 @@ def rotate_images(images: jax.Array, angles: jax.Array) -> jax.Array:
     pixels = jnp.pad(pixels, [(0, 0), (1, 2), (1, 2), (0, 0)][: pixels.ndim])
     pixels = pixels.reshape(rows, (height + 3) * (width + 3), *pixels.shape[3:])
     index = y.astype(jnp.int32) * (width + 3) + x.astype(jnp.int32)
-    near = [_take(pixels, index + offset) for offset in (0, 1, width + 3, width + 4)]
+    near = [take_each(pixels, index + offset) for offset in (0, 1, width + 3, width + 4)]
     result = apart(functools.partial(_blend_four, packed=packed), near, y, x)
     if packed:
         shifts = 8 * np.arange(channels, dtype=np.uint32)[None, None, None]
