@@ -202,7 +202,7 @@ def get_cpu_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *_container_cores()])
 
-# %% ../nbs/api/utils.ipynb #c61ff070
+# %% ../nbs/api/utils.ipynb #c4b93a58
 def get_total_memory() -> int:
     "The bytes of RAM that this process may use: the machine's, or its container's limit if that is lower."
     import psutil
@@ -211,10 +211,16 @@ def get_total_memory() -> int:
 
 
 def get_available_memory() -> int:
-    "The bytes of RAM that this process could take now without swapping or passing its container's limit."
+    "The bytes of RAM that this process could take now without swapping, or passing its own or its container's limit."
     import psutil
 
-    return min([int(psutil.virtual_memory().available), *(room for _, room in _container_memory())])
+    rooms = [int(psutil.virtual_memory().available), *(room for _, room in _container_memory())]
+    if sys.platform == "linux":  # As `ulimit` sets them
+        process = psutil.Process()
+        for limit, used in [(psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")]:
+            if (allowed := process.rlimit(limit)[0]) != psutil.RLIM_INFINITY:
+                rooms.append(max(allowed - getattr(process.memory_info(), used), 0))
+    return min(rooms)
 
 
 def get_device_count() -> int:

@@ -5,29 +5,22 @@
 # %% auto #0
 __all__ = ['Budget', 'Reservation']
 
-# %% ../../nbs/api/engine/budget.ipynb #d3e183e6
+# %% ../../nbs/api/engine/budget.ipynb #4ff2edfb
 import functools
-from collections.abc import Iterator
 
-from ..datasets.user import UserDataset
 
 from ..source import Source, all_sources
 from ..exceptions import MemoryError
-from ..memory import Cache, MemoryManager
+from ..memory import MemoryManager
 from ..utils import format_size
 
-# %% ../../nbs/api/engine/budget.ipynb #a88f04fe
-def _caches_of(dataset: Source) -> Iterator[Cache]:
-    for part in all_sources(dataset):
-        holder = part.source if isinstance(part, UserDataset) else part
-        yield from (value for value in getattr(holder, "__dict__", {}).values() if isinstance(value, Cache))
-
-# %% ../../nbs/api/engine/budget.ipynb #fb7126b7
+# %% ../../nbs/api/engine/budget.ipynb #9e998ba9
 class Budget:
     "A loader's memory: its manager, and the caches of its dataset."
 
     def __init__(self, dataset: Source, limit: MemoryManager | None) -> None:
-        self.limit, self.caches = limit, list(dict.fromkeys(_caches_of(dataset)))
+        found = (cache for source in all_sources(dataset) for cache in source.memory_caches())
+        self.limit, self.caches = limit, list(dict.fromkeys(found))
         for cache in self.caches:
             cache.bind(self.manager)
 

@@ -5,45 +5,75 @@
 # %% auto #0
 __all__ = ['Engine']
 
-# %% ../../nbs/api/engine/core.ipynb #98a1e347
+# %% ../../nbs/api/engine/core.ipynb #e71f4873
+import dataclasses
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..checks import check_int
-from ..source import Dataset, Source
-from ..datasets.streams import StreamDataset
 from ..datasets.convert import as_source
-from .cursor import Batches, Cursor
+from .cursor import Batches, Cursor, Repeats
 from .feed import DeviceStep, Feed
 from .hosts import agree
 from .options import Options
 from .placement import Placement
-from .plans.base import IndexedPlan, Bookmark, Plan, Step
-from .plans.replay import SamplerPlan, StreamPlan
+from .plans.base import Bookmark, Plan, Step
+from .plans.indexed import IndexedPlan
+from .plans.samplers import SamplerPlan
+from .plans.streams import StreamPlan
+from .scan.epoch import Scanner
 from .state import decode_state, encode_state
+from .stats import Stats, read_counters
 from ..exceptions import ConfigurationError, RecordError
-from ..ordering import Ids, Order, OrderRequest, WeightedOrder
+from ..ordering import Order, OrderRequest, WeightedOrder
+from ..source import Dataset, Source, all_sources
+from ..transforms.core import Transform
 
-# %% ../../nbs/api/engine/core.ipynb #c7d4a328
-def _make_plan(dataset: Source, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None) -> Plan:
+# %% ../../nbs/api/engine/core.ipynb #b00cfc09
+def _balanced(source: Source) -> NDArray[np.float64]:
+    "A weight for each row that makes every class equally likely."
+    found = source.row_labels()
+    labels = np.asarray(found if hasattr(found, "__len__") and not isinstance(found, Mapping) else ())
+    if labels.shape not in [(len(source),), (len(source), 1)] or (labels.dtype.kind == "f" and (labels % 1).any()):
+        raise ConfigurationError(
+            "weights='balanced' needs a source whose `labels` holds one class for each row. Set that attribute, or "
+            "give a weight for each row, such as 1 / np.bincount(labels)[labels]."
+        )
+    _, classes, counts = np.unique(labels.ravel(), return_inverse=True, return_counts=True)
+    return np.asarray(1 / counts[classes])
+
+
+def _choose_order(source: Source, options: Options) -> Order:
+    if options.weights is None:
+        return source.epoch_order(
+            OrderRequest(options.seed, options.shuffle, options.batch_size, options.shuffle_lanes)
+        )
+    if options.shuffle == "blocks":
+        raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
+    if any(each.repeats_rows() and len(each) == len(source) for each in all_sources(source)):
+        raise ConfigurationError("A mix decides its own order. Give weights to the MixedDataset, not to the loader.")
+    weights = _balanced(source) if isinstance(options.weights, str) else options.weights
+    return WeightedOrder(len(source), options.seed, weights)
+
+# %% ../../nbs/api/engine/core.ipynb #a85a0bec
+def _make_plan(
+    source: Source, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None
+) -> tuple[Source, Plan]:
+    "The plan that `options` mean, and the source that its steps are read from."
     placement = Placement(options.sharding)
-    if isinstance(dataset, StreamDataset):
-        return StreamPlan(dataset, options, placement)
+    if (stream := source.inner_stream()) is not None:
+        return source, StreamPlan(stream, options, placement)
     if options.sampler is not None or options.batch_sampler is not None:
-        return SamplerPlan(dataset, options, placement)
-    order = dataset.epoch_order(OrderRequest(options.seed, options.shuffle, options.batch_size))
-    if options.weights is not None:
-        if type(order) is not Order:
-            raise ConfigurationError(
-                "A mix decides its own order. Give weights to the MixedDataset, not to the loader."
-            )
-        order = WeightedOrder(len(dataset), options.seed, options.weights)
-    return IndexedPlan(order, options, placement, max_steps, rampup)
+        return source, SamplerPlan(source, options, placement)
+    return source, IndexedPlan(_choose_order(source, options), options, placement, max_steps, rampup)
 
-# %% ../../nbs/api/engine/core.ipynb #ce777fac
+# %% ../../nbs/api/engine/core.ipynb #9e797a25
 class Engine:
     "Everything that a loader does once it has a dataset."
 
@@ -53,23 +83,24 @@ class Engine:
         options: Options,
         *,
         on_device: bool = False,  # Deliver `jax.Array`s even with no sharding
-        host_steps: Sequence[Callable[[Any], Any]] = (),  # Run in the workers, before a plain `transform`
+        host_steps: Sequence[Callable[..., Any]] = (),  # Run in the workers, before a plain `transform`
         device_steps: Sequence[DeviceStep] = (),  # Run on the placed batch, before a `Transform`
         max_steps: int | None = None,  # Ends each epoch early
         rampup: Mapping[int, float] | None = None,  # From each step on, this factor of the batch size
         blank_filler: bool = False,  # With `pad_last`: filler rows are zeros, and there is no mask
         skipped: Sequence[RecordError] = (),  # Rows that were left out while a file was parsed
     ) -> None:
-        transform: Any = options.transform
-        if hasattr(transform, "apply_to_batch"):
-            device_steps = [*device_steps, transform.apply_to_batch]
-        elif transform is not None:
-            host_steps = [*host_steps, transform]
+        if isinstance(options.transform, Transform):
+            device_steps = [*device_steps, options.transform]
+        elif options.transform is not None:
+            host_steps = [*host_steps, options.transform]
+        if options.buckets is not None and not options.drop_last:
+            options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
         self.dataset, self.options = as_source(dataset), options
-        self.plan = _make_plan(self.dataset, options, max_steps, rampup)
+        source, self.plan = _make_plan(self.dataset, options, max_steps, rampup)
         self.cursor = Cursor(self.plan)
         self.feed = Feed(
-            self.dataset,
+            source,
             self.plan,
             options,
             on_device=on_device,
@@ -77,15 +108,50 @@ class Engine:
             device_steps=device_steps,
             blank_filler=blank_filler,
         )
-        self.feed.note_skipped(skipped, replaced=False)
+        unparsed = {id(error): error for each in all_sources(source) for error in each.unparsed_rows()}
+        self.feed.note_skipped([*skipped, *unparsed.values()], replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._agreed = False
+        self._agreed, self._counted_before = False, read_counters(source)
 
     def batches(self) -> Batches:
         "An iterator over the next epoch."
-        iterator = Batches(self.cursor, self.feed, self.begin_epoch)
-        self._iterators.add(iterator)
+        self._iterators.add(iterator := Batches(self.cursor, self.feed, self.begin_epoch))
         return iterator
+
+    def repeat(self, steps: int | None = None) -> Batches:
+        "An iterator over that many batches, or for ever, from the place after the last one handed over."
+        count = None if steps is None else check_int("steps", steps)
+        self._iterators.add(iterator := Repeats(self.cursor, self.feed, self.begin_epoch, count))
+        return iterator
+
+    def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
+        "Run the next epoch through `fn` as a compiled loop, and return the last carry and the stacked outs."
+        return self._scanner.run(fn, carry, self.begin_epoch)
+
+    @functools.cached_property
+    def _scanner(self) -> Scanner:
+        return Scanner(self.cursor, self.feed)
+
+    def first_batch(self, epoch: int) -> Any:
+        "The first batch of `epoch`, without its mask and without moving the loader."
+        if (step := self.cursor.active()[0].peek(epoch)) is None:
+            raise ConfigurationError("This loader has no batch to show")
+        item = self.feed.item(step, with_other_hosts=False)
+        return item[0] if self.options.pad_last and not self.feed.blank_filler else item
+
+    def shapes(self) -> Any:
+        "Every shape that a batch will have."
+        if (shapes := self.plan.shapes()) is None:
+            raise ConfigurationError("Only a loader with buckets= lists its shapes")
+        return shapes
+
+    def stats(self) -> Stats:
+        "The rows, times and counters so far."
+        stats, counted = self.feed.meter.report(), read_counters(self.feed.source)
+        counted.subtract(self._counted_before)
+        counted.update(self.feed.meter.counted)
+        stats.update(counted)
+        return stats
 
     def begin_epoch(self) -> None:
         "What must happen before an epoch's first read."
@@ -102,7 +168,10 @@ class Engine:
             order = plan.fingerprint()
             facts = {name: getattr(options, name) for name in ["seed", "batch_size", "drop_last", "pad_last"]}
             facts |= {"rows": order["rows"], "order": order, "data": self.fingerprint["data"], "place": list(place)}
-            agree(placement.sharding, facts | {"steps": plan.count(place.epoch), "mix": self._saved_order(plan, place)})
+            agree(
+                placement.sharding,
+                facts | {"steps": plan.count(place.epoch), "saved order": self._saved_order(plan, place)},
+            )
             self._agreed = True
 
     @functools.cached_property
@@ -111,7 +180,7 @@ class Engine:
         data: Any
         if self.options.dataset_id is not None:
             data = {"dataset_id": self.options.dataset_id}
-        elif self.dataset.worker_preference() == "process":
+        elif self.dataset.worker_preference() == "process" and self.dataset.inner_stream() is None:
             data = self.feed.wait(self.feed.workers.submit(operator.methodcaller("fingerprint")), "the first row")
         else:
             data = self.feed.reader.fingerprint()
@@ -150,7 +219,7 @@ class Engine:
         plan, place = self.cursor.upcoming
         self.cursor.move(*((place, plan) if place.epoch == check_int("epoch", epoch) else (Bookmark(int(epoch)), None)))
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
+    def locate(self, step: int, epoch: int) -> tuple[Step, NDArray[Any]]:
         "One step of any epoch, and its real rows."
         return self.cursor.active()[0].locate(check_int("step", step), check_int("epoch", epoch))
 

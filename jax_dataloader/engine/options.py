@@ -5,24 +5,47 @@
 # %% auto #0
 __all__ = ['OPTION_NAMES', 'Options']
 
-# %% ../../nbs/api/engine/options.ipynb #2f90293b
+# %% ../../nbs/api/engine/options.ipynb #e4fd004f
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import jax
 
 from ..checks import check_callable, check_choice, check_flag, check_int, check_keywords, check_number
 from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
 from ..memory import MemoryManager, parse_size
-from ..utils import resolve_seed
+from ..ordering import Shuffle
+from ..transforms.core import Transform
+from ..utils import asnumpy, resolve_seed
 
-# %% ../../nbs/api/engine/options.ipynb #5c2f3250
+# %% ../../nbs/api/engine/options.ipynb #de09f2e9
+def _only_row(convert: Callable[[Any], Any] | None, rows: list[Any]) -> Any:
+    if convert is not None:
+        return convert(rows[0])
+    return jax.tree.map(lambda leaf: asnumpy(leaf) if getattr(leaf, "ndim", None) is not None else leaf, rows[0])
+
+
+def _single_rows(options: dict[str, Any]) -> Callable[[list[Any]], Any]:
+    "The `collate_fn` that `batch_size=None` means. The user's own then gets a row, not a list."
+    clashes = [name for name in ["drop_last", "pad_last", "batch_sampler", "buckets"] if options.get(name)]
+    if clashes or isinstance(options.get("transform"), Transform):
+        raise ConfigurationError(
+            f"batch_size=None gives single rows, but {[*clashes, 'a Transform'][0]} needs batches. Leave one out."
+        )
+    convert = options.get("collate_fn")
+    return functools.partial(_only_row, convert and check_callable("collate_fn", convert))
+
+# %% ../../nbs/api/engine/options.ipynb #c8ce8923
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
     "A loader's options, checked alone and against each other."
 
     batch_size: int = 1
-    shuffle: bool = False
+    shuffle: Shuffle = False
+    shuffle_lanes: int | None = None
     seed: int = 0
     drop_last: bool = False
     pad_last: bool = False
@@ -34,12 +57,13 @@ class Options:
     timeout: float | None = None
     transform: Callable[..., Any] | None = None
     weights: Any = None
+    buckets: Any = None
     on_error: str = "raise"
     max_errors: int = 100
     progress: bool = False
     dataset_id: str | None = None
     shuffle_buffer: int = 10_000
-    collate_fn: Callable[[list[Any]], Any] | None = None
+    collate_fn: Callable[..., Any] | None = None
     sampler: Iterable[Any] | None = None
     batch_sampler: Iterable[Any] | None = None
     worker_init_fn: Callable[[int], object] | None = None
@@ -48,18 +72,28 @@ class Options:
     def from_keywords(cls, *, seed: int | None = None, generator: Any = None, **options: Any) -> "Options":
         "The options that a user's keywords mean. An unknown one is an error that suggests the nearest."
         check_keywords(options, [*OPTION_NAMES, "generator"])
+        if options.get("shuffle", False) is None:
+            options["shuffle"] = False
+        if options.get("batch_size", 1) is None:
+            options |= {"batch_size": 1, "collate_fn": _single_rows(options)}
         return cls(seed=resolve_seed(seed, generator), **options)
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in ["shuffle", "drop_last", "pad_last", "progress"]:
+        for name in ["drop_last", "pad_last", "progress"]:
             values[name] = check_flag(name, values[name])
+        if not (isinstance(self.shuffle, str) and self.shuffle in ("full", "blocks")):
+            values["shuffle"] = check_flag("shuffle, unless it is 'full' or 'blocks',", self.shuffle)
+        if self.shuffle_lanes is not None:
+            values["shuffle_lanes"] = check_int("shuffle_lanes", self.shuffle_lanes, minimum=1)
+        if isinstance(self.weights, str):
+            check_choice("weights, unless it is a number for each row,", self.weights, ["balanced"])
         for name, minimum in [("batch_size", 1), ("prefetch_factor", 1), ("shuffle_buffer", 1), ("max_errors", 0)]:
             values[name] = check_int(name, values[name], minimum)
         for name in ["transform", "collate_fn", "worker_init_fn"]:
             if values[name] is not None:
                 check_callable(name, values[name])
-        if isinstance(self.transform, type) and hasattr(self.transform, "apply_to_batch"):
+        if isinstance(self.transform, type) and issubclass(self.transform, Transform):
             raise ArgumentError(f"transform is the class {self.transform.__name__}. Pass an instance of it.")
         for name, kind in [("sampler", Iterable), ("batch_sampler", Iterable), ("dataset_id", str)]:
             if values[name] is not None and not isinstance(values[name], kind):
@@ -78,16 +112,16 @@ class Options:
         self._check_conflicts()
 
     def _check_conflicts(self) -> None:
-        given = {name for name in ["sampler", "batch_sampler", "weights"] if getattr(self, name) is not None}
+        given = {name for name in ["sampler", "batch_sampler", "weights", "buckets"] if getattr(self, name) is not None}
         given |= {name for name in ["shuffle", "drop_last", "pad_last"] if getattr(self, name)}
         given |= {"batch_size"} if self.batch_size != 1 else set()
         for name, others, reason in [
             ("drop_last", {"pad_last"}, "a short last batch is either left out or filled"),
-            ("sampler", {"shuffle", "weights"}, "a sampler decides the order"),
+            ("sampler", {"shuffle", "weights", "buckets"}, "a sampler decides the order"),
             ("batch_sampler", given - {"batch_sampler"}, "a batch_sampler decides the order and size of batches"),
         ]:
             if name in given and (clash := sorted(given & others)):
-                off = {"batch_size": 1, "sampler": None, "weights": None}.get(clash[0], False)
+                off = {"batch_size": 1, "sampler": None, "weights": None, "buckets": None}.get(clash[0], False)
                 raise ConfigurationError(f"{name} conflicts with {clash[0]}: {reason}. Pass {clash[0]}={off}.")
 
     @property
@@ -95,6 +129,11 @@ class Options:
         "The manager that enforces `memory_limit`, if there is a limit."
         manager: MemoryManager | None = vars(self)["_memory"]
         return manager
+
+    def chosen(self) -> set[str]:
+        "The names of the options that are not at their defaults."
+        pairs = {name: (getattr(self, name), getattr(Options, name)) for name in OPTION_NAMES}
+        return {name for name, (own, usual) in pairs.items() if type(own) is not type(usual) or own != usual}
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

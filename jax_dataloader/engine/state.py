@@ -16,7 +16,7 @@ from ..checks import check_int
 from .plans.base import Bookmark
 from ..exceptions import ArgumentError, ConfigurationError
 
-# %% ../../nbs/api/engine/state.ipynb #45f6e4d1
+# %% ../../nbs/api/engine/state.ipynb #d324550b
 STATE_VERSION = 1
 
 
@@ -27,11 +27,28 @@ def encode_state(place: Bookmark, fingerprint: Mapping[str, Any], order: Mapping
     return dict(json.loads(json.dumps({**state, "fingerprint": fingerprint, **extras})))
 
 
+def _by_name(facts: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    "`facts` with each list that has an entry for each source as a dict of the sources that `others` names too."
+    names, shared = facts.get("source_names"), others.get("source_names")
+    found = {key: value for key, value in facts.items() if key != "source_names"}
+    for key, value in found.items():
+        if (
+            names is not None
+            and shared is not None
+            and isinstance(value, list | np.ndarray)
+            and len(value) == len(names)
+        ):
+            found[key] = {name: entry for name, entry in zip(names, value, strict=True) if name in shared}
+    return found
+
+
 def differences(saved: Any, own: Any, name: str = "") -> Iterator[str]:
     "Where two fingerprints differ. None is a fact that could not be had, and matches anything."
     if hasattr(saved, "tolist"):  # A checkpointer may hand numbers back as arrays
         saved = saved.tolist()
     if isinstance(saved, Mapping) and isinstance(own, Mapping):
+        if "source_names" in saved or "source_names" in own:
+            saved, own = _by_name(saved, own), _by_name(own, saved)
         for key in dict.fromkeys([*saved, *own]):
             yield from differences(saved.get(key, "absent"), own.get(key, "absent"), f"{name} {key}".strip())
     elif isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
@@ -59,4 +76,6 @@ def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Bookmark, 
             "Build the loader as it was, or start an epoch afresh with set_epoch."
         )
     epoch, row, step = (check_int(f"The state's {key}", np.asarray(state[key])[()]) for key in ["epoch", "row", "step"])
-    return Bookmark(epoch, row, step, state.get("check")), state.get("order", {})
+    if not isinstance(order := state.get("order", {}), Mapping) or not isinstance(state.get("check"), str | None):
+        raise ConfigurationError("The state is damaged: its order must be a dict, and its check text")
+    return Bookmark(epoch, row, step, state.get("check")), order

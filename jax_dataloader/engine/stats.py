@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['Stats', 'Tally', 'Meter']
 
-# %% ../../nbs/api/engine/stats.ipynb #86e53f4a
+# %% ../../nbs/api/engine/stats.ipynb #4fa1e664
+from collections import Counter
 from time import perf_counter
 from typing import Any
 
-# %% ../../nbs/api/engine/stats.ipynb #2fe9946f
+from ..source import Source, all_sources
+
+# %% ../../nbs/api/engine/stats.ipynb #17503666
 class Stats(dict[str, Any]):
     "What `loader.stats()` returns. Keys can be read as attributes."
 
@@ -25,12 +28,21 @@ class Stats(dict[str, Any]):
         ]
         for stage, seconds in self.stage_seconds.items():
             lines.append(f"  {stage:<17}{seconds:8.3f} s{'  <- slowest' if stage == self.slowest_stage else ''}")
-        return "\n".join(lines)
+        counted = list(self.items())[list(self).index("slowest_stage") + 1 :]
+        return "\n".join([*lines, *(f"{name}: {round(value, 3):,}" for name, value in counted)])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
+# %% ../../nbs/api/engine/stats.ipynb #ac1f2361
+def read_counters(source: Source) -> Counter[str]:
+    "The counters of `source` and of all that it reads from, in this process."
+    totals: Counter[str] = Counter()
+    for each in {id(each): each for each in all_sources(source)}.values():
+        totals.update(each.read_counters())
+    return totals
 
+# %% ../../nbs/api/engine/stats.ipynb #8496ead7
 class Tally:
     "What one iterator has handed over. It adds to these once per batch, never per row."
 
@@ -47,6 +59,7 @@ class Meter:
         self.open: set[Tally] = set()  # Still counting
         self._totals = (0, 0, 0.0, 0.0)
         self.read = self.transform = self.transfer = self.device_transform = 0.0
+        self.counted: Counter[str] = Counter()  # What worker processes have reported
         self.plain = False  # Reading in the caller's thread is the only stage, so it is not timed apart from waiting
 
     def _with(self, *tallies: Tally) -> tuple[int, int, float, float]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RemoteCache', 'failure_reply', 'main']
 
-# %% ../../../nbs/api/engine/workers/child.ipynb #c5d43942
+# %% ../../../nbs/api/engine/workers/child.ipynb #15c34626
 import contextlib
 import mmap
 import os
@@ -16,6 +16,7 @@ import time
 import traceback
 from typing import Any
 
+from ..._compat.torch import as_worker
 from .wire import Channel, dumps, loads
 
 from ...exceptions import WorkerError
@@ -66,7 +67,7 @@ def _die_with(parent: int) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
 
-# %% ../../../nbs/api/engine/workers/child.ipynb #dde8ba35
+# %% ../../../nbs/api/engine/workers/child.ipynb #c959c705
 def failure_reply(error: Exception, number: int) -> tuple[bytes, list[memoryview]]:
     "The reply that carries `error` to the parent, with this worker's traceback as a note."
     trace = "".join(traceback.format_exception(error)).rstrip()
@@ -84,14 +85,16 @@ def main(number: int, parent: int, socket: int, scratch: int, payload: int) -> N
     global _parent
     _die_with(parent)
     _parent = Channel(Connection(socket), scratch)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as life:
         spans = loads(*_parent.receive())
         try:
             # Copy-on-write: the workers share one copy of the dataset's arrays.
             shared = memoryview(mmap.mmap(payload, 0, access=mmap.ACCESS_COPY))
             pickled, *buffers = (shared[offset : offset + size] for offset, size in spans)
-            reader, initialise = loads(bytes(pickled), buffers)
-            reader.start_in_worker(number, initialise)
+            reader, initialise, count, dataset = loads(bytes(pickled), buffers)
+            life.enter_context(as_worker(number, count, reader.start_in_worker(number), dataset))
+            if initialise is not None:
+                initialise(number)
         except Exception as error:
             _parent.send(*failure_reply(error, number))
             return

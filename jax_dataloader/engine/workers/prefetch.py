@@ -28,19 +28,22 @@ def jax_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
     return settings
 
-# %% ../../../nbs/api/engine/workers/prefetch.ipynb #5f5f2e89
+# %% ../../../nbs/api/engine/workers/prefetch.ipynb #acca9cd4
 _T = TypeVar("_T")
 
 
-def _produce(items: Iterator[Any], permits: SimpleQueue[None], ready: SimpleQueue[Any], stopped: list[bool]) -> None:
+def _produce(
+    items: Iterator[Any], permits: SimpleQueue[None], ready: SimpleQueue[Any], stopped: list[bool], counts: list[int]
+) -> None:
     try:
         while permits.get() is None and not stopped:
             ready.put((next(items), None))
+            counts[0] += 1
         ready.put((None, StopIteration()))
     except BaseException as error:
         ready.put((None, error))
 
-# %% ../../../nbs/api/engine/workers/prefetch.ipynb #e58cd231
+# %% ../../../nbs/api/engine/workers/prefetch.ipynb #013a6411
 class Prefetcher(Generic[_T]):
     "An iterator over `items` that keeps up to `size` of them ready. Dropping it ends its thread."
 
@@ -52,20 +55,24 @@ class Prefetcher(Generic[_T]):
         permits: SimpleQueue[None] = SimpleQueue()
         ready: SimpleQueue[Any] = SimpleQueue()
         stopped: list[bool] = []
+        counts = self._counts = [0, size]  # Items made, and items allowed
         iterator, settings = [iter(items)], jax_settings()
         for _ in range(size):
             permits.put(None)
 
         def run() -> None:
             with settings():
-                _produce(iterator.pop(), permits, ready, stopped)
+                _produce(iterator.pop(), permits, ready, stopped, counts)
 
         def stop() -> None:  # May run inside a garbage collection, so it takes no lock
             stopped.append(True)
             permits.put(None)
 
         self._permits, self._ready, self._stop = permits, ready, weakref.finalize(self, stop)
-        self._thread: threading.Thread = start_thread(run, stop)
+        thread: threading.Thread = start_thread(run, stop)
+        self._thread = thread
+        # Whether the thread is using `items`, or is about to. It does not keep this object alive.
+        self.is_busy = lambda: thread.is_alive() and (bool(stopped) or counts[0] < counts[1])
 
     def __iter__(self) -> "Prefetcher[_T]":
         return self
@@ -82,6 +89,7 @@ class Prefetcher(Generic[_T]):
         if error is not None:
             self._stop()
             raise error
+        self._counts[1] += 1
         self._permits.put(None)
         return item
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Processes']
 
-# %% ../../../nbs/api/engine/workers/processes.ipynb #8ef312b4
+# %% ../../../nbs/api/engine/workers/processes.ipynb #6f734b47
 import contextlib
 import json
 import os
@@ -16,19 +16,23 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 
 from ..plans.base import Step
 from ..reader import TRIAL, Loaded, Reader, name_rows
-from .wire import Channel, dumps, loads, shared_file, write_buffers
+from .wire import Channel, MappedFiles, dumps, loads, shared_file, write_buffers
 from .child import RemoteCache
 from ...exceptions import ConfigurationError, RecordError, WorkerError
+from ...datasets.user import UserDataset
+from ..plans.streams import iterable_behind
 from ...memory import Cache
+from ...source import Source, Stream, all_sources
+from ...utils import is_instance
 
-# %% ../../../nbs/api/engine/workers/processes.ipynb #e21d1972
+# %% ../../../nbs/api/engine/workers/processes.ipynb #3bc02567
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from jax_dataloader.engine.workers.child import main; main(*map(int, sys.argv[2:]))"
@@ -44,6 +48,14 @@ class _Died(Exception):
     pass
 
 
+def _users_dataset(source: Source, initialise: Callable[[int], object] | None) -> object:
+    "What PyTorch's `get_worker_info().dataset` should be."
+    if (stream := source.inner_stream()) is None:
+        return next((each.source for each in all_sources(source) if isinstance(each, UserDataset)), source)
+    iterable = iterable_behind(stream)
+    return iterable if initialise and is_instance(iterable, "torch.utils.data", "IterableDataset") else None
+
+
 def _environment() -> dict[str, str]:
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     settings = ["jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"]
@@ -52,13 +64,34 @@ def _environment() -> dict[str, str]:
     return {**one_thread, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **fixed}
 
 
+class Startups:
+    "When workers were last starting, which `timeout` does not count."
+
+    def __init__(self, numbers: Iterable[int] = ()) -> None:
+        self._began, self._ended = dict.fromkeys(numbers, time.monotonic()), 0.0
+
+    def begin(self, number: int) -> None:
+        self._began[number] = time.monotonic()
+
+    def end(self, number: int) -> None:
+        self._ended = time.monotonic()
+        self._began.pop(number, None)
+
+    def last_seen(self) -> float:
+        "A worker that has been at it for so long that it must be stuck no longer counts."
+        now = time.monotonic()
+        return now if any(now - began < _START_SECONDS for began in list(self._began.values())) else self._ended
+
+# %% ../../../nbs/api/engine/workers/processes.ipynb #c4e4271f
 class _Payload:
     "What every worker starts from, pickled into shared memory."
 
-    def __init__(self, reader: Reader, initialise: Callable[[int], object] | None) -> None:
+    def __init__(self, reader: Reader, initialise: Callable[[int], object] | None, count: int) -> None:
         self.caches: list[Cache] = []
+        self.mapped = MappedFiles()
+        start = reader, initialise, count, _users_dataset(reader.source, initialise)
         try:
-            pickled, buffers = dumps((reader, initialise), self._leave_cache, with_pytrees=True)
+            pickled, buffers = dumps(start, self._leave_behind, with_pytrees=True, mapped=self.mapped)
         except Exception as error:
             raise ConfigurationError(
                 f"The dataset or a function given to the loader cannot be sent to worker processes ({error}). "
@@ -74,21 +107,22 @@ class _Payload:
                 'Keep its arrays in memory-mapped files, or pass worker_type="thread".'
             ) from error
 
-    def _leave_cache(self, item: Any) -> Any:
+    def _leave_behind(self, item: Any) -> Any:
+        if isinstance(item, Stream):  # Its rows come with each step
+            return Stream, ()
         if not isinstance(item, Cache):
             return NotImplemented
         self.caches.append(item)
         return RemoteCache, (len(self.caches) - 1,)
 
-# %% ../../../nbs/api/engine/workers/processes.ipynb #777e76ab
+# %% ../../../nbs/api/engine/workers/processes.ipynb #8e8ac989
 class _Worker:
     "The parent's handle on one process."
 
-    def __init__(self, number: int, payload: _Payload, frugal: bool) -> None:
-        self.number, self.payload, self.frugal = number, payload, frugal
+    def __init__(self, number: int, payload: _Payload, frugal: bool, startups: Startups) -> None:
+        self.number, self.payload, self.frugal, self.startups = number, payload, frugal, startups
         self.process: subprocess.Popen[bytes] | None = None
         self.closed = self.ready = False
-        self.spawned = time.monotonic()
         self.row: int | None = None  # The row that it last announced
         self._handles = contextlib.ExitStack()
 
@@ -97,7 +131,7 @@ class _Worker:
 
         if self.closed:
             raise WorkerError("The workers were closed")
-        self.spawned = time.monotonic()
+        self.startups.begin(self.number)
         ours, theirs = Pipe()
         scratch = self._handles.enter_context(shared_file())
         self.channel = Channel(self._handles.enter_context(ours), scratch.fileno(), self.frugal)
@@ -108,7 +142,7 @@ class _Worker:
                 [sys.executable, "-P", "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 env=self.payload.environment,
-                pass_fds=inherited,
+                pass_fds=[*inherited, *self.payload.mapped.descriptors()],
                 start_new_session=True,
             )
         if self.closed:
@@ -137,6 +171,7 @@ class _Worker:
             try:
                 self._exchange(self.payload.spans)
                 self.ready = True
+                self.startups.end(self.number)
                 return
             except _Died as death:
                 if deaths == _DEATHS_AT_START or (deaths > 1 and "exit code" in str(death)):
@@ -183,7 +218,7 @@ class _Worker:
         except Exception as error:
             return False, error
 
-# %% ../../../nbs/api/engine/workers/processes.ipynb #ce2694e0
+# %% ../../../nbs/api/engine/workers/processes.ipynb #f5da1cb0
 class Processes:
     "A `Reader` that runs in processes, one for each thread of a pool that enters `scope`."
 
@@ -193,11 +228,12 @@ class Processes:
         count: int,  # How many processes
         initialise: Callable[[int], object] | None = None,  # Called in each, with its number
         frugal: bool = False,  # Hold no shared memory between batches, as a `memory_limit` requires
+        startups: Startups | None = None,  # Is told when a process starts, and when it is ready
     ) -> None:
         if os.name != "posix":
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
-        payload = _Payload(reader, initialise)
-        self._workers = [_Worker(number, payload, frugal) for number in range(count)]
+        payload = _Payload(reader, initialise, count)
+        self._workers = [_Worker(number, payload, frugal, startups or Startups()) for number in range(count)]
         self._known: dict[
             int, RecordError
         ] = {}  # Rows that kill a worker, so that later epochs need not find out again
@@ -247,11 +283,6 @@ class Processes:
                 found: dict[str, Any] | None = self._own.worker.request(None)
                 return found
         return None
-
-    def starting(self) -> bool:
-        "Whether a process is importing and unpickling, and has not been at it for so long that it must be stuck."
-        now = time.monotonic()
-        return any(not worker.ready and now - worker.spawned < _START_SECONDS for worker in self._workers)
 
     def kill(self) -> None:
         "End every process for good, even in the middle of a row."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['dumps', 'shared_file', 'write_buffers', 'Channel', 'loads']
 
-# %% ../../../nbs/api/engine/workers/wire.ipynb #0acc725f
+# %% ../../../nbs/api/engine/workers/wire.ipynb #d7d2ecb8
 import contextlib
+import functools
 import io
 import mmap
 import os
@@ -14,6 +15,7 @@ import pickle
 import sys
 import tempfile
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +23,16 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-# %% ../../../nbs/api/engine/workers/wire.ipynb #9fd340d5
-def _reopen(path: str, size: int, offset: int, dtype: Any, shape: Any, strides: Any) -> NDArray[Any]:
-    if os.path.getsize(path) != size:
+# %% ../../../nbs/api/engine/workers/wire.ipynb #497508d5
+def _remap(file: int, path: str, size: int, offset: int, dtype: Any, shape: Any, strides: Any) -> NDArray[Any]:
+    if os.fstat(file).st_size != size:
         raise OSError(f"{path} has changed since it was mapped")
-    return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
+    return np.ndarray(shape, dtype, _map_whole(file), offset, strides)
+
+
+@functools.cache
+def _map_whole(file: int) -> mmap.mmap:
+    return mmap.mmap(file, 0, access=mmap.ACCESS_COPY)
 
 
 def _was_replaced(path: Any) -> bool:
@@ -59,27 +66,39 @@ class _WithPytrees:
     def __reduce__(self) -> tuple[Any, ...]:
         return _register_pytrees, (self.value, self.classes)
 
+# %% ../../../nbs/api/engine/workers/wire.ipynb #07dd34e0
+class MappedFiles:
+    "The files behind memory maps, held open so that a later worker gets the data that the run began with."
 
-def _reduce_mapped(array: NDArray[Any]) -> Any:
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c"):
+    def __init__(self) -> None:
+        self._files: dict[Any, io.FileIO] = {}
+        self._open = contextlib.ExitStack()
+        weakref.finalize(self, self._open.close)
+
+    def descriptors(self) -> list[int]:
+        "What a worker must inherit."
+        return [file.fileno() for file in self._files.values()]
+
+    def reduce(self, array: NDArray[Any]) -> Any:
+        "How to pickle `array` as a part of its file, or `NotImplemented` to copy it."
+        root = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        if not (
+            isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c"
+        ):
+            return NotImplemented
+        path = os.fspath(root.filename)
+        with contextlib.suppress(OSError):  # The file is gone, or another has taken its name
+            if array.size and os.path.getsize(path) == root.base.size() and not _was_replaced(path):
+                if path not in self._files:
+                    self._files[path] = self._open.enter_context(io.FileIO(path))
+                offset = root.offset + array.ctypes.data - root.ctypes.data
+                place = self._files[path].fileno(), path, root.base.size(), offset
+                return _remap, (*place, array.dtype, array.shape, array.strides)
         return NotImplemented
-    with contextlib.suppress(OSError):  # The file is gone, or another has taken its name
-        if array.size and os.path.getsize(root.filename) == root.base.size() and not _was_replaced(root.filename):
-            offset = root.offset + array.ctypes.data - root.ctypes.data
-            return _reopen, (
-                os.fspath(root.filename),
-                root.base.size(),
-                offset,
-                array.dtype,
-                array.shape,
-                array.strides,
-            )
-    return NotImplemented
 
-
+# %% ../../../nbs/api/engine/workers/wire.ipynb #32af4d8e
 def _rebuild_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = cls.__new__(cls)
     error.args = args
@@ -114,7 +133,7 @@ def _is_importable(module: str) -> bool:
         _importable[top] = bool(top) and any(finder.find_spec(top, None) for finder in finders)
     return _importable[top]
 
-# %% ../../../nbs/api/engine/workers/wire.ipynb #8eb4bf8a
+# %% ../../../nbs/api/engine/workers/wire.ipynb #3ce20e18
 _LARGE = 16 * 1024  # Smaller buffers are quicker inside the pickle
 
 
@@ -122,6 +141,7 @@ def dumps(
     value: Any,
     substitute: Callable[[Any], Any] | None = None,  # Gives an object's `__reduce__` value, or `NotImplemented`
     with_pytrees: bool = False,  # Have the receiver register the pytree classes that travel by value
+    mapped: MappedFiles | None = None,  # Keeps the files of memory maps, which then travel by reference
 ) -> tuple[bytes, list[memoryview]]:
     "`value` as a pickle, and the large buffers that were left out of it."
     import cloudpickle
@@ -139,7 +159,7 @@ def dumps(
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, np.ndarray):
-                return _reduce_mapped(item)
+                return NotImplemented if mapped is None else mapped.reduce(item)
             if isinstance(item, BaseException):
                 return _reduce_error(item)
             if substitute is not None and (reduced := substitute(item)) is not NotImplemented:
