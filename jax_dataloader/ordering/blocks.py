@@ -6,11 +6,11 @@
 __all__ = ['OPEN_BYTES', 'MAX_LANES', 'BLOCK_ORDER_VERSION', 'NEAR_ATTEMPTS', 'Blocks', 'join_blocks', 'choose_lanes',
            'check_lanes_kept', 'BlockOrder', 'blocks_to_shuffle', 'check_request', 'choose_order']
 
-# %% ../../nbs/api/ordering/blocks.ipynb #988cf1d1
+# %% ../../nbs/api/ordering/blocks.ipynb #02ba7707
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ def choose_lanes(
         )
     return lanes
 
-# %% ../../nbs/api/ordering/blocks.ipynb #8180ce07
+# %% ../../nbs/api/ordering/blocks.ipynb #37834def
 BLOCK_ORDER_VERSION = 1
 NEAR_ATTEMPTS = 8  # Bad stand-ins from a row's own block, before the whole block is taken to be bad
 
@@ -109,6 +109,9 @@ class BlockOrder(Order):
     def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
         return in_lane_order(starts, size, slots, self.lanes)
 
+    def places(self, epoch: int, positions: Ids) -> Ids:
+        return positions % self.lanes
+
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         near = self._shuffle.neighbour(row, key) if attempt < NEAR_ATTEMPTS else None
         return super().stand_in(row, key) if near is None else near
@@ -119,7 +122,7 @@ class BlockOrder(Order):
     def save(self, epoch: int, position: int) -> dict[str, Any]:
         return {"version": BLOCK_ORDER_VERSION, "lanes": self.lanes}
 
-    def restore(self, epoch: int, position: int, saved: Mapping[str, Any]) -> Order:
+    def restore(self, epoch: int, position: int, saved: Any) -> Order:
         check_version(saved, "the block order", BLOCK_ORDER_VERSION)
         order, lanes = copy.copy(self), saved_int(saved, "lanes", 1, MAX_LANES)
         order.lanes = check_lanes_kept(lanes, self._asked) if position else self._asked or lanes

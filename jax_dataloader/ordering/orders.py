@@ -16,7 +16,7 @@ from ..exceptions import ConfigurationError
 from .keys import Ids, derive_key, digest, hash_each
 from .permutation import permute
 
-# %% ../../nbs/api/ordering/orders.ipynb #7cca5ce9
+# %% ../../nbs/api/ordering/orders.ipynb #6ac8a623
 class Order:
     "Every row once per epoch, in stored order or shuffled."
 
@@ -43,6 +43,10 @@ class Order:
     def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
         "For batches that cover `size` positions from each of `starts`: the position that goes in each of `slots`."
         return starts[:, None] + slots
+
+    def places(self, epoch: int, positions: Ids) -> NDArray[Any] | None:
+        "What `lay_out` sorts `positions` by, for batches that are not runs of positions. None keeps their order."
+        return None
 
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         "A row to deliver in place of the bad `row`, chosen by `key` after `attempt` others were bad too."
