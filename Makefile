@@ -5,6 +5,7 @@ VENV ?= .venv
 DEMO_VENV ?= $(if $(filter .venv,$(VENV)),.venv-demo,$(VENV))
 BENCH_VENV ?= .venv-bench
 QUARTO_ENV ?= .venv-quarto
+S3_ENV ?= .venv-s3
 JOBS ?= auto
 
 # The stamp that builds the environment $1, or nothing if that is an existing one of the user's.
@@ -18,13 +19,16 @@ export PYTHONPATH := $(CURDIR)
 # Installs skip byte-compiling, which takes minutes for torch and TensorFlow, so what is used is compiled on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
+.PHONY: help demo check-device s3 test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: $(call installed,$(DEMO_VENV)) ## Train a small classifier on handwritten digits
 	$(DEMO_VENV)/bin/python examples/demo.py
+
+check-device: $(call installed,$(DEMO_VENV)) ## Check and time placement, prefetching, transforms and scan on JAX's default device
+	$(DEMO_VENV)/bin/python -m benchmarks.device
 
 test: $(DEV) ## Run every notebook against the exported package, and tests/ (TESTS=path for some)
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
@@ -67,6 +71,9 @@ install: $(DEV) ## Only build the development environment
 
 quarto: ## Install Quarto from conda-forge into this folder (needs micromamba)
 	test -x $(QUARTO_ENV)/bin/quarto || micromamba create --yes --quiet -p $(abspath $(QUARTO_ENV)) -c conda-forge quarto=1.9
+
+s3: ## Install an S3 server from conda-forge into this folder, for the tests that need one (needs micromamba)
+	test -x $(S3_ENV)/bin/minio || micromamba create --yes --quiet -p $(abspath $(S3_ENV)) -c conda-forge minio-server
 
 clean: ## Remove the environments and everything built
 	rm -rf .venv .venv-* _docs _proc build dist *.egg-info

@@ -15,13 +15,15 @@ import threading
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import pyarrow as pa
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_dataloader.source import Dataset
+from jax_dataloader.engine import hosts
 from jax_dataloader.exceptions import DataLoaderError, RecordError
 from jax_dataloader.loaders.jax import DataLoaderJAX
 from jax_dataloader.sharding import (
@@ -33,6 +35,7 @@ from jax_dataloader.sharding import (
     create_mixed_data_iterator,
     get_process_loading_data,
 )
+from jax_dataloader.source import Dataset
 
 FOLDER, PORT, HOSTS, INDEX = Path(sys.argv[1]), *map(int, sys.argv[2:5])
 SAVED_AT, KILLED_AT = 5, 7
@@ -177,6 +180,44 @@ def disagreement():
 
 
 @case
+def not_ours():
+    """Orders and shapes that the user's code decides. Each host must hear when they differ."""
+    last, per_host = INDEX == HOSTS - 1, 8 // HOSTS
+
+    def run(data, **options):
+        return refusal(lambda: received(DataLoaderJAX(data, 8, sharding=MESH, **options)))
+
+    def to_longest(rows):
+        return np.array([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+
+    def later_only(batch):
+        return batch.astype(np.float32) if last and batch[0] >= 16 else batch
+
+    uneven = pa.table({"x": [[0] * (1 + (row >= 16 - per_host)) for row in range(8, 16)]})
+    results = {
+        "shapes": run([np.ones(row + 1) for row in range(8)], collate_fn=to_longest),
+        "later dtype": run(np.arange(24), transform=later_only),
+        "sampler": run(np.arange(32 * HOSTS), sampler=range(INDEX, 32 * HOSTS, HOSTS)),
+        "later sampler": run(np.arange(32), sampler=[*range(23), 23 + last]),
+        "stream": run(iter(range(INDEX, 64, HOSTS)), drop_last=True),
+        "shorter stream": run(iter(range(16 + 8 * last)), drop_last=True),
+        "empty stream": run(iter(range(4 + 8 * last)), drop_last=True),
+        "failure": run(Flawed({15})),
+        "our shapes": run(uneven),
+    }
+    alike = DataLoaderJAX(np.arange(32), 8, sharding=MESH, sampler=range(31, -1, -1), transform=np.negative)
+    return results | {"alike": received(alike.repeat(6))}
+
+
+@case
+def exchanges():
+    """How often hosts talk in two epochs of a loader whose order and shapes are ours."""
+    with mock.patch.object(hosts, "exchange", wraps=hosts.exchange) as exchange:
+        received(DataLoaderJAX(np.arange(64), 8, shuffle=True, sharding=MESH).repeat(16))
+    return exchange.call_count
+
+
+@case
 def some_hosts():
     """A mesh over the devices of the last half of the hosts, which must not wait for the others."""
     mesh, config = Mesh(DEVICES[4:], ("data",)), SyntheticDataConfig(global_batch_size=8, max_target_length=4)
@@ -312,7 +353,8 @@ def training():
 warnings.simplefilter("ignore")
 for name, function in cases.items():
     try:
-        report(name, function())
+        with jax.thread_guard(True):
+            report(name, function())
     except Exception:
         traceback.print_exc()
         sys.stderr.flush()

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jax_dataloader.storage.diskcache import cached, entry_folders
+from jax_dataloader.storage.cachefolder import entry_folders
+from jax_dataloader.storage.diskcache import cached
 
 # Writes half of an entry, says so, and writes the rest when it is sent a line.
 BUILDER = """

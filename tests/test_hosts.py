@@ -188,6 +188,36 @@ def test_every_host_hears_of_a_disagreement(clusters, hosts, fact):
     assert all(error and fact in error for error in clusters[hosts]("disagreement", fact))
 
 
+@on_several_hosts
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        *((case, "differ in shape") for case in ["shapes", "later dtype", "our shapes"]),
+        *((case, "same on every host") for case in ["sampler", "later sampler", "stream", "shorter stream"]),
+        ("empty stream", "same on every host"),
+    ],
+)
+def test_every_host_hears_when_the_users_code_makes_them_differ(clusters, hosts, case, words):
+    assert all(error and words in error for error in clusters[hosts]("not_ours", case))
+
+
+@on_several_hosts
+def test_every_host_hears_that_one_could_not_read(clusters, hosts):
+    *others, last = clusters[hosts]("not_ours", "failure")
+    assert "unreadable" in last and all(f"process {hosts - 1}" in error for error in others)
+
+
+@on_any_hosts
+def test_a_sampler_that_is_the_same_on_all_hosts(clusters, hosts):
+    (rows,) = columns(global_batches(clusters, hosts, "not_ours", "alike"))
+    assert rows.tolist() == [*range(-31, 1), *range(-31, -15)]
+
+
+@on_several_hosts
+def test_our_own_order_and_shapes_need_no_exchange_after_the_first_step(clusters, hosts):
+    assert clusters[hosts]("exchanges") == [2] * hosts
+
+
 @on_any_hosts
 def test_a_mesh_on_some_of_the_hosts(clusters, hosts):
     reports, first = clusters[hosts]("some_hosts"), hosts // 2

@@ -355,3 +355,58 @@ def test_stats_name_the_slow_stage_and_progress_is_shown(capsys):
     stats = loader.stats()
     assert (stats["rows"], stats["batches"], stats["slowest_stage"]) == (14, 4, "transform")
     assert "3/3" in capsys.readouterr().err
+
+
+def test_a_new_worker_reads_the_file_that_the_run_began_with(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(40_000))
+    np.save(tmp_path / "other.npy", -np.arange(40_000))
+    before, rows = worker_pids(), np.load(tmp_path / "rows.npy", mmap_mode="r")
+    with jdl.DataLoader(rows, batch_size=4000, num_workers=1, worker_type="process") as loader:
+        got = [next(loader)]
+        os.replace(tmp_path / "other.npy", tmp_path / "rows.npy")
+        os.kill(*worker_pids() - before, signal.SIGKILL)
+        got += [next(loader) for _ in range(9)]
+    assert np.array_equal(np.concatenate(got), np.arange(40_000))
+
+
+@pytest.mark.parametrize("worker_type", ["thread", "process"])
+def test_starting_a_worker_does_not_count_towards_timeout(worker_type, tmp_path):
+    def make(row):
+        if row == 3 and worker_type == "process" and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return row
+
+    options = {"num_workers": 1, "worker_type": worker_type, "worker_init_fn": lambda _: time.sleep(2), "timeout": 1.5}
+    with jdl.DataLoader(Rows(6, make), batch_size=2, **options) as loader:
+        assert np.concatenate(list(loader)).tolist() == list(range(6))
+
+
+FORKS = """
+import os, numpy as np, jax_dataloader as jdl
+
+for kind in ["thread", "process"]:
+    loader = jdl.DataLoader(np.arange(12), batch_size=2, num_workers=1, worker_type=kind)
+    next(loader)
+    if (child := os.fork()) == 0:
+        rest = [next(loader)[0] for _ in range(5)]
+        os._exit(int(rest != [2, 4, 6, 8, 10] or len(list(loader)) != 6))
+    assert os.waitpid(child, 0)[1] == 0 and next(loader)[0] == 2 and len(list(loader)) == 6
+
+import jax
+loader = jdl.DataLoader(np.arange(12), num_workers=1, worker_type="thread", sharding=jax.devices()[0])
+next(loader)
+if (child := os.fork()) == 0:
+    try:
+        next(loader)
+    except jdl.DataLoaderError as error:
+        os._exit(int("forked" not in str(error)))
+    os._exit(1)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_forked_child_starts_workers_of_its_own_or_hears_why_not():
+    run = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STATE_VERSION', 'encode_state', 'differences', 'decode_state']
 
-# %% ../../nbs/api/engine/state.ipynb #e4b66e16
+# %% ../../nbs/api/engine/state.ipynb #f9546b64
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,8 +15,9 @@ import numpy as np
 from ..checks import check_int
 from .plans.base import Bookmark
 from ..exceptions import ArgumentError, ConfigurationError
+from ..ordering.saved import match_sources
 
-# %% ../../nbs/api/engine/state.ipynb #d324550b
+# %% ../../nbs/api/engine/state.ipynb #f39ffda0
 STATE_VERSION = 1
 
 
@@ -27,28 +28,12 @@ def encode_state(place: Bookmark, fingerprint: Mapping[str, Any], order: Mapping
     return dict(json.loads(json.dumps({**state, "fingerprint": fingerprint, **extras})))
 
 
-def _by_name(facts: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
-    "`facts` with each list that has an entry for each source as a dict of the sources that `others` names too."
-    names, shared = facts.get("source_names"), others.get("source_names")
-    found = {key: value for key, value in facts.items() if key != "source_names"}
-    for key, value in found.items():
-        if (
-            names is not None
-            and shared is not None
-            and isinstance(value, list | np.ndarray)
-            and len(value) == len(names)
-        ):
-            found[key] = {name: entry for name, entry in zip(names, value, strict=True) if name in shared}
-    return found
-
-
 def differences(saved: Any, own: Any, name: str = "") -> Iterator[str]:
     "Where two fingerprints differ. None is a fact that could not be had, and matches anything."
     if hasattr(saved, "tolist"):  # A checkpointer may hand numbers back as arrays
         saved = saved.tolist()
     if isinstance(saved, Mapping) and isinstance(own, Mapping):
-        if "source_names" in saved or "source_names" in own:
-            saved, own = _by_name(saved, own), _by_name(own, saved)
+        saved, own = match_sources(saved, own)
         for key in dict.fromkeys([*saved, *own]):
             yield from differences(saved.get(key, "absent"), own.get(key, "absent"), f"{name} {key}".strip())
     elif isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
