@@ -7,15 +7,15 @@ __all__ = ['ArrayDataset', 'BaseDataLoader', 'BaseLoader', 'Blocks', 'CSVLoader'
            'ConcatDataset', 'ConfigurationError', 'Context', 'DataConfig', 'DataLoader', 'DataLoaderConfig',
            'DataLoaderError', 'DataLoaderJAX', 'Dataset', 'EpochIterator', 'Generator', 'GrainArrayRecordsDataConfig',
            'HFHubDataConfig', 'HostStep', 'ImageLoader', 'JAXDataset', 'JSONLoader', 'LLMBatch', 'MemoryManager',
-           'MixedDataset', 'PackedDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'Stream',
-           'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'as_source', 'asnumpy', 'calculate_batch_size', 'cast',
-           'center_crop', 'color_jitter', 'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout',
-           'format_size', 'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count',
-           'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'rand_augment',
-           'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale',
-           'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'test_dataloader', 'to_jax_dataset',
-           'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source',
-           'tests', 'transform', 'transforms', 'utils']
+           'MixedDataset', 'PackedDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError',
+           'Stream', 'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'as_source', 'asnumpy',
+           'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
+           'create_mixed_data_iterator', 'cutmix', 'cutout', 'format_size', 'gaussian_blur', 'get_available_memory',
+           'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot',
+           'one_of', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
+           'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
+           'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory',
+           'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -38,8 +38,6 @@ from jax_dataloader.datasets import (
     ArrayDataset,
     CachedDataset,
     ConcatDataset,
-    Dataset,
-    JAXDataset,
     MixedDataset,
     PackedDataset,
     Subset,
@@ -47,7 +45,7 @@ from jax_dataloader.datasets import (
     to_jax_dataset,
 )
 from .datasets.convert import as_source
-from .exceptions import ConfigurationError, DataLoaderError, RecordError
+from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
 from .formats.text import LLMBatch
 from .formats.text.chat import ChatDataset
 from .lm.configs import DataConfig, GrainArrayRecordsDataConfig, HFHubDataConfig, SyntheticDataConfig
@@ -67,7 +65,7 @@ from jax_dataloader.loaders import (
 from .memory import Cache, MemoryManager
 from .ordering import Blocks
 from .progress import ProgressTracker
-from .source import Context, HostStep, Source, Stream, View
+from .source import Context, Dataset, HostStep, JAXDataset, Source, Stream, View
 from .tests import test_dataloader
 from jax_dataloader.transforms import (
     Transform,
@@ -137,6 +135,7 @@ _all_ = [
     "ProgressTracker",
     "RecordError",
     "Source",
+    "StorageError",
     "Stream",
     "Subset",
     "SyntheticDataConfig",
