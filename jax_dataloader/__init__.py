@@ -6,16 +6,17 @@
 __all__ = ['ArrayDataset', 'BaseDataLoader', 'BaseLoader', 'Blocks', 'CSVLoader', 'Cache', 'CachedDataset', 'ChatDataset',
            'ConcatDataset', 'ConfigurationError', 'Context', 'DataConfig', 'DataLoader', 'DataLoaderConfig',
            'DataLoaderError', 'DataLoaderJAX', 'Dataset', 'EpochIterator', 'Generator', 'GrainArrayRecordsDataConfig',
-           'HFHubDataConfig', 'HostStep', 'ImageLoader', 'JAXDataset', 'JSONLoader', 'LLMBatch', 'MemoryManager',
-           'MixedDataset', 'PackedDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError',
-           'Stream', 'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'as_source', 'asnumpy',
-           'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
-           'create_mixed_data_iterator', 'cutmix', 'cutout', 'format_size', 'gaussian_blur', 'get_available_memory',
-           'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot',
-           'one_of', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
-           'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
-           'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory',
-           'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms', 'utils']
+           'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader', 'JAXDataset', 'JSONLoader', 'LLMBatch',
+           'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError',
+           'Source', 'StorageError', 'Stream', 'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'as_source',
+           'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
+           'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_images', 'format_size', 'gaussian_blur',
+           'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup',
+           'normalize', 'one_hot', 'one_of', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop',
+           'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation',
+           'random_split', 'resize', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions',
+           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
+           'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -46,6 +47,8 @@ from jax_dataloader.datasets import (
 )
 from .datasets.convert import as_source
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
+from .formats.images.decode import decode_images
+from .formats.images.folder import ImageFolder
 from .formats.text import LLMBatch
 from .formats.text.chat import ChatDataset
 from .lm.configs import DataConfig, GrainArrayRecordsDataConfig, HFHubDataConfig, SyntheticDataConfig
@@ -124,6 +127,7 @@ _all_ = [
     "GrainArrayRecordsDataConfig",
     "HFHubDataConfig",
     "HostStep",
+    "ImageFolder",
     "ImageLoader",
     "JAXDataset",
     "JSONLoader",
@@ -151,6 +155,7 @@ _all_ = [
     "create_mixed_data_iterator",
     "cutmix",
     "cutout",
+    "decode_images",
     "format_size",
     "gaussian_blur",
     "get_available_memory",

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['decode_image']
 
-# %% ../../nbs/api/decoders/image.ipynb #f1012b76
+# %% ../../nbs/api/decoders/image.ipynb #bfbee38f
+import contextlib
 import io
 import os
-import re
 import struct
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .damage import check_jpeg, check_png, strict_pillow
+from .jpeg import decode_jpeg, read_header
 from ..exceptions import ArgumentError, RecordError
 from ..utils import asnumpy
 
@@ -24,67 +26,73 @@ if TYPE_CHECKING:
 else:
     PillowImage = Any  # Pillow is imported on first use
 
-# %% ../../nbs/api/decoders/image.ipynb #6d50d88d
+# %% ../../nbs/api/decoders/image.ipynb #0a2c0c01
 Pixels: TypeAlias = NDArray[np.uint8]
-Reduction: TypeAlias = Callable[[int, int, int], float]  # From height, width and orientation, the shrinking to come
 
 
 class Decoded(NamedTuple):
     "A picture as its file stores it."
 
-    raw: bytes  # RGB, row by row, perhaps at a fraction of the full size
-    height: int  # The full height
-    width: int  # The full width
+    raw: bytes  # Row by row
+    height: int
+    width: int
     orientation: int = 1  # As in EXIF: 1 is upright, and 5 to 8 swap the axes
-    shrink: int = 1  # How many pixels of the full size one of `raw` spans
 
     def pixels(self) -> Pixels:
-        "A read-only view of `raw`."
-        return np.frombuffer(self.raw, np.uint8).reshape(-1, -(-self.width // self.shrink), 3)
+        "A read-only, upright view of `raw`."
+        return upright(np.frombuffer(self.raw, np.uint8).reshape(self.height, self.width, -1), self.orientation)
 
 
-def upright(pixels: Pixels, orientation: int) -> Pixels:
+def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     "A view of `pixels` with the EXIF `orientation` undone."
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
-
+# %% ../../nbs/api/decoders/image.ipynb #684255c4
 def _eight_bits(image: "PillowImage") -> "PillowImage":
-    "A grey image of 16-bit, 32-bit or float samples in 8 bits. Pillow's own conversion would clip it to white."
+    "A grey image of 12-bit, 16-bit, 32-bit or float samples in 8 bits."
     from PIL import Image
 
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    tags = getattr(image, "tag_v2", {})
+    values, white = np.asarray(image), 1 if image.mode == "F" else 4095 if tags.get(258) == (12,) else 65535
     if not (values.min() >= 0 and values.max() <= white):
         raise RecordError(f"Samples run from {values.min()} to {values.max()}. Scale them to the range 0 to {white}.")
-    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    shades = white - values if tags.get(262) == 0 else values
+    grey = Image.fromarray(np.rint(shades * np.float32(255 / white)).astype(np.uint8))
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
     return grey
 
-
-def from_pillow(image: "PillowImage") -> Decoded:
-    "The pixels of a Pillow image of any mode."
-    from PIL import Image
-
-    image.load()  # Pillow turns a TIFF upright here, and drops its tag
+# %% ../../nbs/api/decoders/image.ipynb #57ad8151
+def _orientation(image: "PillowImage") -> int:
+    with strict_pillow():
+        image.load()  # Pillow turns a TIFF upright here, and drops its tag
     try:
         tag = image.getexif().get(0x0112)
     except (SyntaxError, ValueError, struct.error):  # Broken metadata does not spoil the picture
-        tag = None
+        return 1
+    return int(tag) if tag is not None and tag in range(1, 9) else 1
+
+
+def from_pillow(image: "PillowImage", mode: str = "RGB") -> Decoded:
+    "The pixels of a Pillow image of any mode."
+    from PIL import Image
+
+    orientation = _orientation(image)
     if image.mode[0] in "IF":
         image = _eight_bits(image)
     if image.has_transparency_data:
         front = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(front, mask=front)
-    raw = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
-    return Decoded(raw, image.height, image.width, int(tag) if tag is not None and tag in range(1, 9) else 1)
+    raw = (image if image.mode == mode else image.convert(mode)).tobytes()
+    return Decoded(raw, image.height, image.width, orientation)
 
-
-def decode_other(data: bytes) -> Decoded:
-    "The picture in `data`, by way of Pillow."
-    from PIL import Image, ImageFile, UnidentifiedImageError
+# %% ../../nbs/api/decoders/image.ipynb #35fa77f1
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator["PillowImage"]:
+    from PIL import Image, UnidentifiedImageError
 
     if not data:
         raise RecordError("The file is empty.")
@@ -92,9 +100,13 @@ def decode_other(data: bytes) -> Decoded:
     try:
         # Pillow hands EPS to Ghostscript, and that is no place for a file from a scraped dataset.
         with Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name != "EPS"]) as image:
-            if ImageFile.LOAD_TRUNCATED_IMAGES and image.format == "PNG":  # Some libraries set this on import
-                Image.open(io.BytesIO(data)).verify()
-            return from_pillow(image)
+            with strict_pillow():
+                if data.startswith(b"\xff\xd8"):
+                    check_jpeg(data)
+                image.load()
+            if image.format == "PNG":
+                check_png(data, not any(image.crop((0, image.height - 1, *image.size)).tobytes()))
+            yield image
     except UnidentifiedImageError:
         if data[4:10] in (b"ftyphe", b"ftypmi"):
             raise RecordError("HEIC needs a Pillow plugin. Register pillow-heif, or convert the file.") from None
@@ -104,125 +116,33 @@ def decode_other(data: bytes) -> Decoded:
     except Exception as error:  # Each of Pillow's plugins fails in its own way
         raise RecordError(f"The image cannot be decoded: {error}") from error
 
-# %% ../../nbs/api/decoders/image.ipynb #a873d801
-_LEAST_REDUCTION = {8: 8 * 4 / 3, 4: 4 * 4 / 3, 2: 2 * 3 / 2}  # For each scale, to stay 40 dB from a full decode
-_COARSE_COLOUR_FROM = 1.6
-_FRAMES = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}  # Baseline, extended and progressive, with either entropy coder
-_LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
-_XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
+def decode_other(data: bytes, mode: str = "RGB") -> Decoded:
+    "The picture in `data`, by way of Pillow."
+    with _opened(data) as image:
+        return from_pillow(image, mode)
 
-def _exif_orientation(tiff: bytes) -> int | None:
-    "The orientation in an EXIF block. Pillow's reader would hold the GIL for as long as a resize takes."
-    order = "<" if tiff[:2] == b"II" else ">"
-    try:
-        (start,) = struct.unpack_from(order + "I", tiff, 4)
-        for entry in range(struct.unpack_from(order + "H", tiff, start)[0]):
-            tag, kind, _, raw = struct.unpack_from(order + "HHI4s", tiff, start + 2 + 12 * entry)
-            if tag == 0x0112:
-                value: int = struct.unpack_from(order + ("H" if kind == 3 else "I"), raw)[0]
-                return value if 1 <= value <= 8 else None
-    except struct.error:
-        pass
-    return None
-
-
-def _jpeg_header(data: bytes) -> tuple[int, int, int, int]:
-    "Height, width and channels, all 0 if not found, and the orientation: EXIF's, or else XMP's."
-    at, last, frame, exif, xmp = 2, len(data) - 10, (0, 0, 0), None, 1
-    while at < last and data[at] == 0xFF and (marker := data[at + 1]) != 0xDA:
-        end = at + 1 if marker == 0xFF else at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _FRAMES:
-            frame = struct.unpack_from(">HHB", data, at + 5)
-        elif marker == 0xE1:
-            segment = data[at + 4 : end]
-            if segment.startswith(b"Exif\0"):
-                exif = exif or _exif_orientation(segment[6:])
-            elif match := _XMP_ORIENTATION.search(segment):
-                xmp = int(match[1])
-        at = end
-    return (*frame, exif or xmp) if data[at : at + 2] == b"\xff\xda" else (0, 0, 0, 1)
-
-
-class Jpeg(NamedTuple):
-    "What a JPEG's header says, and how it is to be decoded."
-
-    height: int
-    width: int
-    orientation: int
-    shrink: int
-    rows: int  # The height once shrunk
-    columns: int
-    coarse: bool  # Whether colour samples are repeated instead of interpolated
-    inks: bool  # Whether it is CMYK
-
-
-def plan_jpeg(data: bytes, reduction: Reduction | None) -> Jpeg | None:
-    "How libjpeg-turbo is to decode `data`, or None if it is not a JPEG that it knows."
+# %% ../../nbs/api/decoders/image.ipynb #797e0dc2
+def decode_image(
+    data: bytes | bytearray | memoryview,  # The content of an image file
+) -> NDArray[np.uint8]:
+    "The picture in `data` as an upright uint8 array of shape (height, width, 3)."
     from PIL import Image
 
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    height, width, channels, orientation = _jpeg_header(data)
-    if not height * width:
-        return None
-    if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
-        raise RecordError(f"The header claims {width} x {height} pixels. If true, raise PIL.Image.MAX_IMAGE_PIXELS.")
-    factor = reduction(height, width, orientation) if reduction and min(height, width) >= 64 else 1
-    shrink = next((scale for scale, least in _LEAST_REDUCTION.items() if factor >= least), 1)
-    rows, columns, inks = -(-height // shrink), -(-width // shrink), channels == 4
-    return Jpeg(height, width, orientation, shrink, rows, columns, factor >= _COARSE_COLOUR_FROM, inks)
+    data = bytes(data)
+    if (jpeg := read_header(data, Image.MAX_IMAGE_PIXELS)) and (raw := decode_jpeg(data, jpeg, io.BytesIO())):
+        return Decoded(raw, *jpeg[:3]).pixels().copy()
+    return decode_other(data).pixels().copy()
 
-
-def decode_jpeg(data: bytes, jpeg: Jpeg, scratch: io.BytesIO) -> bytes | None:
-    "The raw RGB. None leaves the file to Pillow, which knows CMYK and forgives harmless oddities."
-    import simplejpeg
-
-    _, _, _, _, rows, columns, coarse, inks = jpeg
-    # The resizer takes only `bytes`. A `BytesIO` can be written in place and then gives its content without a copy.
-    if scratch.tell() != (size := rows * columns * (4 if inks else 3)):
-        scratch.seek(size - 1)
-        scratch.write(b"\0")
-        scratch.truncate()
-    try:
-        with scratch.getbuffer() as room:
-            shape = simplejpeg.decode_jpeg(
-                data, "CMYK" if inks else "RGB", fastupsample=coarse, min_height=rows, min_width=columns, buffer=room
-            ).shape
-    except ValueError as error:
-        if _LOST_PIXELS.search(str(error)):  # Pillow would fill some of these in with grey
-            raise RecordError(f"The image is truncated or damaged: {error}") from None
-        return None
-    return scratch.getvalue() if shape == (rows, columns, 3) else None
-
-
-def decode(data: bytes, reduction: Reduction | None = None) -> Decoded:
-    "The picture in `data`, at a fraction of its size if that will not show."
-    if (jpeg := plan_jpeg(data, reduction)) and (raw := decode_jpeg(data, jpeg, io.BytesIO())):
-        return Decoded(raw, jpeg.height, jpeg.width, jpeg.orientation, jpeg.shrink)
-    return decode_other(data)
-
-
-def as_picture(source: Any, reduction: Reduction | None = None) -> Decoded:
-    "The picture in a path, the bytes of a file, a Pillow image or a channels-last array."
+# %% ../../nbs/api/decoders/image.ipynb #317bb3ae
+def _from_array(source: Any) -> "PillowImage":
     from PIL import Image
 
-    if isinstance(source, bytes | bytearray | memoryview):
-        return decode(bytes(source), reduction)
-    if isinstance(source, str | os.PathLike):
-        try:
-            with open(os.path.expanduser(source), "rb") as file:
-                return decode(file.read(), reduction)
-        except RecordError as error:
-            error.file = os.fspath(source)
-            raise
-    if isinstance(source, Image.Image):
-        return from_pillow(source)
     array = asnumpy(source)
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
         raise ArgumentError(
-            "An image is a path, a Pillow image, or an array of shape (height, width, channels) with up to 4 channels. "
-            f"Got {type(source).__name__} of shape {array.shape}."
+            "An image is the bytes of a file, a path, a Pillow image, or an array of shape (height, width, channels) "
+            f"with up to 4 channels. Got {type(source).__name__} of shape {array.shape}."
         )
     if array.dtype != np.uint8:
         white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "bf" else 255
@@ -230,12 +150,31 @@ def as_picture(source: Any, reduction: Reduction | None = None) -> Decoded:
             found = f"{array.min()} to {array.max()}"
             raise ArgumentError(f"An image of {array.dtype} must have values from 0 to {white}, got {found}")
         array = np.rint(array * (255 / white)).astype(np.uint8)
-    return from_pillow(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
-# %% ../../nbs/api/decoders/image.ipynb #238ddbf0
-def decode_image(
-    data: bytes,  # The content of an image file
-) -> NDArray[np.uint8]:
-    "The picture in `data` as an upright uint8 array of shape (height, width, 3)."
-    picture = decode(bytes(data))
-    return upright(picture.pixels(), picture.orientation).copy()
+
+def as_picture(source: Any, mode: str = "RGB") -> bytes | Decoded:
+    "The content of a file, given as that or as a path, or the pixels of a Pillow image or a channels-last array."
+    from PIL import Image
+
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str | os.PathLike):
+        with open(os.path.expanduser(source), "rb") as file:
+            return file.read()
+    return from_pillow(source if isinstance(source, Image.Image) else _from_array(source), mode)
+
+# %% ../../nbs/api/decoders/image.ipynb #f7f9d015
+def as_mask(source: Any) -> NDArray[Any]:
+    "The upright values of a mask, given as the content of a file, a Pillow image or an array."
+    from PIL import Image
+
+    if isinstance(source, bytes):
+        with _opened(source) as image:
+            return as_mask(image)
+    if isinstance(source, Image.Image):
+        orientation = _orientation(source)
+        values = np.asarray(source)
+        values = np.where(values, np.uint8(1), np.uint8(0)) if source.mode == "1" else values
+        return upright(values.astype(values.dtype.newbyteorder("="), copy=False), orientation)
+    return asnumpy(source)

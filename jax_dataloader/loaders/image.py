@@ -5,36 +5,35 @@
 # %% auto #0
 __all__ = ['ImageLoader']
 
-# %% ../../nbs/api/loaders/image.ipynb #5c2f9977
+# %% ../../nbs/api/loaders/image.ipynb #c8613ec5
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..checks import check_choice, check_flag
-from ..source import Context
-from ..engine.core import Engine
-from ..exceptions import ArgumentError, ConfigurationError
-from ..formats.images.augment import Augmentation
-from ..formats.images.dataset import FillOnce, ImageDataset
 from ..decoders.image import Pixels, as_picture
-from ..formats.images.folder import Listing, list_images
-from ..formats.images.resize import Fitter, check_resize, check_size, empty_batch
-from ..formats.images.store import DiskStore, open_store
+from ..engine.core import Engine
+from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..formats.images.augment import Augmentation
+from ..formats.images.decode import decode_images
+from ..formats.images.decoded import decode_one
+from ..formats.images.folder import ImageFolder
+from ..formats.images.windows import RESIZES, Framing, check_size
+from ..source import Context, Source, View
 from .files import FileLoader, on_features
 from ..ordering import Ids
 from ..transforms.core import Transform, ready_made
-from ..transforms.steps import Step
+from ..transforms.operations import Operation
 from ..trees import collate
-from ..utils import get_available_memory
 
-# %% ../../nbs/api/loaders/image.ipynb #a7998c28
+# %% ../../nbs/api/loaders/image.ipynb #9467fb47
 _ONLY_MOVE = {"center_crop", "random_crop", "random_flip", "cutout"}  # The same before or after `_to_unit`
 
 
@@ -53,10 +52,26 @@ def _finish_on_host(
     return images if dtype is None else _to_unit(images, dtype)
 
 
-def _fused(to_unit: Step, transform: Transform, batch: Any, key_data: Any, mask: Any) -> Any:
+class _Pairs(View):
+    "Decoded rows as `(image, label)`."
+
+    def __init__(
+        self, source: Source, label_dtype: np.dtype[Any], finish: Callable[[Pixels, Ids, Context], Any] | None
+    ) -> None:
+        super().__init__(source)
+        self.label_dtype, self.finish = label_dtype, finish
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        batch = self.source.read_batch(ids, context)
+        images = batch["image"] if self.finish is None else self.finish(batch["image"], ids, context)
+        return images, batch["label"].astype(self.label_dtype, copy=False)
+
+
+def _fused(to_unit: Operation, transform: Transform) -> Transform:
     "Normalise and transform in one compiled function. Steps that only move pixels go first, on a quarter of the bytes."
-    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in _ONLY_MOVE, transform._steps))
-    return Transform()._append(*moves, to_unit, *transform._steps[len(moves) :]).apply_to_batch(batch, key_data, mask)
+    steps = transform.operations
+    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in _ONLY_MOVE, steps))
+    return ready_made(*moves, to_unit, *steps[len(moves) :])
 
 
 def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
@@ -77,19 +92,19 @@ def _check_path(name: str, value: Any) -> None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ArgumentError(f"{name} must be the path of a folder, got {value!r}")
 
-# %% ../../nbs/api/loaders/image.ipynb #384c638f
+# %% ../../nbs/api/loaders/image.ipynb #e72b93c2
 class ImageLoader(FileLoader):
     "Batches of the images below a folder, labelled by the top folder that each is in."
 
     _READ_WITH = FileLoader._READ_WITH | {"image_size", "normalize", "augment", "augment_options", "resize"}
-    _READ_WITH |= {"cache", "cache_dir", "dtype", "label_dtype", "_classes"}
-    _listed: Listing | None = None
+    _READ_WITH |= {"cache", "cache_dir", "dtype", "label_dtype", "_classes", "storage_options"}
+    _listed: ImageFolder | None = None
     _augmentation: Augmentation | None = None
 
     def __init__(
         self,
-        data_path: str | os.PathLike[str],  # A folder with a folder for each class, or a flat one
-        image_size: tuple[int, int] = (224, 224),  # (height, width)
+        data_path: str | os.PathLike[str],  # A folder with a folder for each class, or a flat one. It may be a URL
+        image_size: int | Sequence[int] = (224, 224),  # (height, width)
         normalize: bool = True,  # True gives floats from 0 to 1, and False uint8
         augment: bool = False,  # Whether batches are augmented
         augment_options: Mapping[str, Any] | None = None,  # How they are, if they are. None is a random flip
@@ -99,22 +114,23 @@ class ImageLoader(FileLoader):
         num_workers: int | str = 0,  # 0 decodes in the caller's thread; a number or "auto" decodes in parallel
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
-        resize: str = "stretch",  # For other proportions: "stretch", "crop" the middle, or "pad" with black
-        cache: str | None = None,  # "memory" or "disk" keeps the resized pixels, before augmentation
+        resize: str = "stretch",  # "stretch", "crop" the middle, "pad" with black, or a "random" crop of the original
+        cache: str | None = None,  # "memory" or "disk" keeps decoded pixels, before any random crop or augmentation
         cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
-        classes: Any = None,  # The folder names by id, such as another split's `classes`
-        dtype: Any = None,  # Of normalised images. None is float32
-        label_dtype: Any = None,  # None is int32
+        classes: Iterable[Any] | None = None,  # The folder names by id, such as another split's `classes`
+        dtype: DTypeLike | None = None,  # Of normalised images. None is float32
+        label_dtype: DTypeLike | None = None,  # None is int32
+        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
         **options: Any,  # See `Options`
     ) -> None:
         super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
         self.image_size, self.normalize, self.resize = image_size, normalize, resize
         self.cache, self.cache_dir, self.dtype, self.label_dtype = cache, cache_dir, dtype, label_dtype
-        self.augment_options, self._augments = augment_options, augment
+        self.augment_options, self._augments, self.storage_options = augment_options, augment, storage_options
         self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data_path":
+        if name in ("data_path", "_classes", "storage_options"):
             self._listed = None
         if name in ("augment", "augment_options", "seed"):
             self._augmentation = None
@@ -137,39 +153,46 @@ class ImageLoader(FileLoader):
     ) -> list[str]:
         "Switch to `data_path`, at the start of epoch 0, and return the path of each row. No image is decoded."
         _check_path("data_path", data_path)
-        listing = list_images(data_path)
-        self._class_ids(listing)
-        self.data_path, self._listed = data_path, listing
-        folder = os.path.expanduser(data_path)
-        return [os.path.join(folder, listing.name(row)) for row in range(len(listing.labels))]
+        images = self._list(data_path)
+        self.data_path, self._listed = data_path, images
+        if not os.path.isdir(folder := os.path.expanduser(data_path)):
+            return images.paths
+        return [os.path.join(folder, images.listing.name(row)) for row in range(len(images))]
 
     def preprocess(
         self,
         data: Any,  # A path, a Pillow image, or a channels-last array: uint8, or floats from 0 to 1
     ) -> Any:
-        "One image as a batch would hold it, without augmentation. NumPy gives NumPy, and all else a `jax.Array`."
-        size, dtype = check_size(self.image_size), self._unit_dtype()
+        "One image as a batch would hold it, with nothing random. NumPy gives NumPy, and all else a `jax.Array`."
+        size, dtype = check_size("image_size", self.image_size), self._unit_dtype()
         if isinstance(data, np.ndarray) and data.shape == (*size, 3) and data.dtype == (dtype or np.uint8):
             image = data  # Done already, as when an override calls this
             if dtype is None or 0 <= image.min() <= image.max() <= 1:
                 return image.copy()
-        fitter, image = Fitter(size, check_resize(self.resize)), empty_batch(1, size)[0]
-        fitter.fit(as_picture(data, fitter.reduction), image)
+        try:
+            image = decode_one(as_picture(data), Framing(size, "crop" if self.resize == "random" else self.resize))
+        except RecordError as error:
+            error.file = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+            raise
         image = image if dtype is None else _to_unit(image, dtype)
         return image if isinstance(data, np.ndarray) else jax.device_put(image)
 
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples`, `classes`, `num_classes`, `image_size`, `normalize`, `augment` and `resize`."
         facts = super().get_metadata()
-        own = {"image_size": check_size(self.image_size), "normalize": self.normalize, "augment": bool(self._augments)}
+        own = {
+            "image_size": check_size("image_size", self.image_size),
+            "normalize": self.normalize,
+            "augment": bool(self._augments),
+        }
         return facts | own | {"resize": self.resize, "num_classes": len(facts["classes"])}
 
     def _check(self) -> None:
         _check_path("data_path", self.data_path)
         if self.cache_dir is not None:
             _check_path("cache_dir", self.cache_dir)
-        check_size(self.image_size)
-        check_resize(self.resize)
+        check_size("image_size", self.image_size)
+        check_choice("resize", self.resize, RESIZES)
         check_choice("cache", self.cache, [None, "memory", "disk"])
         self._unit_dtype()
         self._label_dtype()
@@ -188,40 +211,31 @@ class ImageLoader(FileLoader):
         dtype = np.int32 if self.label_dtype is None else self.label_dtype
         return _check_dtype("label_dtype", dtype, np.number, "int32 or float32")
 
-    def _listing(self) -> Listing:
+    def _list(self, path: str | os.PathLike[str]) -> ImageFolder:
+        return ImageFolder(path, classes=self._classes, storage_options=self.storage_options, cache_dir=self.cache_dir)
+
+    def _images(self) -> ImageFolder:
         if self._listed is None:
-            self._listed = list_images(self.data_path)
+            self._listed = self._list(self.data_path)
         return self._listed
 
-    def _found_classes(self) -> list[str]:
-        return self._listing().classes
+    def _found_classes(self) -> list[Any] | None:
+        return self._images().classes
 
-    def _class_ids(self, listing: Listing) -> NDArray[Any]:
-        "The label of each class folder."
-        known = {str(name): number for number, name in enumerate(self._classes or listing.classes)}
-        if unknown := [name for name in listing.classes if name not in known]:
-            raise ConfigurationError(
-                f"{listing.root} has images of the class {unknown[0]!r}, which is not among the {len(known)} classes "
-                f"given, beginning {list(known)[:5]}. Add it to classes, or move its images away."
-            )
-        ids = np.array([known[name] for name in listing.classes])
-        if (ids.astype(dtype := self._label_dtype()) != ids).any():
-            raise ConfigurationError(f"label_dtype={dtype} cannot hold class ids up to {ids.max()}. Use a wider type.")
-        return ids.astype(dtype)
-
-    def _open_cache(self, listing: Listing, size: tuple[int, int]) -> FillOnce | DiskStore | None:
-        if self.cache == "disk":
-            return open_store(listing.root, len(listing.labels), size, self.resize, self.cache_dir)
-        memory = self._options.memory
-        return FillOnce(memory.max_memory if memory else get_available_memory() // 2) if self.cache else None
+    def _pairs(self, finish: Callable[[Pixels, Ids, Context], Any] | None) -> Source:
+        self._check()
+        images, dtype = self._images(), self._label_dtype()
+        if (images.labels.astype(dtype) != images.labels).any():
+            most = images.labels.max()
+            raise ConfigurationError(f"label_dtype={dtype} cannot hold class ids up to {most}. Use a wider type.")
+        folder = self.cache_dir if self.cache == "disk" else None
+        decoded = images.map(decode_images(self.image_size, resize=self.resize, cache=self.cache, cache_dir=folder))
+        if memory := self._options.memory:
+            for cache in decoded.memory_caches():
+                cache.max_size = memory.max_memory
+        return _Pairs(decoded, dtype, finish)
 
     def _build_engine(self) -> Engine:
-        self._check()
-        listing, size = self._listing(), check_size(self.image_size)
-        dataset = ImageDataset(listing, size, self.resize, self._class_ids(listing), self._open_cache(listing, size))
-        return self._engine_over(dataset)
-
-    def _engine_over(self, dataset: ImageDataset) -> Engine:
         "Images are augmented and normalised on the device, unless the user's Python is to see them in the workers."
         options, dtype = self._options, self._unit_dtype()
         augment: Any = self.augment if self._augments else None
@@ -231,15 +245,16 @@ class ImageLoader(FileLoader):
         if self._preprocess_steps(ImageLoader.preprocess):
             overrides.append(self.preprocess)
         if overrides or options.collate_fn or not (transform is None or hasattr(transform, "apply_to_batch")):
-            dataset.finish = functools.partial(_finish_on_host, augment, dtype)
+            dataset = self._pairs(functools.partial(_finish_on_host, augment, dtype))
             host_steps = [functools.partial(on_features, functools.partial(_each_image, fn)) for fn in overrides]
             return Engine(dataset, options, on_device=True, host_steps=host_steps)
         device_steps: list[Callable[[Any, Any, Any], Any]] = [augment.on_batch] if augment else []
         if dtype is not None:
-            to_unit = Step("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
+            to_unit = Operation("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
             if type(transform) is Transform:
-                device_steps.append(functools.partial(_fused, to_unit, transform))
-                options = dataclasses.replace(options, transform=None, memory_limit=options.memory)
+                options = dataclasses.replace(
+                    options, transform=_fused(to_unit, transform), memory_limit=options.memory
+                )
             else:
                 device_steps.append(ready_made(to_unit).apply_to_batch)
-        return Engine(dataset, options, on_device=True, device_steps=device_steps)
+        return Engine(self._pairs(None), options, on_device=True, device_steps=device_steps)

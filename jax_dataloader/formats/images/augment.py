@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/images/augment.ipynb #28abfb72
+# %% ../../../nbs/api/formats/images/augment.ipynb #89d82d5a
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -16,14 +16,14 @@ import numpy as np
 
 from ...checks import check_flag, check_keywords
 from ...exceptions import ArgumentError, ConfigurationError
-from ...decoders.image import as_picture, upright
+from ...decoders.image import as_picture, decode_image
 from ...ordering import derive_key, row_key_data
 from ...transforms.color import random_brightness, random_contrast
 from ...transforms.core import Transform
 from ...transforms.geometry import random_flip, random_resized_crop, random_rotation
 from ...utils import is_instance
 
-# %% ../../../nbs/api/formats/images/augment.ipynb #d8c83fc7
+# %% ../../../nbs/api/formats/images/augment.ipynb #c6929a61
 _STEPS: dict[str, Callable[[Any], Transform]] = {
     "crop": random_resized_crop,
     "flip": lambda flip: random_flip() if check_flag("flip", flip) else Transform(),
@@ -31,6 +31,7 @@ _STEPS: dict[str, Callable[[Any], Transform]] = {
     "contrast": random_contrast,
     "rotation": random_rotation,
 }
+_OWN_CALLS = 5  # Sets the keys of direct calls apart from a loader's
 _OWN_KEYS = np.uint32(0x6A09E667)  # Without it a flip here and a flip in the user's `Transform` would always cancel
 
 
@@ -76,11 +77,11 @@ class Augmentation:
         "`data` augmented, in its own shape and dtype."
         if isinstance(data, str | os.PathLike) or is_instance(data, "PIL.Image", "Image"):
             picture = as_picture(data)
-            data = upright(picture.pixels(), picture.orientation)
+            data = decode_image(picture) if isinstance(picture, bytes) else picture.pixels()
         if key is None:
             if isinstance(data, jax.core.Tracer):
                 raise ArgumentError("Inside jit or vmap, every call would draw the same augmentation. Pass key=.")
-            key, self._calls = row_key_data(derive_key(self._seed, 5), 0, [self._calls])[0], self._calls + 1
+            key, self._calls = row_key_data(derive_key(self._seed, _OWN_CALLS), 0, [self._calls])[0], self._calls + 1
         return self._steps.apply(data, key)
 
     def on_batch(self, batch: Any, key_data: Any, mask: Any) -> Any:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['survey']
 
-# %% ../../../nbs/api/formats/images/survey.ipynb #69b46d78
+# %% ../../../nbs/api/formats/images/survey.ipynb #d7597386
+import functools
 import os
 import time
 from collections import Counter
@@ -14,24 +15,25 @@ import numpy as np
 
 from ...checks import check_int
 from ...exceptions import RecordError
-from .folder import Listing, list_images
-from .resize import Fitter, empty_batch
+from .folder import ImageFolder
+from .resize import Fitter
+from .windows import Framing
 from ...ordering import Ids, permute
 from ...utils import format_size
 
-# %% ../../../nbs/api/formats/images/survey.ipynb #4696b5b9
+# %% ../../../nbs/api/formats/images/survey.ipynb #cbc920d8
 _SIZE, _SHOWN = (224, 224), 20
 
 
-def _try_rows(listing: Listing, rows: Ids) -> list[tuple[int, int] | str]:
+def _try_rows(folder: ImageFolder, rows: Ids) -> list[tuple[int, int] | str]:
     "For each row, its upright (height, width), or why it cannot be read."
-    fitter, out = Fitter(_SIZE, "stretch"), empty_batch(1, _SIZE)[0]
+    fitter, windows_of = Fitter(), functools.partial(Framing(_SIZE).windows, ())
     results: list[tuple[int, int] | str] = []
     for row in rows.tolist():
         try:
-            results.append(fitter.read(listing.read(row), out))
+            results.append(fitter.run(fitter.prepare(folder.read_files(np.array([row]))[0], windows_of)).shape)
         except RecordError as error:
-            results.append(f"{listing.name(row)}: {error.cause}")
+            results.append(f"{folder.listing.name(row)}: {error.cause}")
     return results
 
 
@@ -48,7 +50,7 @@ def _describe_sizes(sizes: list[tuple[int, int]]) -> str:
     least, median, most = (f"{size[0]} x {size[1]}" for size in (by_area[0], by_area[len(sizes) // 2], by_area[-1]))
     return f"from {least} to {most}, median {median}, commonest {height} x {width} ({count / len(sizes):.0%})"
 
-# %% ../../../nbs/api/formats/images/survey.ipynb #ad754e3d
+# %% ../../../nbs/api/formats/images/survey.ipynb #5530848d
 def survey(
     path: str | os.PathLike[str],  # A folder of images, as `ImageLoader` takes
     *,
@@ -57,27 +59,27 @@ def survey(
     "A report on an image folder, for people to read."
     from concurrent.futures import ThreadPoolExecutor
 
-    listing = list_images(path)
-    count = len(listing.labels)
+    folder = ImageFolder(path)
+    listing, count = folder.listing, len(folder)
     tried = count if limit is None else min(count, check_int("limit", limit, 1))
     rows = np.sort(permute(np.arange(tried), count, 0))
     threads = min(tried, 8, os.cpu_count() or 1)
-    _try_rows(listing, rows[:1])  # Importing the decoders is no part of the throughput
+    _try_rows(folder, rows[:1])  # Importing the decoders is no part of the throughput
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        parts = pool.map(lambda part: _try_rows(listing, part), np.array_split(rows, max(threads, tried // 64)))
+        parts = pool.map(lambda part: _try_rows(folder, part), np.array_split(rows, max(threads, tried // 64)))
         results = [result for part in parts for result in part]
     seconds = time.perf_counter() - start
     sizes = [result for result in results if isinstance(result, tuple)]
     failures = [result for result in results if isinstance(result, str)]
 
-    counts, width = np.bincount(listing.labels), max(map(len, listing.classes[:_SHOWN]))
+    counts, width = np.bincount(listing.folders), max(map(len, listing.folder_names[:_SHOWN]))
     spread = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
     lines = [
         listing.root,
         f"Images: {count:,} ({format_size(int(listing.sizes.sum()))})",
         f"Classes: {len(counts):,}, with {spread} images each",
-        *_first_few([f"{name:{width}}  {number:,}" for name, number in zip(listing.classes, counts, strict=True)]),
+        *_first_few([f"{name:{width}}  {number:,}" for name, number in zip(listing.folder_names, counts, strict=True)]),
     ]
     if tried < count:
         lines.append(f"What follows is from a sample of {tried:,} files.")
