@@ -8,15 +8,15 @@ __all__ = ['ArrayDataset', 'BaseDataLoader', 'BaseLoader', 'Blocks', 'CSVLoader'
            'DataLoaderError', 'DataLoaderJAX', 'Dataset', 'EpochIterator', 'Generator', 'GrainArrayRecordsDataConfig',
            'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader', 'JAXDataset', 'JSONLoader', 'LLMBatch',
            'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError',
-           'Source', 'StorageError', 'Stream', 'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'as_source',
-           'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
-           'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_images', 'format_size', 'gaussian_blur',
-           'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup',
-           'normalize', 'one_hot', 'one_of', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop',
-           'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation',
-           'random_split', 'resize', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions',
-           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
-           'utils']
+           'Source', 'StorageError', 'Stream', 'Subset', 'SyntheticDataConfig', 'Transform', 'View', 'ZipDataset',
+           'as_source', 'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter',
+           'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_images', 'format_size',
+           'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data',
+           'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'rand_augment', 'random_brightness',
+           'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop',
+           'random_rotation', 'random_split', 'resize', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets',
+           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
+           'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -42,10 +42,11 @@ from jax_dataloader.datasets import (
     MixedDataset,
     PackedDataset,
     Subset,
+    ZipDataset,
+    as_source,
     random_split,
     to_jax_dataset,
 )
-from .datasets.convert import as_source
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
 from .formats.images.decode import decode_images
 from .formats.images.folder import ImageFolder
@@ -145,6 +146,7 @@ _all_ = [
     "SyntheticDataConfig",
     "Transform",
     "View",
+    "ZipDataset",
     "as_source",
     "asnumpy",
     "calculate_batch_size",

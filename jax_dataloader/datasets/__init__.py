@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatDataset', 'Subset', 'random_split', 'to_jax_dataset',
-           'MixedDataset', 'PackedDataset']
+           'MixedDataset', 'PackedDataset', 'Context', 'Source', 'View', 'ZipDataset', 'as_source']
 
-# %% ../../nbs/api/datasets/index.ipynb #8159221d
+# %% ../../nbs/api/datasets/index.ipynb #bdbb3b4f
 from .arrays import ArrayDataset
-from ..source import Dataset, JAXDataset
+from ..source import Context, Dataset, JAXDataset, Source, View
 from .cached import CachedDataset
-from .combine import ConcatDataset, Subset, random_split
-from .convert import to_jax_dataset
+from .combine import ConcatDataset, Subset
+from .split import random_split
+from .zipped import ZipDataset
+from .convert import as_source, to_jax_dataset
 from .mixed import MixedDataset
 from .packed import PackedDataset
 
@@ -26,4 +28,9 @@ _all_ = [
     "to_jax_dataset",
     "MixedDataset",
     "PackedDataset",
+    "Context",
+    "Source",
+    "View",
+    "ZipDataset",
+    "as_source",
 ]

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['TreeDataset', 'ArrayDataset']
 
-# %% ../../nbs/api/datasets/arrays.ipynb #ee39fc52
-from collections.abc import Callable
+# %% ../../nbs/api/datasets/arrays.ipynb #8974154f
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_flag
-from ..source import Context, Source, Work, as_ids
+from ..source import Context, Source, Work, as_ids, check_fields
 from ..exceptions import ConfigurationError, LengthMismatchError
 from ..ordering import Ids
 from ..trees import collate, describe, field_name, is_field
 from ..utils import asnumpy
 
-# %% ../../nbs/api/datasets/arrays.ipynb #a1631d08
+# %% ../../nbs/api/datasets/arrays.ipynb #4088de2e
 def _to_numpy(tree: Any) -> Any:
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, list):
@@ -47,7 +47,12 @@ def row_taker(array: NDArray[Any]) -> Callable[[Ids, int], Any]:
     array = np.asarray(array)
     return array.take if array.flags.c_contiguous and array.flags.aligned else lambda ids, axis: array[ids]
 
-# %% ../../nbs/api/datasets/arrays.ipynb #096c082c
+
+def as_labels(values: Any) -> NDArray[Any] | None:
+    "`values` if it can be the classes of rows: one integer, boolean or name for each."
+    return values if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuOSU" else None
+
+# %% ../../nbs/api/datasets/arrays.ipynb #52f05799
 class TreeDataset(Source):
     "One array or a pytree of arrays. A batch has the same structure."
 
@@ -75,6 +80,20 @@ class TreeDataset(Source):
             self._takers: Any = [row_taker(leaf) for leaf in leaves], structure
         takers, structure = self._takers
         return structure.unflatten([take(ids, 0) for take in takers])
+
+    def select(self, *fields: Hashable) -> Source:
+        if not isinstance(self.tree, dict):
+            return Source.select(self, *fields)
+        return TreeDataset({field: self.tree[field] for field in check_fields(fields, self.tree)})
+
+    def row_labels(self) -> Any:
+        "The attribute `labels`, the field `label` or `labels` of a dict, or the second of a pair."
+        if (own := super().row_labels()) is not None:
+            return own
+        tree = self.tree
+        if isinstance(tree, dict):
+            return as_labels(tree.get("label", tree.get("labels")))
+        return as_labels(tree[1]) if isinstance(tree, tuple | list) and len(tree) == 2 else None
 
     def worker_preference(self) -> Work:
         return "none"

@@ -19,13 +19,13 @@ from ..memory import Cache
 from ..ordering import Ids
 from ..trees import collate, detach
 
-# %% ../../nbs/api/datasets/cached.ipynb #b5c9eeb0
+# %% ../../nbs/api/datasets/cached.ipynb #07888c61
 class CachedDataset(View):
     "A dataset whose rows are kept in a `Cache` once they have been made."
 
     def __init__(
         self,
-        dataset: Any,  # Any dataset with random access
+        dataset: object,  # Any dataset with random access
         cache: Cache,  # Several datasets may share one
     ) -> None:
         if not isinstance(cache, Cache):
@@ -33,23 +33,35 @@ class CachedDataset(View):
         super().__init__(random_access(dataset, "CachedDataset"))
         self.dataset, self.cache = self.source, cache
         self._token = os.urandom(8)
+        self._random = False  # Once rows are seen to draw random numbers, each seed has its own
 
-    def _kept(self, ids: Ids) -> list[Any]:
-        rows = {row: self.cache.get((self._token, row)) for row in dict.fromkeys(ids.tolist())}
+    def _kept(self, ids: Ids, seed: int) -> list[Any]:
+        def key(row: int) -> tuple[Any, ...]:
+            return (self._token, row, seed) if self._random else (self._token, row)
+
+        rows = {row: self.cache.get(key(row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
-            for row, value in zip(missing, self.dataset.read_rows(np.array(missing), Context()), strict=True):
+            context = Context(seed, on_random=lambda: setattr(self, "_random", True))
+            for row, value in zip(missing, self.dataset.read_rows(np.array(missing), context), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
-                self.cache.put((self._token, row), rows[row])
+                self.cache.put(key(row), rows[row])
         return [rows[row] for row in ids.tolist()]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return collate(self._kept(ids))
+        return collate(self._kept(ids, context.seed))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(detach, self._kept(ids)))
+        return list(map(detach, self._kept(ids, context.seed)))
 
     def worker_preference(self) -> Work:
         return self.source.worker_preference()
+
+    def can_load_whole(self) -> bool:
+        return self.source.can_load_whole()
+
+    def read_ahead(self, ids: Ids) -> None:
+        if (missing := [row for row in ids.tolist() if (self._token, row) not in self.cache]) and not self._random:
+            self.source.read_ahead(np.array(missing))
 
     def memory_caches(self) -> Sequence[Cache]:
         return [self.cache]

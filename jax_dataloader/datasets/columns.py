@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ArrowColumn']
 
-# %% ../../nbs/api/datasets/columns.ipynb #78a8d526
+# %% ../../nbs/api/datasets/columns.ipynb #6b104ff6
 import functools
 import math
 from collections.abc import Callable
@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
+from ..trees import RAGGED_FIX
 
-# %% ../../nbs/api/datasets/columns.ipynb #02aff136
+# %% ../../nbs/api/datasets/columns.ipynb #ac5d4d8e
 def _unwrap(array: Any) -> tuple[Any, tuple[int, ...] | None]:
     "The values of a list array without nulls, and the shape of one list if all have the same."
     import pyarrow as pa
@@ -68,10 +69,7 @@ def _convert(array: Any, name: str) -> Any:
     values, shape = _unwrap(array)
     if shape is None:
         first, second, *_ = dict.fromkeys(array.value_lengths().to_pylist())
-        raise ConfigurationError(
-            f"Rows differ in the shape of {name}: ({first},) and ({second},). "
-            "Make the rows alike, or pass collate_fn= to pad or combine them."
-        )
+        raise ConfigurationError(f"Rows differ in the shape of {name}: ({first},) and ({second},). {RAGGED_FIX}")
     return jax.tree.map(lambda leaf: leaf.reshape(count, *shape, *leaf.shape[1:]), _convert(values, name))
 
 
@@ -124,7 +122,7 @@ def _gather_across(views: list[NDArray[Any]], starts: Ids) -> Callable[[Ids], ND
 
     return gather
 
-# %% ../../nbs/api/datasets/columns.ipynb #898389fd
+# %% ../../nbs/api/datasets/columns.ipynb #0bcf5049
 class ArrowColumn:
     "One column of an Arrow table. It is never copied as a whole."
 
@@ -178,6 +176,13 @@ class ArrowColumn:
             except ConfigurationError:
                 rows.append(selected[row].as_py())
         return rows
+
+    def lengths(self) -> Ids | None:
+        "The length of each row, from the offsets alone, if this is a column of lists."
+        chunks = [_storage(chunk) for chunk in self._chunks if not hasattr(chunk, "dictionary")]
+        if not chunks or not all(map(_is_list, chunks)):
+            return None
+        return np.concatenate([chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]).astype(np.int64)
 
     def describe(self) -> str:
         "The type of the values, however Arrow lays them out."

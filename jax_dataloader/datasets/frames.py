@@ -5,24 +5,29 @@
 # %% auto #0
 __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 
-# %% ../../nbs/api/datasets/frames.ipynb #95d4d3f9
+# %% ../../nbs/api/datasets/frames.ipynb #8792a061
+import copy
 import functools
 import io
 import os
 import warnings
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .user import as_batch
 
-from ..source import Context, Source, Work
+from .._compat.huggingface import dataset_indices, read_file
+from .arrays import as_labels
 from .columns import ArrowColumn
+from .user import as_batch
 from ..exceptions import ConfigurationError, RecordError
 from ..ordering import Ids, digest
-from ..trees import collate
+from ..source import Context, Source, Work, check_fields
+from ..trees import collate, object_array, only_ragged
+from ..utils import is_instance
 
-# %% ../../nbs/api/datasets/frames.ipynb #782bde78
+# %% ../../nbs/api/datasets/frames.ipynb #f1846d90
 class ArrowDataset(Source):
     "An Arrow table. A batch is a dict with an entry for each column."
 
@@ -56,6 +61,22 @@ class ArrowDataset(Source):
         columns = [column.rows(ids) for column in self._columns.values()]
         return [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def select(self, *fields: Hashable) -> Source:
+        keys = check_fields(fields, self.keys)
+        return ArrowDataset(self.table.select([self.keys.index(key) for key in keys]), keys)
+
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        if field is not None:
+            return self._columns[field].lengths() if field in self._columns else None
+        return only_ragged([column.lengths() for column in self._columns.values()])
+
+    def row_labels(self) -> Any:
+        "The column `label` or `labels`."
+        column = self._columns.get("label", self._columns.get("labels"))
+        if not isinstance(column, ArrowColumn) or column.column.null_count or column.lengths() is not None:
+            return None
+        return as_labels(column.column.to_numpy())
+
     def worker_preference(self) -> Work:
         return "none"
 
@@ -69,8 +90,39 @@ class ArrowDataset(Source):
     def data_fingerprint(self) -> dict[str, Any]:
         return {"structure": {str(key): column.describe() for key, column in self._columns.items()}}
 
-# %% ../../nbs/api/datasets/frames.ipynb #64fe4ae8
-class _ImageColumn:
+# %% ../../nbs/api/datasets/frames.ipynb #183e72ef
+def stored_file(entry: dict[str, Any] | None, name: str) -> bytes | str:
+    "The bytes of an undecoded `Image` or `Audio` value, or its path if it is a local file."
+    if entry is None or (entry["bytes"] is None and entry["path"] is None):
+        raise RecordError("the file is missing", column=name)
+    if entry["bytes"] is not None:
+        return bytes(entry["bytes"])
+    return read_file(entry["path"]) if "://" in entry["path"] else str(entry["path"])
+
+
+class _FileColumn:
+    "A column of files, undecoded."
+
+    def __init__(self, stored: ArrowColumn) -> None:
+        self.stored = stored
+
+    def rows(self, ids: Ids) -> list[Any]:
+        return [stored_file(entry, self.stored.name) for entry in self.stored.select(ids).to_pylist()]
+
+    def take(self, ids: Ids) -> Any:
+        return object_array(self.rows(ids))
+
+    def whole(self) -> None:
+        return None
+
+    def lengths(self) -> None:
+        return None
+
+    def describe(self) -> str:
+        return "file"
+
+
+class _ImageColumn(_FileColumn):
     def __init__(self, stored: ArrowColumn, feature: Any) -> None:
         self.stored, self.feature, self._may_warn = stored, feature, feature.mode is None
 
@@ -112,22 +164,19 @@ class _ImageColumn:
     def take(self, ids: Ids) -> Any:
         return collate(self.rows(ids), self.stored.name)
 
-    def whole(self) -> None:
-        return None
-
     def describe(self) -> str:
         return "image"
 
-# %% ../../nbs/api/datasets/frames.ipynb #658c46c8
+# %% ../../nbs/api/datasets/frames.ipynb #b9807a15
 class HuggingFaceDataset(ArrowDataset):
     "A `datasets.Dataset`."
 
     def __init__(
         self,
         dataset: Any,  # Later changes to it, such as `set_format`, are not followed
+        *,
+        undecoded: frozenset[Hashable] = frozenset(),  # Columns of files to give as bytes or paths
     ) -> None:
-        import copy
-
         from datasets import Image
         from datasets.features.features import require_decoding
 
@@ -135,6 +184,8 @@ class HuggingFaceDataset(ArrowDataset):
         chosen = dataset.column_names if form["output_all_columns"] else form["columns"]
         self.keys = [name for name in dataset.column_names if name in chosen]
         encoded = {name: dataset.features[name] for name in self.keys if require_decoding(dataset.features[name])}
+        self._undecoded = undecoded.intersection(self.keys)
+        encoded = {name: feature for name, feature in encoded.items() if name not in undecoded}
         self._images = {name: feature for name, feature in encoded.items() if isinstance(feature, Image)}
         self._by_datasets = bool(form["type"] == "custom" or form["format_kwargs"] or len(encoded) > len(self._images))
         self.dataset = copy.copy(dataset)
@@ -146,12 +197,39 @@ class HuggingFaceDataset(ArrowDataset):
         columns: dict[str, Any] = {
             name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
         }
-        return columns | {name: _ImageColumn(columns[name], feature) for name, feature in self._images.items()}
+        files = {name: _FileColumn(columns[name]) for name in self._undecoded}
+        return columns | files | {name: _ImageColumn(columns[name], feature) for name, feature in self._images.items()}
+
+    def select(self, *fields: Hashable) -> Source:
+        if self.dataset.format["type"] == "custom":
+            return Source.select(self, *fields)
+        chosen = self.dataset.select_columns(check_fields(fields, self.keys))
+        return HuggingFaceDataset(chosen, undecoded=self._undecoded)
+
+    def with_undecoded(self, field: Hashable) -> Source:
+        is_file = field in self.keys and is_instance(self.dataset.features[field], "datasets", "Image", "Audio")
+        if not is_file or self.dataset.format["type"] == "custom":
+            return self
+        return HuggingFaceDataset(self.dataset, undecoded=self._undecoded | {field})
+
+    def _for_each_row(self, stored: Any) -> Any:
+        return None if stored is None or self._transformed else stored[self._stored(np.arange(len(self)))]
+
+    @property
+    def _transformed(self) -> bool:
+        return bool(self.dataset.format["type"] == "custom")
+
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        lengths: Ids | None = self._for_each_row(super().row_lengths(field))
+        return lengths
+
+    def row_labels(self) -> Any:
+        return self._for_each_row(super().row_labels())
 
     @functools.cached_property
     def _mapping(self) -> ArrowColumn | None:
         "The stored row behind each row, after `select`, `filter` or `shuffle`."
-        indices = self.dataset._indices
+        indices = dataset_indices(self.dataset)
         return None if indices is None else ArrowColumn(indices.column(0), "the indices")
 
     def _stored(self, ids: Ids) -> Ids:
@@ -168,7 +246,7 @@ class HuggingFaceDataset(ArrowDataset):
         return super().read_rows(self._stored(ids), context)
 
     def worker_preference(self) -> Work:
-        return "process" if self._by_datasets else "thread" if self._images else "none"
+        return "process" if self._by_datasets else "thread" if self._images or self._undecoded else "none"
 
     def can_load_whole(self) -> bool:
         return self.worker_preference() == "none"

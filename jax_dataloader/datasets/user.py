@@ -5,26 +5,27 @@
 # %% auto #0
 __all__ = ['UserDataset', 'with_protocol']
 
-# %% ../../nbs/api/datasets/user.ipynb #56a372ab
+# %% ../../nbs/api/datasets/user.ipynb #bddc89c1
 import contextlib
 import functools
+import itertools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..source import Context, Dataset, Source, Work
+from ..checks import takes_rng
 from .streams import StreamDataset
 from ..exceptions import ConfigurationError
-from ..checks import takes_rng
 from ..memory import Cache
-from ..ordering import Ids, Order, OrderRequest
-from ..trees import collate, concatenate, detach, field_name, split_rows, take_rows
-from ..utils import asnumpy
+from ..ordering import Blocks, Ids, Order, OrderRequest, Purpose
+from ..source import Context, Dataset, Source, UserCalls, Work, refuse_lost_order
+from ..trees import collate, concatenate, detach, field_name, is_field, only_ragged, split_rows, take_rows
+from ..utils import asnumpy, is_instance
 
 # %% ../../nbs/api/datasets/user.ipynb #24fe1961
 _has_rng_keyword = functools.lru_cache(maxsize=256)(takes_rng)
@@ -83,7 +84,7 @@ def _random_states(source: Any) -> list[tuple[Any, Callable[[Any], object]]]:
 
 
 @contextlib.contextmanager
-def _undoing_draws(source: Any) -> Iterator[Callable[[], bool]]:
+def undoing_draws(source: Any) -> Iterator[Callable[[], bool]]:
     "Puts the generators back afterwards, and gives a function that tells whether any has been drawn from."
     before = _random_states(source)
 
@@ -108,7 +109,41 @@ def _same_values(first: Any, second: Any) -> bool:
         np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f") for a, b in zip(ours, theirs, strict=True)
     )
 
-# %% ../../nbs/api/datasets/user.ipynb #95f4a7e2
+# %% ../../nbs/api/datasets/user.ipynb #3f84089a
+def _is_dataset(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and hasattr(value, "__dict__")
+
+
+def _held_sources(holder: Any, depth: int = 4) -> Iterator[Source]:
+    "Our sources in the attributes of `holder`, also within lists, dicts and further wrappers."
+    for value in list(getattr(holder, "__dict__", {}).values()):
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for item in itertools.takewhile(_is_dataset, items):
+            if isinstance(item, Source):
+                yield item
+            elif depth and (isinstance(item, Dataset) or is_instance(item, "torch.utils.data", "Dataset")):
+                yield from _held_sources(item, depth - 1)
+
+
+def _lengths(values: Sequence[Any]) -> Ids | None:
+    if all(type(value) is list and is_field(value) or getattr(value, "ndim", 0) for value in values):
+        return np.fromiter(map(len, values), np.int64, len(values))
+    return None
+
+
+def _lengths_in(rows: Sequence[Any], field: Hashable) -> Ids | None:
+    "The lengths of `field` in a list of rows."
+    first = rows[0]
+    if not isinstance(first, dict | tuple):
+        return _lengths(rows) if field is None else None
+    keys = list(first) if isinstance(first, dict) else list(range(len(first)))
+    try:
+        return only_ragged([_lengths([row[key] for row in rows]) for key in keys if field in (None, key)])
+    except (LookupError, TypeError):  # Rows that differ are reported when they are read
+        return None
+
+# %% ../../nbs/api/datasets/user.ipynb #ebf10686
 class UserDataset(Source):
     "The user's own `__getitem__`, called per row or per batch."
 
@@ -124,7 +159,7 @@ class UserDataset(Source):
     def settle(self, by_row: bool = False) -> bool:
         "Whether to index with arrays. If that is not known yet, find out, or with `by_row` decide against it."
         if self.batched is None:
-            with _one_trial, _undoing_draws(self.source) as drew:
+            with _one_trial, undoing_draws(self.source) as drew:
                 if self.batched is None:
                     self.batched = not by_row and self._try_both(drew)
         return self.batched
@@ -139,10 +174,19 @@ class UserDataset(Source):
         return "process"
 
     def inner_sources(self) -> Sequence[Source]:
-        return [self.source] if isinstance(self.source, Source) else []
+        return [self.source] if isinstance(self.source, Source) else list(_held_sources(self.source))
 
     def epoch_order(self, request: OrderRequest) -> Order:
-        return self.source.epoch_order(request) if isinstance(self.source, Source) else super().epoch_order(request)
+        if isinstance(self.source, Source):
+            return self.source.epoch_order(request)
+        refuse_lost_order(self, request)
+        return super().epoch_order(request)
+
+    def row_blocks(self) -> Blocks | None:
+        return self.source.row_blocks() if isinstance(self.source, Source) else None
+
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        return _lengths_in(self.source, field) if type(self.source) in (list, tuple) and self.source else None
 
     def row_labels(self) -> Any:
         return getattr(self.source, "labels", None)
@@ -154,32 +198,38 @@ class UserDataset(Source):
     def _takes_rng(self) -> bool:
         return _has_rng_keyword(type(self.source).__getitem__)
 
+    def _calls(self, context: Context) -> UserCalls:
+        return UserCalls(context.child(Purpose.VIEW) if self._takes_rng else context)
+
     def _by_row(self, ids: Ids, context: Context) -> list[Any]:
         "Each row is copied at once, since a source may fill the same buffer again."
         source, with_rng, rows = self.source, self._takes_rng, []
-        for row in ids.tolist():
-            try:
-                rows.append(detach(source.__getitem__(row, rng=context.rng(row)) if with_rng else source[row]))
-            except Exception as error:
-                error.add_note(f"While reading row {row} of {type(source).__name__}.")
-                raise
+        with self._calls(context) as calls:
+            for row in ids.tolist():
+                calls.start(row)
+                try:
+                    rows.append(detach(source.__getitem__(row, rng=context.rng(row)) if with_rng else source[row]))
+                except Exception as error:
+                    error.add_note(f"While reading row {row} of {type(source).__name__}.")
+                    raise
         return rows
 
     def _by_array(self, ids: Ids, context: Context) -> Any:
         "With an `rng` keyword each row has a call of its own, so that its draws do not depend on its batch."
         if not self._takes_rng:
-            return self._index(ids)
-        return concatenate([self._index(np.array([row]), rng=context.rng(row)) for row in ids.tolist()])
+            return self._index(ids, context)
+        return concatenate([self._index(np.array([row]), context, rng=context.rng(row)) for row in ids.tolist()])
 
-    def _index(self, ids: Ids, **keywords: Any) -> Any:
-        try:
-            return as_batch(self.source.__getitem__(ids.copy(), **keywords), len(ids))
-        except _Ambiguous:  # One more row settles it
-            longer = as_batch(self.source.__getitem__(np.append(ids, ids[:1]), **keywords), len(ids) + 1)
-            return take_rows(longer, slice(-1))
+    def _index(self, ids: Ids, context: Context, **keywords: Any) -> Any:
+        with self._calls(context):
+            try:
+                return as_batch(self.source.__getitem__(ids.copy(), **keywords), len(ids))
+            except _Ambiguous:  # One more row settles it
+                longer = as_batch(self.source.__getitem__(np.append(ids, ids[:1]), **keywords), len(ids) + 1)
+                return take_rows(longer, slice(-1))
 
     def data_fingerprint(self) -> dict[str, Any] | None:
-        with _undoing_draws(self.source):  # Saving a state must not change later rows
+        with undoing_draws(self.source):  # Saving a state must not change later rows
             return super().data_fingerprint()
 
     def attributes(self) -> dict[str, Any]:

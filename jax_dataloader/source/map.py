@@ -5,40 +5,161 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/source/map.ipynb #35b22a9e
-from collections.abc import Callable, Hashable
+# %% ../../nbs/api/source/map.ipynb #a263b785
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from ..checks import check_callable, check_flag, takes_rng
+from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
 from .base import Source, all_sources
-from .context import Context
+from .context import Context, UserCalls
 from .view import View
-from ..trees import collate, detach
+from ..trees import collate, detach, field_name
+from ..utils import asnumpy
 
-# %% ../../nbs/api/source/map.ipynb #4e048885
+# %% ../../nbs/api/source/map.ipynb #d5788638
+def _holders(arrays: list[Any]) -> list[tuple[int, int]]:
+    return [(sys.getrefcount(array), sys.getrefcount(array.base)) for array in arrays]
+
+
+((_ONE_HOLDER, _ONE_VIEW),) = _holders([np.empty(1)[:]])
+
+
+def _unshared(arrays: list[Any]) -> list[Any]:
+    "`arrays`, with a copy in place of each whose memory can be reached other than through this list."
+    for number, (holders, views) in enumerate(_holders(arrays)):
+        array = arrays[number]
+        base = array.base
+        own = base is None or (views == _ONE_VIEW and type(base) is np.ndarray and base.base is None)
+        if holders > _ONE_HOLDER or not own or not array.flags.writeable:
+            arrays[number] = array.copy()
+    return arrays
+
+# %% ../../nbs/api/source/map.ipynb #c039fbeb
+def _is_list(value: Any) -> bool:
+    return type(value) is list
+
+
+def _could_be_fields(value: Any, count: int) -> bool:
+    return all(getattr(entry, "shape", ())[:1] == (count,) for entry in value)
+
+
+def _is_column(value: Any, count: int) -> bool:
+    "Whether `value` is a list of rows, as opposed to a list of whole fields."
+    return type(value) is list and not (value and _could_be_fields(value, count))
+
+
+def _as_column(name: str, value: Any, count: int) -> Any:
+    column = detach(value) if type(value) is list else np.array(asnumpy(value))
+    found = (len(column),) if type(column) is list else column.shape
+    if found[:1] != (count,):
+        raise ConfigurationError(
+            f"Given {count} rows, the function in map returned shape {found} for {name}. Return one row for each row: "
+            "use filter to drop rows, and leave out batched=True if the function takes one row."
+        )
+    return column
+
+# %% ../../nbs/api/source/map.ipynb #4b98e056
+_NO_RESULT = "The function in map returned None. It must return the row or batch."
+
+
 class Mapped(View):
-    "`source` with `fn` applied to each row, or to each batch."
+    "`source` with `fn` applied to each row."
 
-    def __init__(self, source: Source, fn: Callable[..., Any], batched: bool) -> None:
+    def __init__(self, source: Source, fn: Callable[..., Any]) -> None:
         super().__init__(source)
-        self.fn, self.by_batch = check_callable("fn", fn), check_flag("batched", batched)
-        self._random, self._depth = takes_rng(fn), len(list(all_sources(self.source)))
+        self.fn, self._random = check_callable("fn", fn), takes_rng(fn)
+        self._depth = len(list(all_sources(self.source)))  # So that no two steps of a chain draw the same numbers
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not self.by_batch:
-            return collate(Mapped.read_rows(self, ids, context))
-        own, batch = context.child(Purpose.VIEW, self._depth), self.source.read_batch(ids, context)
-        return detach(self.fn(batch, rng=[own.rng(row) for row in ids.tolist()]) if self._random else self.fn(batch))
+        return collate(self.read_rows(ids, context))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        if self.by_batch:
-            return Source.read_rows(self, ids, context)
-        own, rows = (
-            context.child(Purpose.VIEW, self._depth),
-            zip(ids.tolist(), self.source.read_rows(ids, context), strict=True),
-        )
-        return [detach(self.fn(row, rng=own.rng(n)) if self._random else self.fn(row)) for n, row in rows]
+        own, rows = context.child(Purpose.VIEW, self._depth), []
+        given = zip(ids.tolist(), self.source.read_rows(ids, context), strict=True)
+        with UserCalls(own.child(Purpose.VIEW)) as calls:
+            for number, row in given:
+                calls.start(number)
+                try:
+                    result = self.fn(row, rng=own.rng(number)) if self._random else self.fn(row)
+                    if result is None:
+                        raise ConfigurationError(_NO_RESULT)
+                except Exception as error:
+                    origin = self.row_origin(number)
+                    error.add_note(f"While reading row {number}{f' ({origin})' if origin else ''}, in map.")
+                    raise
+                rows.append(detach(result))
+        return rows
 
     def row_lengths(self, field: Hashable = None) -> None:
         return None
+
+    def row_labels(self) -> Any:
+        labels = self.source.row_labels()
+        if np.ndim(labels) != 1:
+            return None
+        classes, firsts = np.unique(labels, return_index=True)
+        kept = []
+        for label, row in list(zip(classes, firsts, strict=True))[:: len(classes) // 100 + 1]:
+            with contextlib.suppress(Exception):  # A bad row is reported when it is really read
+                leaves = jax.tree.leaves(self.read_rows(np.array([row]), Context())[0])
+                kept.append({place for place, leaf in enumerate(leaves) if not np.ndim(leaf) and leaf == label})
+        return labels if kept and set.intersection(*kept) else None
+
+    def display_hints(self) -> dict[str, Any]:
+        hints = self.source.display_hints()
+        return hints if hints and self.row_labels() is not None else {}
+
+# %% ../../nbs/api/source/map.ipynb #e97bc604
+class BatchMapped(Mapped):
+    "`source` with `fn` applied to each batch."
+
+    def _call(self, ids: Ids, context: Context) -> Any:
+        batch = self.source.read_batch(ids, context)
+        if not self._random:
+            return self.fn(batch)
+        own = context.child(Purpose.VIEW, self._depth)
+        return self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
+
+    def _columns(self, result: Any, ids: Ids, context: Context) -> tuple[list[Any], Any]:
+        "The fields of `result`, each an array or a list of rows, and its structure."
+        if result is None:
+            raise ConfigurationError(_NO_RESULT)
+        model, count = result, len(ids)
+        lists = filter(_is_list, jax.tree.leaves(_plain(result), is_leaf=_is_list))
+        if any(len(value) == count and _could_be_fields(value, count) for value in lists):
+            result = detach(_plain(result))
+            model, count = self._call(np.append(ids, ids[:1]), context), count + 1  # One more row tells which it is
+        paths, structure = jax.tree_util.tree_flatten_with_path(_plain(model), lambda value: _is_column(value, count))
+        values = zip(paths, structure.flatten_up_to(_plain(result)), strict=True)
+        return [_as_column(field_name(path), value, len(ids)) for (path, _), value in values], structure
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        leaves, structure = jax.tree_util.tree_flatten(self._call(ids, context), _is_list)
+        if leaves and all([type(leaf) is np.ndarray and leaf.ndim and len(leaf) == len(ids) for leaf in leaves]):
+            return structure.unflatten(_unshared(leaves))
+        columns, structure = self._columns(structure.unflatten(leaves), ids, context)
+        paths = jax.tree.leaves_with_path(structure.unflatten(range(len(columns))))
+        return structure.unflatten(
+            [collate(columns[n], field_name(path)) if _is_list(columns[n]) else columns[n] for path, n in paths]
+        )
+
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        columns, structure = self._columns(self._call(ids, context), ids, context)
+        return [structure.unflatten([column[row] for column in columns]) for row in range(len(ids))]
+
+
+def _plain(result: Any) -> Any:
+    "A mapping that JAX does not know, such as a tokenizer's output, as a dict."
+    return dict(result) if isinstance(result, Mapping) and jax.tree_util.all_leaves([result]) else result
+
+
+def map_source(source: Source, fn: Callable[..., Any], batched: bool) -> Source:
+    "What `Source.map` returns for a function."
+    return (BatchMapped if check_flag("batched", batched) else Mapped)(source, fn)

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['View']
 
-# %% ../../nbs/api/source/view.ipynb #36000e08
+# %% ../../nbs/api/source/view.ipynb #a4feb638
+import copy
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from ..ordering import Blocks, Ids, Order, OrderRequest
-from .base import Source, Work, adapt
+from .base import Source, Work, adapt, refuse_lost_order
 from .context import Context
 from .base import Stream
 
-# %% ../../nbs/api/source/view.ipynb #bdb5201b
+# %% ../../nbs/api/source/view.ipynb #da7b03bb
 class View(Source):
     "Base of sources that wrap one other. It forwards every hook."
 
@@ -40,6 +41,18 @@ class View(Source):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return self.source.read_rows(self.source_rows(ids), context)
 
+    def with_source(self, source: Source) -> Self:
+        "A copy of this view over `source`, which has the same rows in another form."
+        other = copy.copy(self)
+        other.source = source
+        return other
+
+    def select(self, *fields: Hashable) -> Source:
+        return self.with_source(self.source.select(*fields))
+
+    def with_undecoded(self, field: Hashable) -> Source:
+        return self.with_source(self.source.with_undecoded(field))
+
     @property
     def _keeps_numbers(self) -> bool:
         return type(self).source_rows is View.source_rows and type(self).__len__ is View.__len__
@@ -58,7 +71,11 @@ class View(Source):
         return self.source.worker_preference()
 
     def epoch_order(self, request: OrderRequest) -> Order:
-        return self.source.epoch_order(request) if self._keeps_numbers else super().epoch_order(request)
+        if not self._keeps_numbers:
+            refuse_lost_order(self, request)
+        elif type(self).row_blocks is View.row_blocks:
+            return self.source.epoch_order(request)
+        return super().epoch_order(request)
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()

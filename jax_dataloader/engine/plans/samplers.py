@@ -17,15 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...datasets.streams import StreamDataset
-from ...datasets.user import UserDataset
-from ...datasets.user import _undoing_draws as undoing_draws
+from ...datasets.user import UserDataset, undoing_draws
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, Step, no_such_step
 from .replay import Entry, ReplayPlan, checksum
 from ...exceptions import ConfigurationError
-from ...trees import object_array
 from ...source import Context, Source, as_ids
+from ...trees import object_array
 
 # %% ../../../nbs/api/engine/plans/samplers.ipynb #88c31824
 class _EpochSetter:
