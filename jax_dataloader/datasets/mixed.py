@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['MixedDataset']
 
-# %% ../../nbs/api/datasets/mixed.ipynb #b6cb3e1f
-from collections.abc import Iterable, Mapping
+# %% ../../nbs/api/datasets/mixed.ipynb #c4c9fe14
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from .combine import Joined
 from .tokens.vocabulary import warn_of_vocabularies
@@ -27,7 +29,7 @@ class _Unopened(Source):
     def worker_preference(self) -> Work:
         return "none"
 
-# %% ../../nbs/api/datasets/mixed.ipynb #3a924dcb
+# %% ../../nbs/api/datasets/mixed.ipynb #4b6df362
 class MixedDataset(Joined):
     "Rows of several datasets, interleaved in proportion to `weights`."
 
@@ -72,6 +74,15 @@ class MixedDataset(Joined):
 
     def row_blocks(self) -> Blocks | None:
         return None
+
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        known = [np.zeros(0, np.int64) if each is None else each.row_lengths(field) for each in self._weighted()]
+        parts = [lengths for lengths in known if lengths is not None]
+        if len(parts) < len(known):
+            return None
+        sources, rows = self._locate(np.arange(len(self)))
+        lengths: Ids = np.concatenate(parts)[np.cumsum([0, *map(len, parts)])[sources] + rows]
+        return lengths
 
     def data_fingerprint(self) -> dict[str, Any]:
         sizes = zip(self.datasets, self._mix.sizes, strict=True)

@@ -24,6 +24,7 @@ from .hosts import agree
 from .options import Options
 from .placement import Placement
 from .plans.base import Bookmark, Plan, Step
+from .plans.buckets import bucket_plan
 from .plans.indexed import IndexedPlan
 from .plans.samplers import SamplerPlan
 from .plans.streams import StreamPlan
@@ -71,7 +72,10 @@ def _make_plan(
         return source, StreamPlan(stream, options, placement)
     if options.sampler is not None or options.batch_sampler is not None:
         return source, SamplerPlan(source, options, placement)
-    return source, IndexedPlan(_choose_order(source, options), options, placement, max_steps, rampup)
+    order = _choose_order(source, options)
+    if options.buckets is not None:
+        return bucket_plan(source, options.buckets, order, options, placement)
+    return source, IndexedPlan(order, options, placement, max_steps, rampup)
 
 # %% ../../nbs/api/engine/core.ipynb #9e797a25
 class Engine:
@@ -151,6 +155,7 @@ class Engine:
         counted.subtract(self._counted_before)
         counted.update(self.feed.meter.counted)
         stats.update(counted)
+        stats.update(self.plan.counts())
         return stats
 
     def begin_epoch(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from ..checks import check_callable, check_choice, check_flag, check_int, check_keywords, check_number
+from ..datasets.buckets import Buckets
 from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
 from ..memory import MemoryManager, parse_size
@@ -57,7 +58,7 @@ class Options:
     timeout: float | None = None
     transform: Callable[..., Any] | None = None
     weights: Any = None
-    buckets: Any = None
+    buckets: Buckets | None = None
     on_error: str = "raise"
     max_errors: int = 100
     progress: bool = False
@@ -98,6 +99,8 @@ class Options:
         for name, kind in [("sampler", Iterable), ("batch_sampler", Iterable), ("dataset_id", str)]:
             if values[name] is not None and not isinstance(values[name], kind):
                 raise ArgumentError(f"{name} must be of type {kind.__name__}, got {values[name]!r}")
+        if not isinstance(self.buckets, Buckets | None):
+            raise ArgumentError(f"buckets must be a Buckets, such as Buckets([64, 128]), got {self.buckets!r:.80}")
         if self.num_workers != "auto":
             values["num_workers"] = check_int("num_workers, unless it is 'auto',", self.num_workers)
         if self.timeout is not None and not check_number("timeout", self.timeout, low=0):

@@ -33,7 +33,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
-# %% ../../nbs/api/ordering/saved.ipynb #b4149002
+# %% ../../nbs/api/ordering/saved.ipynb #9b1bca10
 def saved_int(saved: Any, name: str, low: int = 0, high: int = 2**60) -> int:
     "The entry `name` of `saved`, which must be a whole number from `low` to `high`."
     value = saved_entry(saved, name)
@@ -47,8 +47,8 @@ def saved_list(saved: Any, name: str, kind: type, count: int | None = None) -> l
     values, kinds = saved_entry(saved, name), (int, float) if kind is float else (kind,)
     sound = isinstance(values, list) and all(type(each) in kinds and (kind is str or each >= 0) for each in values)
     if not sound or count not in (None, len(values)):
-        what = "texts" if kind is str else "numbers from 0"
-        raise damaged(f"{name!r} must be a list of {what}, one for each source, got {values!r:.80}")
+        what = ("" if count is None else f"{count} ") + ("texts" if kind is str else "numbers from 0")
+        raise damaged(f"{name!r} must be a list of {what}, got {values!r:.80}")
     return list(values)
 
 

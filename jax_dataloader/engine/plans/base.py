@@ -96,6 +96,10 @@ class Plan:
         "Every shape of batch, if the plan decides them."
         return None
 
+    def counts(self) -> dict[str, int]:
+        "What `stats()` should say of the rows that the plan leaves out."
+        return {}
+
     def _slots(self, real: int, size: int) -> tuple[Ids, int, NDArray[np.bool_] | None]:
         "For a batch with `real` of `size` rows: which of them this process reads, the global size, and the mask."
         if not self.options.pad_last:
