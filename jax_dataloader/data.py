@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['BaseLoader', 'ImageLoader', 'CSVLoader', 'JSONLoader', 'ParquetLoader']
 
-# %% ../nbs/api/data.ipynb #175ee54a
-from .loaders.files import BaseLoader
+# %% ../nbs/api/data.ipynb #e2890ac5
+from .loaders.own import BaseLoader
 from .loaders.image import ImageLoader
 from .loaders.tables import CSVLoader, JSONLoader, ParquetLoader
 

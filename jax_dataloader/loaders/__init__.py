@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['BaseDataLoader', 'DataLoaderConfig', 'DataLoader', 'DataLoaderJAX', 'EpochIterator', 'BaseLoader', 'ImageLoader',
-           'CSVLoader', 'JSONLoader', 'ParquetLoader']
+           'CSVLoader', 'JSONLoader', 'ParquetLoader', 'LoaderOptions', 'to_jax_dataset']
 
-# %% ../../nbs/api/loaders/index.ipynb #4e746c16
+# %% ../../nbs/api/loaders/index.ipynb #115a0ed5
 from .base import BaseDataLoader
 from .config import DataLoaderConfig
 from .dataloader import DataLoader
-from .files import BaseLoader
+from .own import BaseLoader
+from .keywords import LoaderOptions
+from ..datasets.convert import to_jax_dataset
 from .image import ImageLoader
 from .jax import DataLoaderJAX, EpochIterator
 from .tables import CSVLoader, JSONLoader, ParquetLoader
@@ -26,4 +28,6 @@ _all_ = [
     "CSVLoader",
     "JSONLoader",
     "ParquetLoader",
+    "LoaderOptions",
+    "to_jax_dataset",
 ]

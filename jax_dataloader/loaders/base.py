@@ -5,68 +5,108 @@
 # %% auto #0
 __all__ = ['BaseDataLoader']
 
-# %% ../../nbs/api/loaders/base.ipynb #e70b8e4a
+# %% ../../nbs/api/loaders/base.ipynb #d52dd4e7
+import contextlib
+import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from ..checks import check_keywords
-from ..datasets.streams import StreamDataset
+from numpy.typing import NDArray
+
+from ..checks import check_int, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
 from ..engine.plans.base import Bookmark
 from ..engine.stats import Stats
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..ordering import Ids
+from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
+from .keywords import DisplayOptions, LoaderOptions
 
-# %% ../../nbs/api/loaders/base.ipynb #588ff7b9
+# %% ../../nbs/api/loaders/base.ipynb #4bb2a0ef
+@dataclasses.dataclass
+class Session:
+    "What changes as a loader is used. A copy builds an engine of its own, and starts where the next iterator would."
+
+    options: Options
+    engine: Engine | None = None
+    iterator: Iterator[Any] | None = None  # Behind `next(loader)`
+    place: tuple[Bookmark, dict[str, Any]] | None = None  # Where the engine starts, once it is built
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"options": self.options, "place": self.place if self.engine is None else self.engine.upcoming()}
+
+# %% ../../nbs/api/loaders/base.ipynb #be8612b1
+class _OptionAttribute:
+    "An option as an attribute of a loader."
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, loader: Any, cls: type | None = None) -> Any:
+        if loader is None:  # A dataclass would take this for the default of its field
+            raise AttributeError(self.name)
+        return vars(loader)[self.name] if self.name in vars(loader) else getattr(loader._options, self.name)
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        loader._set_option(self.name, value)
+
+
+class Computed:
+    "A property that a subclass may replace by assigning to it."
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, loader: Any, cls: type | None = None) -> Any:
+        return self if loader is None else self.compute(loader)
+
+# %% ../../nbs/api/loaders/base.ipynb #f787a440
 class BaseDataLoader:
     "Base of every loader."
 
-    _built: Engine | None = None
-    _iterator: Iterator[Any] | None = None
+    _session: Session
+
+    if TYPE_CHECKING:  # The options, which are added below
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,
-        **options: Any,  # See `Options`
+        **options: Unpack[LoaderOptions],  # See `Options`
     ) -> None:
-        self._options = Options.from_keywords(**options)
+        self._session = Session(Options.from_keywords(**options))
 
     def _build_engine(self) -> Engine:
         raise NotImplementedError(f"{type(self).__name__} has no data to build an engine from")
 
     @property
+    def _options(self) -> Options:
+        return self._session.options
+
+    @property
     def _engine(self) -> Engine:
-        if self._built is None:
-            self._built = self._build_engine()
-            if (copied := vars(self).pop("_copied_at", None)) is not None:
-                self._built.restore(*copied)
-        return self._built
+        session = self._session
+        if session.engine is None:
+            session.engine, place, session.place = self._build_engine(), session.place, None
+            if place is not None:
+                session.engine.restore(*place)
+        return session.engine
 
-    def _discard_engine(self) -> None:
-        self.close()
-        self._built = self._iterator = None
-        vars(self).pop("_copied_at", None)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in OPTION_NAMES and "_options" in vars(self):
-            return getattr(self._options, name)
-        return object.__getattribute__(self, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in OPTION_NAMES or "_options" not in vars(self):
-            super().__setattr__(name, value)
-        elif self._built is None:
-            self._options = dataclasses.replace(self._options, **{name: value})
+    def _set_option(self, name: str, value: Any) -> None:
+        if "_session" not in vars(self):  # By a subclass, before `super().__init__`
+            vars(self)[name] = value
+        elif self._session.engine is None:
+            self._session.options = dataclasses.replace(self._options, **{name: value})
         elif value is not getattr(self._options, name):
             raise ConfigurationError(
                 f"{name} cannot change once a loader is built. Build another, and give it this one's get_state()."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        "A copy builds an engine of its own, and starts where this loader's next iterator would."
-        place = {} if self._built is None else {"_copied_at": self._built.upcoming()}
-        return vars(self) | {"_built": None, "_iterator": None} | place
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _session=copy.copy(self._session))
+        return twin
 
     def __len__(self) -> int:
         plan, epoch = self._engine.cursor.active()
@@ -82,18 +122,33 @@ class BaseDataLoader:
         return self._engine.batches()
 
     def __next__(self) -> Any:
-        if self._iterator is None:
-            self._iterator = iter(self)
+        session = self._session
+        if session.iterator is None:
+            session.iterator = iter(self)
         try:
-            return next(self._iterator)
+            return next(session.iterator)
         except StopIteration:
-            self._iterator = None
+            session.iterator = None
             raise
+
+    def _iterates_plainly(self) -> bool:
+        "Whether `iter(self)` gives just the engine's batches, with no subclass in between."
+        return type(self).__iter__ is BaseDataLoader.__iter__
+
+    def repeat(
+        self,
+        steps: int | None = None,  # How many batches. None is for ever
+    ) -> Iterator[Any]:
+        "Batches from the loader's place on, across epochs, with no stall between them. `get_state` stays exact."
+        if not self._iterates_plainly():
+            return itertools.islice(_epochs(self), None if steps is None else check_int("steps", steps))
+        self._session.iterator = None
+        return self._engine.repeat(steps)
 
     @property
     def epoch(self) -> int:
         "The epoch in progress or about to start."
-        return 0 if self._built is None and "_copied_at" not in vars(self) else self._engine.cursor.active()[1]
+        return 0 if self._session.engine is None and self._session.place is None else self._engine.cursor.active()[1]
 
     def set_epoch(
         self,
@@ -101,13 +156,13 @@ class BaseDataLoader:
     ) -> None:
         "Make `epoch` the next one. A place within it that `set_state` restored is kept."
         self._engine.set_epoch(epoch)
-        self._iterator = None
+        self._session.iterator = None
 
     def reset(self) -> None:
         "Go back to the start of `epoch`, or on to the next if its last batch has been handed over."
         cursor = self._engine.cursor
         cursor.move(Bookmark(max(self.epoch, cursor.position()[1].epoch)))
-        self._iterator = None
+        self._session.iterator = None
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed to the caller, as a small JSON-ready dict."
@@ -119,13 +174,13 @@ class BaseDataLoader:
     ) -> None:
         "Have the next `iter()` go on from `state`. Workers, hosts and the batch size may have changed."
         self._engine.set_state(state)
-        self._iterator = None
+        self._session.iterator = None
 
     def indices_at(
         self,
         step: int,  # From 0
         epoch: int = 0,  # From 0
-    ) -> Ids:
+    ) -> NDArray[Any]:
         "The row numbers of any step, without filler and without moving the loader."
         return self._engine.locate(step, epoch)[1]
 
@@ -143,32 +198,25 @@ class BaseDataLoader:
         carry: Any,  # The first carry
     ) -> tuple[Any, Any]:
         "Run one epoch as a compiled loop, and return `(carry, outs)`. The items are those of plain iteration."
-        from jax_dataloader.engine.scan.epoch import scan_epoch
-
-        self._iterator = None
-        return scan_epoch(self._engine, fn, carry)
+        self._session.iterator = None
+        return self._engine.scan(fn, carry)
 
     def show_batch(
         self,
-        **display: Any,  # For `display.show_batch`, such as `count`
-    ) -> Any:
+        **display: Unpack[DisplayOptions],  # For `display.show_batch`, such as `count`
+    ) -> None:
         "Show the first rows of `epoch` as an image grid or a table, without moving the loader."
         from jax_dataloader.display import show_batch
 
-        check_keywords(display, ["classes", "names", "count", "path"])
-        engine = self._engine
-        if getattr(getattr(engine.plan, "source", None), "one_shot", False):
-            raise ConfigurationError("Showing a batch would use up this one-shot iterator. Pass it as a list.")
-        step = next(engine.plan.steps(Bookmark(self.epoch)), None)
-        if step is None:
-            raise ConfigurationError("This loader has no batch to show")
-        item = engine.feed.item(step)
-        batch = item[0] if self._options.pad_last and not engine.feed.blank_filler else item
-        labels: dict[str, Any] = {
-            "classes": getattr(self, "classes", None),
-            "names": getattr(self, "feature_names", None),
-        }
-        return show_batch(batch, **labels | display)
+        check_keywords(display, DisplayOptions.__annotations__)
+        own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
+        hints = self._engine.dataset.display_hints() | {name: own[name] for name in own if own[name] is not None}
+        show_batch(self._engine.first_batch(self.epoch), **hints | display)
+
+    @Computed
+    def shapes(self) -> Any:
+        "With `buckets`, the shape of every kind of batch, before the first step."
+        return self._engine.shapes()
 
     @property
     def skipped(self) -> list[RecordError]:
@@ -177,7 +225,7 @@ class BaseDataLoader:
 
     def stats(self) -> Stats:
         "Rows per second, how long the caller waited, and the time in each stage."
-        return self._engine.feed.meter.report()
+        return self._engine.stats()
 
     def get_progress(self) -> dict[str, Any]:
         "`current_batch`, `total_batches`, `progress` from 0 to 1, and `eta` in seconds, for the newest epoch."
@@ -195,17 +243,38 @@ class BaseDataLoader:
     def get_metadata(self) -> dict[str, Any]:
         "The main options, and `num_samples`, which is None for a stream of unknown length."
         names = ["batch_size", "shuffle", "seed", "num_workers", "prefetch_factor", "drop_last", "pad_last"]
-        dataset = self._engine.dataset
-        count = dataset.known_length() if isinstance(dataset, StreamDataset) else len(dataset)
+        source = self._engine.dataset
+        try:
+            count = len(source)
+        except TypeError:
+            if source.inner_stream() is None:
+                raise
+            count = None
         return {name: getattr(self._options, name) for name in names} | {"num_samples": count}
 
     def close(self) -> None:
         "Stop the workers. The loader keeps its place, and starts them again if it is used."
-        if self._built is not None:
-            self._built.close()
+        if self._session.engine is not None:
+            self._session.engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+for _name in OPTION_NAMES:
+    setattr(BaseDataLoader, _name, _OptionAttribute(_name))
+
+# %% ../../nbs/api/loaders/base.ipynb #32b41773
+def _epochs(loader: BaseDataLoader) -> Iterator[Any]:
+    "One epoch after another, for a loader with an `__iter__` of its own. It shares the place of `next(loader)`."
+    while True:
+        empty = loader._session.iterator is None
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield BaseDataLoader.__next__(loader)
+                empty = False
+        if empty:
+            raise DataLoaderError(f"There is nothing to repeat: an epoch of this {type(loader).__name__} has no batch.")

@@ -5,22 +5,28 @@
 # %% auto #0
 __all__ = ['DataLoaderConfig']
 
-# %% ../../nbs/api/loaders/config.ipynb #692e69b2
+# %% ../../nbs/api/loaders/config.ipynb #d59cc1ef
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 from ..checks import check_choice, check_keywords
 from ..engine.options import OPTION_NAMES, Options
 from ..exceptions import ArgumentError, ConfigurationError
-from .files import FileLoader, RemembersCall, sampler_defaults
+from .files import FileLoader
+from jax_dataloader.loaders.keywords import (
+    ConfigOptions,
+    RemembersCall,
+    Shuffle,
+    Workers,
+    defaults_of,
+    sampler_defaults,
+)
 from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
-from ..formats.tables.options import check_paths
 
-# %% ../../nbs/api/loaders/config.ipynb #76ab337a
+# %% ../../nbs/api/loaders/config.ipynb #1216d8f1
 LOADERS: dict[str, type[FileLoader]] = {
     "csv": CSVLoader,
     "json": JSONLoader,
@@ -28,14 +34,6 @@ LOADERS: dict[str, type[FileLoader]] = {
     "image": ImageLoader,
 }
 ENGINE_KEYWORDS = frozenset([*OPTION_NAMES, "generator"])
-
-
-@functools.cache
-def defaults_of(cls: type) -> dict[str, Any]:
-    "The named arguments of `cls`, each with its default, or None."
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
-    named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
-    return {each.name: None if each.default is each.empty else each.default for each in named}
 
 
 def _all_defaults() -> dict[str, Any]:
@@ -54,15 +52,15 @@ def build_loader(loader_type: str, arguments: Mapping[str, Any]) -> FileLoader:
         )
     return cls(**arguments)
 
-# %% ../../nbs/api/loaders/config.ipynb #e090f5d3
+# %% ../../nbs/api/loaders/config.ipynb #2fd29326
 @dataclasses.dataclass(init=False)
 class DataLoaderConfig(RemembersCall):
     "The arguments of a `DataLoader`, checked on construction."
 
     batch_size: int = 32
-    shuffle: bool = True
+    shuffle: Shuffle = True
     seed: int | None = None
-    num_workers: int | str = 0
+    num_workers: Workers = 0
     prefetch_factor: int = 2
     loader_type: str = "json"
     data_path: Any = ""
@@ -72,20 +70,23 @@ class DataLoaderConfig(RemembersCall):
     def __init__(
         self,
         batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: bool = True,  # A new order each epoch
+        shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed when the loader is built
-        num_workers: int | str = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
+        num_workers: Workers = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         loader_type: str = "json",  # csv, json, parquet or image, in any case
-        data_path: Any = "",  # What that loader reads
+        data_path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "",  # What that loader reads
         transform: Callable[..., Any] | None = None,  # A `Transform`, or a function of the host batch
-        **options: Any,  # Any other argument of that loader, or of `Options`. Each becomes an attribute
+        **options: Unpack[
+            ConfigOptions
+        ],  # Any other argument of that loader, or of `Options`. Each becomes an attribute
     ) -> None:
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
         self.num_workers, self.prefetch_factor = num_workers, prefetch_factor
         self.loader_type = loader_type
         self.data_path, self.transform = data_path, transform
-        self.options = {**options.pop("options", {}), **options}  # `dataclasses.replace` passes them as one dict
+        further: dict[str, Any] = dict(options)
+        self.options = {**further.pop("options", {}), **further}  # `dataclasses.replace` passes them as one dict
         vars(self).update({n: value for n, value in sampler_defaults(self.options).items() if n not in self._given()})
         self._check()
 
@@ -101,16 +102,13 @@ class DataLoaderConfig(RemembersCall):
         check_keywords(self.options, _all_defaults())
         arguments = self.to_dict()
         del arguments["loader_type"]
-        Options.from_keywords(**{name: value for name, value in arguments.items() if name in ENGINE_KEYWORDS})
-        if self.data_path != "":
-            check_paths(self.data_path)
-        # Building a loader reads nothing, and checks the rest.
+        # Building a loader reads nothing, and checks them all.
         fitting = [
             kind for kind, cls in LOADERS.items() if self.options.keys() <= ENGINE_KEYWORDS | defaults_of(cls).keys()
         ]
         kind = self.loader_type if self.data_path or "loader_type" in self._given() or not fitting else fitting[0]
         target = {"target_column": 0} if "target_column" in defaults_of(LOADERS[kind]) else {}
-        build_loader(kind, target | arguments | {"data_path": self.data_path or "data"})
+        build_loader(kind, target | arguments | {"data_path": "data" if self.data_path == "" else self.data_path})
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in (values := _all_defaults() | vars(self).get("options", {})):

@@ -110,7 +110,3 @@ class Scanner:
             self._cursor.claim(own)
             own.end(feed.meter)
         return carry, joined
-
-# %% ../../../nbs/api/engine/scan/epoch.ipynb #4342e5d8
-def scan_epoch(engine: Any, fn: Any, carry: Any) -> Any:
-    return engine.scan(fn, carry)
