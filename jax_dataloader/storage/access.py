@@ -95,7 +95,7 @@ class _Session:
         self.remote.counters.add(network_wait_seconds=time.perf_counter() - began)
         return found
 
-# %% ../../nbs/api/storage/access.ipynb #f5fd0b1f
+# %% ../../nbs/api/storage/access.ipynb #d09b2d51
 class Storage:
     "Lists and reads files and objects. Any thread may use it, and it can be sent to a worker."
 
@@ -157,6 +157,11 @@ class Storage:
                 if not (known and session.cache.touch(session.name(span))):
                     absent.append(span)
         session.fetcher.add(absent, urgent)
+
+    def fetch(self, span: Span) -> None:
+        "Fetch `span` into the cache, unless it is there."
+        if span.file.is_remote:
+            self._session.fetch_absent(span)
 
     def keep(self, span: Span, data: bytes | memoryview) -> None:
         "Put `data`, which was read from `span` in another way, in the cache."

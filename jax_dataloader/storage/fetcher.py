@@ -5,36 +5,39 @@
 # %% auto #0
 __all__ = ['Fetcher']
 
-# %% ../../nbs/api/storage/fetcher.ipynb #27b8f07b
+# %% ../../nbs/api/storage/fetcher.ipynb #ecf1d956
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
 
 from .listing import CONNECTIONS
-from .objects import Span
 
-# %% ../../nbs/api/storage/fetcher.ipynb #bee03ca9
-class Fetcher:
-    "Calls a method for each span that it is given, many at a time."
+# %% ../../nbs/api/storage/fetcher.ipynb #b10a3b99
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Fetcher(Generic[_Key]):
+    "Calls a method for each block that it is given, many at a time."
 
     def __init__(
         self,
-        fetch: Callable[[Span], object],  # A bound method
+        fetch: Callable[[_Key], object],  # A bound method
     ) -> None:
         self._fetch = weakref.WeakMethod(fetch)
         self._lock, self._threads = threading.Lock(), 0
-        self._waiting: OrderedDict[Span, None] = OrderedDict()
-        self._running: set[Span] = set()
+        self._waiting: OrderedDict[_Key, None] = OrderedDict()
+        self._running: set[_Key] = set()
 
-    def add(self, spans: Sequence[Span], urgent: bool = False) -> None:
-        "Queue `spans`: at the front if `urgent`."
+    def add(self, blocks: Sequence[_Key], urgent: bool = False) -> None:
+        "Queue `blocks`: at the front if `urgent`."
         with self._lock:
-            for span in reversed(spans) if urgent else spans:
-                if span not in self._running:
-                    self._waiting[span] = None
+            for block in reversed(blocks) if urgent else blocks:
+                if block not in self._running:
+                    self._waiting[block] = None
                     if urgent:
-                        self._waiting.move_to_end(span, last=False)
+                        self._waiting.move_to_end(block, last=False)
             more = max(0, min(CONNECTIONS, len(self._waiting) + len(self._running)) - self._threads)
             self._threads += more
         for _ in range(more):
@@ -46,14 +49,14 @@ class Fetcher:
                 if not self._waiting or (fetch := self._fetch()) is None:
                     self._threads -= 1
                     return
-                self._running.add(span := self._waiting.popitem(last=False)[0])
+                self._running.add(block := self._waiting.popitem(last=False)[0])
             failed = False
             try:
-                fetch(span)
+                fetch(block)
             except Exception:
                 failed = True
             del fetch
             with self._lock:
-                self._running.remove(span)
+                self._running.remove(block)
                 if failed:
                     self._waiting.clear()

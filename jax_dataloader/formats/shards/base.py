@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['ShardedSource']
 
-# %% ../../../nbs/api/formats/shards/base.ipynb #7852b101
+# %% ../../../nbs/api/formats/shards/base.ipynb #329dbcb0
+import functools
 import hashlib
 import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ...exceptions import ConfigurationError
+from ...exceptions import ConfigurationError, StorageError
 from jax_dataloader.formats.shards.indexfile import (
     VERSION,
     ShardIndex,
@@ -33,7 +34,7 @@ from ...progress import ProgressTracker
 from ...source.base import Source, Work
 from ...storage.access import Storage
 from ...storage.blockcache import block_name
-from ...storage.diskcache import Writer, cached
+from ...storage.diskcache import Entry, Writer, cached
 from ...storage.listing import CONNECTIONS, expand_braces, in_parallel, is_pattern, with_names
 from ...storage.objects import Paths, Span, StoredObject, is_url, redact
 from ...utils import format_size
@@ -42,7 +43,7 @@ from ...utils import format_size
 def _default_block_size(total: int) -> int:
     return 1 << max(20, (total - 1).bit_length() - 22)
 
-# %% ../../../nbs/api/formats/shards/base.ipynb #24011585
+# %% ../../../nbs/api/formats/shards/base.ipynb #6b4cf940
 _AHEAD_BYTES, _AHEAD_ROWS, _LISTED_ANYWAY = 64 << 20, 1 << 19, 1024
 
 
@@ -130,12 +131,18 @@ class ShardedSource(Source):
             index = join_surveys(self.format_name, self.block_size, self.files, surveys)
             writer.append("index", np.frombuffer(index.to_bytes(), np.uint8))
 
-        # The disk cache watches local files itself, and replaces their entry when they change.
-        places = [block_name(Span(file, 0, 0)) if file.is_remote else file.address for file in self.files]
-        local = [file.address for file in self.files if not file.is_remote]
-        key = [VERSION, self.format_name, self.block_size, places]
-        entry = cached("shards", key, build, files=local, folder=self.storage.cache_dir)
+        entry = self.cached_for_files("shards", [VERSION, self.format_name, self.block_size], build)
         return parse_index(entry.arrays["index"].tobytes(), str(entry.path))
+
+    def cached_for_files(self, kind: str, key: Any, build: Callable[[Writer], object]) -> Entry:
+        "An entry of the disk cache that holds while the shards are unchanged."
+        # The disk cache watches local files itself, and replaces their entry when they change.
+        files = self.files
+        if any(file.version is None for file in files):
+            files = self.storage.list_objects([file.address for file in files])
+        places = [block_name(Span(file, 0, 0)) if file.is_remote else file.address for file in files]
+        local = [file.address for file in self.files if not file.is_remote]
+        return cached(kind, [key, places], build, files=local, folder=self.storage.cache_dir)
 
     def save_index(
         self,
@@ -175,10 +182,21 @@ class ShardedSource(Source):
         start, length = int(self.shard_index.starts[block]), int(self.shard_index.lengths[block])
         return [Span(self.files[self.file_number(block)], start, start + length)]
 
+    def blocks_in_order(self, ids: Ids) -> list[int]:
+        "The blocks of the rows `ids`, in the order of first need."
+        return list(dict.fromkeys(self.blocks_of(ids).tolist()))
+
     def spans_of(self, ids: Ids) -> list[Span]:
         "The bytes that the rows `ids` need, in the order of first need."
-        blocks, firsts = np.unique(self.blocks_of(ids), return_index=True)
-        return [span for block in blocks[firsts.argsort()].tolist() for span in self.block_spans(block)]
+        return [span for block in self.blocks_in_order(ids) for span in self.block_spans(block)]
+
+    def stale(self, block: int) -> StorageError:
+        "The error for a block that does not hold the rows that the index gives it."
+        return StorageError(
+            f"{self.files[self.file_number(block)].path} does not match its index at byte "
+            f"{self.shard_index.starts[block]:,}: the index is stale, or the shard is damaged. Make the index again "
+            "with `jax-dataloader index`."
+        )
 
     def fetch_now(self, spans: Sequence[Span]) -> None:
         "Start to fetch all that one batch needs, so that its reads do not wait one after another."
@@ -193,8 +211,17 @@ class ShardedSource(Source):
         if len(spans) > 1:
             self.storage.fetch_ahead(spans, urgent=True)
 
+    def open_bytes(self) -> int:
+        "What all the blocks would take if they were open."
+        return int(self.shard_index.lengths.sum())
+
+    @functools.cached_property
+    def block_bytes(self) -> int:
+        "What a typical block takes while it is open."
+        return max(1, self.open_bytes() // max(1, len(self.shard_index.rows)))
+
     def row_blocks(self) -> Blocks:
-        return Blocks(self.bounds, max(1, int(self.shard_index.lengths.sum()) // max(1, len(self.shard_index.rows))))
+        return Blocks(self.bounds, self.block_bytes)
 
     def read_ahead_rows(self) -> int:
         if not self.is_remote:
