@@ -30,7 +30,7 @@ def _unwrap(array: Any) -> tuple[Any, tuple[int, ...] | None]:
     return array.flatten(), (int(lengths.max(initial=0)),) if (lengths == lengths[:1]).all() else None
 
 
-def _is_list(array: Any) -> bool:
+def is_arrow_list(array: Any) -> bool:
     return hasattr(array, "value_lengths") and not hasattr(array, "keys")
 
 
@@ -49,7 +49,7 @@ def _storage(array: Any) -> Any:
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
 
 
-def _convert(array: Any, name: str) -> Any:
+def arrow_to_numpy(array: Any, name: str) -> Any:
     import pyarrow as pa
 
     array = _storage(array)
@@ -61,16 +61,16 @@ def _convert(array: Any, name: str) -> Any:
         )
     if pa.types.is_struct(kind):
         return {
-            field.name: _convert(part, f"{name}[{field.name!r}]")
+            field.name: arrow_to_numpy(part, f"{name}[{field.name!r}]")
             for field, part in zip(kind, array.flatten(), strict=True)
         }
-    if not _is_list(array):
+    if not is_arrow_list(array):
         return np.array(array.to_numpy(zero_copy_only=False))
     values, shape = _unwrap(array)
     if shape is None:
         first, second, *_ = dict.fromkeys(array.value_lengths().to_pylist())
         raise ConfigurationError(f"Rows differ in the shape of {name}: ({first},) and ({second},). {RAGGED_FIX}")
-    return jax.tree.map(lambda leaf: leaf.reshape(count, *shape, *leaf.shape[1:]), _convert(values, name))
+    return jax.tree.map(lambda leaf: leaf.reshape(count, *shape, *leaf.shape[1:]), arrow_to_numpy(values, name))
 
 
 def _view(chunk: Any) -> NDArray[Any] | None:
@@ -82,7 +82,7 @@ def _view(chunk: Any) -> NDArray[Any] | None:
     chunk = _storage(chunk)
     if pa.types.is_integer(chunk.type) or pa.types.is_floating(chunk.type):
         return np.asarray(chunk.to_numpy())
-    if not _is_list(chunk) or isinstance(chunk, pa.ListViewArray | pa.LargeListViewArray):
+    if not is_arrow_list(chunk) or isinstance(chunk, pa.ListViewArray | pa.LargeListViewArray):
         return None
     values, shape = _unwrap(chunk)
     inner = None if shape is None else _view(values)
@@ -151,7 +151,7 @@ class ArrowColumn:
         if whole is not None and whole.flags.aligned:
             return functools.partial(whole.take, axis=0)
         quick = _gather_across(self._views, self._starts) if self._views else None
-        return quick or (lambda ids: _convert(self.select(ids), self.name))
+        return quick or (lambda ids: arrow_to_numpy(self.select(ids), self.name))
 
     def whole(self) -> NDArray[Any] | None:
         "The column as one NumPy array, if that needs no copy."
@@ -172,7 +172,7 @@ class ArrowColumn:
         selected, rows = self.select(ids), []
         for row in range(len(ids)):
             try:
-                rows.append(jax.tree.map(lambda leaf: leaf[0], _convert(selected.slice(row, 1), self.name)))
+                rows.append(jax.tree.map(lambda leaf: leaf[0], arrow_to_numpy(selected.slice(row, 1), self.name)))
             except ConfigurationError:
                 rows.append(selected[row].as_py())
         return rows
@@ -180,7 +180,7 @@ class ArrowColumn:
     def lengths(self) -> Ids | None:
         "The length of each row, from the offsets alone, if this is a column of lists."
         chunks = [_storage(chunk) for chunk in self._chunks if not hasattr(chunk, "dictionary")]
-        if not chunks or not all(map(_is_list, chunks)):
+        if not chunks or not all(map(is_arrow_list, chunks)):
             return None
         return np.concatenate([chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]).astype(np.int64)
 

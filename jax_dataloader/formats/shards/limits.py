@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_RECORD_BYTES', 'MAX_EXPANDED_BYTES', 'check_record_size', 'check_expanded_size']
 
-# %% ../../../nbs/api/formats/shards/limits.ipynb #b58a5598
+# %% ../../../nbs/api/formats/shards/limits.ipynb #becaa1d9
 from ...exceptions import RecordError
 from ...utils import format_size
 

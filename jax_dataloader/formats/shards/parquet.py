@@ -57,6 +57,12 @@ class _Fetched(io.RawIOBase):
     def __init__(self, spans: Mapping[Span, bytes]) -> None:
         self._spans, self._at = spans, 0
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = offset + [0, self._at, next(iter(self._spans)).file.size][whence]
         return self._at

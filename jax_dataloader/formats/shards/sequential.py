@@ -40,6 +40,9 @@ class _Pieces(io.RawIOBase):
     def __init__(self, storage: Storage, file: StoredObject) -> None:
         self._pieces, self._piece = map(storage.read_span, _pieces(file)), io.BytesIO()
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         if not (data := self._piece.read(size)):
             self._piece = io.BytesIO(next(self._pieces, b""))
