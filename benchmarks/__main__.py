@@ -46,7 +46,7 @@ def main() -> int:
     if args.save or not (args.names or args.only):
         saved = json.loads(RESULTS.read_text())["races"] if RESULTS.exists() else []
         latest = {result["name"]: result for result in saved} | fresh
-        listed = [latest[race.name] | {"slow": race.slow} for _, race in races if race.name in latest]
+        listed = [latest[race.name] | {"slow": race.slow, "job": race.job} for _, race in races if race.name in latest]
         results = {"machine": describe_machine(), "races": listed}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         write_page(results)

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from benchmarks.race import format_number
+from benchmarks.race import OURS, format_number
 from benchmarks.runner import ROOT, Result
 
 RESULTS = ROOT / "benchmarks" / "results.json"
@@ -71,6 +71,32 @@ def chart(race: Result) -> str:
     return "\n".join(["```{=html}", opening, *rows, "</div></figure>", "```"])
 
 
+def summary_row(race: Result) -> str:
+    """Our first contestant, the best peer and the limit, by the race's first figure."""
+    figure = race["figures"][0]
+    sign = 1 if figure["better"] == "higher" else -1
+    scores: dict[str, list[tuple[float, str]]] = {"ours": [], "peer": [], "limit": []}
+    for each in sorted(race["contestants"], key=lambda each: each["name"] != OURS):
+        if figure["name"] in each["scores"]:
+            scores[each["role"]].append((each["scores"][figure["name"]], each["name"]))
+    ours, limit = (found[0] if found else None for found in [scores["ours"], scores["limit"]])
+    peer = max(scores["peer"], key=lambda score: sign * score[0], default=None)
+    lead = (ours[0] / peer[0]) ** sign if ours and peer else None
+    cells = [
+        f"[{escape(race['job'])}](#{race['name']})",
+        f"{format_number(ours[0])} {figure['unit']}" if ours else "failed",
+        f"{format_number(peer[0])} ({escape(peer[1])})" if peer else "",
+        "" if lead is None else f"{format_number(lead)}x" if lead >= 1 else f"**{format_number(lead)}x**",
+        format_number(limit[0]) if limit else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def summary(races: Sequence[Result]) -> str:
+    head = ["| Job | This package | The best peer | Our lead | The limit |", "|:-------|----:|-----:|--:|--:|"]
+    return "\n".join([*head, *(summary_row(race) for race in races if race.get("job"))])
+
+
 def section(race: Result) -> list[str]:
     once = f" (one for {'; '.join(race['once'])})" if race.get("once") else ""
     rounds = f"Medians of {race['rounds']} processes each{once}. " if race["rounds"] > 1 else ""
@@ -97,14 +123,17 @@ def write_page(results: Result) -> None:
     blocks = [
         '---\ntitle: "Benchmarks"\ndescription: "Every race against other loaders, won or lost"\n---',
         "<!-- Written by `make bench` from benchmarks/results.json. Edit the races, not this page. -->",
-        f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
-        f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
-        "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
-        "its peers are grey, and a hollow bar is the limit: the bare work that any loader has to do. A dashed bar is "
-        "a fixed target. On a shared machine a ratio can move by a third or more from one run to the next, so a "
-        "target that is met or missed by less may go the other way.",
+        summary(races),
+        "A lead under 1x is a loss. The limit is the bare work that any loader has to do, in the row's unit.",
         f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met." + (" These are not:" if missed else ""),
         "\n".join(missed),
+        "## Method",
+        f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
+        f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU; for an accelerator, "
+        "see [On a GPU](guides/accelerators.ipynb). Each contestant has a fresh process. In the charts this package is "
+        "blue, its peers are grey, and a hollow bar is the limit. A dashed bar is a fixed target. On a shared machine "
+        "a ratio can move by a third or more from one run to the next, so a target that is met or missed by less may "
+        "go the other way.",
         *(block for race in races for block in section(race)),
         "## Versions",
         as_markdown([("Library", "Version"), *machine["versions"].items()], align=":--"),

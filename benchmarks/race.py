@@ -90,6 +90,7 @@ class Race:
     rounds: int = 1  # processes per contestant, taken in turns; the median of each figure counts
     timeout: float = 300  # seconds for one process
     slow: bool = False  # left out of a full run, which keeps its last saved result
+    job: str = ""  # a user's words for it, which give it a row in the page's summary
     contestants: dict[str, Contestant] = field(default_factory=dict, init=False)
 
     def ours(self, name: str = OURS) -> Callable[[M], M]:
