@@ -9,15 +9,15 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'BaseDataLoader', 'BaseLoader',
            'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader', 'JAXDataset',
            'JSONLoader', 'LLMBatch', 'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetDataset',
            'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream', 'Subset',
-           'SyntheticDataConfig', 'TFRecordDataset', 'TarDataset', 'Transform', 'View', 'ZipDataset', 'as_source',
-           'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
-           'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_images', 'format_size', 'gaussian_blur',
-           'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup',
-           'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast',
-           'random_crop', 'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation',
-           'random_split', 'resize', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions',
-           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
-           'utils']
+           'SyntheticDataConfig', 'TFRecordDataset', 'TarDataset', 'TokenDataset', 'TokenFilesDataConfig', 'Transform',
+           'View', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter',
+           'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_images', 'format_size',
+           'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data',
+           'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment', 'random_brightness',
+           'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop',
+           'random_rotation', 'random_split', 'resize', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets',
+           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
+           'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -59,7 +59,14 @@ from .formats.shards.tar import TarDataset
 from .formats.shards.tfrecord import TFRecordDataset
 from .formats.text import LLMBatch
 from .formats.text.chat import ChatDataset
-from .lm.configs import DataConfig, GrainArrayRecordsDataConfig, HFHubDataConfig, SyntheticDataConfig
+from .formats.text.tokens import TokenDataset
+from jax_dataloader.lm.configs import (
+    DataConfig,
+    GrainArrayRecordsDataConfig,
+    HFHubDataConfig,
+    SyntheticDataConfig,
+    TokenFilesDataConfig,
+)
 from .lm.iterators import create_data_iterator, create_mixed_data_iterator, get_process_loading_data
 from jax_dataloader.loaders import (
     BaseDataLoader,
@@ -156,6 +163,8 @@ _all_ = [
     "SyntheticDataConfig",
     "TFRecordDataset",
     "TarDataset",
+    "TokenDataset",
+    "TokenFilesDataConfig",
     "Transform",
     "View",
     "ZipDataset",

@@ -4,15 +4,14 @@
 
 # %% auto #0
 __all__ = ['GRAIN_AVAILABLE', 'LOGGER', 'DataConfig', 'DataIterator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig',
-           'LLMBatch', 'MultiHostDataLoadIterator', 'SyntheticDataConfig', 'create_data_iterator',
-           'create_mixed_data_iterator', 'get_process_loading_data']
+           'LLMBatch', 'MultiHostDataLoadIterator', 'SyntheticDataConfig', 'TokenFilesDataConfig',
+           'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data']
 
-# %% ../nbs/api/sharding.ipynb #c7d3f210
+# %% ../nbs/api/sharding.ipynb #4b1474bf
 import importlib.util
 import sys
 
 from jax_dataloader.lm.iterators import (
-    LOGGER,
     DataIterator,
     create_data_iterator,
     create_mixed_data_iterator,
@@ -25,7 +24,9 @@ from jax_dataloader.lm.configs import (
     GrainArrayRecordsDataConfig,
     HFHubDataConfig,
     SyntheticDataConfig,
+    TokenFilesDataConfig,
 )
+from .lm.rows import LOGGER
 from .datasets.tokens.batch import LLMBatch
 
 GRAIN_AVAILABLE = (sys.modules["grain"] if "grain" in sys.modules else importlib.util.find_spec("grain")) is not None
@@ -39,6 +40,7 @@ _all_ = [
     "LLMBatch",
     "MultiHostDataLoadIterator",
     "SyntheticDataConfig",
+    "TokenFilesDataConfig",
     "create_data_iterator",
     "create_mixed_data_iterator",
     "get_process_loading_data",

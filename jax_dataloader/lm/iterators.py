@@ -5,128 +5,33 @@
 # %% auto #0
 __all__ = ['DataIterator', 'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data']
 
-# %% ../../nbs/api/lm/iterators.ipynb #813f7603
-import logging
-import os
+# %% ../../nbs/api/lm/iterators.ipynb #a7d0fc49
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh, Sharding
 
-from ..checks import import_extra
-from ..source import Context, Dataset, Source, Work
 from ..datasets.mixed import MixedDataset
 from ..engine.core import Engine
 from ..engine.placement import Placement, as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
-from ..loaders.base import BaseDataLoader
-from ..ordering import Ids, check_weights, derive_key
 from jax_dataloader.lm.configs import (
     DataConfig,
+    EpochConfig,
     GrainArrayRecordsDataConfig,
     HFHubDataConfig,
     SyntheticDataConfig,
-    TextConfig,
+    TokenFilesDataConfig,
 )
-from ..datasets.tokens.batch import LLMBatch
-from ..datasets.tokens.rows import TokenRows
-from ..formats.text.sources import Corpus, hf_corpus, record_corpus
-from ..formats.text.store import store_tokens
-from ..formats.text.tokenizer import Tokenizer
+from .rows import load_rows
+from .steps import StepCounter, SteppedMix
+from ..loaders.base import BaseDataLoader
+from ..ordering import derive_key
+from ..ordering.schedule import Weights, parse_weights
+from ..source import Dataset
 
-# %% ../../nbs/api/lm/iterators.ipynb #68003c4b
-LOGGER = logging.getLogger("jax_dataloader.sharding")
-
-
-class _ConstantRows(Source):
-    def __init__(self, count: int, length: int) -> None:
-        self.count, self.length = count, length
-
-    def __len__(self) -> int:
-        return self.count
-
-    def worker_preference(self) -> Work:
-        return "none"
-
-    def can_load_whole(self) -> bool:
-        return True
-
-    def data_fingerprint(self) -> dict[str, Any]:
-        return {"tokens": "synthetic", "length": self.length}
-
-    def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
-        positions = np.arange(self.length)
-        return LLMBatch(
-            *(np.full((len(ids), self.length), row, np.int32) for row in [0, 0, positions, positions, 1, 1])
-        )
-
-
-def _as_text(paths: Any) -> Any:
-    "`paths` with every `Path` in it as the `str` that `datasets` expects."
-    if isinstance(paths, Mapping):
-        return {split: _as_text(value) for split, value in paths.items()}
-    if isinstance(paths, list | tuple):
-        return [_as_text(path) for path in paths]
-    return os.fspath(paths) if isinstance(paths, os.PathLike) else paths
-
-
-def _open_corpus(config: TextConfig) -> Corpus:
-    if isinstance(config, GrainArrayRecordsDataConfig):
-        return record_corpus(os.path.join(config.data_path, config.split), config.tokenize_data)
-    assert isinstance(config, HFHubDataConfig)
-    try:
-        dataset = import_extra("datasets", "hf").load_dataset(
-            _as_text(config.hf_path),
-            data_dir=_as_text(config.hf_data_dir),
-            data_files=_as_text(config.hf_data_files),
-            split=config.split,
-            cache_dir=_as_text(config.hf_cache_dir),
-            token=config.hf_access_token,
-            num_proc=config.hf_num_data_processes,
-        )
-    except StopIteration as error:  # Which would look like the end of the data to whoever called
-        raise ConfigurationError(f"The files of {config.hf_data_files or config.hf_path} are empty") from error
-    return hf_corpus(dataset, config.data_column)
-
-
-def _load_rows(config: DataConfig) -> Dataset:
-    "The rows of one source."
-    assert config.max_target_length is not None
-    if isinstance(config, SyntheticDataConfig):
-        return _ConstantRows(config.num_batches * config.global_batch_size, config.max_target_length)
-    assert isinstance(config, TextConfig)
-    corpus, tokenizer, name = _open_corpus(config), None, config.name or config.split
-    if config.tokenizer_path and (corpus.is_text or config.eod_token_id is None or config.add_bos or config.add_eos):
-        tokenizer = Tokenizer(config.tokenizer_path, cache_dir=config.hf_cache_dir, token=config.hf_access_token)
-
-    def mark(kind: str, fix: str) -> int:
-        if tokenizer is None or (found := tokenizer.mark(kind)) is None:
-            raise ConfigurationError(f"The tokenizer {config.tokenizer_path} names no {kind} token. {fix}")
-        return found
-
-    end = mark("eos", "Give eod_token_id.") if config.eod_token_id is None else config.eod_token_id
-    bos = mark("bos", "Set add_bos=False.") if config.add_bos else None
-    eos = mark("eos", "Set add_eos=False.") if config.add_eos else None
-    documents = store_tokens(corpus, tokenizer, bos=bos, eos=eos, name=name)
-    rows = TokenRows(
-        documents,
-        config.max_target_length,
-        end,
-        pack=bool(config.grain_packing),
-        add_eod=bool(config.add_eod),
-        long_documents=config.long_documents,
-        seed=int(config.data_shuffle_seed),
-    )
-    if not len(rows):
-        raise ConfigurationError(f"The source {name!r} is empty: its {corpus.size()} documents hold no token")
-    LOGGER.info(
-        "%s: %d documents, %d tokens, %d rows", name, len(documents.offsets) - 1, len(documents.tokens), len(rows)
-    )
-    return rows
-
-
+# %% ../../nbs/api/lm/iterators.ipynb #bc77c89a
 def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Sharding:
     if not isinstance(mesh, Mesh):
         raise ArgumentError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
@@ -137,10 +42,12 @@ def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Sharding:
 
 def _check_source(config: DataConfig, sharding: Sharding) -> None:
     "Whatever can be refused before a corpus is downloaded and tokenised."
-    if not isinstance(config, HFHubDataConfig | GrainArrayRecordsDataConfig | SyntheticDataConfig):
+    if not isinstance(
+        config, HFHubDataConfig | GrainArrayRecordsDataConfig | TokenFilesDataConfig | SyntheticDataConfig
+    ):
         raise ArgumentError(
-            f"A {type(config).__name__} names no source. Use an HFHubDataConfig, a GrainArrayRecordsDataConfig or a "
-            "SyntheticDataConfig."
+            f"A {type(config).__name__} names no source. Use an HFHubDataConfig, a GrainArrayRecordsDataConfig, a "
+            "TokenFilesDataConfig or a SyntheticDataConfig."
         )
     config._check()
     if config.max_target_length is None:
@@ -157,9 +64,9 @@ def _check_source(config: DataConfig, sharding: Sharding) -> None:
 
 def _setting(config: DataConfig, name: str) -> Any:
     "A field of `config`, or its usual value if this kind of source lacks it."
-    return getattr(config, name, getattr(TextConfig, name))
+    return getattr(config, name, getattr(EpochConfig, name))
 
-# %% ../../nbs/api/lm/iterators.ipynb #93208501
+# %% ../../nbs/api/lm/iterators.ipynb #ca581409
 class DataIterator(BaseDataLoader):
     "A loader of `LLMBatch`es, with the methods of any other. `create_data_iterator` and its mixed form make one."
 
@@ -179,7 +86,7 @@ class DataIterator(BaseDataLoader):
             pad_last=not drop,
             sharding=sharding,
             num_workers=workers,
-            worker_type="thread",
+            worker_type="auto" if workers == 1 else "thread",  # One thread would only slow a plain gather
             prefetch_factor=_setting(config, "worker_buffer_size"),
         )
         self.dataset, self._max_steps = dataset, _setting(config, "max_steps_per_epoch")
@@ -199,7 +106,7 @@ class DataIterator(BaseDataLoader):
 
 
 def create_data_iterator(
-    config: DataConfig,  # An `HFHubDataConfig`, a `GrainArrayRecordsDataConfig` or a `SyntheticDataConfig`
+    config: DataConfig,  # Any of its subclasses that names a source
     mesh: Mesh,  # Rows are split over all its axes
     *,
     sharding: Sharding | None = None,  # Another way to split a batch
@@ -207,21 +114,10 @@ def create_data_iterator(
     "Batches of one source. Text is tokenised now, unless the token store has it from an earlier run."
     sharding = _choose_sharding(mesh, sharding)
     _check_source(config, sharding)
-    return DataIterator(_load_rows(config), config, sharding, config.data_shuffle_seed)
+    return DataIterator(load_rows(config), config, sharding, config.data_shuffle_seed)
 
-# %% ../../nbs/api/lm/iterators.ipynb #1ec40fb2
-def create_mixed_data_iterator(
-    configs: Sequence[DataConfig] | DataConfig,  # One for each source, with the same batch size and row length
-    mesh: Mesh,  # Rows are split over all its axes
-    dataset_weights: Sequence[float] | None = None,  # Each one's share of the rows; None is equal, 0 leaves one out
-    *,
-    sharding: Sharding | None = None,  # Another way to split a batch
-) -> DataIterator:
-    "Batches that interleave the rows of several sources."
-    configs, sharding = (
-        [configs] if isinstance(configs, DataConfig) else list(configs),
-        _choose_sharding(mesh, sharding),
-    )
+# %% ../../nbs/api/lm/iterators.ipynb #24164dd6
+def _check_mix(configs: Sequence[DataConfig], sharding: Sharding) -> None:
     if not configs:
         raise ConfigurationError("configs is empty. Give at least one source.")
     for name in ["global_batch_size", "max_target_length"]:
@@ -229,17 +125,52 @@ def create_mixed_data_iterator(
             raise ConfigurationError(f"The sources of a mix must have the same {name}, got {values}")
     for config in configs:
         _check_source(config, sharding)
-    if dataset_weights is not None:
-        check_weights(dataset_weights, len(configs), "configs")
-    weighted = [config for i, config in enumerate(configs) if dataset_weights is None or dataset_weights[i] > 0]
+
+
+def _names(configs: Sequence[DataConfig]) -> list[str] | None:
+    "The names of `configs`, if they tell them apart."
+    names = [config.name for config in configs if config.name and isinstance(config.name, str)]
+    return names if len(set(names)) == len(configs) else None
+
+
+def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
     for name in ["shuffle_data", "drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
         first = _setting(weighted[0], name)
         if any(getattr(config, name, None) not in (first, None) for config in weighted):
-            warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=2)
-    seeds = [config.data_shuffle_seed for config in configs]
+            warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=3)
+    return weighted[0]
+
+# %% ../../nbs/api/lm/iterators.ipynb #bfd3750c
+def create_mixed_data_iterator(
+    configs: Sequence[DataConfig] | Mapping[str, DataConfig] | DataConfig,  # With one batch size and row length
+    mesh: Mesh,  # Rows are split over all its axes
+    dataset_weights: Weights | Mapping[int, Weights] | None = None,  # Shares of the rows, or `{step: shares}`
+    *,
+    sharding: Sharding | None = None,  # Another way to split a batch
+) -> DataIterator:
+    "Batches that interleave the rows of several sources. Without weights their shares are equal."
+    keys = list(configs) if isinstance(configs, Mapping) else None
+    given = (
+        [configs]
+        if isinstance(configs, DataConfig)
+        else list(configs.values() if isinstance(configs, Mapping) else configs)
+    )
+    sharding = _choose_sharding(mesh, sharding)
+    _check_mix(given, sharding)
+    names = keys or _names(given)
+    schedule = parse_weights(dataset_weights, names or len(given))
+    used = [any(shares) for shares in zip(*schedule.values(), strict=True)]
+    leader = _leader([config for config, is_used in zip(given, used, strict=True) if is_used])
+    seeds = [config.data_shuffle_seed for config in given]
     seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
-    mix = MixedDataset([_load_rows(config) for config in configs], dataset_weights)
-    return DataIterator(mix, weighted[0], sharding, seed)
+    rows = [load_rows(config) if is_used else None for config, is_used in zip(given, used, strict=True)]
+    sources = dict(zip(names, rows, strict=True)) if names else rows
+    if len(schedule) == 1:
+        return DataIterator(MixedDataset(sources, dataset_weights), leader, sharding, seed)
+    epochs = (_setting(leader, name) for name in ["batch_rampup_factors", "drop_remainder", "max_steps_per_epoch"])
+    assert isinstance(dataset_weights, Mapping)
+    mix = SteppedMix(sources, dataset_weights, StepCounter(leader.global_batch_size, *epochs))  # type: ignore[arg-type]
+    return DataIterator(mix, leader, sharding, seed)
 
 # %% ../../nbs/api/lm/iterators.ipynb #94dbe8ba
 def get_process_loading_data(
