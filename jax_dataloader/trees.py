@@ -167,7 +167,7 @@ def copy_leaf(leaf: Any) -> Any:
 
 def detach(row: Any) -> Any:
     "`row` with its containers and arrays copied, so that nothing its maker does later can change it."
-    return jax.tree.map(copy_leaf, row, is_leaf=is_field)
+    return row.copy() if type(row) is np.ndarray else jax.tree.map(copy_leaf, row, is_leaf=is_field)
 
 # %% ../nbs/api/trees.ipynb #fe0edcdc
 def only_ragged(lengths: Sequence[NDArray[np.int64] | None]) -> NDArray[np.int64] | None:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ArrowColumn']
 
-# %% ../../nbs/api/datasets/columns.ipynb #6b104ff6
+# %% ../../nbs/api/datasets/columns.ipynb #ba2bdf66
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
-from ..trees import RAGGED_FIX
+from ..trees import RAGGED_FIX, split_rows
 
 # %% ../../nbs/api/datasets/columns.ipynb #ac5d4d8e
 def _unwrap(array: Any) -> tuple[Any, tuple[int, ...] | None]:
@@ -167,8 +168,29 @@ class ArrowColumn:
         places = zip(which.tolist(), (ids - self._starts[which]).tolist(), strict=True)
         return pa.concat_arrays([self._chunks[chunk].slice(row, 1) for chunk, row in places])
 
+    @functools.cached_property
+    def _lists(self) -> list[tuple[NDArray[Any], memoryview]]:
+        "The values and offsets of each chunk, if this is a column of lists of numbers with none missing."
+        import pyarrow as pa
+
+        found = []
+        for chunk in self._chunks:
+            plain = isinstance(chunk, pa.ListArray | pa.LargeListArray) and not chunk.null_count
+            if not plain or (values := _view(chunk.values)) is None:
+                return []
+            found.append((values, np.require(chunk.offsets.to_numpy(), requirements="A").data))
+        return found
+
     def rows(self, ids: Ids) -> list[Any]:
         "The rows `ids` one by one. One that no array can hold is given as Python values."
+        if self._lists:
+            which = self._starts.searchsorted(ids, "right") - 1
+            places = zip(
+                map(self._lists.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True
+            )
+            return [values[offsets[row] : offsets[row + 1]].copy() for (values, offsets), row in places]
+        with contextlib.suppress(ConfigurationError):
+            return split_rows(self.take(ids), len(ids))
         selected, rows = self.select(ids), []
         for row in range(len(ids)):
             try:

@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['MixedDataset']
 
-# %% ../../nbs/api/datasets/mixed.ipynb #c4c9fe14
-from collections.abc import Hashable, Iterable, Mapping
+# %% ../../nbs/api/datasets/mixed.ipynb #93015d6e
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from .combine import Joined
 from .tokens.vocabulary import warn_of_vocabularies
@@ -74,15 +72,6 @@ class MixedDataset(Joined):
 
     def row_blocks(self) -> Blocks | None:
         return None
-
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        known = [np.zeros(0, np.int64) if each is None else each.row_lengths(field) for each in self._weighted()]
-        parts = [lengths for lengths in known if lengths is not None]
-        if len(parts) < len(known):
-            return None
-        sources, rows = self._locate(np.arange(len(self)))
-        lengths: Ids = np.concatenate(parts)[np.cumsum([0, *map(len, parts)])[sources] + rows]
-        return lengths
 
     def data_fingerprint(self) -> dict[str, Any]:
         sizes = zip(self.datasets, self._mix.sizes, strict=True)

@@ -173,6 +173,7 @@ class Engine:
             order = plan.fingerprint()
             facts = {name: getattr(options, name) for name in ["seed", "batch_size", "drop_last", "pad_last"]}
             facts |= {"rows": order["rows"], "order": order, "data": self.fingerprint["data"], "place": list(place)}
+            facts["shapes"] = plan.shapes()
             agree(
                 placement.sharding,
                 facts | {"steps": plan.count(place.epoch), "saved order": self._saved_order(plan, place)},

@@ -222,7 +222,7 @@ class Reader:
                 other = int(spares[key % len(spares)])
             else:
                 assert self.order is not None
-                other = self.order.stand_in(row, key)
+                other = self.order.stand_in(row, key, attempt)
             if fault(other) is None:
                 return other
         raise DataLoaderError(f"Row {row} is bad, and so is every row tried in its place") from fault(row)

@@ -13,10 +13,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from .dealing import Dealer
 from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError
-from .keys import Ids, digest
+from .keys import Ids, derive_key, digest
 from .orders import Order
 from .saved import check_version, damaged, saved_entry, saved_int, saved_list
 
@@ -53,39 +54,45 @@ class _Walk:
     "The batches of one epoch from one mark on."
 
     def __init__(self, order: "BucketOrder", epoch: int, first: _Mark) -> None:
-        self.inner, self.bucket_of, self.sizes, self.drop_last = (
-            order.inner,
-            order.bucket_of,
-            order.sizes,
-            order.drop_last,
+        self.inner, self.bucket_of, self.sizes = order.inner, order.bucket_of, order.sizes
+        self.epoch, self.marks, self.end, self.drop_last = epoch, [first], order.inner.size(epoch), order.drop_last
+        self._dealer, self._common = (
+            Dealer(self.inner, epoch, self.bucket_of),
+            np.array(order.members) > order.count >> 8,
         )
-        self.epoch, self.marks, self.end = epoch, [first], order.inner.size(epoch)
         self._recent: dict[int, _Stretch] = {}
+
+    def _rows(self, positions: Ids, dealt: NDArray[np.bool_]) -> list[Any]:
+        "The rows, draws and places of `positions`."
+        if self.inner.places(self.epoch, positions[:1]) is not None:
+            positions = positions.copy()
+            positions[dealt] = self._dealer.swap(positions[dealt])
+        return [find(self.epoch, positions) for find in [self.inner.rows, self.inner.draws, self.inner.places]]
 
     def _cut(self, mark: _Mark) -> tuple[_Stretch, _Mark]:
         stop = min(mark.position + _STRETCH, self.end)
         positions = np.concatenate([mark.waiting, np.arange(mark.position, stop)])
-        rows = self.inner.rows(self.epoch, positions)
-        draws, places = self.inner.draws(self.epoch, positions), self.inner.places(self.epoch, positions)
-        buckets = self.bucket_of[rows]
+        buckets = self.bucket_of[self.inner.rows(self.epoch, positions)]
         queued = np.flatnonzero(positions >= np.take([*mark.cursors, self.end], buckets))
         queued = queued[np.argsort(buckets[queued], kind="stable")]
-        ends = np.bincount(buckets[queued], minlength=len(self.sizes)).cumsum().tolist()
-        cuts, waiting, in_queues = [], [], positions[queued]
+        positions, buckets = positions[queued], buckets[queued]
+        ends = np.bincount(buckets, minlength=len(self.sizes)).cumsum().tolist()
+        cuts, leaving = [], np.ones(len(positions), bool)
         for bucket, (size, begin, end) in enumerate(zip(self.sizes, [0, *ends], ends, strict=False)):
             full = end - (end - begin) % size
-            cuts += [(False, int(in_queues[at + size - 1]), bucket, at, at + size) for at in range(begin, full, size)]
-            waiting.append(in_queues[full:end])
+            cuts += [(False, int(positions[at + size - 1]), bucket, at, at + size) for at in range(begin, full, size)]
             if stop == self.end and full < end and not self.drop_last:
-                cuts.append((True, int(in_queues[end - 1]), bucket, full, end))
-        columns = [None if each is None else each[queued] for each in [rows, draws, places]]
+                cuts.append((True, int(positions[end - 1]), bucket, full, end))
+            else:
+                leaving[full:end] = False
+        columns = self._rows(positions, leaving & self._common[buckets]) if cuts else []
         batches, row, cursors = [], mark.row, list(mark.cursors)
         for _, last, bucket, begin, end in sorted(cuts):
             own: list[Any] = [None if column is None else column[begin:end] for column in columns]
             batches.append(BucketBatch(bucket, own[0], own[1], own[2], row, last))
             row, cursors[bucket] = row + end - begin, last + 1
-        after = _Mark(row, mark.step + len(batches), stop, np.sort(np.concatenate(waiting)), cursors)
-        return _Stretch(batches, in_queues, buckets[queued]), after
+        after = _Mark(row, mark.step + len(batches), stop, np.sort(positions[~leaving]), cursors)
+        return _Stretch(batches, positions, buckets), after
 
     def stretch(self, number: int) -> _Stretch:
         "What happens between mark `number` and the next. The last few are kept, for those who are behind the reader."
@@ -138,7 +145,7 @@ class BucketOrder(Order):
         self._resumed: _Walk | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_walks": {}}
+        return vars(self) | {"_walks": {}, "_resumed": None}
 
     def _walk(self, epoch: int, row: int = 0) -> _Walk:
         if self._resumed is not None and self._resumed.epoch == epoch and row >= self._resumed.marks[0].row:
@@ -175,6 +182,21 @@ class BucketOrder(Order):
     def rows(self, epoch: int, positions: Ids) -> Ids:
         raise NotImplementedError("Buckets give whole batches. Use `batches`.")
 
+    def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
+        "The inner order's choice, but from the bucket of `row`, so that the batch keeps its shape."
+        for number in range(64):
+            if (
+                self.bucket_of[other := self.inner.stand_in(row, derive_key(key, number), attempt)]
+                == self.bucket_of[row]
+            ):
+                return other
+        if self.each_row_once:
+            alike = np.flatnonzero(self.bucket_of == self.bucket_of[row])
+        else:  # Only rows that have weight
+            drawn = np.append(self.inner.rows(0, np.arange(min(self.inner.size(0), _LOOK_BACK))), row)
+            alike = drawn[self.bucket_of[drawn] == self.bucket_of[row]]
+        return int(alike[key % len(alike)])
+
     def fingerprint(self) -> dict[str, Any]:
         return self.inner.fingerprint() | {"buckets": True}
 
@@ -206,7 +228,7 @@ class BucketOrder(Order):
         since = saved_int(saved, "since", high=reached)
         if not position <= reached or (reached and not position):
             raise damaged(f"'cursors' reach position {reached}, and the state is at row {position}")
-        order.inner, order._resumed = self.inner.restore(epoch, reached, saved_entry(saved, "inner")), None
+        order.inner = self.inner.restore(epoch, reached, saved_entry(saved, "inner"))
         if position:
             order._check_same(epoch, saved, cursors)
             if waiting != sorted(set(waiting)) or max(waiting, default=-1) >= since:
@@ -235,5 +257,5 @@ class BucketOrder(Order):
 
     def afresh(self) -> "BucketOrder":
         order = copy.copy(self)
-        order.inner, order._resumed = self.inner.afresh(), None
+        order.inner = self.inner.afresh()
         return order

@@ -22,10 +22,7 @@ from ...ordering import Ids, Order
 from ...ordering.buckets import BucketBatch, BucketOrder
 from ...source import Source
 
-# %% ../../../nbs/api/engine/plans/buckets.ipynb #4220fae0
-_SPARES = 8
-
-
+# %% ../../../nbs/api/engine/plans/buckets.ipynb #7ac30f94
 class BucketPlan(Plan):
     "Steps through the batches of a `BucketOrder`."
 
@@ -43,17 +40,16 @@ class BucketPlan(Plan):
                     f"The {rows} rows of a batch of width {width} cannot be split {placement.parts} ways by this "
                     f"sharding. Make batch_size, or multiple_of beside a budget, a multiple of {placement.parts}."
                 )
-        skips = options.on_error == "skip"
-        self._spares = {bucket: np.flatnonzero(view.bucket_of == bucket)[:_SPARES].copy() for bucket in used if skips}
 
     def _step(self, batch: BucketBatch, epoch: int, after: Bookmark) -> tuple[Step, Ids]:
-        real, spares = len(batch.rows), self._spares.get(batch.bucket)
+        real, rows, draws = len(batch.rows), batch.rows, batch.draws
         slots, size, mask = self._slots(real, self.order.sizes[batch.bucket])
-        laid_out = np.arange(real) if batch.places is None else np.argsort(batch.places, kind="stable")
-        if spares is not None:
-            spares = batch.rows if real >= _SPARES else np.concatenate([batch.rows, spares])
-        rows, draws = batch.rows[laid_out], None if batch.draws is None else batch.draws[laid_out[slots]]
-        return Step(rows[slots], size, real, epoch, after, mask, spares, draws=draws), rows
+        if batch.places is not None:
+            by_lane = np.argsort(batch.places, kind="stable")
+            rows, draws = rows[by_lane], None if draws is None else draws[by_lane]
+            slots, rest = np.divmod(self.placement.local_rows(size) * real, size)
+            mask = None if mask is None else rest < real
+        return Step(rows[slots], size, real, epoch, after, mask, draws=None if draws is None else draws[slots]), rows
 
     def steps(self, place: Bookmark) -> Iterator[Step]:
         pairs = itertools.pairwise(itertools.chain(self.order.batches(place.epoch, place.row), [None]))
