@@ -34,10 +34,10 @@ def as_images(rows: NDArray[Any]) -> NDArray[np.uint8] | None:
     pixels = np.rint((values - low) * (255 / (high - low))).astype(np.uint8)
     return np.broadcast_to(pixels, (*rows.shape[:3], 3))
 
-# %% ../../nbs/api/display/pictures.ipynb #32dd6ef9
+# %% ../../nbs/api/display/pictures.ipynb #21399216
 def _colour(number: int) -> NDArray[Any]:
     strength, light = [(1.0, 1.0), (1.0, 0.6), (0.5, 1.0)][number // 8 % 3]
-    return 255 * np.array(colorsys.hsv_to_rgb((number - 1) * 0.618034 % 1, strength, light))
+    return np.array(colorsys.hsv_to_rgb((number - 1) * 0.618034 % 1, strength, 255 * light))
 
 
 def with_mask(pixels: NDArray[np.uint8], mask: NDArray[Any]) -> NDArray[np.uint8]:

@@ -23,7 +23,7 @@ from .labels import soft_labels
 from .operations import Operation, as_float, step_keys, uniform
 from .scenes import Scene, run_operation
 
-# %% ../../nbs/api/transforms/choice.ipynb #8183d322
+# %% ../../nbs/api/transforms/choice.ipynb #1a775ff1
 def _run_branch(steps: tuple[Operation, ...], classes: int | None, real: Any, fill: int, given: Any) -> Scene:
     scene, keys = given
     for number, step in enumerate(steps, 1):
@@ -41,8 +41,7 @@ def _one_of(
     real: Any,
     fill: int,
 ) -> Any:
-    runs = [functools.partial(_run_branch, steps, classes, real, fill) for steps in branches]
-    runs = [jax.jit(run) for run in runs]  # Traced once for the check and the choice
+    runs = [jax.jit(functools.partial(_run_branch, steps, classes, real, fill)) for steps in branches]
     results = [jax.tree.leaves(jax.eval_shape(run, (scene, keys))) for run in runs]
     shapes = [", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in result) for result in results]
     if len(set(shapes)) > 1:

@@ -255,7 +255,7 @@ class Transform:
     def __repr__(self) -> str:
         return f"Transform({', '.join(step.name for step in self._steps)})"
 
-# %% ../../nbs/api/transforms/core.ipynb #b23ad751
+# %% ../../nbs/api/transforms/core.ipynb #bf107c00
 def _run_compiled(
     steps: Iterable[tuple[Operation, int]], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
@@ -285,15 +285,25 @@ def _run_compiled(
     return batch
 
 
+def _runs(steps: Sequence[Operation]) -> list[list[tuple[Operation, int]]]:
+    "`steps` in the runs that are compiled together, each with the number of random steps before it."
+    runs: list[list[tuple[Operation, int]]] = []
+    last = None
+    for step, number in zip(steps, itertools.accumulate((step.random for step in steps), initial=0), strict=False):
+        group = (step.kind == "plain", step.kind == "pairs", step.field)
+        # A cast joins the mixing before it, which saves writing the whole batch once more.
+        if group != last and not (step.name == "cast" and step.kind == "array" and last == (False, True, step.field)):
+            runs.append([])
+            last = group
+        runs[-1].append((step, number))
+    return runs
+
+
 def _run(
     steps: Sequence[Operation], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
-    def group(pair: tuple[Operation, int]) -> tuple[Any, ...]:
-        return pair[0].kind == "plain", pair[0].kind == "pairs", pair[0].field
-
-    numbered = zip(steps, itertools.accumulate((step.random for step in steps), initial=0), strict=False)
-    for (plain, *_), run in itertools.groupby(numbered, group):
-        if not plain:
+    for run in _runs(steps):
+        if run[0][0].kind != "plain":
             batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
             continue
         for step, _ in run:

@@ -53,7 +53,7 @@ def center_crop(
     "A step that keeps the middle of each image."
     return ready_made(Operation("center_crop", "image", _center_crop, (check_size(size),), move=_center_move))
 
-# %% ../../nbs/api/transforms/geometry.ipynb #0280b638
+# %% ../../nbs/api/transforms/geometry.ipynb #a4922351
 def _crop_move(old: tuple[int, ...], size: tuple[int, int], padding: int, keys: jax.Array) -> Move:
     padded = (old[0] + 2 * padding, old[1] + 2 * padding)
     _check_fits("random_crop", size, padded, "Resize them first, or raise padding.")
@@ -64,8 +64,11 @@ def _crop_move(old: tuple[int, ...], size: tuple[int, int], padding: int, keys: 
 def _random_crop(images: jax.Array, size: tuple[int, int], padding: int, keys: jax.Array) -> jax.Array:
     move, shape = _crop_move(images.shape[1:3], size, padding, keys), (*size, images.shape[3])
     images = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
-    cut = jax.vmap(lambda image, top, left: jax.lax.dynamic_slice(image, (top, left, jnp.int32(0)), shape))
-    return cut(images, move.f + padding, move.c + padding)
+
+    def cut(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (top, left, jnp.int32(0)), shape)
+
+    return jax.vmap(cut)(images, move.f + padding, move.c + padding)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #3570f05f
 def random_crop(

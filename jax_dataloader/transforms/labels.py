@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_hot', 'mixup', 'cutmix']
 
-# %% ../../nbs/api/transforms/labels.ipynb #81c3e0c4
+# %% ../../nbs/api/transforms/labels.ipynb #6b20b24c
 import functools
 from typing import Any
 
@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .core import Transform, ready_made
-from .cpu import apart
 from .erasing import in_window
 from .operations import Operation, as_float, is_float, like, uniform
 from .scenes import Scene, size_of
@@ -104,7 +103,7 @@ def mixup(
     "A step that blends each row, and its one-hot label, with another row of the batch."
     return ready_made(_mixing("mixup", _mixup, alpha, num_classes, label_smoothing, label_field))
 
-# %% ../../nbs/api/transforms/labels.ipynb #ad87ee6d
+# %% ../../nbs/api/transforms/labels.ipynb #83081d49
 def _cutmix(
     scene: Scene, alpha: float, num_classes: int, smoothing: float, keys: jax.Array, real: Any, fill: int
 ) -> Scene:
@@ -122,13 +121,13 @@ def _cutmix(
         ends.append((jnp.maximum(start, 0), jnp.minimum(start + length, side)))
     (top, bottom), (left, right) = ends
 
-    def paste(values: jax.Array, partners: jax.Array, top: Any, left: Any, bottom: Any, right: Any) -> jax.Array:
+    def paste(values: jax.Array) -> jax.Array:
         lines = values.reshape(*values.shape[:2], -1)
         channels = lines.shape[2] // size[1]
         inside = in_window(lines.shape[1:], top, left * channels, bottom, right * channels)
         return jnp.where(inside, lines[partners], lines).reshape(values.shape)
 
-    pasted = jax.tree.map(lambda values: apart(paste, values, partners, top, left, bottom, right), scene[:2])
+    pasted = jax.tree.map(paste, scene[:2])
     shares = ((bottom - top) * (right - left)).astype(jnp.float32) / (size[0] * size[1])
     labels = [_blend(partners, shares, soft_labels("cutmix", labels, num_classes)) for labels in scene.labels]
     return Scene(pasted[0], pasted[1], [], [_smoothed(each, smoothing) for each in labels])

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..checks import check_int, check_number
 import jax_dataloader.transforms.tones as tones
+from ..checks import check_int, check_number
 from .annotations import Move, move_pixels, turning
 from .core import Transform, ready_made
 from .cpu import choose_by_row

@@ -66,17 +66,17 @@ def follow(scene: Scene, move: Move, fill: int) -> Scene:
     masks = [move_pixels(masks, move, fill) for masks in scene.masks]
     return scene._replace(masks=masks, boxes=[move_boxes(boxes, move) for boxes in scene.boxes])
 
-# %% ../../nbs/api/transforms/scenes.ipynb #6878d385
+# %% ../../nbs/api/transforms/scenes.ipynb #202bc114
 def _run_on_views(step: Operation, scene: Scene, keys: Any) -> Scene:
     count = len(scene.features[0])
     if any(not isinstance(views, tuple | list) or len(views) != count for part in scene[:3] for views in part):
         raise ConfigurationError(f"{step.name} got {count} views of each image, and needs as many of all that it moves")
     results = []
     for number in range(count):
-        view = Scene(*[[views[number] for views in part] for part in scene[:3]], labels=[])
-        results.append(run_operation(step, view, None if keys is None else step_keys(keys, number), None)[:3])
-    joined = jax.tree.map(lambda *views: views, *results)
-    return Scene(*jax.tree.unflatten(jax.tree.structure(scene[:3]), jax.tree.leaves(joined)), labels=scene.labels)
+        view = Scene._make([[views[number] for views in part] for part in scene._replace(labels=[])])
+        results.append(run_operation(step, view, None if keys is None else step_keys(keys, number), None))
+    joined = Scene._make([list(zip(*part, strict=True)) for part in zip(*results, strict=True)])
+    return joined._replace(labels=scene.labels)
 
 
 def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
