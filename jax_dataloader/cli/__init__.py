@@ -13,11 +13,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import cache, inspect, tokenize
+from . import cache, indexing, inspect, tokenize
 from ..exceptions import DataLoaderError
 
-# %% ../../nbs/api/cli/index.ipynb #6562a7e8
-_COMMANDS = [inspect, tokenize, cache]
+# %% ../../nbs/api/cli/index.ipynb #aa954e91
+_COMMANDS = [inspect, indexing, tokenize, cache]
 
 # %% ../../nbs/api/cli/index.ipynb #2abc38fa
 def main(

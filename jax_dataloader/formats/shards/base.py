@@ -204,8 +204,8 @@ class ShardedSource(Source):
         if needed > self.storage.cache_limit and not self._warned:
             self._warned = True
             warnings.warn(
-                f"One batch needs {format_size(needed)} of blocks, which is more than cache_limit, so blocks are "
-                f"fetched again and again. Set cache_limit to {format_size(2 * needed)} or more.",
+                f"One batch needs {format_size(needed)} of blocks, which is more than cache_limit, so they are "
+                f"fetched one by one, and some more than once. Set cache_limit to {format_size(2 * needed)} or more.",
                 stacklevel=2,
             )
         if len(spans) > 1:

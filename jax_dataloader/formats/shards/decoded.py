@@ -121,6 +121,11 @@ class DecodingSource(ShardedSource):
         "Start to fetch `blocks`, which one batch needs."
         self.fetch_now([span for block in blocks for span in self.block_spans(block)])
 
+    def read_ahead(self, ids: Ids) -> None:
+        if self.is_remote:
+            missing = self._open.missing(self.blocks_in_order(ids))
+            self.storage.fetch_ahead(span for block in missing for span in self.block_spans(block))
+
     def located(self, ids: Ids) -> Iterator[tuple[Ids, list[Any], list[int]]]:
         "Groups of the rows `ids`: their slots in `ids`, the content of each one's block, and its place there."
         numbers = self.blocks_of(ids)
