@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from ...exceptions import RecordError
 from .indexfile import Survey
+from .openblocks import MOST_OPEN_BYTES
 from .sequential import SequentialSource, Window
 from .tarheaders import Sample, find_samples, is_header
-from ...ordering.blocks import OPEN_BYTES
 from ...source import Source, check_fields
 from ...storage.objects import Span, StoredObject
 
@@ -78,7 +78,7 @@ class TarDataset(SequentialSource):
             raise self.stale(block)
         if not compressed and (samples[0].start, samples[-1].stop) != (0, len(data)):
             raise self.stale(block)
-        evictable = span.file.is_remote and not self.fits_in_cache and self.storage.cache_limit < 2 * OPEN_BYTES
+        evictable = span.file.is_remote and not self.fits_in_cache and self.storage.cache_limit < MOST_OPEN_BYTES
         if compressed or evictable or len(data) < _SMALL_SAMPLE * len(samples):
             return _TarBlock(samples, span, data, len(data) + 1024 * len(samples))
         return _TarBlock(samples, span, None, 1024 * len(samples))
