@@ -8,98 +8,43 @@ __all__ = ['ImageLoader']
 # %% ../../nbs/api/loaders/image.ipynb #c8613ec5
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from ..formats.images.finish import Finish, ImagePairs, check_dtype, unit_dtype
+from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_flag
-from ..decoders.image import Pixels, as_picture
 from ..engine.core import Engine
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..exceptions import ArgumentError
 from ..formats.images.augment import Augmentation
 from ..formats.images.decode import decode_images
-from ..formats.images.decoded import decode_one
 from ..formats.images.folder import ImageFolder
 from ..formats.images.windows import RESIZES, Framing, check_size
-from ..source import Context, Source, View
-from .files import FileLoader, on_features
-from ..ordering import Ids
-from ..transforms.core import Transform, ready_made
-from ..transforms.operations import Operation
+from .base import Computed
+from .files import FileLoader
+from .keywords import FileOptions, Shuffle, Workers
+from .own import on_features
+from ..source import Source
+from ..transforms.core import Transform
 from ..trees import collate
 
-# %% ../../nbs/api/loaders/image.ipynb #9467fb47
-_ONLY_MOVE = {"center_crop", "random_crop", "random_flip", "cutout"}  # The same before or after `_to_unit`
-
-
-def _to_unit(images: Any, dtype: np.dtype[Any]) -> Any:
-    "uint8 pixels as floats from 0 to 1. A product rounds alike in NumPy and in XLA, which a quotient does not."
-    return (images * np.float32(1 / 255)).astype(dtype, copy=False)
-
-
-def _finish_on_host(
-    augment: Augmentation | None, dtype: np.dtype[Any] | None, images: Pixels, ids: Ids, context: Context
-) -> NDArray[Any]:
-    "What the device steps would make of `images`, for the user's code in the workers."
-    if augment:
-        with jax.set_mesh(None):  # These rows are this host's own
-            images = np.array(augment.on_batch(images, context.key_data(ids), None))
-    return images if dtype is None else _to_unit(images, dtype)
-
-
-class _Pairs(View):
-    "Decoded rows as `(image, label)`."
-
-    def __init__(
-        self, source: Source, label_dtype: np.dtype[Any], finish: Callable[[Pixels, Ids, Context], Any] | None
-    ) -> None:
-        super().__init__(source)
-        self.label_dtype, self.finish = label_dtype, finish
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        batch = self.source.read_batch(ids, context)
-        images = batch["image"] if self.finish is None else self.finish(batch["image"], ids, context)
-        return images, batch["label"].astype(self.label_dtype, copy=False)
-
-
-def _fused(to_unit: Operation, transform: Transform) -> Transform:
-    "Normalise and transform in one compiled function. Steps that only move pixels go first, on a quarter of the bytes."
-    steps = transform.operations
-    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in _ONLY_MOVE, steps))
-    return ready_made(*moves, to_unit, *steps[len(moves) :])
-
-
+# %% ../../nbs/api/loaders/image.ipynb #86eceb7e
 def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
     return collate([fn(image) for image in images], "the images that an override returns")
-
-
-def _check_dtype(name: str, value: Any, kind: Any, example: str) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = np.dtype(value)
-        if jax.numpy.issubdtype(dtype, kind):
-            return dtype
-    except TypeError:
-        pass
-    raise ArgumentError(f"{name} must be a type such as {example}, got {value!r}")
-
-
-def _check_path(name: str, value: Any) -> None:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ArgumentError(f"{name} must be the path of a folder, got {value!r}")
 
 # %% ../../nbs/api/loaders/image.ipynb #e72b93c2
 class ImageLoader(FileLoader):
     "Batches of the images below a folder, labelled by the top folder that each is in."
 
-    _READ_WITH = FileLoader._READ_WITH | {"image_size", "normalize", "augment", "augment_options", "resize"}
-    _READ_WITH |= {"cache", "cache_dir", "dtype", "label_dtype", "_classes", "storage_options"}
-    _listed: ImageFolder | None = None
-    _augmentation: Augmentation | None = None
+    _STEP_ARGUMENTS = frozenset(
+        {"image_size", "normalize", "augment", "augment_options", "resize", "cache", "dtype", "label_dtype"}
+    )
+    _source: ImageFolder
+    _augmentation: tuple[Any, Augmentation] | None = None  # With what it was made from
 
     def __init__(
         self,
@@ -109,9 +54,9 @@ class ImageLoader(FileLoader):
         augment: bool = False,  # Whether batches are augmented
         augment_options: Mapping[str, Any] | None = None,  # How they are, if they are. None is a random flip
         batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: bool = True,  # A new order each epoch
+        shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
-        num_workers: int | str = 0,  # 0 decodes in the caller's thread; a number or "auto" decodes in parallel
+        num_workers: Workers = 0,  # 0 decodes in the caller's thread; a number or "auto" decodes in parallel
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
         resize: str = "stretch",  # "stretch", "crop" the middle, "pad" with black, or a "random" crop of the original
@@ -121,7 +66,7 @@ class ImageLoader(FileLoader):
         dtype: DTypeLike | None = None,  # Of normalised images. None is float32
         label_dtype: DTypeLike | None = None,  # None is int32
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
-        **options: Any,  # See `Options`
+        **options: Unpack[FileOptions],
     ) -> None:
         super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
         self.image_size, self.normalize, self.resize = image_size, normalize, resize
@@ -129,19 +74,13 @@ class ImageLoader(FileLoader):
         self.augment_options, self._augments, self.storage_options = augment_options, augment, storage_options
         self._check()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("data_path", "_classes", "storage_options"):
-            self._listed = None
-        if name in ("augment", "augment_options", "seed"):
-            self._augmentation = None
-        super().__setattr__(name, value)
-
     @property
     def augment(self) -> Augmentation:
         "True if batches are augmented. Either way, `loader.augment(image)` augments one image."
-        if self._augmentation is None:
-            self._augmentation = Augmentation(self._augments, self.augment_options, self._options.seed)
-        return self._augmentation
+        settings = self._augments, repr(self.augment_options), self._options.seed
+        if self._augmentation is None or self._augmentation[0] != settings:
+            self._augmentation = settings, Augmentation(self._augments, self.augment_options, self._options.seed)
+        return self._augmentation[1]
 
     @augment.setter
     def augment(self, enabled: bool) -> None:
@@ -152,109 +91,71 @@ class ImageLoader(FileLoader):
         data_path: str | os.PathLike[str],  # A folder of images
     ) -> list[str]:
         "Switch to `data_path`, at the start of epoch 0, and return the path of each row. No image is decoded."
-        _check_path("data_path", data_path)
-        images = self._list(data_path)
-        self.data_path, self._listed = data_path, images
+        self._switch(data_path)
         if not os.path.isdir(folder := os.path.expanduser(data_path)):
-            return images.paths
-        return [os.path.join(folder, images.listing.name(row)) for row in range(len(images))]
+            return list(self._source.paths)
+        return [os.path.join(folder, self._source.listing.name(row)) for row in range(len(self._source))]
 
     def preprocess(
         self,
         data: Any,  # A path, a Pillow image, or a channels-last array: uint8, or floats from 0 to 1
     ) -> Any:
         "One image as a batch would hold it, with nothing random. NumPy gives NumPy, and all else a `jax.Array`."
-        size, dtype = check_size("image_size", self.image_size), self._unit_dtype()
-        if isinstance(data, np.ndarray) and data.shape == (*size, 3) and data.dtype == (dtype or np.uint8):
-            image = data  # Done already, as when an override calls this
-            if dtype is None or 0 <= image.min() <= image.max() <= 1:
-                return image.copy()
-        try:
-            image = decode_one(as_picture(data), Framing(size, "crop" if self.resize == "random" else self.resize))
-        except RecordError as error:
-            error.file = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-            raise
-        image = image if dtype is None else _to_unit(image, dtype)
+        framing = Framing(check_size("image_size", self.image_size), self.resize.replace("random", "crop"))
+        image = Finish(unit_dtype(self.normalize, self.dtype)).one_image(data, framing)
         return image if isinstance(data, np.ndarray) else jax.device_put(image)
 
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples`, `classes`, `num_classes`, `image_size`, `normalize`, `augment` and `resize`."
-        facts = super().get_metadata()
-        own = {
-            "image_size": check_size("image_size", self.image_size),
-            "normalize": self.normalize,
-            "augment": bool(self._augments),
-        }
-        return facts | own | {"resize": self.resize, "num_classes": len(facts["classes"])}
+        facts = super().get_metadata() | {"image_size": check_size("image_size", self.image_size)}
+        facts |= {"normalize": self.normalize, "augment": bool(self._augments), "resize": self.resize}
+        return facts | {"num_classes": len(facts["classes"])}
 
     def _check(self) -> None:
-        _check_path("data_path", self.data_path)
-        if self.cache_dir is not None:
-            _check_path("cache_dir", self.cache_dir)
+        for name in ["data_path"] + ["cache_dir"] * (self.cache_dir is not None):
+            if not isinstance(path := getattr(self, name), str | os.PathLike) or not os.fspath(path):
+                raise ArgumentError(f"{name} must be the path of a folder, got {path!r}")
         check_size("image_size", self.image_size)
         check_choice("resize", self.resize, RESIZES)
         check_choice("cache", self.cache, [None, "memory", "disk"])
-        self._unit_dtype()
-        self._label_dtype()
+        unit_dtype(self.normalize, self.dtype)
+        if self.label_dtype is not None:
+            check_dtype("label_dtype", self.label_dtype, np.number, "int32 or float32")
         Augmentation(self._augments, self.augment_options, 0)
 
-    def _unit_dtype(self) -> np.dtype[Any] | None:
-        "The type of normalised images, or None if they stay uint8."
-        if check_flag("normalize", self.normalize):
-            dtype = np.float32 if self.dtype is None else self.dtype
-            return _check_dtype("With normalize=True, dtype", dtype, np.floating, "float32 or bfloat16")
-        if self.dtype is not None:
-            _check_dtype("With normalize=False, dtype", self.dtype, np.uint8, "uint8")
-        return None
+    def _open(self) -> ImageFolder:
+        path, store = self.data_path, self.storage_options
+        return ImageFolder(path, classes=self._classes, storage_options=store, cache_dir=self.cache_dir)
 
-    def _label_dtype(self) -> np.dtype[Any]:
-        dtype = np.int32 if self.label_dtype is None else self.label_dtype
-        return _check_dtype("label_dtype", dtype, np.number, "int32 or float32")
-
-    def _list(self, path: str | os.PathLike[str]) -> ImageFolder:
-        return ImageFolder(path, classes=self._classes, storage_options=self.storage_options, cache_dir=self.cache_dir)
-
-    def _images(self) -> ImageFolder:
-        if self._listed is None:
-            self._listed = self._list(self.data_path)
-        return self._listed
-
-    def _found_classes(self) -> list[Any] | None:
-        return self._images().classes
-
-    def _pairs(self, finish: Callable[[Pixels, Ids, Context], Any] | None) -> Source:
+    def _finish(self) -> Finish:
         self._check()
-        images, dtype = self._images(), self._label_dtype()
-        if (images.labels.astype(dtype) != images.labels).any():
-            most = images.labels.max()
-            raise ConfigurationError(f"label_dtype={dtype} cannot hold class ids up to {most}. Use a wider type.")
+        ours = self._augments and isinstance(self.augment, Augmentation)
+        return Finish(unit_dtype(self.normalize, self.dtype), self.augment if ours else None)
+
+    def _pairs(self, finish: Finish) -> Source:
         folder = self.cache_dir if self.cache == "disk" else None
-        decoded = images.map(decode_images(self.image_size, resize=self.resize, cache=self.cache, cache_dir=folder))
-        if memory := self._options.memory:
-            for cache in decoded.memory_caches():
-                cache.max_size = memory.max_memory
-        return _Pairs(decoded, dtype, finish)
+        step = decode_images(self.image_size, resize=self.resize, cache=self.cache, cache_dir=folder)
+        decoded = self._source.map(step)
+        for cache in decoded.memory_caches():
+            cache.max_size = self._options.memory.max_memory if self._options.memory else cache.max_size
+        return ImagePairs(decoded, np.dtype(np.int32 if self.label_dtype is None else self.label_dtype), finish)
+
+    def _host_steps(self) -> list[Callable[[Any], Any]]:
+        own: list[Any] = [self.augment] if self._augments and self._finish().augment is None else []
+        own += [self.preprocess] if self._preprocess_steps(ImageLoader.preprocess) else []
+        return [functools.partial(on_features, functools.partial(_each_image, fn)) for fn in own]
+
+    @Computed
+    def dataset(self) -> Source:
+        "The rows as a source of `(image, label)`: resized, augmented and normalised as in a batch."
+        pairs = self._pairs(self._finish())
+        return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), pairs)
 
     def _build_engine(self) -> Engine:
-        "Images are augmented and normalised on the device, unless the user's Python is to see them in the workers."
-        options, dtype = self._options, self._unit_dtype()
-        augment: Any = self.augment if self._augments else None
-        overrides, transform = [], options.transform
-        if augment is not None and not isinstance(augment, Augmentation):
-            overrides, augment = [augment], None
-        if self._preprocess_steps(ImageLoader.preprocess):
-            overrides.append(self.preprocess)
-        if overrides or options.collate_fn or not (transform is None or hasattr(transform, "apply_to_batch")):
-            dataset = self._pairs(functools.partial(_finish_on_host, augment, dtype))
-            host_steps = [functools.partial(on_features, functools.partial(_each_image, fn)) for fn in overrides]
-            return Engine(dataset, options, on_device=True, host_steps=host_steps)
-        device_steps: list[Callable[[Any, Any, Any], Any]] = [augment.on_batch] if augment else []
-        if dtype is not None:
-            to_unit = Operation("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
-            if type(transform) is Transform:
-                options = dataclasses.replace(
-                    options, transform=_fused(to_unit, transform), memory_limit=options.memory
-                )
-            else:
-                device_steps.append(ready_made(to_unit).apply_to_batch)
-        return Engine(self._pairs(None), options, on_device=True, device_steps=device_steps)
+        "Images are finished on the device, unless the user's Python is to see them in the workers."
+        options, finish, host_steps = self._options, self._finish(), self._host_steps()
+        if host_steps or options.collate_fn or not isinstance(options.transform, Transform | None):
+            return Engine(self._pairs(finish), options, on_device=True, host_steps=host_steps)
+        steps, transform = finish.on_device(options.transform)
+        options = dataclasses.replace(options, transform=transform, memory_limit=options.memory)
+        return Engine(self._pairs(Finish()), options, on_device=True, device_steps=steps)

@@ -14,9 +14,9 @@ from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, runtime_c
 
 import jax
 import numpy as np
-from ..datasets.buckets import Buckets
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..datasets.buckets import Buckets
 from ..memory import MemoryManager
 from ..utils import Generator
 
@@ -97,7 +97,7 @@ class FileArguments(TypedDict, total=False):
     skip_rows: int | None
     totals_row: bool | None
     cache_dir: str | os.PathLike[str] | None
-    image_size: tuple[int, int]
+    image_size: int | Sequence[int]
     normalize: bool
     augment: bool
     augment_options: Mapping[str, Any] | None

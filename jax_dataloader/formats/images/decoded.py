@@ -21,7 +21,7 @@ from ..folders import FileFolder
 from .cache import PixelCache, adopt_unchecked, open_on_disk, stamp_of, stamps_of_files
 from .fields import FieldPath, content_of, find_field, replaced, value_at
 from .pictures import Kept, MemoryPictures
-from .resize import Fitted, Fitter
+from .resize import Fitted, Fitter, place_image
 from .store import DiskStore
 from .windows import Framing, Window, crop_draws, move_boxes, move_mask
 from ...memory import Cache
@@ -81,22 +81,6 @@ def _empty_batch(count: int, shape: Sequence[int]) -> Pixels:
     room = np.empty((size := count * math.prod(shape)) + 63, np.uint8)
     start = -room.ctypes.data % 64
     return room[start : start + size].reshape(count, *shape)
-
-
-def _place(image: Pixels, window: Window, out: Pixels) -> None:
-    if image.shape == out.shape:
-        out[...] = image
-    else:
-        out[...] = 0
-        out[window.place_in(out.shape)] = image
-
-
-def decode_one(picture: bytes | Decoded, framing: Framing) -> Pixels:
-    "One RGB image, by a `framing` that is not random."
-    fitter, out = Fitter(), _empty_batch(1, (*framing.size, 3))[0]
-    _, (window,), (image,) = fitter.run(fitter.prepare(picture, functools.partial(framing.windows, ())))
-    _place(image, window, out)
-    return out
 
 # %% ../../../nbs/api/formats/images/decoded.ipynb #cf81ef47
 _RUN = 32
@@ -175,8 +159,8 @@ class _Read:
             if missing and self.view.folder:
                 missing = adopt_unchecked(cache, self.view.folder, rows, out, missing)
             return [run.start + at for at in missing]
-        for row, (place, stamp) in zip(rows.tolist(), stamps.items(), strict=True):
-            if (kept := cache.find(row, stamp)) is None:
+        for place, kept in zip(stamps, cache.find(rows.tolist(), list(stamps.values())), strict=True):
+            if kept is None:
                 missing.append(place)
             else:
                 self._use_kept(place, kept)
@@ -192,7 +176,7 @@ class _Read:
     def _use(self, place: int, fitted: Fitted) -> None:
         self.shapes[place] = fitted.shape
         for out, window, image in zip(self.images, fitted.windows, fitted.images, strict=True):
-            _place(image, window, out[place])
+            place_image(image, window, out[place])
 
     def _decode(self, pictures: dict[int, bytes | Decoded], stamps: dict[int, int]) -> None:
         fitter, cache, sound, whole = self.fitter, self.view.cache, self.view.sound, self.options.caches_whole
@@ -243,9 +227,8 @@ class DecodedImages(View):
     "`source` with a field of images decoded."
 
     def __init__(self, source: Source, options: DecodeOptions) -> None:
-        undecoded = getattr(type(source), "with_undecoded", lambda source, field: source)  # TEMP
-        source = undecoded(source, options.field)
-        super().__init__(source if options.mask_field is None else undecoded(source, options.mask_field))
+        source = source.with_undecoded(options.field)
+        super().__init__(source if options.mask_field is None else source.with_undecoded(options.mask_field))
         self.options, self.depth, root = options, len(list(all_sources(self.source))), self.source
         self.choosers: list[View] = []
         while isinstance(root, View) and _reads_as(root, View):

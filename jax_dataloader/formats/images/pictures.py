@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/images/pictures.ipynb #7333f5ef
+# %% ../../../nbs/api/formats/images/pictures.ipynb #19cd25e6
 import contextlib
+import io
 import shutil
 import struct
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,10 +58,9 @@ class MemoryPictures:
         "Whether there is a picture for each of `stamps`."
         return np.array([stamp in self.cache for stamp in stamps.tolist()], bool)
 
-    def find(self, row: int, stamp: int) -> Kept | None:
-        "The picture of the file that has `stamp`."
-        kept: Kept | None = self.cache.get(stamp)
-        return kept
+    def find(self, rows: Sequence[int], stamps: Sequence[int]) -> Iterator[Kept | None]:
+        "The picture of each file that has one of `stamps`."
+        return map(self.cache.get, stamps)
 
     def keep(self, row: int, stamp: int, kept: Kept) -> None:
         "Add it, if there is room."
@@ -84,30 +84,38 @@ class DiskPictures:
         self.folder, self._pictures, self._places = folder, str(folder / "pictures.bin"), str(folder / "places.bin")
         self._writable, self._sound = True, True
 
+    def _records(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
+        "The record of each row. One that has not been written is zeros."
+        found = [b""] * len(rows)
+        with contextlib.suppress(OSError), open(self._places, "rb", buffering=0) as places:
+            for at, row in enumerate(rows):
+                places.seek(row * _PLACE.size)
+                found[at] = places.read(_PLACE.size)
+        return [_PLACE.unpack(record.ljust(_PLACE.size, b"\0")) for record in found]
+
     def has(self, ids: Ids, stamps: NDArray[np.uint64]) -> NDArray[np.bool_]:
         "Whether each of the rows `ids` has a record with its stamp."
-        found = np.zeros(len(ids), bool)
-        with contextlib.suppress(OSError), open(self._places, "rb", buffering=0) as places:
-            for at, (row, stamp) in enumerate(zip(ids.tolist(), stamps.tolist(), strict=True)):
-                places.seek(row * _PLACE.size)
-                found[at] = places.read(8) == stamp.to_bytes(8, "little")
+        found: NDArray[np.bool_] = np.array([record[0] for record in self._records(ids.tolist())], np.uint64) == stamps
         return found
 
-    def find(self, row: int, stamp: int) -> Kept | None:
-        "The picture of `row`, if it was made from the file that has `stamp`."
+    def find(self, rows: Sequence[int], stamps: Sequence[int]) -> Iterator[Kept | None]:
+        "The picture of each row, if it was made from the file that has its stamp. They are read one at a time."
+        records = self._records(rows)
         try:
-            with open(self._places, "rb", buffering=0) as places:
-                places.seek(row * _PLACE.size)
-                found, offset, length, checksum, *sizes = _PLACE.unpack(places.read(_PLACE.size))
-            if found != stamp:
-                return None
-            with open(self._pictures, "rb", buffering=0) as pictures:
-                if length in (sizes[0] * sizes[1], sizes[0] * sizes[1] * 3) and offset < 2**62:
-                    pictures.seek(offset)
-                    if _checksum(stamp, offset, kept := Kept(pictures.read(length), *sizes)) == checksum:
-                        return kept
-        except (OSError, struct.error):  # Nothing has been written that far
-            return None
+            pictures = open(self._pictures, "rb", buffering=0)  # noqa: SIM115
+        except OSError:  # Nothing has been written yet
+            yield from [None] * len(rows)
+            return
+        with pictures:
+            for stamp, record in zip(stamps, records, strict=True):
+                yield self._read(pictures, *record) if record[0] == stamp else None
+
+    def _read(self, file: io.FileIO, stamp: int, offset: int, length: int, checksum: int, *sizes: int) -> Kept | None:
+        if length in (sizes[0] * sizes[1], sizes[0] * sizes[1] * 3):
+            with contextlib.suppress(OSError, OverflowError):
+                file.seek(offset)
+                if _checksum(stamp, offset, kept := Kept(file.read(length), *sizes)) == checksum:
+                    return kept
         if self._sound:
             self._sound = False
             warnings.warn(f"{self.folder} is damaged. The affected images are decoded again.", stacklevel=2)

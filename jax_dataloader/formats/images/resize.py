@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/images/resize.ipynb #042f902e
+# %% ../../../nbs/api/formats/images/resize.ipynb #59878142
+import functools
 import io
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 
 from ...decoders.image import Decoded, Pixels, decode_other, upright
 from ...decoders.jpeg import COARSE_COLOUR_FROM, Jpeg, decode_jpeg, read_header, shrink_for
-from .windows import Window
+from .windows import Framing, Window
 
 # %% ../../../nbs/api/formats/images/resize.ipynb #536d0ebe
 _Box: TypeAlias = tuple[float, float, float, float]  # Left, top, width and height
@@ -164,3 +165,20 @@ class Fitter:
             pixels: Pixels = np.ndarray((shape[1], shape[0], channels), np.uint8, raw)
             images.append(pixels if orientation == 1 else upright(pixels, orientation))
         return images
+
+# %% ../../../nbs/api/formats/images/resize.ipynb #399b6dd8
+def place_image(image: Pixels, window: Window, out: Pixels) -> None:
+    "Write `image` in the middle of `out`, between black bars if it is smaller."
+    if image.shape == out.shape:
+        out[...] = image
+    else:
+        out[...] = 0
+        out[window.place_in(out.shape)] = image
+
+
+def fit_one(picture: bytes | Decoded, framing: Framing) -> Pixels:
+    "One RGB image, by a `framing` that is not random."
+    fitter, out = Fitter(), np.empty((*framing.size, 3), np.uint8)
+    _, (window,), (image,) = fitter.run(fitter.prepare(picture, functools.partial(framing.windows, ())))
+    place_image(image, window, out)
+    return out
