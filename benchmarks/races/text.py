@@ -21,8 +21,15 @@ def paragraphs() -> list[str]:
     folder = Path(os.environ.get("PYTHON_DOCS", "/usr/share/doc/python3.11/html/_sources"))
     if not folder.is_dir():
         raise FileNotFoundError(f"No {folder}: install Debian's python3.11-doc, or set PYTHON_DOCS to its sources.")
-    texts = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.txt")))
-    return [paragraph for text in texts for paragraph in text.split("\n\n") if paragraph.strip()]
+    pages = (path.read_text(encoding="utf-8") for path in sorted(folder.rglob("*.txt")))
+    return [paragraph for text in pages for paragraph in text.split("\n\n") if paragraph.strip()]
+
+
+def texts() -> list[str]:
+    """The paragraphs in documents of 1 to 12."""
+    parts = paragraphs()
+    cuts = np.cumsum(np.random.default_rng(0).integers(1, 13, len(parts)))
+    return ["\n\n".join(some) for some in np.split(np.array(parts, object), cuts[cuts < len(parts)])]
 
 
 def write_corpus() -> None:
@@ -34,15 +41,12 @@ def write_corpus() -> None:
     folder = data_folder("text")
     if (folder / "ids.npz").exists():
         return
-    parts = paragraphs()
-    cuts = np.cumsum(np.random.default_rng(0).integers(1, 13, len(parts)))
-    texts = ["\n\n".join(some) for some in np.split(np.array(parts, object), cuts[cuts < len(parts)])]
-    ids, lengths = Tokenizer(TOKENIZER).encode(texts)
+    ids, lengths = Tokenizer(TOKENIZER).encode(corpus := texts())
     repeats = round(TOKENS / len(ids))
     (folder / "train").mkdir(exist_ok=True)
     for number in range(repeats):
         writer = ArrayRecordWriter(str(folder / "train" / f"docs_{number}.arecord"), "group_size:256")
-        for text in texts:
+        for text in corpus:
             writer.write(text.encode())
         writer.close()
     np.savez(folder / "ids.npz", ids=np.tile(ids, repeats), lengths=np.tile(lengths, repeats))
@@ -93,8 +97,8 @@ packing = Race(
     title="Packed text",
     method="""One shuffled epoch of about 14 M GPT-2 tokens (the Python documentation in documents of 1 to 12
     paragraphs, repeated), packed into rows of 2,048 in batches of 32, as six int32 arrays on the device, each waited
-    for; the median of several epochs after a first. Ours starts from ArrayRecord files of text, with its default of one
-    worker thread and with none. Its one-off work is timed apart: tokenising is the first start less the second, and
+    for; the median of several epochs after a first. Ours starts from ArrayRecord files of text, with the default config
+    and with `worker_count=0`. Its one-off work is timed apart: tokenising is the first start less the second, and
     planning is the plan alone. Grain starts from ids in memory, already cut to the row length and shifted, reads them
     with no threads, as its guide advises for data in memory, and packs them with `FirstFitPackIterDataset`. Its batches
     are placed with `jax.device_put`.""",
@@ -104,7 +108,11 @@ packing = Race(
         Figure("tokenising, once", "s"),
         Figure("planning, once", "s"),
     ],
-    targets=[Ratio(15, over=["Grain, 32 bins", "Grain, 1,024 bins"]), Bound(99.9, figure="rows full")],
+    targets=[
+        Ratio(15, over=["Grain, 32 bins", "Grain, 1,024 bins"]),
+        Ratio(0.9, over="jax_dataloader, worker_count=0"),
+        Bound(99.9, figure="rows full"),
+    ],
     prepare=write_corpus,
 )
 
@@ -241,8 +249,10 @@ def step_ms(hosts: int) -> float:
     from jax_dataloader.datasets.packed import PackedDataset
     from jax_dataloader.engine.options import Options
     from jax_dataloader.engine.placement import Placement
-    from jax_dataloader.engine.plans.base import IndexedPlan, Bookmark
+    from jax_dataloader.engine.plans.base import Bookmark
+    from jax_dataloader.engine.plans.indexed import IndexedPlan
     from jax_dataloader.engine.reader import Reader
+    from jax_dataloader.ordering import OrderRequest
 
     class MiddleHost(Placement):
         def local_rows(self, size: int) -> NDArray[np.int64]:
@@ -250,7 +260,7 @@ def step_ms(hosts: int) -> float:
 
     mix = MixedDataset([PackedDataset(documents(), LENGTH, END, seed=seed) for seed in range(3)], [3, 1, 4e-4])
     options = Options(batch_size=BATCH * hosts, shuffle=True, drop_last=True)
-    plan = IndexedPlan(mix.epoch_order(options.seed, shuffle=True), options, MiddleHost())
+    plan = IndexedPlan(mix.epoch_order(OrderRequest(options.seed, True)), options, MiddleHost())
     reader = Reader(mix, plan.order, options)
 
     def run() -> None:

@@ -33,15 +33,16 @@ def add_command(commands: Any) -> None:
     add("--output", required=True, metavar="FOLDER", help="where the token files go")
     add("--tokenizer", required=True, metavar="NAME", help="a name on the Hugging Face hub, or a folder")
     add("--column", default="text", help="the key or column of the text (default: text)")
-    add("--part", default="0/1", metavar="I/N", help="do only part I of N, from 0/N to N-1/N")
+    add("--part", default="0/1", metavar="I/N", help="do only part I of N, numbered from 0 or from 1")
     add("--eod-token-id", type=int, metavar="ID", help="what ends each document (default: the tokenizer's end token)")
 
 # %% ../../nbs/api/cli/tokenize.ipynb #e4234c66
 def _part(text: str) -> slice:
     found = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not found or int(found[1]) >= int(found[2]):
-        raise ConfigurationError(f"--part must be I/N with I from 0 to N - 1, such as 0/8 to 7/8, got {text!r}")
-    return slice(int(found[1]), None, int(found[2]))
+    part, parts = map(int, found.groups()) if found else (0, 0)
+    if not parts or part > parts:
+        raise ConfigurationError(f"--part must be I/N, such as 0/8 to 7/8, or 1/8 to 8/8, got {text!r}")
+    return slice(part % parts, None, parts)
 
 
 def _output_names(files: Sequence[StoredObject]) -> list[str]:

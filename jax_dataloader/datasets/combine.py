@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .convert import random_access
+from .tokens.vocabulary import warn_of_vocabularies
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids, Order, OrderRequest
 from ..ordering.blocks import join_blocks
@@ -139,6 +140,7 @@ class ConcatDataset(Joined):
     ) -> None:
         super().__init__(datasets)
         self._starts = np.cumsum([0, *map(len, self.datasets)])
+        warn_of_vocabularies(self.datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['DataIterator', 'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data']
 
-# %% ../../nbs/api/lm/iterators.ipynb #a7d0fc49
+# %% ../../nbs/api/lm/iterators.ipynb #ed3bb219
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh, Sharding
 
-from ..datasets.mixed import MixedDataset
 from ..engine.core import Engine
 from ..engine.placement import Placement, as_sharding
+from ..engine.state import decode_state
 from ..exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.lm.configs import (
     DataConfig,
@@ -26,7 +27,7 @@ from jax_dataloader.lm.configs import (
 )
 from .rows import load_rows
 from .steps import StepCounter, SteppedMix
-from ..loaders.base import BaseDataLoader
+from ..loaders.base import BaseDataLoader, Session
 from ..ordering import derive_key
 from ..ordering.schedule import Weights, parse_weights
 from ..source import Dataset
@@ -140,6 +141,25 @@ def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
             warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=3)
     return weighted[0]
 
+# %% ../../nbs/api/lm/iterators.ipynb #a50b9c46
+class _NamedMixIterator(DataIterator):
+    def __init__(self, mix: Dataset, config: DataConfig, sharding: Sharding, seed: int, seeds: dict[str, int]) -> None:
+        super().__init__(mix, config, sharding, seed)
+        self._seeds = seeds
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"source_seeds": dict(self._seeds)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        if isinstance(state, Mapping) and isinstance(saved := state.get("source_seeds"), Mapping):
+            if changed := [name for name, seed in self._seeds.items() if saved.get(name, seed) != seed]:
+                raise ConfigurationError(f"The state was saved with another data_shuffle_seed for {changed}: {saved}")
+            decode_state(state, self._engine.fingerprint | {"seed": None})  # A refused state must change nothing
+            if (seed := state["fingerprint"]["seed"]) != self.seed:
+                self.close()
+                self._session = Session(dataclasses.replace(self._options, seed=int(seed)))
+        super().set_state(state)
+
 # %% ../../nbs/api/lm/iterators.ipynb #bfd3750c
 def create_mixed_data_iterator(
     configs: Sequence[DataConfig] | Mapping[str, DataConfig] | DataConfig,  # With one batch size and row length
@@ -165,12 +185,13 @@ def create_mixed_data_iterator(
     seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
     rows = [load_rows(config) if is_used else None for config, is_used in zip(given, used, strict=True)]
     sources = dict(zip(names, rows, strict=True)) if names else rows
-    if len(schedule) == 1:
-        return DataIterator(MixedDataset(sources, dataset_weights), leader, sharding, seed)
     epochs = (_setting(leader, name) for name in ["batch_rampup_factors", "drop_remainder", "max_steps_per_epoch"])
-    assert isinstance(dataset_weights, Mapping)
-    mix = SteppedMix(sources, dataset_weights, StepCounter(leader.global_batch_size, *epochs))  # type: ignore[arg-type]
-    return DataIterator(mix, leader, sharding, seed)
+    weights: Any = [1] * len(given) if dataset_weights is None else dataset_weights
+    by_step = weights if isinstance(weights, Mapping) and 0 in weights else {0: weights}
+    mix = SteppedMix(sources, by_step, StepCounter(leader.global_batch_size, *epochs))
+    if names is None:
+        return DataIterator(mix, leader, sharding, seed)
+    return _NamedMixIterator(mix, leader, sharding, seed, dict(zip(names, map(int, seeds), strict=True)))
 
 # %% ../../nbs/api/lm/iterators.ipynb #94dbe8ba
 def get_process_loading_data(

@@ -96,10 +96,13 @@ class ChatTemplate:
     ) -> None:
         if source is not None and not (isinstance(source, str) and "messages" in source and "{" in source):
             raise ArgumentError(f"chat_template must be the text of a Jinja template of `messages`, got {source!r:.80}")
+        if {"messages", "add_generation_prompt"} & set(variables or ()):
+            raise ConfigurationError("template_variables cannot set messages or add_generation_prompt")
         self.source = _own_template(tokenizer) if source is None else source
         usual = {"add_generation_prompt": False, "tools": None, "documents": None}
         self.variables = usual | _special_tokens(tokenizer, self.source) | dict(variables or {})
         self._template, self._tagged = _compile(self.source), bool(_GENERATION.search(self.source))
+        self._has_prompt = "add_generation_prompt" in self.source
         marks = sorted((mark for mark in tokenizer.added_tokens().values() if mark.strip()), key=len, reverse=True)
         self._marks, self._any_mark = tuple(marks), re.compile("|".join(map(re.escape, marks)) or "(?!)")
 
@@ -116,8 +119,17 @@ class ChatTemplate:
         "The text of a conversation, and where each of `turns` is in it, with its end mark."
         variables = self.variables if tools is None else self.variables | {"tools": tools}
 
-        def write(some: Sequence[Message]) -> str:
-            return str(self._template.render(variables | {"messages": some}))
+        def write(some: Sequence[Message], prompt: bool = False) -> str:
+            return str(self._template.render(variables | {"messages": some, "add_generation_prompt": prompt}))
+
+        def opened(turn: int, span: Span) -> Span:
+            "`span` with whatever a model has to write between the generation prompt and the message."
+            if not (turn and self._has_prompt):
+                return span
+            prompt = _without_tags(write(messages[:turn], prompt=True))[0]
+            if not (text.startswith(prompt) and text[len(prompt) : span[0]].strip()):
+                return span
+            return span if prompt == _without_tags(write(messages[:turn]))[0] else (len(prompt), span[1])
 
         def around(turn: int, stop: int) -> list[str]:
             changed = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 : stop]]
@@ -137,7 +149,8 @@ class ChatTemplate:
             ended = [not closing.strip() or text[start:stop].rstrip().endswith(self._marks) for start, stop in spans]
             return text, [s if done else self._closed(text, s, closing) for s, done in zip(spans, ended, strict=True)]
         parts = [[before, closing] if turn == len(messages) - 1 else around(turn, len(messages)) for turn in turns]
-        return text, [self._closed(text, _changed(text, *pair), closing) for pair in parts]
+        spans = [self._closed(text, _changed(text, *pair), closing) for pair in parts]
+        return text, [opened(turn, span) for turn, span in zip(turns, spans, strict=True)]
 
     def _closed(self, text: str, span: Span, closing: str) -> Span:
         start, stop = span

@@ -12,7 +12,7 @@ import itertools
 import json
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, SupportsInt
@@ -20,10 +20,10 @@ from typing import Any, SupportsInt
 import numpy as np
 
 from ...checks import import_extra
-from ...datasets.tokens.vocabulary import Vocabulary
-from .hub import hide, hub_file
-from ...exceptions import ArgumentError, ConfigurationError
 from ...datasets.tokens.documents import Chunk
+from ...datasets.tokens.vocabulary import Vocabulary
+from ...exceptions import ArgumentError, ConfigurationError
+from .hub import hide, hub_file
 
 # %% ../../../nbs/api/formats/text/tokenizer.ipynb #d97ea3fc
 _USUAL_MARKS = {
@@ -47,6 +47,11 @@ def _summary(text: bytes) -> tuple[str, int]:
     "A checksum of the vocabulary of a `tokenizer.json`, and its largest id."
     ids = _compile(text).get_vocab()
     return hashlib.sha256(json.dumps(sorted(ids.items())).encode()).hexdigest()[:16], int(max(ids.values()))
+
+
+@functools.lru_cache(maxsize=8)
+def _decoder(text: bytes) -> Callable[[Iterable[SupportsInt]], str]:
+    return lambda ids: str(_compile(text).decode([int(number) for number in ids], skip_special_tokens=False))
 
 
 def _as_chunk(encodings: Any) -> Chunk:
@@ -150,9 +155,10 @@ class Tokenizer:
         "What tells this tokenizer's ids from another's."
         return Vocabulary(self.name, _summary(self._text)[0])
 
-    def decode(self, ids: Iterable[SupportsInt]) -> str:
-        "The text of `ids`, with its special tokens."
-        return str(self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False))
+    @property
+    def decode(self) -> Callable[[Iterable[SupportsInt]], str]:
+        "Gives the text of some ids, with its special tokens. Equal tokenizers share it, so a mix of their sources can."
+        return _decoder(self._text)
 
     @property
     def _is_new(self) -> bool:

@@ -1,0 +1,76 @@
+"""ChatDataset against transformers: the same ids, and masks that decode to the answers, in each style of template."""
+
+import itertools
+
+import pytest
+
+import jax_dataloader as jdl
+
+SMOL, END, SAID = "HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>", "{{ m.content }}"
+TEXTS = ["Say Yes", "Yes", "Yes<|im_end|>", "Déjà vu 🙂", "assistant", "user"]
+TALK = [{"role": ["user", "assistant"][turn % 2], "content": text} for turn, text in enumerate(TEXTS)]
+
+
+def style(user, assistant, start="", end="", prompt=None):
+    turn = "{% if m.role == 'user' %}" + user + "{% else %}" + assistant + "{% endif %}"
+    prompt = "{% if add_generation_prompt %}" + prompt + "{% endif %}" if prompt else ""
+    return start + "{% for m in messages %}" + turn + "{% endfor %}" + end + prompt
+
+
+QUESTION, ASK = f"Q:{SAID}\nA:\n", f"<|im_start|>user\n{SAID}{END}\n"
+# Each has a template, and what is to be learnt of an answer.
+STYLES = {
+    "the tokenizer's own": (None, "{}" + END),
+    "brackets": (style(f"[Q] {SAID} [A]", f" {SAID} {END}", start="{{ bos_token }}"), "{} " + END),
+    "headers, trimmed": (
+        style(f"me\n\n{SAID}{END}", "bot\n\n{{ m.content | trim }}" + END, end="<|endoftext|>"),
+        "{}" + END,
+    ),
+    "no special token": (style(f"USER: {SAID}\n###\n", f"BOT: {SAID}\n###\n", prompt="BOT:"), "{}\n###"),
+    "a note on the last question": (
+        style("[Q]{% if loop.revindex <= 2 %}Be brief. {% endif %}" + SAID + "[A]", SAID + END),
+        "{}" + END,
+    ),
+    "a channel after the prompt": (
+        style(ASK, f"<|im_start|>bot\nfinal: {SAID}{END}\n", prompt="<|im_start|>bot\n"),
+        "final: {}" + END,
+    ),
+    "tags": (style(QUESTION, "{% generation %}{{ m.content + eos_token }}{% endgeneration %} "), "{}" + END),
+    "tags without the end": (
+        style(QUESTION, "\n  {%- generation -%}\n " + SAID + "{% endgeneration %}" + END),
+        "{}" + END,
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=[SMOL, "t5-small"])
+def reference(request):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
+    tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": END})
+    tokenizer.chat_template = tokenizer.chat_template or style(ASK, f"<|im_start|>bot\n{SAID}{END}\n")
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_ids_and_masks(reference, name):
+    source, layout = STYLES[name]
+    by_name = reference.name_or_path == SMOL
+    row = jdl.ChatDataset([TALK], SMOL if by_name else reference, 200, chat_template=source)[0]
+    row = row[row.inputs_segmentation > 0]
+    ids = reference.apply_chat_template(TALK, chat_template=source, return_dict=False)
+    assert row.inputs.tolist() == ids[:-1] and row.targets.tolist() == ids[1:]
+
+    runs = itertools.groupby(zip(row.targets.tolist(), row.targets_segmentation, strict=True), lambda pair: pair[1])
+    learnt = [[token for token, _ in run] for segment, run in runs if segment]
+    answers = [reference.encode(layout.format(text), add_special_tokens=False) for text in TEXTS[1::2]]
+    found, expected = (["".join(reference.decode(ids).split()) for ids in side] for side in [learnt, answers])
+    assert found == expected
+
+
+def test_show_batch_marks_what_is_learnt(capsys):
+    parts = [jdl.ChatDataset([{"prompt": "2 + 2?", "completion": answer}], SMOL, 64) for answer in ["4", "Four"]]
+    jdl.DataLoader(jdl.MixedDataset(parts), batch_size=2).show_batch()
+    shown = capsys.readouterr().out
+    assert "2 + 2?" in shown and f"⟦4{END}⟧" in shown and f"⟦Four{END}⟧" in shown
