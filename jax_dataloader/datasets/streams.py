@@ -7,14 +7,14 @@ __all__ = ['StreamDataset', 'shuffled']
 
 # %% ../../nbs/api/datasets/streams.ipynb #4dff9be2
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Hashable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..source import Context, Stream
 from ..exceptions import DataLoaderError
 from ..ordering import derive_key, hash_each, permute
+from ..source import Context, Stream
 from ..trees import detach
 from ..utils import is_instance
 
@@ -34,6 +34,13 @@ class StreamDataset(Stream):
             return len(self.source) if isinstance(self.source, Sized) else None
         except (TypeError, NotImplementedError):  # It has `__len__` only by inheritance
             return None
+
+    def with_undecoded(self, field: Hashable) -> "StreamDataset":
+        source: Any = self.source
+        feature = (source.features or {}).get(field) if is_instance(source, "datasets", "IterableDataset") else None
+        if not is_instance(feature, "datasets", "Audio"):
+            return self
+        return StreamDataset(source.cast_column(field, type(feature)(decode=False)))
 
     def pull(self, context: Context) -> Iterator[Any]:
         source: Any = self.source

@@ -69,10 +69,12 @@ def content_of(value: Any) -> tuple[Any, str | None]:
         name = value.get("path")
         value = name if value.get("bytes") is None else value["bytes"]
     if value is None:
-        raise RecordError("The image is missing.")
+        raise RecordError("The file is missing.")
     if isinstance(value, str | os.PathLike):
         if is_url(value):
-            raise ConfigurationError(f"A field holds the URL {redact(str(value))}. Open URLs with ImageFolder(urls).")
+            raise ConfigurationError(
+                f"A field holds the URL {redact(str(value))}. Give URLs to ImageFolder or AudioFolder."
+            )
         return read_file(name := os.path.expanduser(value)), name
     is_bytes = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8
     return bytes(value) if is_bytes or isinstance(value, bytes | bytearray | memoryview) else value, name
