@@ -65,7 +65,7 @@ def against_full(epoch: Callable[[int], Batches], held: int) -> dict[str, float]
         return ((images[rows].reshape(-1, 784), labels[rows]) for rows in parts)
 
     own = accuracy(epoch)
-    return {"accuracy": own, "below a full shuffle": accuracy(shuffled) - own, "rows held": held}
+    return {"accuracy": own, "below a full shuffle": accuracy(shuffled) - own, "held": held}
 
 
 mixing = Race(
@@ -79,9 +79,9 @@ mixing = Race(
     figures=[
         Figure("accuracy", "%", better="higher"),
         Figure("below a full shuffle", "points"),
-        Figure("rows held", ""),
+        Figure("held", "rows"),
     ],
-    targets=[Bound(1, figure="below a full shuffle"), Bound(HELD, figure="rows held")],
+    targets=[Bound(1, figure="below a full shuffle"), Bound(HELD, figure="held")],
     prepare=write_sorted_shards,
 )
 

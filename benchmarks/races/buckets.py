@@ -35,10 +35,12 @@ def epoch_figures(batches: Callable[[], Iterable[NDArray[Any]]], repeat: int) ->
     data, first = rows(), list(batches())
     assert sum(map(len, first)) == len(data)
     assert sum(int(batch.sum()) for batch in first) == sum(int(ids.sum()) for ids in data)
-    padding = 1 - sum(map(len, data)) / sum(batch.size for batch in first)
+    lengths = np.array(list(map(len, data)))
+    padding, widths = 1 - lengths.sum() / sum(batch.size for batch in first), best_widths(lengths)
+    least = 1 - lengths.sum() / np.take(widths, np.searchsorted(widths, lengths)).sum()
     del first
     seconds = median_seconds(lambda: sum(1 for _ in batches()), repeat=repeat, warmup=0)
-    return {"epoch": 1e3 * seconds, "padding": 100 * padding}
+    return {"epoch": 1e3 * seconds, "padding": 100 * padding, "above the least": 100 * (padding - least)}
 
 
 bucketing = Race(
@@ -49,11 +51,11 @@ bucketing = Race(
     in memory, or a Python list of arrays, and chooses its own widths. tf.data reads a `RaggedTensor`, with
     `bucket_by_sequence_length`, `pad_to_bucket_boundary` and `prefetch`, and is given the best widths there are, which an
     exhaustive search finds. Padding leaves out the rows that fill a bucket's last batch.""",
-    figures=[Figure("epoch", "ms"), Figure("padding", "%")],
+    figures=[Figure("epoch", "ms"), Figure("padding", "%"), Figure("above the least", "points")],
     targets=[
         Ratio(25, over="tf.data"),
         Ratio(25, over="tf.data", of="jax_dataloader, from a list"),
-        Bound(20.1, figure="padding"),
+        Bound(1, figure="above the least"),
     ],
     prepare=write_corpus,
 )

@@ -126,9 +126,13 @@ class Bucketed(PaddingView):
         self.bucket_of = np.searchsorted(bounds, found.deciding).astype(np.min_scalar_type(count))
         if (unread := found.deciding < 0).any():  # The fullest bucket has the most rows to stand in for them
             self.bucket_of[unread] = np.bincount(self.bucket_of[~unread], minlength=count)[:count].argmax()
-        self._other_widths = {field: np.ones(count + 1, np.int64) for field in found.others}
+        longest = {field: np.ones(count + 1, np.int64) for field in found.others}
         for field, lengths in found.others.items():
-            np.maximum.at(self._other_widths[field], self.bucket_of, lengths)
+            np.maximum.at(longest[field], self.bucket_of, lengths)
+        self._field_widths = [
+            dict.fromkeys(self.fields, width) | {field: int(widths[bucket]) for field, widths in longest.items()}
+            for bucket, width in enumerate(self.widths)
+        ]
 
     def row_shape(self, bucket: int) -> tuple[int, ...]:
         "The shape of the deciding field in one row of `bucket`."
@@ -139,9 +143,7 @@ class Bucketed(PaddingView):
         return self.forms
 
     def _widths(self, ids: Ids, forms: Mapping[Hashable, Form]) -> Mapping[Hashable, int]:
-        bucket = min(int(self.bucket_of[ids].max()), len(self.widths) - 1)
-        others = {field: int(widths[bucket]) for field, widths in self._other_widths.items()}
-        return dict.fromkeys(self.fields, self.widths[bucket]) | others
+        return self._field_widths[min(max(self.bucket_of[ids].tolist()), len(self.widths) - 1)]
 
     def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
         if self._truncates and field in self.fields and width == self.widths[-1]:

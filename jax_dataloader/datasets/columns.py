@@ -181,14 +181,22 @@ class ArrowColumn:
             found.append((values, np.require(chunk.offsets.to_numpy(), requirements="A").data))
         return found
 
+    def _slices(self, ids: Ids) -> list[NDArray[Any]]:
+        which = self._starts.searchsorted(ids, "right") - 1
+        places = zip(map(self._lists.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True)
+        return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in places]
+
+    @functools.cached_property
+    def borrow(self) -> Callable[[Ids], Any] | None:
+        "A function from row numbers to an entry of `read_columns`, if the column holds single values or numbers."
+        if self._views or not getattr(self.column.type, "storage_type", self.column.type).num_fields:
+            return self.take
+        return self._slices if self._lists else None
+
     def rows(self, ids: Ids) -> list[Any]:
         "The rows `ids` one by one. One that no array can hold is given as Python values."
         if self._lists:
-            which = self._starts.searchsorted(ids, "right") - 1
-            places = zip(
-                map(self._lists.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True
-            )
-            return [values[offsets[row] : offsets[row + 1]].copy() for (values, offsets), row in places]
+            return [row.copy() for row in self._slices(ids)]
         with contextlib.suppress(ConfigurationError):
             return split_rows(self.take(ids), len(ids))
         selected, rows = self.select(ids), []

@@ -61,6 +61,11 @@ class ArrowDataset(Source):
         columns = [column.rows(ids) for column in self._columns.values()]
         return [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        if not all(isinstance(column, ArrowColumn) and column.borrow for column in self._columns.values()):
+            return None
+        return {key: column.borrow(ids) for key, column in self._columns.items()}
+
     def select(self, *fields: Hashable) -> Source:
         keys = check_fields(fields, self.keys)
         return ArrowDataset(self.table.select([self.keys.index(key) for key in keys]), keys)
@@ -244,6 +249,9 @@ class HuggingFaceDataset(ArrowDataset):
         if self._by_datasets:
             return list(self.dataset.__getitems__(ids.tolist()))
         return super().read_rows(self._stored(ids), context)
+
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        return None if self._by_datasets else super().read_columns(self._stored(ids), context)
 
     def worker_preference(self) -> Work:
         return "process" if self._by_datasets else "thread" if self._images or self._undecoded else "none"

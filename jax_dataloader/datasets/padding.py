@@ -8,8 +8,9 @@ __all__ = ['pad']
 # %% ../../nbs/api/datasets/padding.ipynb #ba55ec0a
 import functools
 import numbers
+import operator
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -48,6 +49,8 @@ def check_value(value: Any) -> dict[Hashable, PadValue] | PadValue:
 
 
 def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
+    if not value:
+        return np.zeros(shape, dtype)
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if fill.item() != value if dtype.kind in "biu" else np.isfinite(value) and not np.isfinite(fill):
@@ -55,23 +58,39 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name:
     return np.full(shape, fill, dtype)
 
 
+_DTYPE_AND_RANK = operator.attrgetter("dtype", "ndim")
+
+
+def _all_like(values: Sequence[Any], example: NDArray[Any] | None) -> bool:
+    "Whether all `values` are flat arrays of the dtype of `example`, as is usual, and so need no closer look."
+    try:
+        return example is not None and example.ndim == 1 and set(map(_DTYPE_AND_RANK, values)) == {(example.dtype, 1)}
+    except AttributeError:
+        return False
+
+
+def _common_form(arrays: Sequence[NDArray[Any]], example: NDArray[Any] | None, name: str) -> NDArray[Any] | None:
+    "An array with the dtype and further axes that serve `arrays` and `example`. Empty rows have no say."
+    typed = [array for array in arrays if len(array)] + ([] if example is None else [example])
+    if len({(array.dtype, array.shape[1:]) for array in typed}) > 1:
+        return join_arrays(typed, name, stack=False)
+    return typed[0] if typed else None
+
+
 def pad_arrays(
     arrays: Sequence[NDArray[Any]],  # None longer than `width`
     width: int,
     value: PadValue,
-    example: NDArray[Any] | None,  # Another value of the field
+    like: NDArray[Any] | None,  # Gives the dtype and further axes. None takes them from `value`
     name: str,  # What messages call the field
 ) -> NDArray[Any]:
     "`arrays` as one, each filled up to `width` along its first axis."
-    typed = [array for array in arrays if len(array)] + ([] if example is None else [example])
-    like = typed[0] if typed else np.array([value])
-    if len({array.dtype for array in typed}) > 1 or len({array.shape[1:] for array in typed}) > 1:
-        like = join_arrays(typed, name, stack=False)
-    padded = _filled((len(arrays), width, *like.shape[1:]), like.dtype, value, name)
-    for row, array in enumerate(arrays):
+    like = np.array([value]) if like is None else like
+    padded = _filled((len(arrays) * width, *like.shape[1:]), like.dtype, value, name)
+    for start, array in zip(range(0, len(padded), width), arrays, strict=True):
         if length := len(array):
-            padded[row, :length] = array
-    return padded
+            padded[start : start + length] = array
+    return padded.reshape(len(arrays), width, *like.shape[1:])
 
 # %% ../../nbs/api/datasets/padding.ipynb #748a667b
 def _with_lengths(tree: Any, lengths: Mapping[Hashable, Any]) -> Any:
@@ -95,7 +114,7 @@ def _field_name(field: Hashable) -> str:
 class PaddingView(View):
     "Base of the views that pad. Give it `_widths` and `_forms`."
 
-    def __init__(self, source: Source, value: Mapping[Hashable, PadValue] | PadValue) -> None:
+    def __init__(self, source: Source, value: dict[Hashable, PadValue] | PadValue) -> None:
         super().__init__(source)
         self.value, self._truncated = value, 0
 
@@ -112,50 +131,64 @@ class PaddingView(View):
     def _record_error(self, kind: type[RecordError], cause: str, row: int, field: Hashable) -> RecordError:
         return kind(cause, file=self.source.row_origin(row), row=row, column=None if field is None else str(field))
 
-    def _fitted(self, values: Sequence[Any], ids: Ids, field: Hashable, width: int) -> tuple[list[Any], Ids]:
-        "`values` as arrays of at most `width`, and their lengths before."
-        arrays: list[Any] = list(map(as_sequence, values))
-        for slot in [slot for slot, array in enumerate(arrays) if array is None][:1]:
-            cause = f"Only a sequence of numbers can be padded, got {values[slot]!r:.60}"
-            raise self._record_error(RecordError, cause, int(ids[slot]), field)
-        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-        for slot in np.flatnonzero(lengths > width).tolist():
-            if (cause := self._too_long(int(ids[slot]), field, int(lengths[slot]), width)) is not None:
-                raise self._record_error(TooLongError, cause, int(ids[slot]), field)
-            arrays[slot] = arrays[slot][:width]
-        return arrays, lengths
+    def _pad_field(
+        self, values: Sequence[Any], ids: Ids, field: Hashable, width: int, like: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], list[int]]:
+        "`values` padded or truncated to `width`, and their lengths before."
+        arrays: Sequence[Any] = values
+        if not _all_like(values, like):
+            arrays = list(map(as_sequence, values))
+            for slot in [slot for slot, array in enumerate(arrays) if array is None][:1]:
+                cause = f"Only a sequence of numbers can be padded, got {values[slot]!r:.60}"
+                raise self._record_error(RecordError, cause, int(ids[slot]), field)
+            like = _common_form(arrays, like, _field_name(field))
+        if max(lengths := list(map(len, arrays))) > width:
+            for row, length in zip(ids.tolist(), lengths, strict=True):
+                if length > width and (cause := self._too_long(row, field, length, width)) is not None:
+                    raise self._record_error(TooLongError, cause, row, field)
+            arrays = [array[:width] for array in arrays]
+        value = self.value.get(field, 0) if isinstance(self.value, dict) else self.value
+        return pad_arrays(arrays, width, value, like, _field_name(field)), lengths
 
-    def _padded(self, ids: Ids, context: Context) -> tuple[Any, dict[Hashable, Any], dict[Hashable, Any]]:
-        "The structure of the rows `ids`, the values of each field, and the lengths of those that were padded."
-        rows = self.source.read_rows(ids, context)
-        forms, (structure, found) = self._forms(rows), by_field(rows)
-        columns: dict[Hashable, Any] = dict(found)
+    def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, forms: Mapping[Hashable, Form]) -> dict[Any, Any]:
+        "Pad the ragged fields among `columns`, in place, and return their lengths."
         lengths, cut = {}, set()
         for field, width in self._widths(ids, forms).items():
             if field not in columns:
                 raise self._record_error(RecordError, "This field of other rows is missing", int(ids[0]), field)
-            arrays, before = self._fitted(columns[field], ids, field, width)
-            if not np.array_equal(columns.get(f"{field}_length", before), before):
-                raise ConfigurationError(f"Padding adds '{field}_length', which holds other values here. Rename it.")
-            value = self.value.get(field, 0) if isinstance(self.value, Mapping) else self.value
-            columns[field] = pad_arrays(arrays, width, value, forms[field].example, _field_name(field))
-            lengths[field] = np.minimum(before, width).astype(np.int32)
-            cut.update(ids[before > width].tolist())
+            columns[field], before = self._pad_field(columns[field], ids, field, width, forms[field].example)
+            if (name := f"{field}_length") in columns and not np.array_equal(columns[name], before):
+                raise ConfigurationError(f"Padding adds {name!r}, which holds other values here. Rename it.")
+            lengths[field] = np.array(before, np.int32)
+            if max(before) > width:
+                cut.update(ids[lengths[field] > width].tolist())
+                lengths[field] = lengths[field].clip(max=width)
         self._truncated += len(cut)
-        for field, values in columns.items():
+        return lengths
+
+    def _padded_rows(
+        self, ids: Ids, context: Context
+    ) -> tuple[Callable[..., Any], dict[Hashable, Any], dict[Any, Any]]:
+        "What puts the fields of the rows `ids` together, the values of each, and the lengths of the padded ones."
+        rows = self.source.read_rows(ids, context)
+        forms, (structure, found) = self._forms(rows), by_field(rows)
+        columns: dict[Hashable, Any] = dict(found)
+        for field, values in found.items():
             if field not in forms and any(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
                 columns[field] = object_array(values)  # Words or messages, which stay as they are
-        return structure, columns, lengths
+        return structure.unflatten, columns, self._pad_columns(columns, ids, forms)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
-        structure, columns, lengths = self._padded(ids, context)
-        stacked = [
-            values if isinstance(values, np.ndarray) else self._stacked(field, values)
-            for field, values in columns.items()
-        ]
-        return _with_lengths(structure.unflatten(stacked), lengths)
+        if (columns := self.source.read_columns(ids, context)) is None:
+            unflatten, columns, lengths = self._padded_rows(ids, context)
+        else:
+            unflatten, lengths = None, self._pad_columns(columns, ids, self._forms(()))
+        for field, values in columns.items():
+            if not isinstance(values, np.ndarray):
+                columns[field] = self._stacked(field, values)
+        return _with_lengths(columns.get(None, columns) if unflatten is None else unflatten(columns.values()), lengths)
 
     def _stacked(self, field: Hashable, values: Sequence[Any]) -> Any:
         if isinstance(values[0], list) and isinstance(values[0][0] if values[0] else None, np.ndarray):
@@ -165,9 +198,9 @@ class PaddingView(View):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if not len(ids):
             return []
-        structure, columns, lengths = self._padded(ids, context)
+        unflatten, columns, lengths = self._padded_rows(ids, context)
         return [
-            _with_lengths(structure.unflatten(values), {field: each[slot] for field, each in lengths.items()})
+            _with_lengths(unflatten(values), {field: each[slot] for field, each in lengths.items()})
             for slot, values in enumerate(zip(*columns.values(), strict=True))
         ]
 

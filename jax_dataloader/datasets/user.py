@@ -170,6 +170,11 @@ class UserDataset(Source):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return split_rows(self._by_array(ids, context), len(ids)) if self.settle() else self._by_row(ids, context)
 
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        if type(rows := self.source) in (list, tuple) and rows and type(rows[0]) is np.ndarray:
+            return {None: [rows[row] for row in ids.tolist()]}
+        return None
+
     def worker_preference(self) -> Work:
         return "process"
 

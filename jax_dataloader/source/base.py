@@ -57,7 +57,7 @@ def one_per_row(name: str, values: Any, count: int) -> Ids:
 Work: TypeAlias = Literal["none", "thread", "process"]
 
 # Facts about one `read_batch`, which a subclass with another must not inherit.
-_ABOUT_READING = ["read_rows", "whole_arrays", "can_load_whole", "worker_preference"]
+_ABOUT_READING = ["read_rows", "read_columns", "whole_arrays", "can_load_whole", "worker_preference"]
 _ABOUT_FIELDS = ["select", "with_undecoded"]  # These hold for one `__getitem__` only, too
 
 
@@ -68,7 +68,7 @@ class Source(Dataset):
         super().__init_subclass__(**keywords)
         own = vars(cls)
         lost = _ABOUT_READING * ("read_batch" in own) + _ABOUT_FIELDS * ("read_batch" in own or "__getitem__" in own)
-        for name in lost:
+        for name in lost + ["read_columns"] * ("read_rows" in own):
             definer = next(base for base in cls.__mro__ if name in vars(base))
             if definer is not cls and (name in _ABOUT_READING or definer.__module__.startswith("jax_dataloader.")):
                 setattr(cls, name, getattr(Source, name))
@@ -84,6 +84,11 @@ class Source(Dataset):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         "The rows `ids` one by one. Override it where rows may differ in shape."
         return split_rows(self.read_batch(ids, context), len(ids))
+
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        """A quicker way for `pad` to read the rows `ids`: by key, or under None if they are bare arrays. Each entry is
+        a new array, or a list of arrays that may share the source's memory. None leaves it to `read_rows`."""
+        return None
 
     def data_fingerprint(self) -> dict[str, Any] | None:
         "Cheap JSON-ready facts that tell this data from other data, or None if they cannot be had."

@@ -14,9 +14,8 @@ import jax
 import numpy as np
 
 from ..ordering import Blocks, Ids, Order, OrderRequest
-from .base import Source, Work, adapt, refuse_lost_order
+from .base import Source, Stream, Work, adapt, refuse_lost_order
 from .context import Context
-from .base import Stream
 
 # %% ../../nbs/api/source/view.ipynb #da7b03bb
 class View(Source):
@@ -40,6 +39,9 @@ class View(Source):
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return self.source.read_rows(self.source_rows(ids), context)
+
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        return self.source.read_columns(self.source_rows(ids), context)
 
     def with_source(self, source: Source) -> Self:
         "A copy of this view over `source`, which has the same rows in another form."
