@@ -1,4 +1,4 @@
-"""Fail on a broken link in the rendered site or the README, or on a page that the sidebar leaves out.
+"""Fail on a broken link in the rendered site or the README.
 
 Links to other sites are not followed.
 """
@@ -16,7 +16,6 @@ class Page(HTMLParser):
         super().__init__()
         self.ids: set[str] = set()
         self.links: set[str] = set()
-        self.sidebar: list[str] = []
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
@@ -24,8 +23,6 @@ class Page(HTMLParser):
         self.links.update(values[name] for name in ("href", "src") if name in values)
         if "id" in values:
             self.ids.add(values["id"])
-        if "href" in values and "sidebar-link" in values.get("class", "").split():
-            self.sidebar.append(values["href"])
 
 
 def fault(source: Path, link: str, root: Path, pages: dict[Path, Page]) -> str | None:
@@ -45,10 +42,7 @@ def fault(source: Path, link: str, root: Path, pages: dict[Path, Page]) -> str |
 
 def faults(site: Path, readme: Path) -> Iterator[str]:
     pages = {path: Page(path) for path in sorted(site.rglob("*.html")) if "site_libs" not in path.parts}
-    listed = [(site / link).resolve() for link in pages[site / "index.html"].sidebar]
     for path, page in pages.items():
-        if listed.count(path) != 1:
-            yield f"{path.relative_to(site)}: is in the sidebar {listed.count(path)} times; see tools/sidebar.py"
         for link in sorted(page.links):
             if problem := fault(path, link, site, pages):
                 yield f"{path.relative_to(site)}: {link} {problem}"

@@ -18,10 +18,9 @@ from typing import Any
 from fastcore.nbio import read_nb
 from nbdev.process import Processor
 
-from tools.sidebar import sidebar
+from tools.sidebar import NOTEBOOKS, rendered, sections, sidebar
 from tools.signatures import describe
 
-NOTEBOOKS = Path(__file__).resolve().parent.parent / "nbs"
 # A fenced block, heading or link, which stay as they are, or else a name in backticks.
 MENTION = re.compile(r"```.*?```|^#[^\n]*|\[[^\]\n]*\]\(|`(jdl\.(?:[a-z_]+\.)*)?([\w.]+)(?:\(\))?`", re.S | re.M)
 
@@ -37,11 +36,11 @@ def code_cells(path: Path) -> list[str]:
 
 @functools.cache
 def documented() -> dict[str, Path]:
-    """The notebook of each name that has an entry on one page only, and that cannot be taken for a plain word."""
+    """The notebook of each name that has an entry on one page of the sidebar only, and that cannot be taken for a plain word."""
     pages = defaultdict(set)
-    for path in (NOTEBOOKS / "api").rglob("[!.]*.ipynb"):
+    for path in [NOTEBOOKS / page for page in sections() if page.parts[0] == "api"]:
         for source in code_cells(path):
-            if ".ipynb_checkpoints" in path.parts or re.search(r"^#\| *hide", source, re.M):
+            if re.search(r"^#\| *hide", source, re.M):
                 continue
             names = [ast.unparse(call.args[0]) for call in shown(source)]
             if re.match(r"#\| *exports?\b", source):
@@ -104,9 +103,15 @@ class LinkNames(Processor):  # type: ignore[misc]
 
 
 class WriteSidebar(Processor):  # type: ignore[misc]
-    """When the home page is staged for Quarto, put sidebar.yml beside it."""
+    """Keep a page that is not in the sidebar out of the search. Beside the home page, write sidebar.yml."""
 
-    def cell(self, cell: Any) -> None:
-        if cell is self.nb.cells[0] and Path(self.nb.path_).resolve() == NOTEBOOKS / "index.ipynb":
-            settings = {"website": {"sidebar": {"contents": sidebar(NOTEBOOKS)}}}
+    def begin(self) -> None:
+        page = Path(self.nb.path_).resolve().relative_to(NOTEBOOKS)
+        if page not in sections():
+            self.nb.cells[0].source = self.nb.cells[0].source.replace("---\n", "---\nsearch: false\n", 1)
+        elif page == Path("index.ipynb"):
+            settings = {
+                "project": {"render": [each.as_posix() for each in rendered()]},
+                "website": {"sidebar": {"contents": sidebar()}},
+            }
             (NOTEBOOKS.parent / "_proc" / "sidebar.yml").write_text(json.dumps(settings))  # JSON is YAML

@@ -1,59 +1,98 @@
-"""The site's sidebar, in learning order."""
+"""The site's pages: those of the sidebar, in learning order, and the internal ones that they link to."""
 
+import functools
+import importlib
+import json
+import re
 from pathlib import Path
 from typing import Any
 
+NOTEBOOKS = Path(__file__).resolve().parent.parent / "nbs"
+
 # Section (sections within sections are joined by a slash), folder under nbs/, and pages. A `*` stands for the folder's
-# pages that are named nowhere, index first and then by file name, so a new page needs no entry here.
+# pages that are named nowhere, and a `+` for those of them that define a public name. So a new page needs no entry.
 OUTLINE = [
     ("", "", "index"),
     ("Tutorials", "tutorials", "*"),
-    ("Guides", "guides", "from_pytorch from_tf_data from_grain * guarantees formats architecture contributing"),
-    ("", "", "benchmarks *"),
+    ("Recipes", "recipes", "*"),
+    ("Guides", "guides", "guarantees containers write_a_source * formats"),
+    ("Coming from", "guides", "from_pytorch from_tf_data from_grain from_webdataset from_jax_dataloader from_jaxio"),
+    ("Coming from", "guides", "from_xlstm_jax"),
+    ("", "", "benchmarks"),
     ("API", "api", "index"),
-    ("API/Loaders", "api/loaders", "index dataloader base ../engine/options jax tables image files *"),
-    ("API/Datasets", "api/datasets", "index convert arrays base frames streams combine mixed cached *"),
-    ("API/Transforms", "api/transforms", "index core geometry color labels"),
-    ("API/Pipelines", "api/pipeline", "index dataset"),
-    ("API/Language models", "api/sharding", "index iterators configs ../text/batch ../datasets/packed * multihost"),
-    ("API", "api", "memory progress display utils exceptions cli main tests core data transform"),
-    ("Internals/Engine", "api/engine", "index core plan cursor state feed reader workers *"),
-    ("Internals/Datasets", "api/datasets", "user columns interleave"),
-    ("Internals/Tables", "api/tables", "*"),
-    ("Internals/Images", "api/images", "*"),
-    ("Internals/Transforms", "api/transforms", "steps *"),
-    ("Internals/Text", "api/text", "*"),
-    ("Internals/Pipelines", "api/pipeline", "*"),
-    ("Internals/Foundations", "api", "ordering *"),
-    ("Internals", "**", "*"),
+    ("API/Loaders", "api/loaders", "dataloader keywords base jax tables image +"),
+    ("API/Sources and views", "api/source", "index base view context map filter select windows +"),
+    ("API/Sources and views", "api/datasets", "convert arrays combine split zipped mixed cached padding buckets"),
+    ("API/Tables", "api/formats/tables", "+"),
+    ("API/Images and audio", "api/formats", "images/folder images/decode images/+ audio/+"),
+    ("API/Shards", "api/formats/shards", "tar parquet tfrecord arrayrecord +"),
+    ("API/Language models", "api", "formats/text/+ datasets/packed datasets/tokens/+ lm/+"),
+    ("API/Transforms", "api/transforms", "index core geometry color +"),
+    ("API/Sources and views", "api/datasets", "+"),
+    ("API", "api", "pipeline/dataset cli/index"),
+    ("API/Utilities", "api", "memory progress utils exceptions tests **/+"),
+    ("Internals", "", "guides/architecture api/engine/core api/engine/routes api/ordering/index guides/contributing"),
 ]
+PUBLIC_MODULES = ["", ".exceptions", ".loaders", ".pipeline", ".sharding", ".tests"]
 
 Contents = list[dict[str, Any]]
 
 
-def sidebar(notebooks: Path) -> Contents:
-    """Quarto's `contents` for the pages under `notebooks`."""
+def _defining_pages() -> set[Path]:
+    modules = [importlib.import_module(f"jax_dataloader{name}") for name in PUBLIC_MODULES]
+    homes = {getattr(getattr(module, name), "__module__", "") for module in modules for name in module.__all__}
+    paths = [Path("api", *home.split(".")[1:]) for home in homes if home.startswith("jax_dataloader.")]
+    return {page for path in paths for page in [path.with_suffix(".ipynb"), path / "index.ipynb"]}
+
+
+@functools.cache
+def sections() -> dict[Path, str]:
+    """The pages of the sidebar, in order, each with its section."""
+    defining = _defining_pages()
 
     def find(folder: str, name: str) -> list[Path]:
-        paths = notebooks.glob(Path(folder, f"{name}.*").as_posix())
-        pages = [path.resolve().relative_to(notebooks) for path in paths if path.suffix in (".ipynb", ".qmd")]
-        shown = [page for page in pages if not any(part[0] in "._" for part in page.parts)]
-        return sorted(shown, key=lambda page: (page.stem != "index", page))
+        paths = NOTEBOOKS.glob(Path(folder, f"{name.replace('+', '*')}.*").as_posix())
+        pages = [path.relative_to(NOTEBOOKS) for path in paths if path.suffix in (".ipynb", ".qmd")]
+        return sorted(page for page in pages if "/." not in page.as_posix() and ("+" not in name or page in defining))
 
     places = [(section, folder, name) for section, folder, names in OUTLINE for name in names.split()]
-    taken = {page for _, folder, name in places if name != "*" for page in find(folder, name)}
-    sections: dict[str, Contents] = {"": []}
+    named = {page for _, folder, name in places if name[-1] not in "*+" for page in find(folder, name)}
+    found: dict[Path, str] = {}
+    for section, folder, name in places:
+        if name[-1] not in "*+" and not find(folder, name):
+            raise FileNotFoundError(f"The sidebar names nbs/{folder}/{name}, which does not exist")
+        for page in find(folder, name):
+            if name[-1] not in "*+" or page not in named:
+                found.setdefault(page, section)
+    return found
+
+
+def rendered() -> list[Path]:
+    """The pages of the sidebar, and all that their links lead to."""
+    pages = list(sections())
+    for page in pages:  # It grows on the way
+        text = (NOTEBOOKS / page).read_text(encoding="utf-8")
+        if page.suffix == ".ipynb":
+            text = "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"])
+        for link in re.findall(r"\]\(([\w./]+\.ipynb)", text):
+            target = (NOTEBOOKS / page.parent / link).resolve().relative_to(NOTEBOOKS)
+            if target not in pages and (NOTEBOOKS / target).exists():
+                pages.append(target)
+    return pages
+
+
+def sidebar() -> Contents:
+    """Quarto's `contents`."""
+    tree: dict[str, Contents] = {"": []}
 
     def contents_of(section: str) -> Contents:
-        if section not in sections:
+        if section not in tree:
             parent, _, title = section.rpartition("/")
-            contents_of(parent).append({"section": title, "contents": sections.setdefault(section, [])})
-        return sections[section]
+            contents_of(parent).append({"section": title, "contents": tree.setdefault(section, [])})
+        return tree[section]
 
-    for section, folder, name in places:
-        for page in find(folder, name):
-            if name != "*" or page not in taken:
-                taken.add(page)
-                title = {"text": "Overview" if section else "Home"} if page.stem == "index" else {}
-                contents_of(section).append({"href": page.as_posix(), **title})
-    return sections[""]
+    for page, section in sections().items():
+        contents_of(section).append(
+            {"href": page.as_posix(), **({"text": "Home"} if page == Path("index.ipynb") else {})}
+        )
+    return tree[""]
