@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -82,6 +83,19 @@ def test_modules_form_no_cycle(graph):
     base = f"{PACKAGE}.source.base"
     views = {other for other in graph[base] if top_name(other) == "source"}
     assert set(graphlib.TopologicalSorter(graph | {base: graph[base] - views}).static_order()) == FILES.keys()
+
+
+def test_only_compat_reaches_into_other_libraries():
+    unstable = re.compile(
+        r"\bjax\.(_src|experimental|extend|interpreters|lib\b|core\.(?!Tracer))|jaxlib|torch[\w.]*\._"
+    )
+    found = {module for module, path in FILES.items() if unstable.search(path.read_text(encoding="utf-8"))}
+    assert {top_name(module) for module in found} == {"_compat"}, found
+
+
+def test_no_code_reads_the_call_stack():
+    reads = re.compile(r"currentframe|_getframe|inspect\.stack|extract_stack|walk_stack|\.f_back")
+    assert [module for module, path in FILES.items() if reads.search(path.read_text(encoding="utf-8"))] == []
 
 
 IMPORT_EVERYTHING = """

@@ -1,4 +1,4 @@
-"""What only whole processes show: `scan` on a mesh that spans two of them, and a pipeline that ends in silence."""
+"""What only whole processes show: `scan` and pipelines on a mesh that spans two of them, and a silent exit."""
 
 import os
 import socket
@@ -47,6 +47,51 @@ for kind, transform, scale in [(AxisType.Explicit, None, 1), (AxisType.Auto, jdl
     assert numbers.read == 2 * 12
 """
 
+PIPELINE_HOST = """
+import sys, threading
+import jax, numpy as np
+
+index = int(sys.argv[2])
+jax.distributed.initialize(
+    sys.argv[1], 2, index, coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate"
+)
+import jax_dataloader as jdl
+from jax_dataloader.pipeline import Dataset
+from jax_dataloader.sharding import MultiHostDataLoadIterator
+
+mesh, readers = jax.sharding.Mesh(np.array(jax.devices()), "data"), set()
+double, total = jax.jit(lambda batch: 2 * batch), jax.jit(lambda batch: batch.sum())
+whole = np.arange(24).reshape(6, 4)
+
+def halves():
+    for batch in whole:
+        readers.add(threading.current_thread())
+        yield batch[2 * index : 2 * index + 2]
+
+def loader():
+    return jdl.DataLoader(whole.ravel(), batch_size=4, sharding=mesh, transform=jdl.Transform().add(abs))
+
+sources = [
+    lambda: Dataset(MultiHostDataLoadIterator(halves(), mesh)),
+    lambda: Dataset(batch for batch in MultiHostDataLoadIterator(halves(), mesh)).prefetch(1),
+    lambda: Dataset(loader()),
+    lambda: Dataset(loader().repeat(6)),
+    lambda: Dataset(whole).prefetch(2).device_put(mesh),
+]
+with jax.thread_guard(True):
+    for source in sources:
+        for workers in [0, 2]:
+            chain, resumed = (source().map(double, num_workers=workers).prefetch(2) for _ in range(2))
+            sums = [int(total(next(chain))) for _ in range(2)]
+            resumed.set_state(chain.get_state())
+            assert sums + [int(total(batch)) for batch in resumed] == (2 * whole.sum(1)).tolist()
+    assert readers and threading.main_thread() not in readers
+
+    # What stays on its host is still prefetched by a thread.
+    readers.clear()
+    assert len(list(Dataset(halves()).prefetch(2))) == 6 and readers - {threading.main_thread()}
+"""
+
 PIPELINE = """
 import jax
 from jax_dataloader.pipeline import Dataset
@@ -74,12 +119,20 @@ def finish(*processes):
             process.kill()
 
 
-def test_scan_across_processes_matches_iteration_and_each_reads_its_own_rows():
+def run_on_two_hosts(script):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    for _, errors, status in finish(start(HOST, address, "0"), start(HOST, address, "1")):
+    for _, errors, status in finish(start(script, address, "0"), start(script, address, "1")):
         assert status == 0, errors
+
+
+def test_scan_across_processes_matches_iteration_and_each_reads_its_own_rows():
+    run_on_two_hosts(HOST)
+
+
+def test_no_thread_of_a_pipeline_computes_across_hosts():
+    run_on_two_hosts(PIPELINE_HOST)
 
 
 def test_a_compiled_pipeline_writes_nothing_to_stderr_at_its_end_or_at_exit():

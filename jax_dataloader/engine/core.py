@@ -9,6 +9,7 @@ __all__ = ['Engine']
 import dataclasses
 import functools
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -208,8 +209,17 @@ class Engine:
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
-        place, saved = self.position()
-        return encode_state(place, self.fingerprint, saved)
+        if self.cursor.current is not None and self.cursor.current.drawn_ahead:
+            warnings.warn(
+                "A pipeline draws on this loader ahead of your loop, so resuming from this state would skip the "
+                "batches in its buffers. Save the get_state of the pipeline instead.",
+                stacklevel=3,
+            )
+        return self.state_at(*self.cursor.position())
+
+    def state_at(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
+        "The state that goes on from `place`."
+        return encode_state(place, self.fingerprint, self._saved_order(plan, place))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."

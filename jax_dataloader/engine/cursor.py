@@ -25,6 +25,7 @@ from .plans.base import Bookmark, Plan, Step
 from .stats import Meter, Tally
 from ..exceptions import DataLoaderError
 from ..progress import ProgressTracker
+from ..read_ahead import drawing_ahead
 from ..trees import field_name
 
 # %% ../../nbs/api/engine/cursor.ipynb #84915906
@@ -36,6 +37,7 @@ class Pass(Tally):
         self.plan, self.start = plan, start
         self.place = start  # After the last batch handed over
         self.live = True
+        self.drawn_ahead = False  # Whether that batch went into a buffer, and not to the user
 
     @property
     def finished(self) -> bool:
@@ -152,7 +154,7 @@ class Batches:
             own: Pass = self._pass  # type: ignore[assignment]
             if step.epoch != own.start.epoch:
                 own = self._follow(Pass(own.plan.afresh(), Bookmark(step.epoch)), asked)
-            own.place = step.after
+            own.place, own.drawn_ahead = step.after, drawing_ahead.get()
             own.handed += 1
             own.rows += step.real
             own.latest = now = perf_counter()

@@ -9,7 +9,7 @@ __all__ = ['MultiHostDataLoadIterator']
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.sharding import Mesh, Sharding
 from ..checks import check_int
 from ..engine.hosts import exchange, fact_hash
 from ..engine.placement import Placement
+from ..engine.workers.prefetch import Prefetcher
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from ..trees import describe, map_fields, narrow
 from ..utils import asnumpy
@@ -53,6 +54,7 @@ class MultiHostDataLoadIterator:
         iterator_length: int | None = None,  # The most batches in an epoch
         *,
         sharding: Sharding | None = None,  # Another way to split a batch
+        prefetch: int | None = None,  # Batches to read ahead. None is 2, or 0 if `dataloader` can save its state
     ) -> None:
         if not (isinstance(dataloader, Iterable) or hasattr(dataloader, "__getitem__")):
             raise ArgumentError(f"dataloader must be an iterable of batches, got {type(dataloader).__name__}")
@@ -62,6 +64,9 @@ class MultiHostDataLoadIterator:
         self._placement = Placement(global_mesh if sharding is None else sharding)
         self._iterator: Iterator[Any] | None = None
         self._spent = False
+        saves = hasattr(dataloader, "get_state") or hasattr(dataloader, "state_dict")
+        self.prefetch = (0 if saves else 2) if prefetch is None else check_int("prefetch", prefetch)
+        self._one_shot: Iterator[Any] | None = None  # Kept between passes, with what was read ahead
         own = _NO_LENGTH if iterator_length is None else min(check_int("iterator_length", iterator_length), _NO_LENGTH)
         with contextlib.suppress(TypeError, NotImplementedError):
             own = min(own, len(dataloader))  # type: ignore[arg-type]
@@ -93,7 +98,25 @@ class MultiHostDataLoadIterator:
             raise
 
     def __iter__(self) -> Iterator[Any]:
-        batches, length, usual = iter(self.dataloader), self.iterator_length, None
+        source = iter(self.dataloader)
+        if source is self.dataloader:
+            self._one_shot = self._one_shot or self._ahead(source)
+            self._spent = yield from self._steps(self._one_shot)
+            return
+        batches = self._ahead(itertools.islice(source, self._limit))
+        try:
+            yield from self._steps(batches)
+        finally:
+            if isinstance(batches, Prefetcher):
+                batches.close()
+
+    def _ahead(self, source: Iterator[Any]) -> Iterator[Any]:
+        batches = map(_as_arrays, source)
+        return Prefetcher(batches, self.prefetch) if self.prefetch else batches
+
+    def _steps(self, batches: Iterator[Any]) -> Generator[Any, None, bool]:
+        "The global batches of one pass. Returns whether a host ran out."
+        length, usual = self.iterator_length, None
         for step in itertools.islice(itertools.count(), self._limit):
             compare = length is None or step in (0, length - 1)
             try:
@@ -103,8 +126,7 @@ class MultiHostDataLoadIterator:
                     self._exchange(_FAILED, 0)
                 raise
             if compare and not self._all_go_on(batch, size, step):
-                self._spent = batches is self.dataloader
-                return
+                return True
             if not compare and size != usual and self._placement.spans_hosts:
                 raise DataLoaderError(
                     f"Batch {step} would have {size} rows, not {usual} like those before it. Across hosts only the "
@@ -112,11 +134,12 @@ class MultiHostDataLoadIterator:
                 )
             usual = size
             yield self._placement.put(batch, size)
+        return False
 
     def _read(self, batches: Iterator[Any], step: int) -> tuple[Any, int]:
         "The next local batch and the global row count, which is 0 if there is no batch."
         try:
-            batch = narrow(_as_arrays(next(batches)))
+            batch = next(batches)
         except StopIteration:
             if self.iterator_length is not None:
                 raise DataLoaderError(
@@ -128,6 +151,10 @@ class MultiHostDataLoadIterator:
                     "The dataloader is a spent iterator. Wrap one that can be iterated again."
                 ) from None
             return None, 0
+        except Exception:
+            self._one_shot = None  # Its thread has ended, and the dataloader may have more
+            raise
+        batch = narrow(batch)
         counts = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
         if len(counts) != 1 or counts & {(), (0,)}:
             shapes = map_fields(lambda _, leaf: leaf.shape, batch)

@@ -17,15 +17,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_dataloader._compat.jax import forget_failed_callbacks, is_tracing, ordered_callback, outside_trace
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
-from jax_dataloader.pipeline.elements import Stacker, concatenate_blocks, is_key, move_axis
+from jax_dataloader.pipeline.elements import Stacker, move_axis, with_keys
 from jax_dataloader.pipeline.stages import Stage, calls
 from jax_dataloader.trees import narrow, take_rows
 
-# %% ../../nbs/api/pipeline/boundary.ipynb #842be700
-_feeds: "weakref.WeakValueDictionary[int, Feed]" = weakref.WeakValueDictionary()
-_feed_numbers = itertools.count()
+# %% ../../nbs/api/pipeline/boundary.ipynb #c8a7462d
+_inlets: "weakref.WeakValueDictionary[int, Inlet]" = weakref.WeakValueDictionary()
+_inlet_numbers = itertools.count()
 
 
 class NoElement(DataLoaderError):
@@ -36,62 +37,60 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], NoElement))
 
 
-def _feed_number(error: Exception) -> int | None:
+def _inlet_number(error: Exception) -> int | None:
     found = re.search(r"NoElement: Dataset (\d+) ", str(error))
     return None if found is None else int(found[1])
 
 
-def _settle() -> None:
+def settle() -> None:
     "Wait for this thread's callbacks, and forget a failure of ours that has been reported through its outputs."
     try:
         jax.effects_barrier()
     except Exception as error:
-        if _feed_number(error) is None:
+        if _inlet_number(error) is None:
             raise
-        from jax._src.dispatch import runtime_tokens  # JAX has no public way to do this
+        forget_failed_callbacks()
 
-        runtime_tokens.clear()
+# %% ../../nbs/api/pipeline/boundary.ipynb #dcdb050e
+def _check_cpu_backend() -> None:
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        raise ConfigurationError(
+            "A compiled pipeline gets its elements through a host callback, which needs JAX's CPU backend. "
+            "Add cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
+        ) from error
 
-
-@functools.cache
-def _untraced() -> Callable[[], bool]:
-    from jax.extend.core import get_opaque_trace_state
-
-    with jax.core.eval_context():
-        outside = get_opaque_trace_state()
-    return lambda: bool(get_opaque_trace_state() == outside)
-
-
-def is_tracing() -> bool:
-    "Whether JAX is recording a function to run later. A bare `grad` or `vmap` runs it now, and does not count."
-    return not _untraced()() and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
-
-# %% ../../nbs/api/pipeline/boundary.ipynb #5ee8492a
-class Feed(Stage):
+# %% ../../nbs/api/pipeline/boundary.ipynb #3c8e7f49
+class Inlet(Stage):
     "Checks the elements of `parent`, and hands them over in blocks."
 
     def __init__(self, parent: Stage) -> None:
-        super().__init__(parent, lambda: iter(()))
-        self._source, self._stack, self._placement = parent, Stacker(same_dtypes=True), Placement()
+        super().__init__(parent, lambda _: iter(()))
+        self._source, self._stack, self._placement = parent, Stacker(on_host=True), Placement()
         self._held: Any = None
         self._held_count = 0
         self._like: Any = None  # An empty block, which has the shapes and dtypes
         self.cause: BaseException | None = None  # Why the last callback failed
-        self._number = next(_feed_numbers)
-        _feeds[self._number] = self
+        self._number = next(_inlet_numbers)
+        _inlets[self._number] = self
 
     def reserve(self, count: int) -> None:
         "Have `count` elements ready, or raise what prevents it."
-        with jax.core.eval_context():
+        with outside_trace():
             self.guarded(functools.partial(self._fill, count))
 
     def _fill(self, count: int) -> None:
         self._opened()
+        if not self._held_count:
+            self.at.start, self.at.above = self.at.count, self._source.place()
         if self._held_count < count:
             block, found = self._source.block(count - self._held_count, self._stack)
             if found:
                 block = narrow(block)
-                self._held = concatenate_blocks(self._held, block) if self._held_count else block
+                if self._held_count:
+                    block = jax.tree.map(lambda *parts: np.concatenate(parts), self._held, block)
+                self._held = block
                 self._held_count += found
                 if self._like is None:
                     self._like = jax.tree.map(lambda leaf: leaf[:0].copy(), block)
@@ -105,51 +104,48 @@ class Feed(Stage):
             self.reserve(size)
             block, self._held_count = self._held, self._held_count - size
             self._held = take_rows(block, slice(size, None)) if self._held_count else None
+            self.at.count += size
+            if not self._held_count:
+                self.at.start = self.at.above = None
             return take_rows(block, slice(size) if count else 0)
 
+    def _drop(self, count: int) -> None:
+        if count:
+            self._pop(count)
+
     def _restart(self) -> None:
-        self._iterator, self._held, self._held_count = None, None, 0
+        super()._restart()
+        self._held, self._held_count = None, 0
 
     def draw(self, count: int | None = None) -> Any:
         "The same as `jax.Array`s, or as a callback while JAX is tracing."
         if not is_tracing():
-            return self._placement.put(self._pop(count))
-        from jax.experimental import io_callback
-
-        logging.getLogger("jax._src.callback").addFilter(_is_not_ours)
+            element = self._pop(count)
+            if count or not any(self._stack.shardings):
+                return with_keys(self._placement.put(element))
+            leaves, structure = jax.tree.flatten(element)
+            return with_keys(structure.unflatten(jax.device_put(leaves, self._stack.shardings)))
+        _check_cpu_backend()
         if self._like is None:
             self.reserve(1)
         like, structure = jax.tree.flatten(self._like)
-        with jax.core.eval_context():
-            raw = [_raw(leaf) for leaf in like]
-        shapes = [jax.ShapeDtypeStruct(((count,) if count else ()) + leaf.shape[1:], leaf.dtype) for leaf in raw]
+        shapes = [jax.ShapeDtypeStruct(((count,) if count else ()) + leaf.shape[1:], leaf.dtype) for leaf in like]
         # By number, so that JAX's caches of compiled functions keep no dataset, or its threads, alive.
-        leaves = io_callback(functools.partial(_serve, self._number, count), shapes, ordered=True)
-        return jax.tree.unflatten(
-            structure,
-            [
-                jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(model)) if is_key(model) else leaf
-                for leaf, model in zip(leaves, like, strict=True)
-            ],
-        )
+        leaves = ordered_callback(functools.partial(_serve, self._number, count), shapes, _is_not_ours)
+        return with_keys(structure.unflatten(leaves))
 
-
-def _raw(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
+# %% ../../nbs/api/pipeline/boundary.ipynb #e4980f42
 def _serve(number: int, count: int | None) -> list[Any]:
-    feed = _feeds.get(number)
-    if feed is None:
+    inlet = _inlets.get(number)
+    if inlet is None:
         raise NoElement(f"Dataset {number} no longer exists. Keep it for as long as a compiled function draws on it.")
     try:
-        with jax.core.eval_context():
-            return [_raw(leaf) for leaf in jax.tree.leaves(feed._pop(count))]
+        return jax.tree.leaves(inlet._pop(count))
     except StopIteration:
-        feed.cause = StopIteration()
+        inlet.cause = StopIteration()
         raise NoElement(f"Dataset {number} is exhausted (StopIteration): it has reached the end of its data.") from None
     except BaseException as error:
-        feed.cause = error
+        inlet.cause = error
         raise NoElement(f"Dataset {number} failed with {type(error).__name__}: {error}") from error
 
 # %% ../../nbs/api/pipeline/boundary.ipynb #5de35846
@@ -158,15 +154,15 @@ class Traced(Stage):
 
     def __init__(
         self,
-        parent: "Feed | Traced",  # What it draws on
+        parent: "Inlet | Traced",  # What it draws on
         one: Callable[[], Any],  # Gives an element
         many: Callable[[int], Any] | None,  # Gives a block; None calls `one` in a compiled loop
-        draws: int | None,  # How many of the feed's elements make one of these, if that is known
+        draws: int | None,  # How many of the inlet's elements make one of these, if that is known
         run: Callable[[Callable[[], Any]], Iterator[Any]] = calls,  # Makes a pass out of a function for one step
     ) -> None:
-        self.feed: Feed = parent if isinstance(parent, Feed) else parent.feed
-        step = functools.partial(_step, self.feed, one, draws)
-        super().__init__(parent, lambda: run(step))
+        self.inlet: Inlet = parent if isinstance(parent, Inlet) else parent.inlet
+        step = functools.partial(_step, self.inlet, one, draws)
+        super().__init__(parent, lambda _: run(step), one_to_one=True, seeks=draws is not None)
         self.one, self.draws = one, draws
         self.many = many or (lambda count: jax.lax.scan(lambda *_: (None, one()), None, length=count)[1])
 
@@ -174,7 +170,10 @@ class Traced(Stage):
         return self.one() if is_tracing() else super().__next__()
 
     def has_started(self) -> bool:
-        return self.feed.has_started()
+        return self.inlet.has_started()
+
+    def progress(self) -> list[int]:
+        return [self.inlet.at.count, self.at.count]  # Only the inlet sees what the user's compiled function draws
 
     def map(self, function: Callable[[Any], Any]) -> "Traced":
         "A stage that applies `function` to each element."
@@ -202,29 +201,29 @@ class Traced(Stage):
         inlined: dict[str, Any] = {"inline": True, **options}
         return Traced(self, jax.jit(lambda: self.one(), **inlined), None if options else self.many, self.draws)
 
-
+# %% ../../nbs/api/pipeline/boundary.ipynb #fa54608e
 def boundary(parent: Stage) -> Traced:
     "The first stage after a boundary."
-    feed = Feed(parent)
-    return Traced(feed, feed.draw, feed.draw, 1)
+    inlet = Inlet(parent)
+    return Traced(inlet, inlet.draw, inlet.draw, 1)
 
 
-def _step(feed: Feed, one: Callable[[], Any], draws: int | None) -> Any:
+def _step(inlet: Inlet, one: Callable[[], Any], draws: int | None) -> Any:
     "`one()`, with a failed callback turned back into its cause."
-    _settle()
+    settle()
     if draws:
-        feed.reserve(draws)
+        inlet.reserve(draws)
     try:
         element = one()
         jax.effects_barrier()
         return element
     except Exception as error:
-        number = _feed_number(error)
-        failed = None if number is None else _feeds.get(number)
+        number = _inlet_number(error)
+        failed = None if number is None else _inlets.get(number)
         if failed is None or failed.cause is None:
             raise
         cause, failed.cause = failed.cause, None
-    _settle()
+    settle()
     raise cause
 
 

@@ -9,18 +9,21 @@ __all__ = ['Dataset']
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Self
 
+import jax
+from .sources import Loaded, RowNumbers, Rows, source_stage
+from .state import encode_place, restore_place
+
 from ..checks import check_callable, check_flag, check_int, check_number
-from ..datasets.streams import shuffled
 from ..engine.placement import Placement
 from ..exceptions import ArgumentError, ConfigurationError
-from ..ordering import derive_key
-from . import stages
-from .boundary import Traced, boundary, checked_next
-from .elements import Table
-from .stages import Rows, Stage
+from . import steps
+from .boundary import Traced, boundary, checked_next, settle
+from .elements import Slices
+from .stages import Counters, Place, Stage, calls
 from ..trees import detach
 from ..utils import resolve_seed
 
@@ -28,13 +31,20 @@ from ..utils import resolve_seed
 class Dataset:
     "A one-shot iterator of same-shaped pytrees."
 
+    _stopped_at: Place | None = None  # The place before the draw that ended or failed
+    _looped = False
+    _spent_at: int | None = None  # If the newest loop may be over spent data: the count when it began
+
     def __init__(
         self,
-        it: Iterable[Any],  # Any iterator or iterable, such as a generator, a list or a loader
+        it: Iterable[Any] | Sized,  # Any iterator or iterable, such as a generator, a list or a loader
     ) -> None:
         if not (isinstance(it, Iterable) or hasattr(it, "__getitem__")):
             raise ArgumentError(f"A Dataset needs an iterable, got {it!r}. For a function, use Dataset.from_next_fn.")
-        self._stage: Stage = stages.Source(it)
+        self._stage: Stage = source_stage(it)
+        kind = "a loader" if isinstance(self._stage, Loaded) else "an iterable"
+        indexed = kind == "an iterable" and self._stage.can_seek() and isinstance(it, Sized)
+        self._steps: tuple[str, ...] = (f"{len(it)} elements" if indexed else kind,)  # type: ignore[arg-type]
 
     @classmethod
     def from_next_fn(
@@ -42,7 +52,7 @@ class Dataset:
         next_fn: Callable[[], Any],  # Returns an element, or raises `StopIteration`
     ) -> Self:
         "A dataset that calls `next_fn` afresh for each element."
-        return cls(stages.calls(check_callable("next_fn", next_fn)))
+        return cls(calls(check_callable("next_fn", next_fn)))
 
     @classmethod
     def from_pytree_slices(
@@ -51,14 +61,48 @@ class Dataset:
         axis: int = 0,  # Along which all have one length
     ) -> Self:
         "A dataset with one pytree of the same structure for each index along `axis`."
-        table = Table(pytree, check_int("axis", axis, minimum=None))
-        return cls._of(Rows(stages.RowNumbers(table.length), table))
+        slices, dataset = Slices(pytree, check_int("axis", axis, minimum=None)), cls.__new__(cls)
+        dataset._stage, dataset._steps = Rows(RowNumbers(slices.length), slices), (f"{slices.length} slices",)
+        return dataset
 
     def __iter__(self) -> Self:
+        stage = self._stage
+        self._spent_at = stage.at.count if stage.is_spent() or (self._looped and stage.at.count) else None
+        self._looped = True
         return self
 
     def __next__(self) -> Any:
-        return checked_next(self._stage)
+        before, self._stopped_at = self._stopped_at or self._stage.place(), None
+        try:
+            return checked_next(self._stage)
+        except BaseException as error:
+            self._stopped_at = before
+            if isinstance(error, StopIteration) and self._spent_at == self._stage.at.count:
+                self._spent_at = None
+                warnings.warn(
+                    "This dataset is spent, so the loop over it is empty. It is a one-shot iterator: for more passes, "
+                    "call repeat(), or build the chain again from its source.",
+                    stacklevel=2,
+                )
+            raise
+
+    def get_state(self) -> dict[str, Any]:
+        "The place after the last element handed over, whatever is buffered, as a small JSON-ready dict."
+        if self.is_jit_compatible:
+            settle()
+        with self._stage.lock:
+            return encode_place(self._stage, self._stopped_at or self._stage.place(), self._steps)
+
+    def set_state(
+        self,
+        state: Mapping[str, Any],  # From `get_state` of the same chain over the same data
+    ) -> None:
+        "Go on from `state`: by seeking where the source and steps allow, and else by replaying."
+        if self.is_jit_compatible:
+            settle()
+        with self._stage.lock:
+            restore_place(self._stage, state, self._steps)
+        self._stopped_at, self._looped, self._spent_at = None, False, None
 
     @property
     def is_jit_compatible(self) -> bool:
@@ -67,7 +111,7 @@ class Dataset:
 
     def as_jit_compatible(self) -> Self:
         "Put the boundary here: earlier steps stay in Python, and later `batch`, `map` and `fmap` can be compiled."
-        return self._of(self._stage if self.is_jit_compatible else boundary(self._stage))
+        return self._of(self._stage) if self.is_jit_compatible else self._of(boundary(self._stage), "as_jit_compatible")
 
     def jit(
         self,
@@ -92,17 +136,12 @@ class Dataset:
         parent, size = self._stage, check_int("batch_size", batch_size, minimum=1)
         axis = check_int("axis", axis, minimum=None)
         if check_flag("drop_remainder", drop_remainder) and isinstance(parent, Traced):
-            return self._of(parent.batch(size, axis))
-        return self._then(lambda parent: stages.batches(parent, size, axis, drop_remainder))
+            return self._of(parent.batch(size, axis), f"batch({size})")
+        return self._of(steps.Batched(parent, size, axis, drop_remainder), f"batch({size})")
 
     def unbatch(self) -> Self:
         "Split each element along its first axis, into NumPy values."
-
-        def run(parent: Stage) -> Iterator[Any]:
-            for table in map(Table, parent):
-                yield from map(table.row, range(table.length))
-
-        return self._then(run)
+        return self._then(steps.unbatched, "unbatch")
 
     def map(
         self,
@@ -111,12 +150,12 @@ class Dataset:
         num_workers: int = 0,  # Threads that call `f`; with any, the result is not jit-compatible
     ) -> Self:
         "Apply `f` to each element, keeping their order."
-        function = stages.never_ending(check_callable("f", f))
+        function = steps.never_ending(check_callable("f", f))
         if check_int("num_workers", num_workers):
-            return self._then(lambda parent: stages.map_in_threads(parent, function, num_workers))
+            return self._then(lambda parent, at: steps.map_in_threads(parent, at, function, num_workers))
         if isinstance(self._stage, Traced):
             return self._of(self._stage.map(function))
-        return self._then(lambda parent: map(function, parent))
+        return self._then(lambda parent, _: map(function, parent))
 
     def fmap(
         self,
@@ -129,22 +168,22 @@ class Dataset:
             return checked_next(parent)
 
         new_fn = check_callable("The result of transform", check_callable("transform", transform)(next_fn))
-        run = functools.partial(stages.transformed, parent, [])
+        run = functools.partial(steps.transformed, parent, [])
         if isinstance(parent, Traced):
-            return self._of(Traced(parent, new_fn, None, None, run))
-        return self._of(Stage(parent, lambda: run(new_fn)))
+            return self._of(Traced(parent, new_fn, None, None, run), "fmap")
+        return self._of(Stage(parent, lambda _: run(new_fn), seeks=False), "fmap")
 
     def filter(
         self,
         f: Callable[[Any], Any],  # Gets one element
     ) -> Self:
         "Keep the elements for which `f` is true."
-        function = stages.never_ending(check_callable("f", f))
-        return self._then(lambda parent: filter(function, parent))
+        function = steps.never_ending(check_callable("f", f))
+        return self._then(lambda parent, _: filter(function, parent), "filter")
 
     def enumerate(self) -> Self:
         "Give `(index, element)`, counting from 0."
-        return self._then(enumerate)
+        return self._then(lambda parent, at: enumerate(parent, at.count), "enumerate")
 
     def sleep(
         self,
@@ -157,7 +196,7 @@ class Dataset:
             time.sleep(seconds)
             return element
 
-        return self._then(lambda parent: map(wait, parent))
+        return self._then(lambda parent, _: map(wait, parent))
 
     def prefetch(
         self,
@@ -165,15 +204,15 @@ class Dataset:
     ) -> Self:
         "Run the earlier steps in one background thread, which ends with the data or when the dataset is dropped."
         size = check_int("bufsize", bufsize, minimum=1)
-        return self._then(lambda parent: stages.prefetched(parent, size))
+        return self._then(lambda parent, at: steps.prefetched(parent, at, size))
 
     def device_put(
         self,
-        sharding: Any = None,  # A `jax.Device`, `Sharding` or `Mesh`; None is the default device
+        sharding: jax.Device | jax.sharding.Sharding | jax.sharding.Mesh | None = None,  # None is the default device
     ) -> Self:
         "Turn each element into `jax.Array`s on `sharding`. Across hosts, every process must give the whole element."
         placement = Placement(sharding)
-        return self._then(lambda parent: (placement.put(detach(element)) for element in parent))
+        return self._then(lambda parent, _: (placement.put(detach(element)) for element in parent))
 
     def shuffle(
         self,
@@ -182,8 +221,8 @@ class Dataset:
     ) -> Self:
         "Give a random element of a buffer, and refill it. Each pass of a later `repeat` has its own order."
         size, seed = check_int("buffer_size", buffer_size, minimum=1), resolve_seed(seed)
-        passes, held = itertools.count(), iter if isinstance(self._stage, Rows) else functools.partial(map, detach)
-        return self._select(lambda parent: shuffled(held(parent), size, derive_key(seed, next(passes))))
+        run = functools.partial(steps.shuffled_pass, size=size, seed=seed, numbers=isinstance(self._stage, Rows))
+        return self._select(run, f"shuffle({size}, seed={seed})")
 
     def repeat(
         self,
@@ -191,7 +230,7 @@ class Dataset:
     ) -> Self:
         "Run the chain `n` times. A source that can be iterated again is; a one-shot source is remembered."
         count = None if n is None else check_int("n", n)
-        return self._select(lambda parent: stages.repeated(parent, count))
+        return self._select(lambda parent, at: steps.repeated(parent, at, count), f"repeat({count})")
 
     def take(
         self,
@@ -199,7 +238,9 @@ class Dataset:
     ) -> Self:
         "The first `n` elements, or all for -1."
         stop = check_int("n", n, minimum=-1)
-        return self._select(lambda parent: itertools.islice(parent, None if stop < 0 else stop))
+        return self._select(
+            lambda parent, at: itertools.islice(parent, None if stop < 0 else max(stop - at.count, 0)), f"take({stop})"
+        )
 
     def skip(
         self,
@@ -207,20 +248,24 @@ class Dataset:
     ) -> Self:
         "All but the first `n` elements, or none for -1."
         start = check_int("n", n, minimum=-1)
-        return self.take(0) if start < 0 else self._select(lambda parent: itertools.islice(parent, start, None))
+        if start < 0:
+            return self.take(0)
+        return self._select(
+            lambda parent, at: itertools.islice(parent, 0 if at.count else start, None), f"skip({start})"
+        )
 
-    @classmethod
-    def _of(cls, stage: Stage) -> Self:
-        dataset = cls.__new__(cls)
-        dataset._stage = stage
+    def _of(self, stage: Stage, name: str = "") -> Self:
+        "The dataset of `stage`. A step that decides which elements come has a `name`, which saved state must match."
+        dataset = type(self).__new__(type(self))
+        dataset._stage, dataset._steps = stage, (*self._steps, name) if name else self._steps
         return dataset
 
-    def _then(self, run: Callable[[Stage], Iterator[Any]]) -> Self:
+    def _then(self, run: Callable[[Stage, Counters], Iterator[Any]], name: str = "") -> Self:
         "A dataset of what `run` makes of this one's elements."
-        return self._of(Stage(self._stage, functools.partial(run, self._stage)))
+        return self._of(Stage(self._stage, functools.partial(run, self._stage), one_to_one=not name), name)
 
-    def _select(self, run: Callable[[Stage], Iterator[Any]]) -> Self:
+    def _select(self, run: Callable[[Stage, Counters], Iterator[Any]], name: str) -> Self:
         "The same for a step that does not look at the elements, and so can work on their row numbers."
         if not isinstance(rows := self._stage, Rows):
-            return self._then(run)
-        return self._of(Rows(Stage(rows.order, functools.partial(run, rows.order)), rows.table))
+            return self._then(run, name)
+        return self._of(Rows(Stage(rows.order, functools.partial(run, rows.order)), rows.slices), name)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/elements.ipynb #ca1805dc
+# %% ../../nbs/api/pipeline/elements.ipynb #4aac87ab
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,16 +17,38 @@ from jax_dataloader.exceptions import ConfigurationError, LengthMismatchError
 from jax_dataloader.trees import field_name, is_field, join_arrays, map_fields, narrow
 from jax_dataloader.utils import asnumpy
 
-# %% ../../nbs/api/pipeline/elements.ipynb #0d420c6b
-def is_key(leaf: Any) -> bool:
-    "Whether `leaf` is an array of JAX random keys."
+# %% ../../nbs/api/pipeline/elements.ipynb #15fec50d
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _KeyData:
+    data: Any
+    impl: Any = dataclasses.field(metadata={"static": True})
+
+
+def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _own(leaf: Any) -> Any:
+def _without_keys(tree: Any) -> Any:
+    def unwrap(leaf: Any) -> Any:
+        return _KeyData(np.asarray(jax.random.key_data(leaf)), jax.random.key_impl(leaf)) if _is_key(leaf) else leaf
+
+    return jax.tree.map(unwrap, tree)
+
+
+def with_keys(block: Any) -> Any:
+    "`block` with its random keys as JAX has them."
+
+    def wrap(leaf: Any) -> Any:
+        return jax.random.wrap_key_data(leaf.data, impl=leaf.impl) if isinstance(leaf, _KeyData) else leaf
+
+    return jax.tree.map(wrap, block, is_leaf=lambda node: isinstance(node, _KeyData))
+
+# %% ../../nbs/api/pipeline/elements.ipynb #0f9d74ef
+def _own(leaf: Any, on_host: bool) -> Any:
     "`leaf` as an array that its maker cannot write to."
     if isinstance(leaf, jax.Array):
-        return leaf if is_key(leaf) or leaf.committed else np.asarray(leaf)
+        return leaf if leaf.committed and not on_host else np.asarray(leaf)
     return np.array(asnumpy(leaf))
 
 
@@ -34,9 +57,11 @@ class Stacker:
 
     def __init__(
         self,
-        same_dtypes: bool,  # False lets dtypes mix where no value changes
+        on_host: bool,  # True stacks with NumPy alone, as a host callback must
+        same_dtypes: bool = True,  # False lets dtypes mix where no value changes
     ) -> None:
-        self._same_dtypes = same_dtypes
+        self.on_host, self._same_dtypes = on_host, same_dtypes
+        self.shardings: list[Any] = []  # Of each leaf of the first element, or None where it is not committed
         self._first: tuple[Any, list[Any], list[Any]] | None = None
 
     def __call__(self, elements: Iterable[Any]) -> tuple[Any, int]:
@@ -56,7 +81,13 @@ class Stacker:
 
     def _leaves(self, element: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(element)
-        leaves = [_own(leaf) for leaf in leaves]
+        if any(map(_is_key, leaves)):
+            leaves, structure = jax.tree.flatten(_without_keys(element))
+        if self._first is None:
+            self.shardings = [
+                leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None for leaf in leaves
+            ]
+        leaves = [_own(leaf, self.on_host) for leaf in leaves]
         found = structure, [leaf.shape for leaf in leaves], [leaf.dtype for leaf in leaves]
         first = self._first = self._first or found
         if found[:2] != first[:2] or (self._same_dtypes and found[2] != first[2]):
@@ -77,15 +108,6 @@ def _show(structure: Any, shapes: list[Any], dtypes: list[Any]) -> str:
     return repr(structure.unflatten(leaves))
 
 
-def concatenate_blocks(first: Any, second: Any) -> Any:
-    "The elements of two like blocks as one."
-    return jax.tree.map(lambda *parts: _module(parts[0]).concatenate(parts), first, second)
-
-
-def _module(leaf: Any) -> Any:
-    return jax.numpy if isinstance(leaf, jax.Array) else np
-
-
 def move_axis(tree: Any, source: int, destination: int) -> Any:
     "`tree` with one axis of every leaf moved. Either `source` or `destination` is 0."
     axis = source or destination
@@ -93,17 +115,17 @@ def move_axis(tree: Any, source: int, destination: int) -> Any:
     def move(name: str, leaf: Any) -> Any:
         if not -leaf.ndim <= axis < leaf.ndim:
             raise ConfigurationError(f"axis={axis} is out of range for {name}, of shape {leaf.shape}")
-        return _module(leaf).moveaxis(leaf, source, destination) if axis else leaf
+        return (jax.numpy if isinstance(leaf, jax.Array) else np).moveaxis(leaf, source, destination) if axis else leaf
 
     return map_fields(move, tree)
 
-# %% ../../nbs/api/pipeline/elements.ipynb #173e5ce9
-class Table:
+# %% ../../nbs/api/pipeline/elements.ipynb #da573dc2
+class Slices:
     "A pytree of arrays, read by position along one axis. What it returns is a copy."
 
     def __init__(self, tree: Any, axis: int = 0) -> None:
         tree = jax.tree.map(
-            lambda leaf: leaf if leaf is None or is_key(leaf) else asnumpy(leaf), tree, is_leaf=is_field
+            lambda leaf: leaf if leaf is None or _is_key(leaf) else asnumpy(leaf), tree, is_leaf=is_field
         )
         tree = move_axis(tree, axis, 0)
         lengths = {field_name(path): len(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
@@ -111,16 +133,16 @@ class Table:
             raise ConfigurationError(f"There is no array to slice in {tree!r}")
         if len(set(lengths.values())) > 1:
             raise LengthMismatchError(f"The arrays must have one length along axis {axis}, but have {lengths}")
-        self._leaves, self._structure = jax.tree.flatten(tree)
+        self.has_keys = any(map(_is_key, jax.tree.leaves(tree)))
+        self._leaves, self._structure = jax.tree.flatten(_without_keys(tree) if self.has_keys else tree)
         self.length = len(self._leaves[0])
         self.row_bytes = sum(leaf.nbytes for leaf in self._leaves) // max(self.length, 1)
 
     def row(self, index: int) -> Any:
         "One element."
         parts = [leaf[index] for leaf in self._leaves]
-        return jax.tree.unflatten(
-            self._structure, [part.copy() if type(part) is np.ndarray else part for part in parts]
-        )
+        row = self._structure.unflatten([part.copy() if type(part) is np.ndarray else part for part in parts])
+        return with_keys(row) if self.has_keys else row
 
     def block(self, index: Any) -> Any:
         "The elements of a slice or an index array."

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax_dataloader._compat.jax import unwritten_arrays
 
 # %% ../../nbs/api/transforms/cpu.ipynb #fd785b97
 def apart(fn: Callable[..., Any], *args: Any) -> Any:
@@ -88,10 +89,10 @@ def is_large(array: Any) -> bool:
     return hasattr(mmap, "MADV_HUGEPAGE") and math.prod(array.shape) * array.dtype.itemsize >= LARGE_BYTES
 
 
-def _ask_for_huge_pages(context: Any, buffers: list[Any]) -> None:
+def _ask_for_huge_pages(arrays: list[Any]) -> None:
     import ctypes
 
-    for array in map(np.asarray, buffers):
+    for array in arrays:
         if is_large(array):
             skip = -array.ctypes.data % mmap.PAGESIZE
             start, size = ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(array.nbytes - skip)
@@ -108,11 +109,9 @@ def _queued() -> deque[Any]:
 
 def allocator(shapes: list[Any], shardings: list[Any]) -> Callable[[], list[jax.Array]]:
     "A function that makes unwritten arrays of `shapes`, the large ones in huge pages."
-    from jax.experimental.buffer_callback import buffer_callback
-
     plain = [jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes]
-    callback = buffer_callback(_ask_for_huge_pages, [*plain, jax.ShapeDtypeStruct((), np.uint8)])
-    compiled = jax.jit(lambda: callback(), out_shardings=[*shardings, None])
+    plain.append(jax.ShapeDtypeStruct((), np.uint8))
+    compiled = jax.jit(lambda: unwritten_arrays(plain, _ask_for_huge_pages), out_shardings=[*shardings, None])
 
     def allocate() -> list[jax.Array]:
         *arrays, marker = compiled()

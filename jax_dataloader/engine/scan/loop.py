@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax_dataloader._compat.jax import run_recorded
 
 from jax_dataloader.exceptions import ArgumentError
 
@@ -92,7 +93,7 @@ def _compile(fn: Any, make_item: Callable[[Any, Any], Any], carry: Any, data: An
 
     def scan_epoch(carry: Any, data: Any, stretch: Any, count: Any) -> Any:
         def body(index: Any, state: Any) -> Any:
-            flat = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *jax.tree.leaves((state[0], data, stretch, index)))
+            flat = run_recorded(jaxpr, *jax.tree.leaves((state[0], data, stretch, index)))
             carry, out = jax.tree.unflatten(structure, flat)
             store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
             return carry, jax.tree.map(store, state[1], out)

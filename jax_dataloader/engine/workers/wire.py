@@ -21,6 +21,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from ..._compat.jax import pytree_registration
 from numpy.typing import NDArray
 
 # %% ../../../nbs/api/engine/workers/wire.ipynb #497508d5
@@ -56,12 +57,11 @@ class _WithPytrees:
         self.value, self.classes = value, list[tuple[type, Any, Any]]()
 
     def note(self, cls: type) -> None:
-        # JAX has no public way to read a registration back.
-        entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+        entry = pytree_registration(cls)
         if entry is not None and (
             cls.__module__ == "__main__" or "<locals>" in cls.__qualname__ or not _is_importable(cls.__module__)
         ):
-            self.classes.append((cls, entry.to_iter, entry.from_iter))
+            self.classes.append((cls, *entry))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _register_pytrees, (self.value, self.classes)
