@@ -107,5 +107,6 @@ endif
 $(BENCH_VENV)/.installed: settings.ini benchmarks/requirements.txt
 	$(create)
 	$(pip) --editable '.[all]' --requirement benchmarks/requirements.txt
+	$(pip) --no-deps litdata mosaicml-streaming
 	$(pip) --no-deps --upgrade --target $(@D)/namesake jax-dataloader==0.1.4
 	touch $@

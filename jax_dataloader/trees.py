@@ -203,8 +203,18 @@ def _narrow_leaf(name: str, leaf: Any) -> Any:
 _FITS_A_DEVICE = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
 
 
+def _has_key_text(node: Any) -> bool:
+    keys = node.get("__key__") if isinstance(node, dict) else None
+    return isinstance(keys, np.ndarray) and keys.dtype.kind in "OSUT"
+
+
+def _without_key_text(node: Any) -> Any:
+    "WebDataset's `__key__` names a row and is not data, so it does not go to a device."
+    return {key: value for key, value in node.items() if key != "__key__"} if _has_key_text(node) else node
+
+
 def narrow(tree: Any) -> Any:
     "`tree` in the dtypes that a device will hold, or an error that names the field whose values would change."
     if all(type(leaf) is np.ndarray and leaf.dtype in _FITS_A_DEVICE for leaf in jax.tree.leaves(tree)):
         return tree
-    return map_fields(_narrow_leaf, tree)
+    return map_fields(_narrow_leaf, jax.tree.map(_without_key_text, tree, is_leaf=_has_key_text))

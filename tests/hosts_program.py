@@ -6,6 +6,7 @@ with one of them past `max_errors`.
 """
 
 import itertools
+import json
 import os
 import pickle
 import resource
@@ -23,6 +24,7 @@ import pyarrow as pa
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_dataloader import ConcatDataset, MixedDataset, ParquetDataset, Subset, TarDataset
 from jax_dataloader.engine import hosts
 from jax_dataloader.exceptions import DataLoaderError, RecordError
 from jax_dataloader.loaders.jax import DataLoaderJAX
@@ -36,6 +38,7 @@ from jax_dataloader.sharding import (
     get_process_loading_data,
 )
 from jax_dataloader.source import Dataset
+from tools.shard_server import ShardServer
 
 FOLDER, PORT, HOSTS, INDEX = Path(sys.argv[1]), *map(int, sys.argv[2:5])
 SAVED_AT, KILLED_AT = 5, 7
@@ -323,6 +326,39 @@ def foreign():
         "failing": refusal(lambda: list(MultiHostDataLoadIterator(failing(), MESH))),
         "ragged": refusal(lambda: list(MultiHostDataLoadIterator(ragged, MESH))),
     }
+
+
+@case
+def shards():
+    """Each host has a server and a cache of its own, as a machine would. Two hosts go on from a state of four."""
+    reports = {}
+    with ShardServer(FOLDER / "shards") as server:
+        for name in ["tar", "parquet", "subset", "concatenation", "mix"]:
+            cache = FOLDER / f"blocks-{HOSTS}-{INDEX}-{name}"
+            tar, parquet = (
+                kind(f"{server.url}/{{0..1}}.{end}", index=FOLDER / f"{end}.index", cache_dir=cache).select(
+                    "cls", "npy"
+                )
+                for kind, end in [(TarDataset, "tar"), (ParquetDataset, "parquet")]
+            )
+            source = {
+                "subset": Subset(tar, np.arange(0, len(tar), 2)),
+                "concatenation": ConcatDataset([tar, parquet]),
+                "mix": MixedDataset([tar, parquet]),
+                "parquet": parquet,
+            }.get(name, tar)
+            loader, steps = DataLoaderJAX(source, 128, shuffle=True, seed=1, sharding=MESH, num_workers=1), []
+            saved, resumed = FOLDER / f"{name}.state", []
+            for batch in loader:
+                steps += received([batch["cls"]])
+                if (HOSTS, INDEX, len(steps)) == (4, 0, 2):
+                    saved.write_text(json.dumps(loader.get_state()))
+            fetched = loader.stats().bytes_fetched
+            if HOSTS == 2:
+                loader.set_state(json.loads(saved.read_text()))
+                resumed = received(batch["cls"] for batch in loader)
+            reports[name] = {"steps": steps, "fetched": fetched, "resumed": resumed}
+    return reports
 
 
 def training():

@@ -16,6 +16,7 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
+from jax_dataloader import ParquetDataset, TarDataset
 from jax_dataloader.loaders.jax import DataLoaderJAX
 
 on_any_hosts = pytest.mark.parametrize("hosts", [1, 2, 4])
@@ -26,6 +27,24 @@ END = 1
 # Every token occurs once. Some documents are longer than a row of 16.
 WORDS = np.split(np.arange(2, 1500), np.cumsum([3, 40, 7, 16, 15, 1, 9, 22] * 13))
 IDS = np.split(np.arange(70_000, 70_200), np.arange(11, 200, 11))
+
+
+def write_shards(folder):
+    """Rows 0 to 1,023 in two tar files and the next 1,024 in two Parquet files, in blocks of 8, and their indexes."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import webdataset
+
+    (folder / "shards").mkdir()
+    for number, rows in enumerate(np.arange(1024).reshape(2, -1)):
+        noise = np.random.default_rng(number).integers(0, 256, (512, 3000), np.uint8)
+        with webdataset.TarWriter(f"{folder}/shards/{number}.tar", mtime=0) as writer:
+            for row, values in zip(rows.tolist(), noise, strict=True):
+                writer.write({"__key__": str(row), "cls": row, "npy": values})
+        table = pa.table({"cls": rows + 1024, "npy": pa.FixedSizeListArray.from_arrays(noise.ravel(), 3000)})
+        pq.write_table(table, folder / f"shards/{number}.parquet", row_group_size=8)
+    TarDataset(folder / "shards", block_size=8 * 5120).save_index(folder / "tar.index")
+    ParquetDataset(folder / "shards").save_index(folder / "parquet.index")
 
 
 def write_inputs(folder):
@@ -105,6 +124,7 @@ def clusters(tmp_path_factory):
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             write_inputs(folder)
+            write_shards(folder)
             with ThreadPoolExecutor() as pool:
                 alone = pool.submit(run_cluster, folder, 1)
                 run_cluster(folder, 4)
@@ -153,6 +173,20 @@ def test_each_host_reads_only_the_rows_it_holds(clusters, hosts, layout):
         assert report["read"] == sorted(held)
         if layout in ("rows", "scrambled"):
             assert len(held) == 32 // hosts
+
+
+@pytest.mark.parametrize(
+    "name, rows",
+    [("tar", range(1024)), ("parquet", range(1024, 2048)), ("subset", range(0, 1024, 2))]
+    + [("concatenation", range(2048)), ("mix", range(2048))],
+)
+def test_shards_give_the_same_batches_and_stay_local_to_their_hosts(clusters, name, rows):
+    (alone,) = clusters[1]("shards", name, "fetched")
+    for hosts in (2, 4):
+        steps = global_batches(clusters, hosts, "shards", name, "steps")
+        assert sorted(columns(steps)[0]) == list(rows)
+        assert alone <= sum(clusters[hosts]("shards", name, "fetched")) <= (1.3 if name == "mix" else 1.15) * alone
+    np.testing.assert_equal(assemble(clusters[2]("shards", name, "resumed")), steps[2:])
 
 
 def test_processes_of_one_replica_get_the_same_rows(clusters):

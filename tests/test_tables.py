@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 import jax_dataloader as jdl
-from jax_dataloader.storage.diskcache import entry_folders, open_entry
 from jax_dataloader.formats.tables.options import Table, table_options
 from jax_dataloader.formats.tables.table import LAYOUT, read_table
+from jax_dataloader.storage.diskcache import entry_folders, open_entry
 
 SAMPLES = Path(__file__).parent / "samples" / "tables"
 

@@ -21,6 +21,7 @@ Reply = tuple[int, dict[str, str], bytes]
 class Request(NamedTuple):
     method: str
     path: str
+    range: str | None
     sent: int  # Bytes of the body
 
 
@@ -122,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         view = memoryview(body)[: len(body) // 2 if fault in ("cut", "stall") else None]
-        server.requests.append(Request(self.command, self.path, len(view)))
+        server.requests.append(Request(self.command, self.path, self.headers["Range"], len(view)))
         began = time.monotonic()
         for start in range(0, len(view), 1 << 19):
             piece = view[start : start + (1 << 19)]

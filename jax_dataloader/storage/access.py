@@ -81,7 +81,7 @@ class _Session:
         if not self.cache.touch(name := self.name(span)):
             with self.cache.locked(name):
                 if not self.cache.touch(name):
-                    self.cache.put(name, self.download(*span))
+                    self.cache.put(name, self.download(*span), span.file.path)
 
     def read(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
         if self.cache.touch(name := self.name(span)) and (found := self.cache.get(name, parts)) is not None:
@@ -90,7 +90,7 @@ class _Session:
         began = time.perf_counter()
         with self.cache.locked(name):
             if (found := self.cache.get(name, parts)) is None:
-                self.cache.put(name, data := self.download(*span))
+                self.cache.put(name, data := self.download(*span), span.file.path)
                 found = [bytes(data[start:stop]) for start, stop in parts]
         self.remote.counters.add(network_wait_seconds=time.perf_counter() - began)
         return found
@@ -166,7 +166,7 @@ class Storage:
     def keep(self, span: Span, data: bytes | memoryview) -> None:
         "Put `data`, which was read from `span` in another way, in the cache."
         if span.file.is_remote:
-            self._session.cache.put(self._session.name(span), data)
+            self._session.cache.put(self._session.name(span), data, span.file.path)
 
     def check_room(self, span: Span) -> None:
         "Refuse a `cache_limit` that cannot hold `span`."

@@ -98,13 +98,13 @@ class BlockCache:
         self._checked.add(name)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, what: str = "") -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StorageError(
-                f"The block cache in {self.folder} cannot be written ({error.strerror}). If that disk is full, free "
-                "some space or lower cache_limit. Or set cache_dir to a folder on another disk."
+                f"{what or 'A block'} cannot be written to the cache in {self.folder} ({error.strerror}). If that "
+                "disk is full, free some space or lower cache_limit. Or set cache_dir to a folder on another disk."
             ) from error
 
     @contextlib.contextmanager
@@ -137,12 +137,12 @@ class BlockCache:
             file.seek(0)
             file.write((used + size).to_bytes(_COUNT_BYTES, "little"))
 
-    def put(self, name: str, data: bytes | memoryview) -> None:
-        "Keep `data` as the block `name`, if it fits."
+    def put(self, name: str, data: bytes | memoryview, origin: str = "") -> None:
+        "Keep `data` as the block `name`, if it fits. An error names the object `origin`."
         if not self.fits(len(data)):
             return
         part = self.folder / f"{os.urandom(16).hex()}.part"
-        with self._explaining(), contextlib.ExitStack() as stack:
+        with self._explaining(origin and f"A block of {origin}"), contextlib.ExitStack() as stack:
             stack.callback(part.unlink, missing_ok=True)
             with self.locked("sum") as held:
                 if not held:

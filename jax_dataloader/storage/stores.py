@@ -40,7 +40,7 @@ def _obstore(root: str, options: Mapping[str, Any]) -> Any:
     stores = import_extra("obstore.store", "cloud")
     options = {**options, "retry_config": {"max_retries": 0}}
     settings = {**os.environ, **options.get("config", {}), **options}
-    ends = [root, *(str(value) for name, value in settings.items() if "endpoint" in name.lower())]
+    ends = [root, *(str(value) for name, value in settings.items() if re.search("endpoint|base_url", name.lower()))]
     client: dict[str, Any] = {"timeout": "300s", "read_timeout": "15s"}
     if any(end.lower().startswith("http://") for end in ends):
         client["allow_http"] = True
