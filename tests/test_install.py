@@ -1,53 +1,59 @@
-"""Each way of installing gives a working package, with no extras, in an environment outside the checkout.
+"""Each way of installing gives a working package outside the checkout, and each extra brings all that its jobs need.
 
-These tests need the package index, and fetch the required libraries from it once.
+These tests need the package index, and fetch the libraries from it once.
 """
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import venv
 from configparser import ConfigParser
 from pathlib import Path
 
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
+import soundfile
+from PIL import Image
+
+from tools.shard_server import ShardServer
 
 ROOT = Path(__file__).resolve().parent.parent
 NOT_SOURCES = [".*", "__pycache__", "*.egg-info", "_docs", "_proc", "build", "dist", "*venv*"]
 LIST_REQUIREMENTS = "import importlib.metadata; print(importlib.metadata.requires('jax-dataloader'))"
 
-FIRST_USE = """
-import importlib.metadata, importlib.resources, importlib.util, sys
-from pathlib import Path
 
-import numpy as np
-from PIL import Image
+def write_files(folder):
+    folder.mkdir()
+    shutil.copy(ROOT / "tests" / "install_program.py", folder)
+    for name in ["a.tfrecord", "a.arecord"]:
+        shutil.copy(ROOT / "tests" / "samples" / "shards" / "data" / name, folder)
+    (folder / "table.csv").write_text("a,b,kind\n1,2.5,cat\n3,4.5,dog\n")
+    table = pyarrow.csv.read_csv(folder / "table.csv")
+    pyarrow.parquet.write_table(table, folder / "table.parquet")
+    (folder / "table.jsonl").write_text("\n".join(map(json.dumps, table.to_pylist())))
+    np.save(folder / "tokens.npy", np.arange(9, dtype=np.uint16))
+    with tarfile.open(folder / "shard.tar", "w") as shard:
+        for number, (name, colour) in enumerate([("blue/0.png", (0, 0, 255)), ("red/0.jpg", (255, 0, 0))]):
+            for kind in ["photos", "clips"]:
+                (folder / kind / name).parent.mkdir(parents=True)
+            Image.new("RGB", (40, 30), colour).save(folder / "photos" / name)
+            soundfile.write((folder / "clips" / name).with_suffix(".flac"), np.zeros(800), 8000)
+            (folder / "label").write_text(str(number))
+            shard.add(folder / "label", f"{number}.cls")
 
-import jax_dataloader as jdl
-
-assert Path(jdl.__file__).is_relative_to(sys.prefix), jdl.__file__
-for optional in ["torch", "tensorflow", "grain", "datasets", "tokenizers", "matplotlib", "nbdev", "pytest"]:
-    assert importlib.util.find_spec(optional) is None, optional
-assert importlib.resources.files(jdl).joinpath("py.typed").is_file()
-files = importlib.metadata.files("jax-dataloader")
-assert {file.parts[0] for file in files if file.suffix == ".py"} == {"jax_dataloader"}
-
-batches = jdl.DataLoader(np.arange(10), batch_size=4, shuffle=True)
-assert sorted(np.concatenate(list(batches))) == list(range(10))
-
-Path("table.csv").write_text("a,b,kind\\n1,2.5,cat\\n3,4.5,dog\\n")
-[(features, labels)] = jdl.CSVLoader("table.csv", "kind", shuffle=False)
-assert features.tolist() == [[1, 2.5], [3, 4.5]] and labels.tolist() == [0, 1]
-
-for name, colour in [("blue/0.png", (0, 0, 255)), ("red/0.jpg", (255, 0, 0))]:
-    Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (40, 30), colour).save(Path("photos", name))
-[(images, labels)] = jdl.ImageLoader("photos", image_size=(8, 8), shuffle=False)
-assert images.shape == (2, 8, 8, 3) and labels.tolist() == [0, 1]
-assert np.allclose(images.mean(axis=(1, 2)), [[0, 0, 1], [1, 0, 0]], atol=0.02)
-print(importlib.metadata.version("jax-dataloader"))
-"""
+    (folder / "tokenizer").mkdir()
+    model = {"type": "WordLevel", "vocab": {"end": 0, "cat": 1, "dog": 2}, "unk_token": "end"}
+    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    config = {"eos_token": "end", "chat_template": "{% for each in messages %}{{ each.content }} end {% endfor %}"}
+    (folder / "tokenizer" / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(config))
+    messages = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": messages}))
 
 
 def run(*command, cwd):
@@ -81,12 +87,27 @@ def test_wheel_sdist_and_git_url(repository, tmp_path):
     settings = ConfigParser()
     settings.read(ROOT / "settings.ini")
 
+    write_files(folder := tmp_path / "files")
+
+    def installed():
+        return {path.name.partition("-")[0] for path in tmp_path.glob("env/lib/*/site-packages/*.dist-info")}
+
+    def check(source, extra=""):
+        run(*pip, "install", "--no-compile", f"{source}[{extra}]" if extra else source, cwd=tmp_path)
+        with ShardServer(folder) as server:
+            printed = run(python, "install_program.py", extra, server.url, cwd=folder)
+        assert printed.split()[-1] == settings["DEFAULT"]["version"]
+
     requirements = set()
-    for source in [wheel, sdist, f"git+{repository.as_uri()}"]:
-        run(*pip, "install", "--no-compile", source, cwd=tmp_path)
-        assert run(python, "-c", FIRST_USE, cwd=tmp_path).strip() == settings["DEFAULT"]["version"]
-        assert "usage" in run(python.with_name("jax-dataloader"), "--help", cwd=tmp_path).lower()
-        requirements.add(run(python, "-c", LIST_REQUIREMENTS, cwd=tmp_path))
+    for source in [sdist, f"git+{repository.as_uri()}", wheel]:
         run(*pip, "uninstall", "--yes", "jax-dataloader", cwd=tmp_path)
         assert not list(tmp_path.glob("env/lib/*/site-packages/jax_dataloader/**/*.py"))
+        check(source)
+        assert "usage" in run(python.with_name("jax-dataloader"), "--help", cwd=tmp_path).lower()
+        requirements.add(run(python, "-c", LIST_REQUIREMENTS, cwd=tmp_path))
     assert len(requirements) == 1
+
+    required = installed()
+    for extra in ["audio", "cloud", "records", "plot", "hf"]:
+        check(wheel, extra)
+        run(*pip, "uninstall", "--yes", *installed() - required, cwd=tmp_path)
