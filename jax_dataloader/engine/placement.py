@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from .._compat.transfer import direct_put
 
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
@@ -146,6 +147,10 @@ class Placement:
         devices = jax.local_devices() if self.sharding is None else self.sharding.addressable_devices
         if any(device.platform != "cpu" for device in devices) or any(type(leaf) is not np.ndarray for leaf in leaves):
             return None
+        # A CPU device takes aligned arrays without a copy, which the compiled identity would make.
+        aligned = all(leaf.ctypes.data % 64 == 0 and leaf.nbytes >= _SMALL_BATCH // 4 for leaf in leaves)
+        if aligned and self.sharding is not None and len(devices) == 1:
+            return direct_put(leaves, [self.for_rank(leaf.ndim) for leaf in leaves])
         # The bookkeeping is per field, and the copying is cheap only while there is one device.
         fields = len(leaves) if self.sharding is None or len(devices) == 1 else 1
         if sum(leaf.nbytes for leaf in leaves) > _SMALL_BATCH * fields:

@@ -29,10 +29,13 @@ from .remote import Remote
 def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]]) -> list[bytes]:
     try:
         with open(file.address, "rb", buffering=512) as opened:
-            found = []
+            found, descriptor = [], opened.fileno()
             for start, stop in parts:
-                opened.seek(offset + start)
-                found.append(opened.read(stop - start))
+                content = os.pread(descriptor, stop - start, offset + start) if os.name == "posix" else b""
+                if len(content) < stop - start:  # One system call is the quick way, but may stop short
+                    opened.seek(offset + start)
+                    content = opened.read(stop - start)
+                found.append(content)
             stat = os.fstat(opened.fileno())
     except FileNotFoundError:
         raise changed_error(file, "has been deleted") from None

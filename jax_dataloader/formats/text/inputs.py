@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['read_texts']
 
-# %% ../../../nbs/api/formats/text/inputs.ipynb #517feb7c
+# %% ../../../nbs/api/formats/text/inputs.ipynb #e4647c6a
 import contextlib
+import functools
 import io
 import json
 import lzma
@@ -75,16 +76,29 @@ def _field(line: str, column: str) -> str:
     return text
 
 
+def _document(line: str, column: str | None) -> str | None:
+    "The text of `line`, or None if it is blank."
+    if len(line) > _LONGEST:
+        raise ValueError(f"The line is longer than the limit of {_LONGEST:,} characters")
+    if not _is_text(line) or "\0" in line:
+        raise ValueError("This is not UTF-8 text. Convert the file, for example with iconv.")
+    if not (line := line.removeprefix("\ufeff").removesuffix("\n")) or line.isspace():
+        return None
+    return line if column is None else _field(line, column)
+
+
 def _lines(stream: Any, path: str, column: str | None) -> Iterator[str]:
+    import orjson
+
     with io.TextIOWrapper(stream, "utf-8", "surrogateescape") as text:
-        for number, line in enumerate(iter(lambda: text.readline(_LONGEST + 1), ""), 1):
+        for number, line in enumerate(iter(functools.partial(text.readline, _LONGEST + 1), ""), 1):
             try:
-                if len(line) > _LONGEST:
-                    raise ValueError(f"The line is longer than the limit of {_LONGEST:,} characters")
-                if not _is_text(line) or "\0" in line:
-                    raise ValueError("This is not UTF-8 text. Convert the file, for example with iconv.")
-                if (line := line.removeprefix("\ufeff").removesuffix("\n")) and not line.isspace():
-                    yield line if column is None else _field(line, column)
+                document = None if column is None else orjson.loads(line)[column]
+            except (ValueError, LookupError, TypeError):  # The slower way takes NaN too, and names each fault
+                document = None
+            try:
+                if isinstance(document, str) or (document := _document(line, column)) is not None:
+                    yield document
             except ValueError as error:
                 raise RecordError(str(error), file=path, line=number) from None
 

@@ -24,7 +24,7 @@ from ...utils import get_cpu_count
 
 # %% ../../../nbs/api/formats/text/outputs.ipynb #be41cd01
 _VERSION = 1
-_CHARACTERS_A_CORE = 1 << 18
+_CHARACTERS_A_CORE = 1 << 19
 
 
 def _stat(path: str) -> list[int]:

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['TokenStream']
 
-# %% ../../../nbs/api/formats/text/stream.ipynb #b24b1c67
-import bisect
+# %% ../../../nbs/api/formats/text/stream.ipynb #8dc14505
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...datasets.tokens.documents import MAX_ID
+from ...datasets.tokens.planning import count_within
 from ...exceptions import RecordError
 from ...ordering import Ids
 from ...storage.access import Storage
@@ -32,26 +32,33 @@ class TokenStream:
         dtypes: Sequence[np.dtype[Any]],  # Of each file's ids
         starts: Sequence[int],  # The byte of each file's first id
     ) -> None:
-        self.storage, self.files, self.dtypes, self._starts = storage, files, dtypes, starts
-        counts = ((file.size - start) // kind.itemsize for file, kind, start in zip(files, dtypes, starts, strict=True))
-        self.firsts = [0, *itertools.accumulate(counts)]  # The number of each file's first token, and then the total
+        self.storage, self.files, self.dtypes = storage, files, dtypes
+        self._widths = np.array([kind.itemsize for kind in dtypes])
+        counts = (np.array([file.size for file in files]) - starts) // self._widths
+        self.firsts = np.append(0, counts.cumsum())  # The number of each file's first token, and then the total
+        self._zeros = starts - self.firsts[:-1] * self._widths  # The byte at which each file would hold token 0
 
-    def file_at(self, token: int) -> int:
-        "The number of the file that holds `token`."
-        return bisect.bisect_right(self.firsts, token) - 1
+    def file_at(self, tokens: Ids) -> Ids:
+        "The number of the file that holds each of `tokens`."
+        return self.firsts[1:].searchsorted(tokens, "right")
 
-    def _bytes(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        "The file, first byte and end of each part of the tokens from `start` to `stop`."
-        while start < stop:
-            number = self.file_at(start)
-            end, width = min(stop, self.firsts[number + 1]), self.dtypes[number].itemsize
-            byte = self._starts[number] + (start - self.firsts[number]) * width
-            yield number, byte, byte + (end - start) * width
-            start = end
+    def _parts(self, starts: Ids, stops: Ids) -> tuple[list[int], list[int], list[list[int]]]:
+        "Runs of tokens, cut where a file ends: the run, the file, and the first byte and the end of each part."
+        runs, numbers, edges = np.arange(len(starts)), self.file_at(starts), np.array([starts, stops])
+        if not ((numbers == self.file_at(stops - 1)) & (starts < stops)).all():
+            counts = np.maximum(self.file_at(stops - 1) + 1 - numbers, 0)
+            runs, numbers = runs.repeat(counts), numbers.repeat(counts) + count_within(counts)
+            edges = edges[:, runs].clip(self.firsts[numbers], self.firsts[numbers + 1])
+            kept = edges[0] < edges[1]
+            runs, numbers, edges = runs[kept], numbers[kept], edges[:, kept]
+        return runs.tolist(), numbers.tolist(), (edges * self._widths[numbers] + self._zeros[numbers]).T.tolist()
 
-    def spans(self, start: int, stop: int) -> dict[int, Span]:
-        "The bytes of the tokens from `start` to `stop`, by the number of their file."
-        return {number: Span(self.files[number], first, end) for number, first, end in self._bytes(start, stop)}
+    def spans(self, starts: Ids, stops: Ids) -> list[dict[int, Span]]:
+        "The bytes of each run of tokens, by the number of their file."
+        found: list[dict[int, Span]] = [{} for _ in starts]
+        for run, number, part in zip(*self._parts(starts, stops), strict=True):
+            found[run][number] = Span(self.files[number], *part)
+        return found
 
     def _ids(self, number: int, content: bytes) -> NDArray[Any]:
         ids = np.frombuffer(content, self.dtypes[number])
@@ -68,24 +75,21 @@ class TokenStream:
         blocks: Sequence[dict[int, Span]] | None = None,  # For each run, the cached spans that hold it
     ) -> NDArray[Any]:
         "The runs of `sizes` tokens from each of `starts`, end to end."
-        runs = enumerate(zip(starts.tolist(), (starts + sizes).tolist(), strict=True))
-        parts = [(run, *part) for run, (start, stop) in runs for part in self._bytes(start, stop)]
+        runs, numbers, parts = self._parts(starts, starts + sizes)
         groups: dict[tuple[int, Span | None], list[int]] = {}
-        for place, (run, number, _, _) in enumerate(parts):
-            groups.setdefault((number, blocks[run][number] if blocks else None), []).append(place)
-        found, uncached = [b""] * len(parts), []
+        for place, number in enumerate(numbers):
+            groups.setdefault((number, blocks[runs[place]][number] if blocks else None), []).append(place)
+        found: dict[int, bytes] = {}
+        uncached = []
         for (number, block), places in groups.items():
-            file = self.files[number]
-            if block is None and file.is_remote:
+            if (file := self.files[number]).is_remote and block is None:
                 uncached += places
                 continue
             span = block or Span(file, 0, file.size)
-            wanted = [(parts[place][2] - span.start, parts[place][3] - span.start) for place in places]
-            for place, content in zip(places, self.storage.read_parts(span, wanted), strict=True):
-                found[place] = content
-        fetched = in_parallel(lambda at: self.storage.read(self.files[parts[at][1]], *parts[at][2:]), uncached)
-        for place, content in zip(uncached, fetched, strict=True):
-            found[place] = content
-        neighbours = itertools.groupby(range(len(parts)), lambda place: parts[place][1])
-        arrays = [self._ids(number, b"".join(found[place] for place in places)) for number, places in neighbours]
+            wanted = [[edge - span.start for edge in parts[place]] if block else parts[place] for place in places]
+            found.update(zip(places, self.storage.read_parts(span, wanted), strict=True))
+        fetched = in_parallel(lambda place: self.storage.read(self.files[numbers[place]], *parts[place]), uncached)
+        found.update(zip(uncached, fetched, strict=True))
+        neighbours = itertools.groupby(range(len(parts)), numbers.__getitem__)
+        arrays = [self._ids(number, b"".join(map(found.__getitem__, places))) for number, places in neighbours]
         return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)

@@ -56,6 +56,8 @@ def _decoder(text: bytes) -> Callable[[Iterable[SupportsInt]], str]:
 
 def _as_chunk(encodings: Any) -> Chunk:
     lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
+    if encodings and hasattr(encodings[0], "ids_dlpack"):  # From version 1, with no Python object for each id
+        return np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings], dtype=np.int32), lengths
     ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
     return np.fromiter(ids, np.int32, int(lengths.sum())), lengths
 

@@ -70,7 +70,8 @@ class TokenDataset(ShardedSource):
         self.layouts = [Layout(**facts) for facts in self.shard_index.facts]
         dtypes = [dtype_of(file, layout, given) for file, layout in zip(self.files, self.layouts, strict=True)]
         self._stream = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
-        self.num_tokens, self._row_bytes = self._stream.firsts[-1], self.length * max(each.itemsize for each in dtypes)
+        self.num_tokens = int(self._stream.firsts[-1])
+        self._row_bytes = self.length * max(each.itemsize for each in dtypes)
         self._block_rows = max(1, self.block_size // self._row_bytes)
         self.vocabulary = self._recorded_vocabulary()
         for span in self.block_spans(0):
@@ -112,24 +113,28 @@ class TokenDataset(ShardedSource):
     def blocks_of(self, ids: Ids) -> Ids:
         return ids // self._block_rows
 
-    def _spans_by_file(self, block: int) -> dict[int, Span]:
-        size = self._block_rows * self.length
-        return self._stream.spans(block * size, min((block + 1) * size + 1, self.num_tokens))
+    def _spans_by_file(self, blocks: Ids) -> list[dict[int, Span]]:
+        size = np.int64(self._block_rows * self.length)
+        return self._stream.spans(blocks * size, np.minimum((blocks + 1) * size + 1, self.num_tokens))
 
     def block_spans(self, block: int) -> list[Span]:
-        return list(self._spans_by_file(block).values())
+        return list(self._spans_by_file(np.array([block]))[0].values())
+
+    def spans_of(self, ids: Ids) -> list[Span]:
+        blocks = np.array(list(dict.fromkeys(self.blocks_of(ids).tolist())), np.int64)
+        return [span for spans in self._spans_by_file(blocks) for span in spans.values()]
 
     def read_ahead_rows(self) -> int:
         return 1 + min(64 << 20, self.storage.cache_limit // 8) // self._row_bytes if self.is_remote else 0
 
     def row_origin(self, row: int) -> str:
-        return self.files[self._stream.file_at(row * self.length)].path
+        return self.files[self._stream.file_at(np.array([row * self.length]))[0]].path
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         blocks = None
         if self.is_remote:
             self.fetch_now(self.spans_of(ids))
-            blocks = [self._spans_by_file(block) for block in self.blocks_of(ids).tolist()]
+            blocks = self._spans_by_file(self.blocks_of(ids))
         tokens = self._stream.read_runs(ids * np.int64(self.length), np.full(len(ids), self.length + 1), blocks)
         return fill_windows(tokens.reshape(len(ids), self.length + 1), self.eod_token_id)
 
