@@ -14,6 +14,8 @@ from benchmarks import data_folder
 SIDE, BATCH, WORKERS, PHOTOS = 224, 64, 2, 64
 SMALL, LARGE = (500, 375), (1600, 1200)
 COPIES = {SMALL: 20, LARGE: 4}
+AREA, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)  # of the ImageNet training crop
+MEAN, STD, CLASSES = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 1000
 
 Size = tuple[int, int]  # width, height
 Epoch = Callable[[], Iterable[tuple[Any, Any]]]  # batches of images and labels
@@ -77,7 +79,7 @@ def worst_psnr(size: Size, epoch: Epoch) -> float:
 def images_per_second(size: Size, epoch: Epoch, seconds: float = 1.5) -> float:
     """The rate of the fastest epoch within `seconds`. Call it on a loader that has already started its workers."""
     times: list[float] = []
-    while sum(times) < seconds:
+    while not times or sum(times) < seconds:
         start = time.perf_counter()
         count = sum(len(np.asarray(images)) for images, _ in epoch())
         times.append(time.perf_counter() - start)

@@ -1,6 +1,7 @@
-"""Image folders: decoding and resizing, the cache, augmentation, and the memory of a long listing."""
+"""Image folders: resizing, the training crop, the caches, augmentation, and the memory of a long listing."""
 
 import functools
+import os
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -12,11 +13,18 @@ import numpy as np
 import psutil
 
 from benchmarks import Bound, Figure, Race, Ratio, peak_memory
+from benchmarks.races import _torch_recipe
 from benchmarks.races._photos import (
+    AREA,
     BATCH,
+    CLASSES,
     LARGE,
+    MEAN,
+    PHOTOS,
+    RATIO,
     SIDE,
     SMALL,
+    STD,
     WORKERS,
     Epoch,
     Size,
@@ -47,14 +55,16 @@ def ours_cached(size: Size) -> Epoch:
     return ours(size, cache="disk")
 
 
-def mlx_data(size: Size) -> Epoch:
+def mlx_data(size: Size, crop: bool = False) -> Epoch:
     import mlx.data
 
     files = mlx.data.buffer_from_vector([{"image": path.encode(), "label": label} for path, label in files_of(size)])
 
     def epoch() -> Iterable[Any]:
-        stream = files.shuffle().to_stream().load_image("image").image_resize("image", SIDE, SIDE)
-        for batch in stream.batch(BATCH).prefetch(2 * WORKERS, WORKERS):
+        stream = files.shuffle().to_stream().load_image("image")
+        if crop:
+            stream = stream.image_random_area_crop("image", AREA, RATIO)
+        for batch in stream.image_resize("image", SIDE, SIDE).batch(BATCH).prefetch(2 * WORKERS, WORKERS):
             yield batch["image"], batch["label"]
 
     return epoch
@@ -80,12 +90,25 @@ def spdl_pipeline(size: Size) -> Epoch:
     return epoch
 
 
-def tf_data(size: Size) -> Epoch:
+def tf_data(size: Size, crop: bool = False) -> Epoch:
     import tensorflow as tf
 
+    def decode_window(data: Any) -> Any:
+        begin, extent, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(data),
+            tf.zeros((1, 0, 4)),
+            min_object_covered=0,
+            aspect_ratio_range=RATIO,
+            area_range=AREA,
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        return tf.io.decode_and_crop_jpeg(data, tf.concat([begin[:2], extent[:2]], 0), channels=3)
+
     def load(path: Any, label: Any) -> tuple[Any, Any]:
-        image = tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), channels=3), (SIDE, SIDE), antialias=True)
-        return tf.saturate_cast(image + 0.5, tf.uint8), label
+        data = tf.io.read_file(path)
+        image = decode_window(data) if crop else tf.io.decode_jpeg(data, channels=3)
+        return tf.saturate_cast(tf.image.resize(image, (SIDE, SIDE), antialias=not crop) + 0.5, tf.uint8), label
 
     paths, labels = map(list, zip(*files_of(size), strict=True))
     dataset = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)).map(load, WORKERS)
@@ -99,7 +122,7 @@ def grain_threads(size: Size) -> Epoch:
     return lambda: rows.batch(BATCH).to_iter_dataset(grain.ReadOptions(WORKERS, prefetch_buffer_size=2 * WORKERS))
 
 
-def torch_pillow(size: Size, load: Callable[[str], Any] = with_pillow) -> Epoch:
+def torch_pillow(size: Size, load: Callable[[str], Any] = with_pillow, **options: Any) -> Epoch:
     from torch.utils import data
 
     files = files_of(size)
@@ -111,7 +134,7 @@ def torch_pillow(size: Size, load: Callable[[str], Any] = with_pillow) -> Epoch:
         def __getitem__(self, row: int) -> tuple[Any, int]:
             return load(files[row][0]), files[row][1]
 
-    loader = data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True)
+    loader = data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, **options)
     return lambda: loader
 
 
@@ -183,7 +206,133 @@ large = Race(
 )
 enter_all(large, LARGE)
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+FIRST = Figure("first epoch", "images/s", better="higher")
+
+cropped = Race(
+    "training-crop",
+    title="The ImageNet training crop",
+    method="""From each photo of 500 x 375, a random window of 8% to 100% of the area and proportions from 3/4 to 4/3
+    becomes uint8 224 x 224 x 3, in shuffled batches of 64 with 2 workers. mlx-data uses `image_random_area_crop`,
+    tf.data `decode_and_crop_jpeg` and a resize that is not antialiased, as its ImageNet recipe does, and torch Pillow,
+    as torchvision does. The speed is that of the fastest epoch in 1.5 s after the first. In the first, this package
+    decodes each file in full to check it; later it stops below the window. The cached loader cuts a new window each
+    epoch from what an earlier one left with `cache="disk"`. PSNR is that of the worst of 256 crops against Pillow's
+    full decode, crop and bilinear resize of the same window.""",
+    figures=[SPEED, FIRST, QUALITY],
+    targets=[
+        Ratio(1.1, over=["mlx-data", "tf.data"]),
+        Ratio(2.5, over="torch"),
+        Ratio(2.5, over="mlx-data", of=CACHED),
+        Bound(40, figure=QUALITY.name),
+        Bound(40, figure=QUALITY.name, of=CACHED),
+    ],
+    rounds=5,
+    job="JPEGs with the ImageNet crop",
+    prepare=functools.partial(cut_photos, SMALL),
+)
+
+
+def our_crops(transform: Any = None, **options: Any) -> Epoch:
+    import jax_dataloader as jdl
+
+    crops = jdl.ImageFolder(folder_of(SMALL)).map(jdl.decode_images(SIDE, resize="random", **options))
+    loader = jdl.DataLoader(crops, batch_size=BATCH, shuffle=True, num_workers=WORKERS, transform=transform)
+    return lambda: ((batch["image"], batch["label"]) for batch in loader)
+
+
+def worst_crop_psnr(**options: Any) -> float:
+    """Each window is found from what becomes of a diagonal of points, given as boxes."""
+    from PIL import Image
+
+    import jax_dataloader as jdl
+
+    paths = [path for path, _ in files_of(SMALL)[::5]]
+    points = np.linspace(0, [*SMALL, *SMALL], 101)[:, None]
+    across, down = points * [1, 0, 1, 0], points * [0, 1, 0, 1]
+    boxes = np.broadcast_to(np.concatenate([across, down], 1), (len(paths), 101, 2, 4))
+    step = jdl.decode_images(SIDE, resize="random", box_field="label", **options)
+    batch, errors = jdl.ImageFolder(paths, labels=boxes).map(step)[:], []
+    for path, image, moved in zip(paths, batch["image"], batch["label"], strict=True):
+        ends = []
+        for axis in range(2):
+            inside = (moved[:, axis, axis] > 0) & (moved[:, axis, axis] < SIDE)
+            ends.append(np.polyval(np.polyfit(moved[inside, axis, axis], points[inside, 0, axis], 1), [0, SIDE]))
+        left, right, top, bottom = np.rint(ends).ravel()
+        reference = Image.open(path).crop((left, top, right, bottom)).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        errors.append(np.mean((image - np.asarray(reference, np.float32)) ** 2))
+    assert len(errors) == 4 * PHOTOS
+    return float(10 * np.log10(255**2 / max(*errors, 255**2 / 1e10)))
+
+
+def first_and_best(build: Callable[[], Epoch]) -> dict[str, float]:
+    images_per_second(SMALL, build(), 0)  # Imports are no part of the first epoch
+    epoch = build()
+    return {FIRST.name: images_per_second(SMALL, epoch, 0), SPEED.name: images_per_second(SMALL, epoch)}
+
+
+@cropped.ours()
+def cropped_ours() -> dict[str, float]:
+    return {QUALITY.name: worst_crop_psnr()} | first_and_best(our_crops)
+
+
+@cropped.peer("mlx-data")
+def cropped_mlx() -> dict[str, float]:
+    return first_and_best(functools.partial(mlx_data, SMALL, crop=True))
+
+
+@cropped.ours(CACHED)
+def cropped_cached() -> dict[str, float]:
+    images_per_second(SMALL, our_crops(cache="disk"), 0)
+    os.sync()  # The kernel would write the cache out during the timing
+    return {QUALITY.name: worst_crop_psnr(cache="disk")} | first_and_best(functools.partial(our_crops, cache="disk"))
+
+
+@cropped.peer("tf.data", once=True)
+def cropped_tf() -> dict[str, float]:
+    return first_and_best(functools.partial(tf_data, SMALL, crop=True))
+
+
+@cropped.peer("torch")
+def cropped_torch() -> dict[str, float]:
+    return first_and_best(lambda: torch_pillow(SMALL, lambda path: np.array(_torch_recipe.random_crop(path))))
+
+
+recipe = Race(
+    "imagenet-recipe",
+    title="The whole ImageNet recipe",
+    method="""The training crop, a flip, RandAugment with 2 operations at magnitude 9, normalising to float32, erasing
+    in a quarter of the images, and mixup with one-hot labels of 1,000 classes. torch does so in its 2 workers as
+    torchvision does: per image with Pillow, whose moves take the nearest pixel, then on tensors, with mixup in
+    `collate_fn`. This package does all but the crop per batch with JAX, on the same cores that decode. The fastest
+    epoch in 3 s counts.""",
+    figures=[SPEED],
+    targets=[Ratio(1.5, over="torch")],
+    rounds=2,
+    job="The whole ImageNet recipe",
+    prepare=functools.partial(cut_photos, SMALL),
+)
+
+
+def recipe_speed(epoch: Epoch) -> float:
+    images, labels = map(np.asarray, next(iter(epoch())))
+    assert images.dtype == np.float32 and images.size == BATCH * SIDE * SIDE * 3 and -2.2 < images.min() < 0
+    assert labels.shape == (BATCH, CLASSES) and np.allclose(labels.sum(1), 1)
+    return images_per_second(SMALL, epoch, seconds=3)
+
+
+@recipe.ours()
+def recipe_ours() -> float:
+    import jax_dataloader as jdl
+
+    standardise = jdl.normalize([255 * mean for mean in MEAN], [255 * std for std in STD])
+    steps = jdl.random_flip(), jdl.rand_augment(), standardise, jdl.random_erasing(), jdl.mixup(0.2, CLASSES)
+    return recipe_speed(our_crops(jdl.Transform(field="image").chain(*steps)))
+
+
+@recipe.peer("torch")
+def recipe_torch() -> float:
+    return recipe_speed(torch_pillow(SMALL, _torch_recipe.augmented, collate_fn=_torch_recipe.mixup))
+
 
 augmented = Race(
     "augmented-photos",

@@ -33,7 +33,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 class Decoded(NamedTuple):
     "A picture as its file stores it."
 
-    raw: bytes  # Row by row
+    raw: bytes | memoryview  # Row by row
     height: int
     width: int
     orientation: int = 1  # As in EXIF: 1 is upright, and 5 to 8 swap the axes

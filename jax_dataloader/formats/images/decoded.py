@@ -9,6 +9,8 @@ __all__ = []
 import functools
 import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,11 +78,17 @@ def _open_cache(source: Source, options: DecodeOptions) -> PixelCache | None:
     settings |= {name: value for name, value, usual in others if value != usual}
     return open_on_disk(source, options.field, settings, shape, options.cache_dir)
 
-# %% ../../../nbs/api/formats/images/decoded.ipynb #d71387b6
-def _empty_batch(count: int, shape: Sequence[int]) -> Pixels:
-    room = np.empty((size := count * math.prod(shape)) + 63, np.uint8)
-    start = -room.ctypes.data % 64
-    return room[start : start + size].reshape(count, *shape)
+# %% ../../../nbs/api/formats/images/decoded.ipynb #8a68c1dc
+def _empty_batch(shape: Sequence[int], spare: deque[Pixels]) -> Pixels:
+    size = math.prod(shape)
+    try:
+        room = spare.pop()
+    except IndexError:
+        room = np.empty(size + 63, np.uint8)
+    room = room if len(room) == size + 63 else np.empty(size + 63, np.uint8)
+    batch = np.frombuffer(room.data, np.uint8, size, -room.ctypes.data % 64)  # The `base` of every view of it
+    weakref.finalize(batch, spare.append, room).atexit = False
+    return batch.reshape(shape)
 
 # %% ../../../nbs/api/formats/images/decoded.ipynb #cf81ef47
 _RUN = 32
@@ -94,7 +102,7 @@ class _Read:
         self.stored = view.stored_rows(ids)
         options, framing = self.options, self.options.framing
         self.fitter = Fitter(options.mode, options.interpolation)
-        self.images = [_empty_batch(len(ids), options.shape) for _ in range(options.views)]
+        self.images = [_empty_batch((len(ids), *options.shape), view.spare) for _ in range(options.views)]
         self.windows_of = [functools.partial(framing.windows, ())] * len(ids)
         if framing.resize == "random":
             draws = crop_draws(context.child(Purpose.VIEW, view.depth).keys(ids), options.views)
@@ -170,7 +178,7 @@ class _Read:
         if self.options.caches_whole:
             self._use(place, self.fitter.fit(Decoded(*kept[:3]), self.windows_of[place], (kept.height, kept.width)))
         else:
-            self.images[0][place] = np.ndarray(self.options.shape, np.uint8, kept.raw)
+            place_image(kept.raw, None, self.images[0][place])
             self.shapes[place] = kept.height, kept.width
 
     def _use(self, place: int, fitted: Fitted) -> None:
@@ -180,7 +188,7 @@ class _Read:
 
     def _decode(self, pictures: dict[int, bytes | Decoded], stamps: dict[int, int]) -> None:
         fitter, cache, sound, whole = self.fitter, self.view.cache, self.view.sound, self.options.caches_whole
-        jobs = []
+        jobs, size = [], self.options.framing.size
         for self.place, picture in pictures.items():
             row = int(self.stored[self.place])
             stamp = 0 if sound is None else stamp_of(picture)
@@ -192,15 +200,16 @@ class _Read:
             fitted = fitter.run(job)
             if sound is not None:
                 sound[row % len(sound)] = stamp
-            if not whole:
+            if whole:
+                (window,) = fitted.windows
+                self._use_kept(place, kept := Kept(fitted.images[0], window.rows, window.columns, *fitted.shape))
+            else:
                 self._use(place, fitted)
             if isinstance(cache, DiskStore):
                 cache.write(row, stamps[place], self.images[0][place])
             elif cache is not None:
-                image = fitted.images[0] if whole else self.images[0][place]
-                cache.keep(row, stamps[place], kept := Kept(image.tobytes(), *image.shape[:2], *fitted.shape))
-                if whole:
-                    self._use_kept(place, kept)
+                kept = kept if whole else Kept(self.images[0][place].tobytes(), *size, *fitted.shape)
+                cache.keep(row, stamps[place], kept)
 
     def _follow(self, place: int, path: FieldPath, is_mask: bool) -> list[NDArray[Any]]:
         "The mask or the boxes at `path`, for each view."
@@ -251,8 +260,13 @@ class DecodedImages(View):
             return None
         return np.zeros(min(len(self.root), 1 << 24) if self.inner_stream() is None else 1 << 20, np.uint64)
 
+    @functools.cached_property
+    def spare(self) -> deque[Pixels]:
+        "The memory of batches that are gone."
+        return deque(maxlen=2 * self.options.views)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "sound"}
+        return {name: value for name, value in vars(self).items() if name not in ("sound", "spare")}
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):

@@ -13,10 +13,8 @@ from ..folders import FileFolder, FileKind
 
 # %% ../../../nbs/api/formats/images/folder.ipynb #867f58e8
 def _begins_like_an_image(start: bytes, path: bytes) -> bool:
-    if start[:4] in (
-        b"II*\0",
-        b"MM\0*",
-    ):  # Raw camera files begin as TIFF does, and often lie beside a JPEG of the shot
+    # Raw camera files begin as TIFF does, and often lie beside a JPEG of the same shot.
+    if start[:4] in (b"II*\0", b"MM\0*"):
         return not os.path.splitext(path)[1]
     return bool(re.match(rb"(?s)\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0", start))
 

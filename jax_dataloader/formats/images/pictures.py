@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/images/pictures.ipynb #19cd25e6
-import contextlib
-import io
+# %% ../../../nbs/api/formats/images/pictures.ipynb #6abecbf0
+import mmap
+import os
 import shutil
 import struct
 import warnings
@@ -25,7 +25,7 @@ from ...ordering import Ids
 class Kept(NamedTuple):
     "A decoded, upright picture."
 
-    raw: bytes
+    raw: bytes | memoryview
     rows: int
     columns: int
     height: int  # Of the original
@@ -77,21 +77,36 @@ def _checksum(stamp: int, offset: int, kept: Kept) -> int:
     return xxh3_64_intdigest(kept.raw, xxh3_64_intdigest(struct.pack("<3Q4I", stamp, offset, len(kept.raw), *kept[1:])))
 
 
+class _GrowingFile:
+    "A file that is mapped again when its size has changed."
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._content = path, memoryview(b"")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _GrowingFile, (self.path,)
+
+    def content(self) -> memoryview:
+        try:
+            if os.stat(self.path).st_size != len(self._content):
+                with open(self.path, "rb") as file:
+                    self._content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # Missing or empty
+            self._content = memoryview(b"")
+        return self._content
+
+# %% ../../../nbs/api/formats/images/pictures.ipynb #9d301333
 class DiskPictures:
     "Pictures in a pair of files, which any number of threads and processes read and fill."
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._pictures, self._places = folder, str(folder / "pictures.bin"), str(folder / "places.bin")
-        self._writable, self._sound = True, True
+        self._pictures, self._places = _GrowingFile(folder / "pictures.bin"), _GrowingFile(folder / "places.bin")
+        self.folder, self._writable, self._sound = folder, True, True
 
     def _records(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
         "The record of each row. One that has not been written is zeros."
-        found = [b""] * len(rows)
-        with contextlib.suppress(OSError), open(self._places, "rb", buffering=0) as places:
-            for at, row in enumerate(rows):
-                places.seek(row * _PLACE.size)
-                found[at] = places.read(_PLACE.size)
-        return [_PLACE.unpack(record.ljust(_PLACE.size, b"\0")) for record in found]
+        places, size = self._places.content(), _PLACE.size
+        return [_PLACE.unpack(bytes(places[row * size : (row + 1) * size]).ljust(size, b"\0")) for row in rows]
 
     def has(self, ids: Ids, stamps: NDArray[np.uint64]) -> NDArray[np.bool_]:
         "Whether each of the rows `ids` has a record with its stamp."
@@ -99,27 +114,17 @@ class DiskPictures:
         return found
 
     def find(self, rows: Sequence[int], stamps: Sequence[int]) -> Iterator[Kept | None]:
-        "The picture of each row, if it was made from the file that has its stamp. They are read one at a time."
-        records = self._records(rows)
-        try:
-            pictures = open(self._pictures, "rb", buffering=0)  # noqa: SIM115
-        except OSError:  # Nothing has been written yet
-            yield from [None] * len(rows)
-            return
-        with pictures:
-            for stamp, record in zip(stamps, records, strict=True):
-                yield self._read(pictures, *record) if record[0] == stamp else None
-
-    def _read(self, file: io.FileIO, stamp: int, offset: int, length: int, checksum: int, *sizes: int) -> Kept | None:
-        if length in (sizes[0] * sizes[1], sizes[0] * sizes[1] * 3):
-            with contextlib.suppress(OSError, OverflowError):
-                file.seek(offset)
-                if _checksum(stamp, offset, kept := Kept(file.read(length), *sizes)) == checksum:
-                    return kept
-        if self._sound:
-            self._sound = False
-            warnings.warn(f"{self.folder} is damaged. The affected images are decoded again.", stacklevel=2)
-        return None
+        "The picture of each row, if it was made from the file that has its stamp. Each is checked as it is taken."
+        records, pictures = self._records(rows), self._pictures.content()
+        for stamp, (found, offset, length, checksum, *sizes) in zip(stamps, records, strict=True):
+            kept = Kept(pictures[offset : offset + length], *sizes)
+            if found == stamp and len(kept.raw) == length and _checksum(stamp, offset, kept) == checksum:
+                yield kept
+                continue
+            if found == stamp and self._sound:
+                self._sound = False
+                warnings.warn(f"{self.folder} is damaged. The affected images are decoded again.", stacklevel=2)
+            yield None
 
     def keep(self, row: int, stamp: int, kept: Kept) -> None:
         "Add a picture, if there is room."
@@ -128,11 +133,11 @@ class DiskPictures:
         try:
             if shutil.disk_usage(self.folder).free < _KEPT_FREE:
                 raise OSError(0, "the disk is nearly full")
-            with open(self._pictures, "ab", buffering=0) as pictures:
+            with open(self._pictures.path, "ab", buffering=0) as pictures:
                 written = pictures.write(kept.raw)
                 offset = pictures.tell() - written
-            open(self._places, "ab").close()
-            with open(self._places, "r+b") as places:
+            open(self._places.path, "ab").close()
+            with open(self._places.path, "r+b") as places:
                 places.seek(row * _PLACE.size)
                 places.write(_PLACE.pack(stamp, offset, len(kept.raw), _checksum(stamp, offset, kept), *kept[1:]))
         except OSError as error:

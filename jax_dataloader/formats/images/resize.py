@@ -31,11 +31,8 @@ class _SimdResizer:
         self._type = simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8
         kind = simd.FilterType.bilinear if interpolation == "bilinear" else simd.FilterType.catmull_rom
         self._filter = simd.ResizeAlg.convolution(kind)
-        self._whole, self._shape, self._target = (
-            simd.ResizeOptions(self._filter),
-            (1, 1),
-            simd.ImageData(1, 1, self._type),
-        )
+        self._whole = simd.ResizeOptions(self._filter)
+        self._shape, self._target = (1, 1), simd.ImageData(1, 1, self._type)
 
     def __call__(self, raw: bytes, source: _Shape, box: _Box | None, shape: _Shape) -> bytes:
         simd = self._simd
@@ -60,7 +57,7 @@ class _PillowResizer:
 class _Cut(NamedTuple):
     "How a window is had from stored pixels."
 
-    part: tuple[slice, slice] | None  # What is copied out first, if not all
+    corner: tuple[int, int] | None  # The top and left of what is copied out first, if not all
     source: _Shape  # Its size
     box: _Box | None  # The window within it, if not all
     shape: _Shape  # Once resized
@@ -74,14 +71,13 @@ def _cut(window: Window, height: int, width: int, orientation: int, down: float,
         left = width - left - wide if orientation in (2, 3, 6, 7) else left
         if orientation > 4:
             top, left, tall, wide, rows, columns = left, top, wide, tall, columns, rows
-    top, left, part = max(0, top / down), max(0, left / across), None
+    top, left, corner = max(0, top / down), max(0, left / across), None
     tall, wide = min(tall / down, stored[1] - top), min(wide / across, stored[0] - left)
     if cut_out:
-        y, x = int(top), int(left)
-        part = slice(y, bottom := math.ceil(top + tall)), slice(x, right := math.ceil(left + wide))
-        top, left, stored = top - y, left - x, (right - x, bottom - y)
+        y, x = corner = int(top), int(left)
+        top, left, stored = top - y, left - x, (math.ceil(left + wide) - x, math.ceil(top + tall) - y)
         tall, wide = min(tall, stored[1] - top), min(wide, stored[0] - left)
-    return _Cut(part, stored, None if (wide, tall) == stored else (left, top, wide, tall), (columns, rows))
+    return _Cut(corner, stored, None if (wide, tall) == stored else (left, top, wide, tall), (columns, rows))
 
 # %% ../../../nbs/api/formats/images/resize.ipynb #85df9f85
 WindowsOf: TypeAlias = Callable[[int, int], list[Window]]  # From an upright height and width
@@ -92,7 +88,7 @@ class Fitted(NamedTuple):
 
     shape: tuple[int, int]  # The picture's own height and width, upright
     windows: list[Window]
-    images: list[Pixels]  # Read-only
+    images: list[bytes]  # Upright, row by row
 
 
 class Job(NamedTuple):
@@ -135,7 +131,7 @@ class Fitter:
         stored = -(-width // shrink), -(-height // shrink)
         cuts = [_cut(window, *shape, orientation, shrink, shrink, stored) for window in windows]
         coarse = reduction >= COARSE_COLOUR_FROM and not windows[0].cut_out
-        stop = max([cut.part[0].stop if cut.part else stored[1] for cut in cuts]) if sound else None
+        stop = max([cut.source[1] + (cut.corner[0] if cut.corner else 0) for cut in cuts]) if sound else None
         return Job(picture, windows_of, jpeg, (shrink, coarse, stop), shape, windows, cuts)
 
     def run(self, job: Job) -> Fitted:
@@ -156,24 +152,29 @@ class Fitter:
         cuts = [_cut(window, *shape, orientation, down, across, (width, height)) for window in windows]
         return Fitted(shape, windows, self._resized(raw, width, orientation, cuts))
 
-    def _resized(self, whole: bytes, width: int, orientation: int, cuts: Sequence[_Cut]) -> list[Pixels]:
+    def _resized(self, whole: bytes | memoryview, width: int, orientation: int, cuts: Sequence[_Cut]) -> list[bytes]:
         images, channels = [], self._channels
-        for part, source, box, shape in cuts:
-            raw = np.frombuffer(whole, np.uint8).reshape(-1, width, channels)[part].tobytes() if part else whole
+        for corner, source, box, shape in cuts:
+            if corner is None:
+                raw = bytes(whole)
+            else:  # A line is one element, which every version of NumPy copies at once
+                start, line = (corner[0] * width + corner[1]) * channels, f"V{source[0] * channels}"
+                raw = np.ndarray(source[1], line, whole, start, (width * channels,)).tobytes()
             if box or source != shape:
                 raw = self._resize(raw, source, box, shape)
-            pixels: Pixels = np.ndarray((shape[1], shape[0], channels), np.uint8, raw)
-            images.append(pixels if orientation == 1 else upright(pixels, orientation))
+            if orientation > 1:
+                raw = upright(np.ndarray(shape[::-1], f"V{channels}", raw), orientation).copy().tobytes()
+            images.append(raw)
         return images
 
-# %% ../../../nbs/api/formats/images/resize.ipynb #399b6dd8
-def place_image(image: Pixels, window: Window, out: Pixels) -> None:
-    "Write `image` in the middle of `out`, between black bars if it is smaller."
-    if image.shape == out.shape:
-        out[...] = image
+# %% ../../../nbs/api/formats/images/resize.ipynb #67d58db7
+def place_image(image: bytes | memoryview, window: Window | None, out: Pixels) -> None:
+    "Write `image` in `out`, between black bars if its `window` is smaller."
+    if window is None or len(image) == out.size:
+        out.data.cast("B")[:] = image
     else:
         out[...] = 0
-        out[window.place_in(out.shape)] = image
+        out[window.place_in(out.shape)] = np.ndarray((window.rows, window.columns, out.shape[2]), np.uint8, image)
 
 
 def fit_one(picture: bytes | Decoded, framing: Framing) -> Pixels:
