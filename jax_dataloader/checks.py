@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+
 from .exceptions import ArgumentError, ConfigurationError
 
 # %% ../nbs/api/checks.ipynb #0661dd87

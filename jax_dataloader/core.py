@@ -7,7 +7,7 @@ __all__ = ['ArrayDataset', 'Dataset', 'DataLoader']
 
 # %% ../nbs/api/core.ipynb #4c72dfdb
 from .datasets.arrays import ArrayDataset
-from .source import Dataset
 from .loaders.dataloader import DataLoader
+from .source import Dataset
 
 _all_ = ["ArrayDataset", "Dataset", "DataLoader"]
