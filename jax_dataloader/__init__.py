@@ -9,15 +9,16 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'Generator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader',
            'JAXDataset', 'JSONLoader', 'LLMBatch', 'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetDataset',
            'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream', 'Subset',
-           'SyntheticDataConfig', 'TFRecordDataset', 'TarDataset', 'TokenDataset', 'TokenFilesDataConfig', 'Transform',
-           'View', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter',
-           'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_audio', 'decode_images',
-           'format_size', 'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count',
-           'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment',
-           'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale',
-           'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'test_dataloader', 'to_jax_dataset',
-           'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source',
-           'tests', 'transform', 'transforms', 'utils']
+           'SyntheticDataConfig', 'TFRecordDataset', 'TableDataset', 'TarDataset', 'TokenDataset',
+           'TokenFilesDataConfig', 'Transform', 'View', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size',
+           'cast', 'center_crop', 'color_jitter', 'create_data_iterator', 'create_mixed_data_iterator', 'cutmix',
+           'cutout', 'decode_audio', 'decode_images', 'format_size', 'gaussian_blur', 'get_available_memory',
+           'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot',
+           'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
+           'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
+           'standardize', 'statistics', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions',
+           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
+           'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -50,6 +51,7 @@ from jax_dataloader.datasets import (
 )
 from .datasets.buckets import Buckets
 from .datasets.padding import pad
+from .datasets.scaling import standardize, statistics
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
 from .formats.audio import AudioFolder, decode_audio
 from .formats.images.decode import decode_images
@@ -58,6 +60,7 @@ from .formats.shards.arrayrecord import ArrayRecordDataset
 from .formats.shards.parquet import ParquetDataset
 from .formats.shards.tar import TarDataset
 from .formats.shards.tfrecord import TFRecordDataset
+from .formats.tables.dataset import TableDataset
 from .formats.text import LLMBatch
 from .formats.text.chat import ChatDataset
 from .formats.text.tokens import TokenDataset
@@ -164,6 +167,7 @@ _all_ = [
     "Subset",
     "SyntheticDataConfig",
     "TFRecordDataset",
+    "TableDataset",
     "TarDataset",
     "TokenDataset",
     "TokenFilesDataConfig",
@@ -205,6 +209,8 @@ _all_ = [
     "random_rotation",
     "random_split",
     "resize",
+    "standardize",
+    "statistics",
     "test_dataloader",
     "to_jax_dataset",
     "core",

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 
 from . import cache, indexing, inspect, tokenize
+from ..display.text import safe_text
 from ..exceptions import DataLoaderError
 
 # %% ../../nbs/api/cli/index.ipynb #aa954e91
@@ -34,11 +35,12 @@ def main(
     try:
         with warnings.catch_warnings(record=True) as caught:
             report = given.run(given)
-        print(report, *(f"Warning: {warning.message}" for warning in caught), sep="\n", flush=True)
+        lines = [*str(report).split("\n"), *(f"Warning: {warning.message}" for warning in caught)]
+        print(*map(safe_text, lines), sep="\n", flush=True)
     except BrokenPipeError:  # As under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (DataLoaderError, OSError) as error:
-        print("jax-dataloader:", *str(error).splitlines(), file=sys.stderr)
+        print("jax-dataloader:", *map(safe_text, str(error).split("\n")), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

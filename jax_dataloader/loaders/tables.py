@@ -5,149 +5,87 @@
 # %% auto #0
 __all__ = ['CSVLoader', 'ParquetLoader', 'JSONLoader']
 
-# %% ../../nbs/api/loaders/tables.ipynb #b4a32ec8
+# %% ../../nbs/api/loaders/tables.ipynb #7653383e
 import functools
-import hashlib
-import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Unpack
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from ..formats.tables.dataset import TableRows, check_storing
+from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
-from ..datasets.arrays import TreeDataset
-from ..engine.core import Engine
 from ..exceptions import ArgumentError
-from .files import FileLoader, on_features
-from jax_dataloader.formats.tables.options import (
-    Column,
-    Paths,
-    Table,
-    TableOptions,
-    check_column,
-    check_columns,
-    check_paths,
-    find_files,
-    table_options,
-)
+from ..formats.tables.files import check_paths, find_files
+from ..formats.tables.options import Column, TableOptions, check_column, check_columns, table_options
+from .files import FileLoader
+from .keywords import FileOptions, Shuffle, Workers
+from .own import on_features
+from ..storage.objects import Paths
 from ..trees import narrow
 
-# %% ../../nbs/api/loaders/tables.ipynb #d636ff69
-class _TableDataset(TreeDataset):
-    "A table's arrays, which a saved state knows by the names and sizes of their files."
-
-    def __init__(self, table: Table, files: Sequence[str]) -> None:
-        super().__init__(table.features if table.labels is None else (table.features, table.labels))
-        self._on_disk = isinstance(table.features, np.memmap)
-        root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
-        sizes = [[os.path.relpath(file, root).replace(os.sep, "/"), os.path.getsize(file)] for file in files]
-        self.facts = {"files": sizes if len(sizes) <= 4 else f"{len(sizes)} files, {self._digest(sizes)}"}
-        self.facts["columns"] = self._digest([column["name"] for column in table.meta["columns"]])
-
-    @staticmethod
-    def _digest(value: Any) -> str:
-        return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
-
-    def can_load_whole(self) -> bool:
-        return not self._on_disk
-
-    def data_fingerprint(self) -> dict[str, Any]:
-        return super().data_fingerprint() | self.facts
-
-
+# %% ../../nbs/api/loaders/tables.ipynb #394e4aa0
 class TableLoader(FileLoader):
-    "What the three table loaders share. A subclass keeps its arguments as attributes, and writes `_table_options`."
+    "What the three table loaders share. A subclass keeps its arguments as attributes."
 
-    _DECIDE_ROWS = {"header", "skip_rows", "totals_row"}
-    _PARSED_WITH = _DECIDE_ROWS | {"data_path", "target_column", "feature_columns", "data_key", "label_key", "_classes"}
-    _PARSED_WITH |= {"chunk_size", "cache_dir", "dtype", "label_dtype", "fill_value", "categorical_columns"}
-    _PARSED_WITH |= {"encoding", "delimiter", "decimal", "thousands"}
-    _READ_WITH = FileLoader._READ_WITH | _PARSED_WITH | {"preprocess_fn"}
-    _loaded: tuple[Table, _TableDataset] | None = None
+    _ROW_ARGUMENTS = frozenset({"header", "skip_rows", "totals_row"})
+    _STEP_ARGUMENTS = frozenset({"preprocess_fn"})
+    _FORMAT: str
+    _source: TableRows
     chunk_size: int | None
     cache_dir: str | os.PathLike[str] | None
-    dtype: Any
-    label_dtype: Any
-    fill_value: float | None
-    categorical_columns: Any
+    storage_options: Mapping[str, Any] | None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._PARSED_WITH:
-            self._loaded = None
-        super().__setattr__(name, value)
+    def _columns(self) -> dict[str, Any]:
+        target, features = vars(self)["target_column"], vars(self)["feature_columns"]
+        features = None if features is None else check_columns("feature_columns", features)
+        return {"target": None if target is None else check_column("target_column", target), "features": features}
+
+    def _table_options(self) -> TableOptions:
+        names = {*TableOptions._fields, "categorical_columns"} & self._arguments() - {"classes"}
+        max_errors = self._options.max_errors if self._options.on_error == "skip" else 0
+        given = {name: getattr(self, name) for name in names} | self._columns()
+        return table_options(self._FORMAT, classes=self._classes, max_errors=max_errors, **given)
 
     def _check(self) -> None:
+        check_paths(self.data_path)
+        check_storing(self.chunk_size, self.cache_dir, self.storage_options)
         self._table_options()
 
-    def _table_options(self, **own: Any) -> TableOptions:
-        "The attributes, checked."
-        check_paths(self.data_path)
-        if self.chunk_size is not None:
-            check_int("chunk_size", self.chunk_size, minimum=1)
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise ArgumentError(f"cache_dir must be a folder's path, got {self.cache_dir!r}")
-        shared = {name: getattr(self, name) for name in ["dtype", "label_dtype", "fill_value", "categorical_columns"]}
-        max_errors = self._options.max_errors if self._options.on_error == "skip" else 0
-        return table_options(classes=self._classes, max_errors=max_errors, **shared, **own)
-
-    def _read(self, data_path: Paths) -> tuple[Table, _TableDataset]:
-        from jax_dataloader.formats.tables.table import read_table
-
-        files, memory = find_files(data_path), self._options.memory
-        room = None if memory is None else memory.get_usage()["available"]
-        to_disk = self.chunk_size is not None
-        table = read_table(files, self._table_options(), to_disk=to_disk, room=room, cache_dir=self.cache_dir)
-        for note in table.meta["notes"]:
-            warnings.warn(note, stacklevel=2)
-        return table, _TableDataset(table, files)
-
-    def _load(self) -> tuple[Table, _TableDataset]:
-        if self._loaded is None:
-            self._loaded = self._read(self.data_path)
-        return self._loaded
-
-    def _build_engine(self) -> Engine:
-        table, dataset = self._load()
-        for name, array in [("dtype", table.features), ("label_dtype", table.labels)]:
-            if array is not None and array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype:
+    def _open(self) -> TableRows:
+        storing = check_storing(self.chunk_size, self.cache_dir, self.storage_options)
+        room = None if self._options.memory is None else self._options.memory.get_usage()["available"]
+        rows = TableRows(
+            find_files(self.data_path, self._FORMAT, storing.storage), self._table_options(), storing, room
+        )
+        for name, array in zip(["dtype", "label_dtype"], rows.table.arrays.values(), strict=False):
+            if array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype:
+                fix = 'To keep them, call jax.config.update("jax_enable_x64", True).'
                 warnings.warn(
-                    f"{name} is float64, but JAX rounds batches to float32, which holds 7 digits. "
-                    'To keep them, call jax.config.update("jax_enable_x64", True).',
-                    stacklevel=2,
+                    f"{name} is float64, but JAX rounds batches to float32, which holds 7 digits. {fix}", stacklevel=2
                 )
-        steps = self._host_steps()
-        return Engine(dataset, self._options, on_device=True, host_steps=steps, skipped=table.skipped)
-
-    def _host_steps(self) -> list[Callable[[Any], Any]]:
-        return self._preprocess_steps()
-
-    def _found_classes(self) -> Sequence[Any] | None:
-        classes: list[Any] | None = self._load()[0].meta["classes"]
-        return classes
+        return rows
 
     @property
     def feature_names(self) -> list[str]:
         "The name of each feature, in order."
-        return list(self._load()[0].meta["feature_names"])
+        return list(self._source.table.meta["feature_names"])
 
     @property
     def categories(self) -> dict[str, list[Any]]:
         "For each categorical feature, its values by id. Pass this as another split's `categorical_columns`."
-        return {name: list(values) for name, values in self._load()[0].meta["categories"].items()}
+        return self._source.categories
 
     def load(
         self,
-        data_path: Paths,  # A path, a list or a glob
+        data_path: Paths,  # A path, URL, list, glob or folder
     ) -> Any:
         "Switch to `data_path`, at the start of epoch 0, and return all its features, in file order."
-        loaded = self._read(data_path)
-        self.data_path = data_path
-        self._loaded = loaded
-        features = loaded[0].features
+        self._switch(data_path)
+        features = self._source.table.arrays["features"]
         return features if isinstance(features, np.memmap) else jax.device_put(narrow(features))
 
     def get_chunk(
@@ -156,42 +94,36 @@ class TableLoader(FileLoader):
         size: int,  # How many rows. There are fewer at the end of the table
     ) -> Any:
         "NumPy `(features, labels)` in file order, or the features alone if there are no labels."
-        rows = slice(check_int("start", start), start + check_int("size", size))
-        return jax.tree.map(lambda array: np.array(array[rows]), self._load()[1].tree)
+        return self._source[check_int("start", start) : start + check_int("size", size)]
 
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples`, `classes`, `num_features` and `feature_names`."
-        features: NDArray[Any] = self._load()[0].features
-        return super().get_metadata() | {"num_features": features[0].size, "feature_names": self.feature_names}
-
-
-def _columns(target: Any, features: Any) -> dict[str, Any]:
-    return {
-        "target": None if target is None else check_column("target_column", target),
-        "features": None if features is None else check_columns("feature_columns", features),
-    }
+        width = self._source.table.arrays["features"][0].size
+        return super().get_metadata() | {"num_features": width, "feature_names": self.feature_names}
 
 # %% ../../nbs/api/loaders/tables.ipynb #921a523b
 class CSVLoader(TableLoader):
     "Batches of a file of separated values, plain or compressed."
 
+    _FORMAT = "csv"
+
     def __init__(
         self,
-        data_path: Paths,  # A path, a list or a glob
+        data_path: Paths,  # A path, URL, list, glob or folder
         target_column: Column | None,  # The label's name or position. None gives features alone
-        feature_columns: Sequence[Column] | None = None,  # Names or positions, in order. None is every other column
+        feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
         chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
-        dtype: Any = None,  # Of the features. None is float32
+        dtype: DTypeLike | None = None,  # Of the features. None is float32
         batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: bool = True,  # A new order each epoch
+        shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
-        num_workers: int | str = 0,  # Workers for `transform` and `preprocess`. Parsing uses every core anyway
+        num_workers: Workers = 0,  # Workers for `transform` and `preprocess`. Parsing uses every core anyway
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
-        label_dtype: Any = None,  # None is int32 if every label is written as an integer, else float32
-        classes: Any = None,  # The names of text labels by id, such as another split's `classes`
+        label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
+        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
-        categorical_columns: Any = None,  # Text features to turn into ids: a list, or another split's `categories`
+        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         delimiter: str | None = None,  # None detects it
         decimal: str | None = None,  # "." or ",". None detects it
         thousands: str | None = None,  # The mark in 1,234. None detects it where it is beyond doubt
@@ -200,84 +132,83 @@ class CSVLoader(TableLoader):
         skip_rows: int | None = None,  # Lines above the table. None detects them
         totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
         cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
-        **options: Any,  # See `Options`
+        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
-        self.target_column, self.feature_columns = target_column, feature_columns
-        self.chunk_size, self.cache_dir, self.dtype, self.label_dtype = chunk_size, cache_dir, dtype, label_dtype
-        self.fill_value, self.categorical_columns = fill_value, categorical_columns
-        self.delimiter, self.decimal, self.thousands, self.encoding = delimiter, decimal, thousands, encoding
+        self.target_column, self.feature_columns, self.encoding = target_column, feature_columns, encoding
+        self.delimiter, self.decimal, self.thousands = delimiter, decimal, thousands
         self.header, self.skip_rows, self.totals_row = header, skip_rows, totals_row
+        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
+        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
         self._check()
-
-    def _table_options(self, **own: Any) -> TableOptions:
-        names = ["delimiter", "decimal", "thousands", "encoding", "header", "skip_rows", "totals_row"]
-        own = {name: getattr(self, name) for name in names}
-        return super()._table_options(format="csv", **_columns(self.target_column, self.feature_columns), **own)
 
 # %% ../../nbs/api/loaders/tables.ipynb #73fafc9e
 class ParquetLoader(TableLoader):
     "Batches of a Parquet file. It works as `CSVLoader` does, and a column of lists counts as that many features."
 
+    _FORMAT = "parquet"
+
     def __init__(
         self,
-        data_path: Paths,  # A path, a list or a glob
+        data_path: Paths,  # A path, URL, list, glob or folder
         target_column: Column | None,  # The label's name or position. None gives features alone
-        feature_columns: Sequence[Column] | None = None,  # Names or positions, in order. None is every other column
+        feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
         chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
-        dtype: Any = None,  # Of the features. None is float32
+        dtype: DTypeLike | None = None,  # Of the features. None is float32
         batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: bool = True,  # A new order each epoch
+        shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
-        num_workers: int | str = 0,  # Workers for `transform` and `preprocess`
+        num_workers: Workers = 0,  # Workers for `transform` and `preprocess`
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
-        label_dtype: Any = None,  # None is int32 if the labels are stored as integers, else float32
-        classes: Any = None,  # The names of text labels by id, such as another split's `classes`
+        label_dtype: DTypeLike | None = None,  # None is int32 if the labels are stored as integers, else float32
+        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
-        categorical_columns: Any = None,  # Text features to turn into ids: a list, or another split's `categories`
+        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
-        **options: Any,  # See `Options`
+        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
         self.target_column, self.feature_columns = target_column, feature_columns
-        self.chunk_size, self.cache_dir, self.dtype, self.label_dtype = chunk_size, cache_dir, dtype, label_dtype
-        self.fill_value, self.categorical_columns = fill_value, categorical_columns
+        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
+        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
         self._check()
-
-    def _table_options(self, **own: Any) -> TableOptions:
-        return super()._table_options(format="parquet", **_columns(self.target_column, self.feature_columns))
 
 # %% ../../nbs/api/loaders/tables.ipynb #05ba0382
 class JSONLoader(TableLoader):
     "Batches of an object of parallel arrays, a list of records, or JSON Lines."
 
+    _FORMAT = "json"
+
     def __init__(
         self,
-        data_path: Paths,  # A path, a list or a glob
-        data_key: str | Sequence[str] | None = "data",  # The features' key. A list, or None for all others, as columns
+        data_path: Paths,  # A path, URL, list, glob or folder
+        data_key: str | Iterable[str] | None = "data",  # The features' key. A list, or None for all others, as columns
         label_key: str | None = "labels",  # The label's key. None gives features alone
         preprocess_fn: Callable[[Any], Any] | None = None,  # Applied to each batch's NumPy features
-        dtype: Any = None,  # Of the features. None is float32
+        dtype: DTypeLike | None = None,  # Of the features. None is float32
         batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: bool = True,  # A new order each epoch
+        shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
-        num_workers: int | str = 0,  # Workers for `transform` and `preprocess_fn`
+        num_workers: Workers = 0,  # Workers for `transform` and `preprocess_fn`
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
         chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
-        label_dtype: Any = None,  # None is int32 if every label is written as an integer, else float32
-        classes: Any = None,  # The names of text labels by id, such as another split's `classes`
+        label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
+        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN, with a warning
-        categorical_columns: Any = None,  # Text features to turn into ids: a list, or another split's `categories`
+        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         encoding: str | None = None,  # None detects it
         cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
-        **options: Any,  # See `Options`
+        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
         self.data_key, self.label_key, self.preprocess_fn, self.encoding = data_key, label_key, preprocess_fn, encoding
-        self.chunk_size, self.cache_dir, self.dtype, self.label_dtype = chunk_size, cache_dir, dtype, label_dtype
-        self.fill_value, self.categorical_columns = fill_value, categorical_columns
+        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
+        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
         self._check()
 
     def preprocess(
@@ -291,11 +222,10 @@ class JSONLoader(TableLoader):
         own = [] if self.preprocess_fn is None else [functools.partial(on_features, self.preprocess_fn)]
         return self._preprocess_steps(JSONLoader.preprocess) or [*own]
 
-    def _table_options(self, **own: Any) -> TableOptions:
+    def _columns(self) -> dict[str, Any]:
         if self.preprocess_fn is not None:
             check_callable("preprocess_fn", self.preprocess_fn)
         keys = None if self.data_key is None else check_columns("data_key", self.data_key)
         if not all(isinstance(key, str | None) for key in [self.label_key, *(keys or ())]):
             raise ArgumentError(f"data_key and label_key must be text, got {self.data_key!r} and {self.label_key!r}")
-        own = {"target": self.label_key, "features": keys, "keep_shape": isinstance(self.data_key, str)}
-        return super()._table_options(format="json", encoding=self.encoding, **own)
+        return {"target": self.label_key, "features": keys, "keep_shape": isinstance(self.data_key, str)}

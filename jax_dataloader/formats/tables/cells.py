@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/tables/cells.ipynb #8644905d
+# %% ../../../nbs/api/formats/tables/cells.ipynb #f2eca709
+import functools
 import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from jax_dataloader.formats.tables.options import shorten
 # %% ../../../nbs/api/formats/tables/cells.ipynb #84e0b6dd
 INTEGER, FLOAT, BOOLEAN, EMPTY, ABSENT, WORD = range(6)  # ABSENT is a word for a missing value, such as NA
 ABSENT_WORDS = ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None", "\\N", "?"]
+TEXT_GAPS = frozenset([*ABSENT_WORDS, "nan", "NULL", "n/a"])  # Among words, letter case counts: `none` may be a value
 EXACT = 2**53  # From here on, float64 skips integers
 
 _ABSENT = {word.casefold() for word in ABSENT_WORDS} | {"-nan", "+nan"}
@@ -31,7 +34,7 @@ _INTEGER, _NUMBER = r"[+-]?[0-9]+", r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[
 
 
 def clean(text: str) -> str:
-    "`text` as a class or category: no outer spaces, and accents stored one way."
+    "A CSV's `text` as a class or category: no outer spaces, and accents stored one way."
     return unicodedata.normalize("NFC", text.strip().strip("\0").strip())
 
 
@@ -82,14 +85,19 @@ class Numbers(NamedTuple):
     kinds: NDArray[np.uint8]
 
 
+def is_text(arrow_type: Any) -> bool:
+    "Whether this type holds strings, in a dictionary or not."
+    return "string" in str(arrow_type)
+
+
 def is_number(arrow_type: Any) -> bool:
     "Whether `view` can show this type."
     return bool(pa.types.is_floating(arrow_type) or pa.types.is_integer(arrow_type))
 
 
 def view(array: Any) -> NDArray[Any]:
-    "The values of a numeric Arrow `array`, nulls or not. Arrow's own conversions would import pandas."
-    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    "The numbers in an Arrow `array`, nulls or not. Arrow's own conversions would import pandas."
+    kind = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
     dtype = np.dtype(f"{kind}{array.type.byte_width}")
     if not len(array):
         return np.zeros(0, dtype)
@@ -110,14 +118,28 @@ def select(array: Any, mask: NDArray[np.bool_]) -> Any:
     return array.filter(pa.Array.from_buffers(pa.bool_(), len(mask), [None, packed]))
 
 
-def distinct(array: Any) -> tuple[list[str], NDArray[Any]]:
-    "The distinct cells of `array` as text, with null as the empty text, and which of them each row holds."
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    encoded = array.cast(pa.large_string()).dictionary_encode(null_encoding="encode")
-    return [text or "" for text in encoded.dictionary.to_pylist()], view(encoded.indices)
+class Distinct(NamedTuple):
+    "A column as its distinct cells."
+
+    texts: list[Any]  # None stands for null
+    which: NDArray[Any]  # For each row, its place in `texts`
+    counts: NDArray[Any]
 
 
+def distinct(array: Any) -> Distinct:
+    "The distinct cells of `array`, as text."
+    if not pa.types.is_dictionary(array.type) or array.null_count or array.dictionary.null_count:
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        array = (
+            array if is_number(array.type) and array.type.bit_width > 16 else array.cast(pa.large_string())
+        ).dictionary_encode("encode")
+    values, which = array.dictionary, view(array.indices)
+    counts = np.bincount(which, minlength=len(values))
+    if not (used := counts > 0).all():
+        values, which, counts = select(values, used), (used.cumsum() - 1)[which], counts[used]
+    return Distinct((values if is_text(values.type) else values.cast(pa.large_string())).to_pylist(), which, counts)
+
+# %% ../../../nbs/api/formats/tables/cells.ipynb #f3a2ff4f
 def _read_text(text: Any, decimal: str, thousands: str | None) -> Numbers:
     def matches(pattern: str) -> Any:
         return pc.match_substring_regex(plain, f"^{pattern}$")
@@ -134,8 +156,8 @@ def _read_text(text: Any, decimal: str, thousands: str | None) -> Numbers:
     if (values == np.floor(values)).any():
         kinds[bits(matches(_INTEGER), 1)] = INTEGER
     if odd.any():
-        texts, which = distinct(select(text, odd))
-        read = np.array([read_cell(cell, decimal, thousands) for cell in texts])
+        texts, which, _ = distinct(select(text, odd))
+        read = np.array([read_cell(cell or "", decimal, thousands) for cell in texts])
         kinds[odd], values[odd] = read[which].T
     if not (large := np.abs(values) >= EXACT).any() or (kinds[large] != INTEGER).any():
         return Numbers(values, kinds)
@@ -161,19 +183,33 @@ def read_column(array: Any, decimal: str = ".", thousands: str | None = None) ->
     return Numbers(values, kinds)
 
 
-def tally_cells(array: Any, kinds: NDArray[np.uint8], wordy: tuple[int, ...]) -> Counter[str]:
-    "How many cells are `numbers`, and how many `words`. 1,5 is a number in want of `decimal=`, and not a word."
-    tally = Counter(numbers=int(np.count_nonzero(kinds <= FLOAT)))
-    if tally["numbers"] < len(kinds) and (words := np.isin(kinds, wordy)).any():
-        texts, which = distinct(select(array, words))
-        for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
-            tally["numbers" if any(read_cell(text, *marks)[0] <= FLOAT for marks in (".,", ",.")) else "words"] += count
-    return tally
+def with_missing(numbers: Numbers, array: Any, missing: Collection[str]) -> Numbers:
+    "The `numbers` of `array`, with `missing` in place of the usual words for a missing value."
+    values, kinds = numbers.values, numbers.kinds.copy()
+    if is_text(array.type) and (words := kinds >= BOOLEAN).any():
+        texts, which, _ = distinct(select(array, words))
+        names = [clean(text or "") for text in texts]
+        listed = np.array([name in missing or name.casefold() == "nan" for name in names])[which]
+        kinds[words] = np.where(listed, ABSENT, np.where(kinds[words] == ABSENT, WORD, kinds[words]))
+    for kind, value in map(exact_cell, missing):
+        if kind <= FLOAT:
+            kinds[(values == value) & (kinds <= FLOAT)] = ABSENT
+    return Numbers(values, kinds)
 
 
+def exact_cell(text: str) -> tuple[int, int | float]:
+    "As `read_cell`, but a plain integer keeps every digit."
+    return (INTEGER, int(text)) if len(text) < 40 and re.fullmatch(_INTEGER, text) else read_cell(text)
+
+# %% ../../../nbs/api/formats/tables/cells.ipynb #b05d5d5d
 def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     "`values` as `dtype`, and where they do not fit. Rounding to a float fits; overflow, or a lost fraction, does not."
     with np.errstate(all="ignore"):
+        if dtype.kind in "Mm":
+            result = values.astype(dtype)
+            return result, (result.astype(values.dtype) != values) & ~np.isnat(values)
+        if np.can_cast(values.dtype, dtype):
+            return values.astype(dtype), np.zeros(values.shape, bool)
         if dtype.kind not in "biu":
             wide = values.astype(np.float64, copy=False)
             result = wide.astype(dtype)
@@ -183,3 +219,47 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDAr
             values, low, high = values.astype(np.float64), max(low, 1 - EXACT), min(high, EXACT - 1)
         fits = (values >= low) & (values <= high) & (values % 1 == 0)
         return np.where(fits, values, 0).astype(dtype), ~fits
+
+
+def widest(dtypes: Collection[np.dtype[Any]], real: np.dtype[Any]) -> np.dtype[Any]:
+    "The dtype for values of all `dtypes`, which is `real` if one is a float."
+    if any(dtype.kind == "f" for dtype in dtypes):
+        return real
+    common = np.result_type(*dtypes)
+    return np.dtype(np.uint64) if common.kind == "f" else common
+
+# %% ../../../nbs/api/formats/tables/cells.ipynb #af3a923b
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = rf"(\d\d?|\d{{4}})([/.-])\d\d?\3(\d\d?|\d{{4}})|\d\d?[ -]{_MONTH}[ ,-]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+_DATE, _TIME = re.compile(rf"({_DAY})([ T,]+\d.*)?", re.IGNORECASE), re.compile(r"\d\d?:\d\d:\d\d(\.\d+)?")
+_ONLY_IN_WORDS = re.compile(r"[b-dghjkmpqv-xz]", re.IGNORECASE)
+
+
+@functools.lru_cache(1 << 16)
+def sort_of(text: str | None) -> str:
+    "Whether `text` is a number, a boolean, a date, a time, text or a gap."
+    text = (text or "").strip()
+    if _DATE.fullmatch(text) or _TIME.fullmatch(text):
+        return "date" if _DATE.fullmatch(text) else "time"
+    if _ONLY_IN_WORDS.search(text):
+        return "text"
+    kind = min(read_cell(text, *marks)[0] for marks in (".,", ",."))
+    if kind == BOOLEAN:
+        return "boolean" if text.casefold() in ("true", "false") else "text"
+    return "number" if kind <= FLOAT else "text" if kind == WORD else "gap"
+
+
+def tally(texts: Iterable[str | None], counts: NDArray[Any]) -> Counter[str]:
+    "How many cells there are of each sort but gaps."
+    sorts = list(map(sort_of, texts))
+    if len(found := set(sorts)) == 1:
+        return Counter({sort: int(counts.sum()) for sort in found - {"gap"}})
+    return Counter({sort: int(counts[np.array(sorts) == sort].sum()) for sort in found - {"gap"}})
+
+
+def judge(votes: Counter[str], is_label: bool = False) -> str:
+    "The kind of a column with these `votes`. A loader's label is numbers or text."
+    if is_label:
+        return "text" if votes.total() > 2 * votes["number"] else "number"
+    votes = votes + Counter(number=votes["boolean"])
+    return max(["number", "date", "time", "text"], key=votes.__getitem__)

@@ -5,27 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/tables/csv.ipynb #3f28a478
+# %% ../../../nbs/api/formats/tables/csv.ipynb #a5e1313c
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader.formats.tables.cells import ABSENT_WORDS, bits, is_number, view
+from jax_dataloader.formats.tables.cells import ABSENT_WORDS, FLOAT, bits, is_number, read_cell, sort_of, view
 from jax_dataloader.formats.tables.dialect import Row, detect_dialect, detect_marks, sample_rows
+from jax_dataloader.formats.tables.files import TableFile
 from jax_dataloader.formats.tables.libraries import arrow_csv, pa, pc
 from jax_dataloader.formats.tables.options import MAX_LINE, TableError, TableOptions, shorten
-from jax_dataloader.formats.tables.reader import Field, Marks, Piece, Reader
-from jax_dataloader.formats.tables.records import Block, Syntax, cell_text
+from jax_dataloader.formats.tables.reader import ColumnSpec, Marks, Piece, TableReader
+from jax_dataloader.formats.tables.records import RowRun, Syntax, cell_text
 from jax_dataloader.formats.tables.text import TextFile, compression_of, count_lines
 
-# %% ../../../nbs/api/formats/tables/csv.ipynb #27251a25
+# %% ../../../nbs/api/formats/tables/csv.ipynb #1c1cff55
 BLOCK_SIZE = 2 << 20
-_INTEGER_LABELS, _TEXT_LABELS, _ALL_TEXT = range(3)
 _TOTAL = re.compile(rb'[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]', re.IGNORECASE)
-_QUOTES = "a quote is never closed, or has text after it. Inside a quoted field, write a quote as two"
+_QUOTES = (
+    f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
+    "Inside a quoted field, write a quote as two"
+)
 
 
 def _has_blank_row(columns: Sequence[Any]) -> bool:
@@ -33,34 +37,36 @@ def _has_blank_row(columns: Sequence[Any]) -> bool:
     for column in sorted(columns, key=lambda column: not is_number(column.type)):
         if is_number(column.type):
             blank &= ~bits(column)
+        elif pa.types.is_dictionary(column.type):
+            blank &= (view(pc.binary_length(pc.ascii_trim_whitespace(column.dictionary))) == 0)[view(column.indices)]
         else:
             blank &= view(pc.binary_length(pc.ascii_trim_whitespace(column))) == 0
         if not blank.any():
             return False
     return True
 
-
-class CSVReader(Reader):
+# %% ../../../nbs/api/formats/tables/csv.ipynb #3dbdf237
+class CSVReader(TableReader):
     "One file of separated values."
 
-    def __init__(self, path: str, options: TableOptions) -> None:
-        self.path, self.options, self.notes = path, options, []
-        self._text = TextFile(path, options.encoding, self.notes.append)
+    def __init__(self, file: TableFile, options: TableOptions) -> None:
+        super().__init__(file, options)
+        self._text = TextFile(file, options.encoding, self.notes.append)
         self._head_line, self._head, lines = (options.skip_rows or 0) + 1, b"", 0
         for _, data in self._lines_from(self._head_line, 1 << 18):
             self._head, lines = self._head + data, lines + count_lines(data)
             if lines > 20 or len(self._head) > MAX_LINE:
                 break
-        self.dialect = detect_dialect(self._head, self._head_line, path, options)
+        self.dialect = detect_dialect(self._head, self._head_line, self.path, options, file.keys)
         self.names, self._syntax = self.dialect.names, Syntax(self.dialect.delimiter)
         self.unlisted = frozenset(position for position, name in enumerate(self.names) if not name)
-        self._attempt = _INTEGER_LABELS  # Where the last block succeeded. Decides speed only
+        self._types: dict[int, Any] = {}  # What the last block was parsed as, by position. Decides speed only
 
     def describe(self) -> dict[str, Any]:
         line = self.dialect.header_line
         return {
             "format": "CSV",
-            "compression": compression_of(self.path),
+            "compression": compression_of(self.file),
             "encoding": self._text.encoding or "utf-8",
             "delimiter": repr(self.dialect.delimiter),
             "decimal": repr(self.decimal),
@@ -76,26 +82,27 @@ class CSVReader(Reader):
             " If that is wrong, pass skip_rows= or delimiter=."
         )
 
-    def pieces(self, fields: Sequence[Field]) -> Iterator[tuple[float, Callable[[], Piece]]]:
-        self._settle_marks(fields)
-        for position in sorted(self.unlisted - {field.position for field in fields}):
+    def pieces(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[float, Callable[[], Piece]]]:
+        self._settle_marks(specs)
+        self._types = {spec.position: self._first_type(spec) for spec in specs}
+        for position in sorted(self.unlisted - {spec.position for spec in specs}):
             if self.options.features is None and any(any(row.cells[position:][:1]) for row in self.dialect.rows):
                 self.notes.append(
                     f"The column at position {position} of {self.path} has no name, so it is taken for an index and "
-                    "left out. Pass feature_columns= to choose the features yourself."
+                    f"left out. Pass {self.options.argument('feature_columns')}= to choose the features yourself."
                 )
         size = min(max(BLOCK_SIZE, 4096 * self.dialect.width), MAX_LINE)
-        held: tuple[float, Block] | None = None  # One block behind, to know the last
-        blocks = self._syntax.blocks(self._lines_from(self.dialect.data_line, size))
+        held: tuple[float, RowRun] | None = None  # One block behind, to know the last
+        blocks = self._syntax.runs(self._lines_from(self.dialect.data_line, size))
         for block in self._noting_blank_rows(blocks) if len(self.names) == 1 else blocks:
             if re.search(rb"[^\s,;|]", block.data) or len(self.names) == 1:
                 if held:
-                    yield held[0], functools.partial(self._parse, held[1], fields)
+                    yield held[0], functools.partial(self._parse, held[1], specs)
                 held = self._text.share, block
         if held:
-            yield 1.0, functools.partial(self._parse_last, held[1], fields)
+            yield 1.0, functools.partial(self._parse_last, held[1], specs)
 
-    def _noting_blank_rows(self, blocks: Iterator[Block]) -> Iterator[Block]:
+    def _noting_blank_rows(self, blocks: Iterator[RowRun]) -> Iterator[RowRun]:
         "`blocks`, with a warning for the first blank row that has data after it."
         blank, line = re.compile(rb"\n[ \t,;|]*\n"), None
         for block in blocks:
@@ -121,10 +128,10 @@ class CSVReader(Reader):
             if start < len(data):
                 yield line, data[start:]
 
-    def marks(self, fields: Sequence[Field]) -> Marks | None:
+    def marks(self, specs: Sequence[ColumnSpec]) -> Marks | None:
         def marks(rows: Sequence[Row]) -> tuple[str, str | None] | None:
             rows = [row for row in rows if len(row.cells) == self.dialect.width and row.line >= self.dialect.data_line]
-            cells = (row.cells[field.position] for row in rows for field in fields if not field.as_text)
+            cells = (row.cells[spec.position] for row in rows for spec in specs if spec.kind != "text")
             return detect_marks(cells, self.options)
 
         found = marks(self.dialect.rows)
@@ -132,15 +139,15 @@ class CSVReader(Reader):
             found = marks(sample_rows(self._head, self._head_line, self.dialect.delimiter, self.path, most=5000))
         return found and (self.dialect.delimiter, *found)
 
-    def _settle_marks(self, fields: Sequence[Field]) -> None:
-        own = self.marks(fields)
+    def _settle_marks(self, specs: Sequence[ColumnSpec]) -> None:
+        own = self.marks(specs)
         shown = {own} if own else self.table_marks() if self.table_marks else set()
         shown = {marks for marks in shown if marks[0] == self.dialect.delimiter}
         self.decimal, self.thousands = ".", self.options.thousands
         if len({decimal for _, decimal, _ in shown}) == 1:
             _, self.decimal, self.thousands = max(shown, key=lambda marks: marks[2] or "")
         elif shown:
-            positions = [field.position for field in fields if not field.as_text]
+            positions = [spec.position for spec in specs if spec.kind != "text"]
             for row in self.dialect.rows:
                 for cell in (row.cells[position] for position in positions if position < len(row.cells)):
                     if re.fullmatch(r"[+-]?\d+[.,]\d{3}", cell):
@@ -150,14 +157,14 @@ class CSVReader(Reader):
                         )
                         raise TableError(cause, file=self.path, line=row.line)
 
-    def _parse_last(self, block: Block, fields: Sequence[Field]) -> Piece:
+    def _parse_last(self, block: RowRun, specs: Sequence[ColumnSpec]) -> Piece:
         start = block.data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1
         before, last = block.data[:start], block.data[start:]
         total = _TOTAL.match(last)
         suspect = self.options.totals_row is None and total is not None and total[1] not in before
         if last.count(b'"') % 2 or not (suspect or self.options.totals_row):
-            return self._parse(block, fields)
-        piece = self._parse(block._replace(data=before), fields)
+            return self._parse(block, specs)
+        piece = self._parse(block._replace(data=before), specs)
         if total is None or not suspect:
             return piece
         cause = (
@@ -167,62 +174,77 @@ class CSVReader(Reader):
         error = TableError(cause, file=self.path, line=block.line + count_lines(before))
         return piece._replace(errors=[*piece.errors, error])
 
-    def _parse(self, block: Block, fields: Sequence[Field], verbatim: bool = False) -> Piece:
+    def _parse(self, block: RowRun, specs: Sequence[ColumnSpec], verbatim: bool = False) -> Piece:
         tidied = functools.cache(functools.partial(self._tidy, block))
-        columns = self._columns(block.data, fields, verbatim) if block.regular else None
+        columns = self._columns(block.data, specs, verbatim) if block.regular else None
         errors: list[TableError] = []
         if columns is None or _has_blank_row(columns):
             data, _, errors = tidied()
-            columns = self._columns(data, fields, verbatim)
+            columns = self._columns(data, specs, verbatim)
             assert columns is not None, "Every tidied row has the right length"
-        again = None if verbatim else functools.partial(self._parse, block, fields, verbatim=True)
-        count = len(columns[0])
+        again = None if verbatim else functools.partial(self._parse, block, specs, verbatim=True)
+        return Piece(columns, functools.partial(self._place, block, len(columns[0]), tidied), errors, again)
 
-        def place(row: int) -> dict[str, Any]:
-            one_to_one = block.regular and count_lines(block.data) == count
-            return {"file": self.path, "line": block.line + row if one_to_one else tidied()[1][row]}
+    def _place(self, block: RowRun, count: int, tidied: Callable[[], Any], row: int) -> dict[str, Any]:
+        one_to_one = block.regular and count_lines(block.data) == count
+        return {"file": self.path, "line": block.line + row if one_to_one else tidied()[1][row]}
 
-        return Piece(columns, place, errors, again)
+    def _first_type(self, spec: ColumnSpec) -> Any:
+        "What to parse a column as, going by its first rows."
+        if spec.kind == "number" and spec.dtype is not None and not spec.is_label:
+            return pa.int64() if np.dtype(spec.dtype).kind in "iu" else pa.float64()
+        top = [cell for row in self.dialect.rows[:-1][:20] for cell in row.cells[spec.position :][:1]]
+        if spec.kind not in ("number", None) or any(sort_of(cell) not in ("number", "gap") for cell in top):
+            return pa.dictionary(pa.int32(), pa.string())
+        return pa.float64() if any(map(self._makes_floats, top)) else pa.int64()
 
-    def _columns(self, data: bytes, fields: Sequence[Field], verbatim: bool) -> list[Any] | None:
-        "An Arrow array for each field, or None if some row has the wrong length."
-        names = list(map(str, range(self.dialect.width)))
-        hexadecimal = b"x" in data or b"X" in data  # Arrow would take 0x10 for an integer
-        for attempt in range(_ALL_TEXT if verbatim else self._attempt, _ALL_TEXT + 1):
-            number = pa.float64() if attempt < _ALL_TEXT else pa.string()
-            label = pa.int64() if attempt == _INTEGER_LABELS and not hexadecimal else pa.string()
-            types = dict.fromkeys(names[len(self.names) :], pa.null())
-            for field in fields:
-                types[names[field.position]] = pa.string() if field.as_text else label if field.is_label else number
+    def _makes_floats(self, cell: str) -> bool:
+        "Whether `cell` makes its whole column floats. A row that may be skipped proves nothing."
+        return read_cell(cell, self.decimal)[0] == FLOAT and not self.options.max_errors
+
+    def _columns(self, data: bytes, specs: Sequence[ColumnSpec], verbatim: bool) -> list[Any] | None:
+        "An Arrow array for each of `specs`, or None if some row has the wrong length."
+        names, types = list(map(str, range(self.dialect.width))), dict(self._types)
+        if pa.int64() in types.values() and (b"x" in data or b"X" in data) and re.search(rb"0[xX]", data):
+            types = {n: pa.string() if kind == pa.int64() else kind for n, kind in types.items()}  # 0x10 is no number
+        own = [spec.missing for spec in specs if spec.missing is not None]
+        usual = [ABSENT_WORDS] if len(own) < len(specs) else []
+        nulls = ["", *set.intersection(*map(set, [*own, *usual]))]
+        for refusals in itertools.count():
+            if verbatim or refusals > 3:
+                types = {n: pa.string() if is_number(kind) else kind for n, kind in types.items()}
+            by_name = {names[n]: kind for n, kind in types.items()} | dict.fromkeys(names[len(self.names) :], pa.null())
             try:
                 table = arrow_csv.read_csv(
                     pa.BufferReader(data or b"\n"),
                     arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
                     arrow_csv.ParseOptions(delimiter=self.dialect.delimiter, newlines_in_values=b'"' in data),
                     arrow_csv.ConvertOptions(
-                        column_types=types,
-                        include_columns=list(types),
-                        null_values=["", *ABSENT_WORDS],
+                        column_types=by_name,
+                        include_columns=list(by_name),
+                        null_values=nulls,
                         decimal_point=self.decimal,
                         check_utf8=False,
                     ),
                 ).combine_chunks()
+                break
             except pa.ArrowInvalid as error:
                 if "conversion error" not in str(error) or "error to null" in str(error):
                     return None
-                continue
-            columns = [table[names[field.position]] for field in fields]
-            if not (fields[-1].is_label and columns[-1].null_count):  # `NA` may be a class
-                self._attempt = self._attempt if verbatim else attempt
-                return [column.chunk(0) if len(column) else pa.nulls(0, column.type) for column in columns]
-        return None
+                if found := re.search(r"column #(\d+).*?invalid value '(.*)'", str(error), re.DOTALL):
+                    floats = types[position := int(found[1])] == pa.int64() and self._makes_floats(found[2])
+                    types[position] = self._types[position] = pa.float64() if floats else pa.string()
+        columns = [table[names[spec.position]] for spec in specs]
+        return [column.chunk(0) if len(column) else pa.nulls(0, column.type) for column in columns]
 
-    def _tidy(self, block: Block) -> tuple[bytes, list[int], list[TableError]]:
+    def _tidy(self, block: RowRun) -> tuple[bytes, list[int], list[TableError]]:
         "The sound rows of `block` as Arrow wants them, the line of each, and an error for each other row."
         rows, lines, errors = list[bytes](), list[int](), list[TableError]()
         named, width, line = len(self.names), self.dialect.width, block.line
         mark, simple = self._syntax.delimiter, named == width and self._syntax.delimiter != b" "
         for row, sound in self._syntax.rows(block.data):
+            if len(errors) > self.options.max_errors:  # The table is refused
+                break
             if (
                 simple
                 and row.count(mark) == width - 1

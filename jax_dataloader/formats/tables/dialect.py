@@ -187,14 +187,17 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
     )
     return None if (counting or years or over_fractions) and not wanted else False
 
-
-def detect_dialect(data: bytes, line: int, path: str, options: TableOptions) -> Dialect:
-    "The dialect of a file that goes on from `line` with `data`."
-    wanted, delimiter = set(map(fold, options.wanted)), options.delimiter
+# %% ../../../nbs/api/formats/tables/dialect.ipynb #963317c0
+def detect_dialect(data: bytes, line: int, path: str, options: TableOptions, elsewhere: Iterable[str] = ()) -> Dialect:
+    "The dialect of a file that goes on from `line` with `data`. The columns `elsewhere` need not be in its header."
+    wanted, delimiter = set(map(fold, options.wanted)) - set(map(fold, elsewhere)), options.delimiter
     if told := re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', data, re.IGNORECASE):
         delimiter, data, line = delimiter or told[1].decode(), data[told.end() :], line + 1
     if not delimiter and re.match(rb'\s*(\[\s*[{\[]|{\s*")', data):
-        raise TableError("this looks like JSON. Read it with JSONLoader, or pass delimiter= if it is CSV.", file=path)
+        raise TableError(
+            "this looks like JSON. Read it with JSONLoader or format='json', or pass delimiter= if it is CSV.",
+            file=path,
+        )
     marks = [delimiter] if delimiter else [mark for mark in ",;\t| " if mark == "," or mark.encode() in data]
     samples, refusals = {}, []
     for mark in marks:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/formats/tables/json.ipynb #2e2d91cd
+# %% ../../../nbs/api/formats/tables/json.ipynb #20fec2fd
+import contextlib
 import functools
 import itertools
 import json
@@ -18,10 +19,12 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader.formats.tables.cells import is_number, view
+from jax_dataloader.formats.tables.files import TableFile
 from jax_dataloader.formats.tables.libraries import arrow_json, orjson, pa
 from jax_dataloader.formats.tables.options import MAX_LINE, MAX_NESTING, MAX_RANK, TableError, TableOptions, shorten
-from jax_dataloader.formats.tables.reader import EmptyFile, Field, Piece, Reader, Shape, check_width, fold
-from jax_dataloader.formats.tables.text import TextFile, compression_of, count_lines
+from jax_dataloader.formats.tables.reader import ColumnSpec, EmptyFile, Piece, Shape, TableReader, check_width, fold
+from jax_dataloader.formats.tables.text import TextFile, compression_of, count_lines, read_chunks
+from jax_dataloader.utils import format_size, get_available_memory
 
 # %% ../../../nbs/api/formats/tables/json.ipynb #995d9a2d
 BLOCK_SIZE = 2 << 20
@@ -85,43 +88,42 @@ def _nested(leaf: Any, shape: Shape) -> Any:
     return pa.list_(_nested(leaf, shape[1:])) if shape else leaf
 
 
-def _column(values: list[Any], field: Field, problems: dict[int, tuple[str, str]]) -> Any:
+def _column(values: list[Any], spec: ColumnSpec, problems: dict[int, tuple[str, str | None]]) -> Any:
     "`values` as an Arrow array. What cannot go in one becomes null, and is noted by row in `problems`."
     try:
         array = pa.array(values, from_pandas=True)  # NaN is null, and so does not make floats of integers
         leaf = array.type
-        for _ in field.shape:
+        for _ in spec.shape:
             leaf = leaf.value_type
-        if leaf in (pa.string(), pa.bool_()) or (is_number(leaf) and not field.as_text):
+        if leaf in (pa.string(), pa.bool_()) or (is_number(leaf) and spec.kind != "text"):
             return array
     except (pa.ArrowException, OverflowError, AttributeError, UnicodeError):  # Mixed types, or another depth
         pass
     texts = []
     for row, value in enumerate(values):
         try:
-            texts.append(_as_text(value, field.shape))
+            texts.append(_as_text(value, spec.shape))
         except ValueError as error:
-            problems.setdefault(row, (str(error), field.name))
+            problems.setdefault(row, (str(error), spec.name))
             texts.append(None)
-    return pa.array(texts, _nested(pa.string(), field.shape))
+    return pa.array(texts, _nested(pa.string(), spec.shape))
 
-# %% ../../../nbs/api/formats/tables/json.ipynb #1b67e957
-class JSONReader(Reader):
+# %% ../../../nbs/api/formats/tables/json.ipynb #6bbff355
+class JSONReader(TableReader):
     "One JSON or JSON Lines file."
 
-    noun, arguments = "key", "data_key"
-    typed = True
+    noun, typed = "key", True
 
-    def __init__(self, path: str, options: TableOptions) -> None:
-        self.path, self.options, self.notes = path, options, []
-        self._text = TextFile(path, options.encoding, self.notes.append)
+    def __init__(self, file: TableFile, options: TableOptions) -> None:
+        super().__init__(file, options)
+        path, self._text = file.path, TextFile(file, options.encoding, self.notes.append)
         self._samples: dict[str, list[Any]] = {}  # For each key, its first values that are not null
         self._document: Any = None
         if self._is_lines():
             lines = (line for _, data in self._text.blocks(1 << 18) for line in data.split(b"\n") if line.strip())
             self._survey(map(self._attempt, lines))
         else:
-            self._document = _decode(b"".join(data for _, data in self._text.blocks(MAX_LINE, math.inf)), path)
+            self._document = self._whole()
             if isinstance(self._document, dict):
                 check_width(len(self._document), path)
                 for key, values in self._document.items():
@@ -143,12 +145,16 @@ class JSONReader(Reader):
         layouts: dict[type, str] = {dict: "JSON, an object of parallel arrays", list: "JSON, a list of records"}
         return {
             "format": layouts.get(type(self._document), "JSON Lines"),
-            "compression": compression_of(self.path),
+            "compression": compression_of(self.file),
             "encoding": self._text.encoding or "utf-8",
         }
 
     def advice(self) -> str:
-        return " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
+        return (
+            ""
+            if self.options.by_field
+            else " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
+        )
 
     def shapes(self, positions: Sequence[int]) -> list[Shape]:
         shapes = []
@@ -160,23 +166,39 @@ class JSONReader(Reader):
             shapes.append(shape)
         return shapes
 
-    def pieces(self, fields: Sequence[Field]) -> Iterator[tuple[float, Callable[[], Piece]]]:
+    def pieces(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[float, Callable[[], Piece]]]:
         if self._document is None:
             for line, data in self._text.blocks(BLOCK_SIZE):
-                yield self._text.share, functools.partial(self._parse_lines, line, data, fields)
+                yield self._text.share, functools.partial(self._parse_lines, line, data, specs)
             return
-        count = len(self._document) if isinstance(self._document, list) else self._common_length(fields)
-        step = max(1, 200_000 // sum(math.prod(field.shape) for field in fields))
+        count = len(self._document) if isinstance(self._document, list) else self._common_length(specs)
+        step = max(1, 200_000 // sum(math.prod(spec.shape) for spec in specs))
         for start in range(0, count, step):
             rows = range(start, min(start + step, count))
-            yield rows.stop / count, functools.partial(self._parse_rows, rows, fields)
+            yield rows.stop / count, functools.partial(self._parse_rows, rows, specs)
+
+    def _whole(self) -> Any:
+        "The file's one value, if there is room to parse it."
+        limit, size = get_available_memory() // 4, 0 if compression_of(self.file) else self.file.size
+        size = size or sum(len(chunk) for chunk, _ in read_chunks(self.file, 1 << 20, whole=True))
+        cause = f"one JSON value is parsed whole, and its limit is {format_size(limit)}, a quarter of the free memory"
+        if size <= limit:
+            with contextlib.suppress(MemoryError):
+                return _decode(b"".join(data for _, data in self._text.blocks(MAX_LINE, whole=True)), self.path)
+            cause = f"{cause}. The memory ran out even below that limit"
+        raise TableError(f"{cause}. Save it as JSON Lines, which may have any size.", file=self.path)
 
     def _is_lines(self) -> bool:
         named = re.search(r"\.(jsonl|ndjson)(\.\w+)?$", self.path, re.IGNORECASE) is not None
         head = b""
-        for _, data in self._text.blocks(1 << 16, MAX_LINE if named else math.inf):
-            if len((head := (head + data).lstrip()).split(b"\n", 3)) > 3:
-                break
+        try:
+            for _, data in self._text.blocks(1 << 16):
+                if len((head := (head + data).lstrip()).split(b"\n", 3)) > 3:
+                    break
+        except TableError:  # A line too long for JSON Lines. Any other fault is met again
+            if named:
+                raise
+            return False
         if not head:
             raise EmptyFile("the file is empty", file=self.path)
         lines = [line for line in head.split(b"\n", 20)[:20] if line.strip()]
@@ -193,7 +215,7 @@ class JSONReader(Reader):
 
     def _survey(self, records: Iterable[Any]) -> None:
         "Find the keys. Reads on until each one asked for has a value, so that the order of rows does not matter."
-        waiting, full = set(map(fold, self.options.wanted)), set[str]()
+        waiting, full = set(map(fold, self.options.wanted)) - set(map(fold, self.file.keys)), set[str]()
         for count, record in enumerate(records):
             if isinstance(record, dict) and not record.keys() <= full:
                 for key, value in record.items():
@@ -206,9 +228,9 @@ class JSONReader(Reader):
             if count >= 50 and not waiting and self.options.features is not None:
                 return
 
-    def _common_length(self, fields: Sequence[Field]) -> int:
+    def _common_length(self, specs: Sequence[ColumnSpec]) -> int:
         lengths = {}
-        for key in (self.names[field.position] for field in fields):
+        for key in (self.names[spec.position] for spec in specs):
             if not isinstance(self._document[key], list):
                 raise TableError("it must be a list with an entry for each row", file=self.path, column=key)
             lengths[len(self._document[key])] = key
@@ -217,32 +239,35 @@ class JSONReader(Reader):
             raise TableError(f"the arrays must have the same length, but {counts}", file=self.path)
         return next(iter(lengths))
 
-    def _parse_rows(self, rows: range, fields: Sequence[Field]) -> Piece:
+    def _parse_rows(self, rows: range, specs: Sequence[ColumnSpec]) -> Piece:
         if isinstance(self._document, list):
-            return self._from_records(self._document[rows.start : rows.stop], fields, "row", rows)
-        values = [self._document[self.names[field.position]][rows.start : rows.stop] for field in fields]
-        return self._from_values(values, fields, "row", rows, {})
+            return self._from_records(self._document[rows.start : rows.stop], specs, "row", rows)
+        values = [self._document[self.names[spec.position]][rows.start : rows.stop] for spec in specs]
+        return self._from_values(values, specs, "row", rows, {})
 
-    def _parse_lines(self, line: int, data: bytes, fields: Sequence[Field], verbatim: bool = False) -> Piece:
+    def _parse_lines(self, line: int, data: bytes, specs: Sequence[ColumnSpec], verbatim: bool = False) -> Piece:
         count = count_lines(data)
         if not verbatim and data.startswith(b"{") and data.count(b"\n{") == count - 1 and _depth(data) <= MAX_NESTING:
-            for label in (pa.int64(), pa.float64()):
-                if columns := self._through_arrow(data, fields, label, count):
-                    again = functools.partial(self._parse_lines, line, data, fields, verbatim=True)
+            for label in (pa.int64(), pa.float64())[: 1 + specs[-1].is_label]:
+                if columns := self._through_arrow(data, specs, label, count):
+                    again = functools.partial(self._parse_lines, line, data, specs, verbatim=True)
                     return Piece(columns, lambda row: {"file": self.path, "line": line + row}, (), again)
         records, lines, errors = self._records(line, data)
-        piece = self._from_records(records, fields, "line", lines)
+        piece = self._from_records(records, specs, "line", lines)
         return piece._replace(errors=[*errors, *piece.errors])
 
-    def _through_arrow(self, data: bytes, fields: Sequence[Field], label: Any, count: int) -> list[Any] | None:
+    def _through_arrow(self, data: bytes, specs: Sequence[ColumnSpec], label: Any, count: int) -> list[Any] | None:
         types = {}
-        for field in fields:
-            value = self._samples[self.names[field.position]][:1]
-            while isinstance(value, list) and value:
-                value = value[0]
-            number = pa.int64() if field.as_text else label if field.is_label else pa.float64()
+        for spec in specs:
+            values = self._samples[self.names[spec.position]]
+            while values and isinstance(values[0], list):
+                values = [item for value in values[:3] if isinstance(value, list) for item in value[:100]]
+            value = next((value for value in values if value is not None), None)
+            floats = spec.dtype is not None or (not self.options.max_errors and float in map(type, values))
+            number = label if spec.is_label else pa.float64() if floats else pa.int64()
+            number = pa.int64() if spec.kind == "text" else number
             leaf = pa.string() if isinstance(value, str) else pa.bool_() if isinstance(value, bool) else number
-            types[self.names[field.position]] = _nested(leaf, field.shape)
+            types[self.names[spec.position]] = _nested(leaf, spec.shape)
         try:
             table = arrow_json.read_json(
                 pa.BufferReader(data),
@@ -253,8 +278,8 @@ class JSONReader(Reader):
             return None
         if len(table) != count:
             return None
-        columns = [table[self.names[field.position]].combine_chunks() for field in fields]
-        nan_label = fields[-1].is_label and columns[-1].type == pa.float64() and np.isnan(view(columns[-1])).any()
+        columns = [table[self.names[spec.position]].combine_chunks() for spec in specs]
+        nan_label = specs[-1].is_label and columns[-1].type == pa.float64() and np.isnan(view(columns[-1])).any()
         return None if nan_label else columns
 
     def _records(self, first: int, data: bytes, strict: bool = False) -> tuple[list[Any], list[int], list[TableError]]:
@@ -270,34 +295,41 @@ class JSONReader(Reader):
                 errors.append(error)
         return records, lines, errors
 
-    def _from_records(self, records: list[Any], fields: Sequence[Field], unit: str, numbers: Sequence[int]) -> Piece:
+    def _from_records(
+        self, records: list[Any], specs: Sequence[ColumnSpec], unit: str, numbers: Sequence[int]
+    ) -> Piece:
         problems: dict[int, tuple[str, Any]] = {}
         for row, record in enumerate(records):
             if not isinstance(record, dict):
                 problems[row], records[row] = (f"{shorten(json.dumps(record))} is not an object", None), {}
-        keys = [self.names[field.position] for field in fields]
+        keys = [self.names[spec.position] for spec in specs]
         return self._from_values(
-            [[record.get(key) for record in records] for key in keys], fields, unit, numbers, problems
+            [[record.get(key) for record in records] for key in keys], specs, unit, numbers, problems
         )
+
+    def _place(self, unit: str, numbers: Sequence[int], row: int) -> dict[str, Any]:
+        return {"file": self.path, unit: numbers[row]}
 
     def _from_values(
         self,
         values: list[list[Any]],
-        fields: Sequence[Field],
+        specs: Sequence[ColumnSpec],
         unit: str,
         numbers: Sequence[int],
         problems: dict[int, Any],
     ) -> Piece:
-        def place(row: int) -> dict[str, Any]:
-            return {"file": self.path, unit: numbers[row]}
-
-        columns = [_column(column, field, problems) for column, field in zip(values, fields, strict=True)]
-        errors = [TableError(cause, column=column, **place(row)) for row, (cause, column) in problems.items()]
+        columns = [_column(column, spec, problems) for column, spec in zip(values, specs, strict=True)]
+        errors = [
+            TableError(cause, column=key, **self._place(unit, numbers, row)) for row, (cause, key) in problems.items()
+        ]
         if problems:
             kept = [row for row in range(len(numbers)) if row not in problems]
             columns, numbers = (
                 [column.take(pa.array(kept, pa.int64())) for column in columns],
                 [numbers[row] for row in kept],
             )
-        mixed = fields[-1].is_label and any(isinstance(label, int | float) and label == label for label in values[-1])
-        return Piece(columns, place, errors, mixed=mixed)
+        texts = [n for n, column in enumerate(columns) if column.type == pa.string()]
+        mixed = {n for n in texts if any(isinstance(value, int | float) and value == value for value in values[n])}
+        return Piece(
+            columns, functools.partial(self._place, unit, numbers), errors, mixed={specs[n].position for n in mixed}
+        )

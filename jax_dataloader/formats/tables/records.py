@@ -16,15 +16,15 @@ import numpy as np
 
 from jax_dataloader.formats.tables.options import MAX_LINE
 
-# %% ../../../nbs/api/formats/tables/records.ipynb #2b2677d8
-class Block(NamedTuple):
+# %% ../../../nbs/api/formats/tables/records.ipynb #48ad204a
+class RowRun(NamedTuple):
     "Whole rows of a file."
 
     line: int  # Of the first
     data: bytes
     regular: bool  # Arrow will see the same fields as `Syntax` does
 
-
+# %% ../../../nbs/api/formats/tables/records.ipynb #8221d52b
 class Syntax:
     "The rules of CSV for one delimiter. Spaces may surround a quoted field, and a quote inside a bare one is literal."
 
@@ -47,6 +47,9 @@ class Syntax:
             return
         start = 0
         while start < len(data):
+            if data.find(b'"', start) < 0:
+                yield from self.rows(data[start:])
+                return
             if match := self._row.match(data, start):
                 end = match.end()
             elif not final and len(data) - start <= MAX_LINE and self._unfinished.match(data, start):
@@ -64,21 +67,35 @@ class Syntax:
             return row[:-1].split(self.delimiter)
         return [field.strip(b" ") for field in self._field.findall(row)]
 
-    def blocks(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Block]:
+    def runs(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[RowRun]:
         "Blocks of whole lines, cut again so that no row spans two."
-        line, rest = 0, b""
-        for number, data in lines:
-            line, data = (line, rest + data) if rest else (number, data)
-            end = self._regular_end(data)
-            regular = end is not None and len(data) - end <= MAX_LINE
-            if end is None or not regular:
-                end = sum(len(row) for row, _ in self.rows(data, final=False))
-            if end:
-                yield Block(line, data[:end], regular)
-            if rest := data[end:]:
-                line += data.count(b"\n", 0, end)
-        if rest:
-            yield Block(line, rest, False)
+        line, rest = 0, list[bytes]()
+        for number, data in itertools.chain(lines, [(0, b"")]):
+            line, final = line if rest else number, not data
+            rest.append(data)
+            if len(rest) > 1 and not final and b'"' not in data and sum(map(len, rest)) <= MAX_LINE:
+                continue  # The open quote is still open
+            data = b"".join(rest)
+            while data and (run := self._first_run(line, data, final)).data:
+                yield run
+                if data := data[len(run.data) :]:
+                    line += run.data.count(b"\n")
+                if not final:
+                    break
+            rest = [data] if data else []
+            if data and b'"' not in data:  # What a stray quote had held back
+                yield RowRun(line, data, self._regular_end(data) is not None)
+                rest = []
+
+    def _first_run(self, line: int, data: bytes, final: bool) -> RowRun:
+        end = self._regular_end(data)
+        if end is not None and len(data) - end <= (0 if final else MAX_LINE):
+            return RowRun(line, data[:end], True)
+        end, last_quote = 0, data.rfind(b'"')
+        for row, _ in self.rows(data, final):
+            if (end := end + len(row)) > last_quote >= 0:
+                break
+        return RowRun(line, data[:end], False)
 
     def _regular_end(self, data: bytes) -> int | None:
         "The end of the last whole row, if every quote opens a field, closes one or doubles another."

@@ -9,14 +9,15 @@ __all__ = []
 import codecs
 import contextlib
 import itertools
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
-from jax_dataloader.formats.tables.libraries import pa
+from jax_dataloader.formats.tables.files import TableFile
 
+from jax_dataloader.formats.tables.libraries import pa
 from jax_dataloader.formats.tables.options import MAX_LINE, TableError
+from jax_dataloader.utils import format_size
 
 # %% ../../../nbs/api/formats/tables/text.ipynb #9cb3b82f
 _CODECS = {
@@ -32,92 +33,98 @@ _NOT_TEXT = {
 }
 
 
-def compression_of(path: str) -> str | None:
-    "The name of the codec that `path` is compressed with, if any."
-    with open(path, "rb") as file:
-        start = file.read(16)
+def compression_of(file: TableFile) -> str | None:
+    "The name of the codec that `file` is compressed with, if any."
+    with open(file.local, "rb") as opened:
+        start = opened.read(16)
     return next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
 
 
-def read_chunks(path: str, size: int) -> Iterator[tuple[bytes, float]]:
-    "The uncompressed bytes of `path`, each chunk with the share of the file that has been read."
-    codec, total = compression_of(path), os.path.getsize(path)
-    with open(path, "rb") as file:
-        stream = pa.CompressedInputStream(pa.PythonFile(file, "r"), codec) if codec else file
+def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
+    "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
+    codec, room = compression_of(file), (limit := max(32 << 20, 100 * file.size))
+    with open(file.local, "rb") as opened:
+        stream = pa.CompressedInputStream(pa.PythonFile(opened, "r"), codec) if codec else opened
         while True:
             try:
                 chunk = stream.read(size)
             except OSError as error:
                 if not codec:
                     raise
-                raise TableError(f"the {codec} data is cut short or damaged ({error})", file=path) from None
+                raise TableError(f"the {codec} data is cut short or damaged ({error})", file=file.path) from None
             if not chunk:
                 return
-            yield chunk, min(file.tell() / max(total, 1), 1)
+            if whole and (room := room - len(chunk)) < 0:
+                cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
+                raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
+            yield chunk, min(opened.tell() / max(file.size, 1), 1)
 
-# %% ../../../nbs/api/formats/tables/text.ipynb #1d60d53f
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+
+def first_bytes(file: TableFile, size: int = 4096) -> bytes:
+    "The start of the uncompressed `file`."
+    with contextlib.closing(read_chunks(file, size)) as chunks:
+        return next(chunks, (b"", 0))[0]
+
+# %% ../../../nbs/api/formats/tables/text.ipynb #99ee8b7c
+def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+    return None if best is None else codecs.lookup(best.encoding).name
 
 
 def count_lines(block: bytes) -> int:
     "The line ends in `block`. Several times faster than `bytes.count`."
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
 
-
+# %% ../../../nbs/api/formats/tables/text.ipynb #7b5a03b8
 class TextFile:
     "A text file, which may be read more than once."
 
-    def __init__(self, path: str, encoding: str | None, note: Callable[[str], None]) -> None:
-        self.path, self._note, self.share = path, note, 0.0
-        self.encoding = encoding or self._detect()
+    def __init__(self, file: TableFile, encoding: str | None, note: Callable[[str], None]) -> None:
+        self.file, self.path, self._note, self.share = file, file.path, note, 0.0
+        self.encoding = encoding or self._wide_encoding()
         self._settled = self.encoding is not None
 
-    def _detect(self) -> str | None:
-        with contextlib.closing(read_chunks(self.path, 4096)) as chunks:  # type: ignore[type-var]
-            start, _ = next(chunks, (b"", 0))
+    def _wide_encoding(self) -> str | None:
+        "The encoding of a file with zero bytes, which only UTF-16 and UTF-32 text has."
+        start = first_bytes(self.file)
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
                 raise TableError(f"this is not text but {what}.", file=self.path)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 20:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if len(re.findall(rb"[\x02-\x08\x0e-\x19]", start)) > len(start) / 50 or (start and not start.strip(b"\0")):
-            raise TableError("this is binary data, not text. If it is text after all, pass encoding=.", file=self.path)
-        return None
+        if b"\0" not in (start.rstrip(b"\0") or start):
+            return None
+        if encoding := _encoding_of(start, ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]):
+            return encoding
+        raise TableError("this is binary data, not text. If it is text after all, pass encoding=.", file=self.path)
 
-    def blocks(self, size: int, max_line: float = MAX_LINE) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, size: int, whole: bool = False) -> Iterator[tuple[int, bytes]]:
         "Blocks of about `size` bytes that end in a newline, each with the number of its first line."
-        line, pending = 1, list[bytes | memoryview]()
-        for (chunk, share), (following, _) in itertools.pairwise(itertools.chain(self._chunks(size), [(b"", 1.0)])):
+        line, pending, length, blank = 1, list[bytes | memoryview](), 0, 0
+        chunks = itertools.chain(self._chunks(size, whole), [(b"", 1.0)])
+        for (chunk, share), (following, _) in itertools.pairwise(chunks):
             self.share = share
             if not following and not chunk.endswith(b"\n"):
                 chunk = chunk.rstrip(b"\x1a") + b"\n"  # DOS ends a file with Ctrl-Z
-            end = chunk.rfind(b"\n") + 1
-            if sum(map(len, pending)) + (chunk.find(b"\n") if end else len(chunk)) > max_line:
-                raise TableError(f"the line is longer than the limit of {MAX_LINE >> 20} MB", file=self.path, line=line)
+            end, blank = chunk.rfind(b"\n") + 1, blank + len(chunk) if chunk.isspace() else 0
+            if not whole and max(blank, length + (chunk.find(b"\n") if end else len(chunk))) > MAX_LINE:
+                what = "the blank lines are" if blank > MAX_LINE else "the line is"
+                raise TableError(f"{what} longer than the limit of {MAX_LINE >> 20} MB", file=self.path, line=line)
             if not end:
                 pending.append(chunk)
+                length += len(chunk)
                 continue
-            block, pending = b"".join([*pending, memoryview(chunk)[:end]]), [chunk[end:]]
+            block, pending, length = b"".join([*pending, memoryview(chunk)[:end]]), [chunk[end:]], len(chunk) - end
             yield line, self._as_utf8(block, line)
             line += count_lines(block)
 
-    def _chunks(self, size: int) -> Iterator[tuple[bytes, float]]:
+    def _chunks(self, size: int, whole: bool) -> Iterator[tuple[bytes, float]]:
         "The content with plain newlines, in UTF-8 if the encoding is known."
         recode = self._settled and self.encoding != "utf-8"
         decoder = codecs.getincrementaldecoder(str(self.encoding))() if recode else None
         line, after_return = 1, False
         try:
-            for chunk, share in read_chunks(self.path, size):
+            for chunk, share in read_chunks(self.file, size, whole):
                 if decoder and not (chunk := decoder.decode(chunk).encode()):
                     continue
                 if after_return and chunk.startswith(b"\n"):
@@ -141,15 +148,18 @@ class TextFile:
             block.decode()
         except UnicodeDecodeError as error:
             line += block.count(b"\n", 0, error.start)
-            # Western text has few accents in a row, and no valid UTF-8 beside them.
-            western = block.decode(errors="ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", block)
-            if self._settled or self.encoding == "utf-8" or not western or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
+            sample = block[max(error.start - 100, 0) : error.start + 300]
+            mixed = self.encoding == "utf-8" or not block.decode(errors="ignore").isascii()
+            if self._settled or mixed or not (self.encoding or _encoding_of(sample, ["cp1252"])):
                 raise self._undecodable(line) from None
             self.encoding = "cp1252"
             self._note(
                 f"{self.path} is not UTF-8, so it was read as Windows-1252. Pass encoding= to confirm or change."
             )
-            return block.decode("cp1252").encode()
+            try:
+                return block.decode("cp1252").encode()
+            except UnicodeDecodeError:
+                raise self._undecodable(line) from None
         if self.encoding == "cp1252" and not self._settled:
             raise TableError("the file mixes UTF-8 with another encoding. Pass encoding=.", file=self.path, line=line)
         self.encoding = self.encoding or "utf-8"
