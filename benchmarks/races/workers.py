@@ -1,10 +1,11 @@
 """Worker processes, prefetching, and what the budget, the cache and the statistics cost."""
 
 import functools
+import itertools
 import time
 import tracemalloc
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,57 @@ def waiting_torch() -> dict[str, float]:
     from torch.utils.data import DataLoader
 
     return share_waited(DataLoader(PythonRows(), BATCH, shuffle=True, num_workers=1, persistent_workers=True))
+
+
+EDGE_STEPS, EDGE_EPOCHS = 8, 25
+
+edges = Race(
+    "epoch-edges",
+    title="Waiting at an epoch's edge",
+    method=f"""The same rows, with one worker process, for {EDGE_EPOCHS} shuffled epochs of {EDGE_STEPS} batches after a
+    first. After each batch the caller sleeps for 1.5 times as long as a batch takes to load, so the worker can keep up.
+    Each step of an epoch gets the median of its waits. "Edge" is that of the first step, and "within" the largest of
+    the others. We use `repeat`, and also a loop over epochs. torch has persistent workers and a loop over epochs.""",
+    figures=[Figure("edge", "ms"), Figure("within", "ms"), Figure("edge over within", "x")],
+    targets=[Bound(1, figure="edge over within"), Ratio(1, over="torch")],
+)
+
+
+def edge_waits(batches: Iterator[Any]) -> dict[str, float]:
+    rows, waits = PythonRows(BATCH), []
+    load = median_seconds(lambda: [rows[row] for row in range(BATCH)])
+    for _ in range(EDGE_STEPS * (1 + EDGE_EPOCHS)):
+        asked = time.perf_counter()
+        batch = next(batches)
+        waits.append(1e3 * (time.perf_counter() - asked))
+        assert len(batch) == BATCH
+        time.sleep(1.5 * load)
+    edge, *others = np.median(np.reshape(waits, (-1, EDGE_STEPS))[1:], axis=0).tolist()
+    return {"edge": edge, "within": max(others), "edge over within": edge / max(others)}
+
+
+def edge_loader() -> Any:
+    import jax_dataloader as jdl
+
+    return jdl.DataLoader(PythonRows(BATCH * EDGE_STEPS), batch_size=BATCH, shuffle=True, num_workers=1)
+
+
+@edges.ours()
+def edges_ours() -> dict[str, float]:
+    return edge_waits(edge_loader().repeat())
+
+
+@edges.ours(f"{OURS}, a loop over epochs")
+def edges_looped() -> dict[str, float]:
+    return edge_waits(itertools.chain.from_iterable(itertools.repeat(edge_loader())))
+
+
+@edges.peer("torch")
+def edges_torch() -> dict[str, float]:
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(PythonRows(BATCH * EDGE_STEPS), BATCH, shuffle=True, num_workers=1, persistent_workers=True)
+    return edge_waits(itertools.chain.from_iterable(itertools.repeat(loader)))
 
 
 LIMIT_MB = 50

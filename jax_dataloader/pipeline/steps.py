@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax_dataloader.pipeline.sources import RowNumbers, Rows
 
 from jax_dataloader.datasets.streams import shuffled
 from jax_dataloader.engine.placement import Placement
@@ -22,6 +21,7 @@ from jax_dataloader.engine.workers.threads import ThreadPool
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.ordering import derive_key
 from jax_dataloader.pipeline.elements import Slices, Stacker, move_axis, with_keys
+from jax_dataloader.pipeline.sources import RowNumbers, Rows
 from jax_dataloader.pipeline.stages import Counters, Place, Stage, calls
 from jax_dataloader.read_ahead import Inline, Task, drawing_ahead, in_order
 from jax_dataloader.trees import detach, narrow
@@ -104,7 +104,7 @@ class Batched(Stage):
 def _draw_ahead(parent: Stage) -> Any:
     token = drawing_ahead.set(True)
     try:
-        return detach(next(parent))
+        return next(parent) if isinstance(parent, Batched | Rows) else detach(next(parent))  # Theirs are new arrays
     finally:
         drawing_ahead.reset(token)
 
