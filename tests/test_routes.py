@@ -52,7 +52,7 @@ CHOICES = {
     "timeout": [60],
     "transform": [double, JITTER],
     "weights": [np.arange(ROWS) % 9 == 0],
-    "buckets": [],  # Has one route, and tests of its own
+    "buckets": [],  # test_buckets.py compares their routes
     "on_error": ["skip"],
     "max_errors": [0],
     "progress": [True],

@@ -58,6 +58,7 @@ bucketing = Race(
         Bound(1, figure="above the least"),
     ],
     prepare=write_corpus,
+    rounds=3,
 )
 
 
@@ -100,7 +101,7 @@ def bucketing_tf() -> dict[str, float]:
         )
         .prefetch(tf.data.AUTOTUNE)
     )
-    return epoch_figures(dataset.as_numpy_iterator, repeat=3)
+    return epoch_figures(dataset.as_numpy_iterator, repeat=2)
 
 
 planning = Race(

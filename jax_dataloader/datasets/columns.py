@@ -169,7 +169,7 @@ class ArrowColumn:
         return pa.concat_arrays([self._chunks[chunk].slice(row, 1) for chunk, row in places])
 
     @functools.cached_property
-    def _lists(self) -> list[tuple[NDArray[Any], memoryview]]:
+    def _lists(self) -> list[tuple[Any, memoryview]]:
         "The values and offsets of each chunk, if this is a column of lists of numbers with none missing."
         import pyarrow as pa
 
@@ -178,10 +178,11 @@ class ArrowColumn:
             plain = isinstance(chunk, pa.ListArray | pa.LargeListArray) and not chunk.null_count
             if not plain or (values := _view(chunk.values)) is None:
                 return []
-            found.append((values, np.require(chunk.offsets.to_numpy(), requirements="A").data))
+            sliced = values.data if values.ndim == 1 and values.flags.aligned else values  # Quicker to slice and copy
+            found.append((sliced, np.require(chunk.offsets.to_numpy(), requirements="A").data))
         return found
 
-    def _slices(self, ids: Ids) -> list[NDArray[Any]]:
+    def _slices(self, ids: Ids) -> list[Any]:
         which = self._starts.searchsorted(ids, "right") - 1
         places = zip(map(self._lists.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True)
         return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in places]
@@ -196,7 +197,7 @@ class ArrowColumn:
     def rows(self, ids: Ids) -> list[Any]:
         "The rows `ids` one by one. One that no array can hold is given as Python values."
         if self._lists:
-            return [row.copy() for row in self._slices(ids)]
+            return list(map(np.array, self._slices(ids)))
         with contextlib.suppress(ConfigurationError):
             return split_rows(self.take(ids), len(ids))
         selected, rows = self.select(ids), []

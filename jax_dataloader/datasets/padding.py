@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['pad']
 
-# %% ../../nbs/api/datasets/padding.ipynb #ba55ec0a
+# %% ../../nbs/api/datasets/padding.ipynb #b9eab041
+import contextlib
 import functools
 import numbers
-import operator
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -58,15 +58,15 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name:
     return np.full(shape, fill, dtype)
 
 
-_DTYPE_AND_RANK = operator.attrgetter("dtype", "ndim")
-
-
-def _all_like(values: Sequence[Any], example: NDArray[Any] | None) -> bool:
-    "Whether all `values` are flat arrays of the dtype of `example`, as is usual, and so need no closer look."
+def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDArray[Any]) -> bool:
+    "Copy `values` into the flat `padded`, if they are flat arrays of its dtype. A memoryview checks that, and quickly."
     try:
-        return example is not None and example.ndim == 1 and set(map(_DTYPE_AND_RANK, values)) == {(example.dtype, 1)}
-    except AttributeError:
+        cells = padded.data
+        for start, length, row in zip(range(0, len(cells), width), lengths, values, strict=True):
+            cells[start : start + length] = row
+    except (TypeError, ValueError, NotImplementedError, BufferError):
         return False
+    return True
 
 
 def _common_form(arrays: Sequence[NDArray[Any]], example: NDArray[Any] | None, name: str) -> NDArray[Any] | None:
@@ -86,11 +86,11 @@ def pad_arrays(
 ) -> NDArray[Any]:
     "`arrays` as one, each filled up to `width` along its first axis."
     like = np.array([value]) if like is None else like
-    padded = _filled((len(arrays) * width, *like.shape[1:]), like.dtype, value, name)
-    for start, array in zip(range(0, len(padded), width), arrays, strict=True):
+    padded = _filled((len(arrays), width, *like.shape[1:]), like.dtype, value, name)
+    for row, array in enumerate(arrays):
         if length := len(array):
-            padded[start : start + length] = array
-    return padded.reshape(len(arrays), width, *like.shape[1:])
+            padded[row, :length] = array
+    return padded
 
 # %% ../../nbs/api/datasets/padding.ipynb #748a667b
 def _with_lengths(tree: Any, lengths: Mapping[Hashable, Any]) -> Any:
@@ -135,20 +135,21 @@ class PaddingView(View):
         self, values: Sequence[Any], ids: Ids, field: Hashable, width: int, like: NDArray[Any] | None
     ) -> tuple[NDArray[Any], list[int]]:
         "`values` padded or truncated to `width`, and their lengths before."
-        arrays: Sequence[Any] = values
-        if not _all_like(values, like):
-            arrays = list(map(as_sequence, values))
-            for slot in [slot for slot, array in enumerate(arrays) if array is None][:1]:
-                cause = f"Only a sequence of numbers can be padded, got {values[slot]!r:.60}"
-                raise self._record_error(RecordError, cause, int(ids[slot]), field)
-            like = _common_form(arrays, like, _field_name(field))
-        if max(lengths := list(map(len, arrays))) > width:
-            for row, length in zip(ids.tolist(), lengths, strict=True):
-                if length > width and (cause := self._too_long(row, field, length, width)) is not None:
-                    raise self._record_error(TooLongError, cause, row, field)
-            arrays = [array[:width] for array in arrays]
-        value = self.value.get(field, 0) if isinstance(self.value, dict) else self.value
-        return pad_arrays(arrays, width, value, like, _field_name(field)), lengths
+        name, value = _field_name(field), self.value.get(field, 0) if isinstance(self.value, dict) else self.value
+        if like is not None and like.ndim == 1 and set(map(type, values)) <= {np.ndarray, memoryview}:
+            with contextlib.suppress(TypeError):  # An array with no axis has no length
+                lengths, padded = list(map(len, values)), _filled((len(ids) * width,), like.dtype, value, name)
+                if max(lengths) <= width and _pad_flat(values, lengths, width, padded):
+                    return padded.reshape(len(ids), width), lengths
+        arrays: list[Any] = list(map(as_sequence, values))
+        for row, given, array in zip(ids.tolist(), values, arrays, strict=True):
+            if array is None:
+                cause = f"Only a sequence of numbers can be padded, got {given!r:.60}"
+                raise self._record_error(RecordError, cause, row, field)
+            if len(array) > width and (reason := self._too_long(row, field, len(array), width)) is not None:
+                raise self._record_error(TooLongError, reason, row, field)
+        like = _common_form(arrays, like, name)
+        return pad_arrays([array[:width] for array in arrays], width, value, like, name), list(map(len, arrays))
 
     def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, forms: Mapping[Hashable, Form]) -> dict[Any, Any]:
         "Pad the ragged fields among `columns`, in place, and return their lengths."
@@ -191,7 +192,8 @@ class PaddingView(View):
         return _with_lengths(columns.get(None, columns) if unflatten is None else unflatten(columns.values()), lengths)
 
     def _stacked(self, field: Hashable, values: Sequence[Any]) -> Any:
-        if isinstance(values[0], list) and isinstance(values[0][0] if values[0] else None, np.ndarray):
+        first = values[0]
+        if isinstance(first, memoryview) or (isinstance(first, list) and first and isinstance(first[0], np.ndarray)):
             values = list(map(as_sequence, values))
         return collate(values, _field_name(field))
 

@@ -50,7 +50,7 @@ def as_sequence(value: Any) -> NDArray[Any] | None:
         if not (isinstance(value, list) or hasattr(value, "ndim")):
             return None
         try:
-            value = asnumpy(value)
+            value = np.asarray(value) if isinstance(value, memoryview) else asnumpy(value)
         except ValueError:  # Lists of unequal lists
             return None
     return value if value.ndim and value.dtype.kind not in "OSUTMm" else None

@@ -32,7 +32,7 @@ def _gather(feed: Feed, steps: Iterator[Step]) -> Generator[tuple[Any, Step], No
             batch = read(step.ids, context) if never_random or step.draws is None else None
         except Exception as error:
             feed.reader.blame(step, error)
-        yield feed.item(step) if batch is None else batch, step
+        yield feed.item(step) if batch is None else batch if step.mask is None else (batch, step.mask.copy()), step
 
 # %% ../../nbs/api/engine/gather.ipynb #f3af22fd
 def _gather_groups(feed: Feed, plan: Plan, steps: Iterator[Step]) -> Generator[tuple[Any, Step], None, None]:

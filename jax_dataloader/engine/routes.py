@@ -30,7 +30,7 @@ _ALWAYS |= {"shuffle_buffer", "dataset_id", "progress"}
 # These matter only if there are workers, or once a row is bad.
 _IDLE = {"num_workers", "worker_type", "worker_init_fn", "prefetch_factor", "max_errors"}
 _HONOURS = {
-    Route.GATHER: _ALWAYS | _IDLE,
+    Route.GATHER: _ALWAYS | _IDLE | {"pad_last", "buckets"},
     Route.GROUPS: _ALWAYS | _IDLE | {"sharding"},
     Route.RESIDENT: _ALWAYS | _IDLE | {"sharding", "pad_last", "transform", "memory_limit", "on_error", "timeout"},
 }

@@ -87,7 +87,7 @@ class Source(Dataset):
 
     def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
         """A quicker way for `pad` to read the rows `ids`: by key, or under None if they are bare arrays. Each entry is
-        a new array, or a list of arrays that may share the source's memory. None leaves it to `read_rows`."""
+        a new array, or a list of arrays or memoryviews that may share the source's memory. None means `read_rows`."""
         return None
 
     def data_fingerprint(self) -> dict[str, Any] | None:
