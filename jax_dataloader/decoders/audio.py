@@ -9,14 +9,16 @@ __all__ = []
 import contextlib
 import functools
 import io
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from jax_dataloader.decoders.audio_damage import CUT_SHORT, check_chunks, check_pages, check_sphere, whole_mp3
 from numpy.typing import NDArray
 
 from jax_dataloader.checks import import_extra
+from jax_dataloader.decoders.audio_damage import CUT_SHORT, check_chunks, check_pages, check_sphere, whole_mp3
 from jax_dataloader.exceptions import RecordError
 
 # %% ../../nbs/api/decoders/audio.ipynb #5fb20d44
@@ -28,11 +30,22 @@ def _forward_reader() -> Any:
     return type("Forward", (import_extra("soundfile", "audio").SoundFile,), {"seekable": lambda self: False})
 
 
+def _handle(file: bytes | Path) -> int | io.BytesIO:
+    "What soundfile is to read from. It closes a descriptor itself, even if it cannot open the sound."
+    if isinstance(file, Path):
+        return os.open(file, os.O_RDONLY) if os.name == "posix" else io.BytesIO(file.read_bytes())
+    if not hasattr(os, "memfd_create"):
+        return io.BytesIO(file)
+    with open(os.memfd_create("sound"), "w+b") as memory:
+        memory.write(file)
+        memory.seek(0)
+        return os.dup(memory.fileno())
+
+
 @contextlib.contextmanager
-def _opened(file: Any) -> Iterator[Any]:
-    reader = _forward_reader()
+def _opened(file: bytes | Path) -> Iterator[Any]:
     try:
-        with reader(file) as sound:
+        with _forward_reader()(_handle(file)) as sound:
             yield sound
     except import_extra("soundfile", "audio").LibsndfileError as error:
         reason = error.error_string.removeprefix("Error : ").rstrip(".")
@@ -53,22 +66,26 @@ def _read(sound: Any, frames: int) -> NDArray[Any]:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
-def read_sound(data: bytes) -> tuple[NDArray[Any], int]:
+def _content(file: bytes | Path) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def read_sound(file: bytes | Path) -> tuple[NDArray[Any], int]:
     "The samples of a file, of shape (length, channels), as int16 or float32, and their rate."
-    with _opened(io.BytesIO(data)) as sound:
+    with _opened(file) as sound:
         kind, frames = sound.format, sound.frames
         if kind in ("WAV", "WAVEX", "RF64", "AIFF"):
-            check_chunks(data, frames)
+            check_chunks(_content(file), frames)
         elif kind == "NIST":
-            check_sphere(data, frames)
+            check_sphere(_content(file), frames)
         elif kind == "OGG":
-            check_pages(data)
+            check_pages(_content(file))
         elif kind not in ("FLAC", "MP3"):
             raise RecordError(f"The file is {sound.format_info}, and not WAV, FLAC, Ogg or MP3. Convert it to FLAC.")
         if kind != "MP3":
             return _read(sound, frames), sound.samplerate
-    data, frames = whole_mp3(data, frames)
-    with _opened(io.BytesIO(data)) as sound:
+    data, frames = whole_mp3(_content(file), frames)
+    with _opened(data) as sound:
         return _read(sound, frames), sound.samplerate
 
 # %% ../../nbs/api/decoders/audio.ipynb #198e25de
@@ -82,7 +99,9 @@ def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Sa
     exact, channels = samples.dtype == np.int16, samples.shape[1]
     if not exact and not (peak := np.abs(samples).max(initial=0)) <= 16:
         raise RecordError(f"The samples reach {peak}, where they should lie from -1 to 1. Scale them and save again.")
-    values: Samples = np.multiply(samples, 2.0**-15 if exact else 1.0, dtype=np.float32)
+    values = samples.astype(np.float32)
+    if exact:
+        values *= 2.0**-15
     if mono:
         values = values[:, 0] if channels == 1 else functools.reduce(np.add, values.T) / np.float32(channels)
     if rate != new_rate:
@@ -94,12 +113,11 @@ def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Sa
 def _resample(values: Samples, rate: int, new_rate: int) -> Any:
     return import_extra("soxr", "audio").resample(values, rate, new_rate)
 
-# %% ../../nbs/api/decoders/audio.ipynb #dc85f0e8
-def length_and_rate(file: io.BytesIO | io.FileIO) -> tuple[int, int]:
+# %% ../../nbs/api/decoders/audio.ipynb #21d97877
+def length_and_rate(file: bytes | Path) -> tuple[int, int]:
     "What `read_sound` would find in `file`, if it is whole."
     with _opened(file) as sound:
         kind, frames, rate = sound.format, sound.frames, sound.samplerate
     if kind == "MP3" or frames == _UNKNOWN:
-        file.seek(0)
-        frames = whole_mp3(file.read(), frames)[1] if kind == "MP3" else len(read_sound(file.read())[0])
+        frames = whole_mp3(_content(file), frames)[1] if kind == "MP3" else len(read_sound(file)[0])
     return frames, rate

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['AudioFolder', 'decode_audio']
 
-# %% ../../nbs/api/formats/audio.ipynb #1416622d
+# %% ../../nbs/api/formats/audio.ipynb #fb7a87b0
 import contextlib
-import io
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from .folders import FileFolder, FileKind
 from .images.fields import FieldPath, content_of, find_field, replaced, value_at
 from ..ordering import Ids
-from ..source import Context, HostStep, Source, View, Work, all_sources, slowest_work
-from ..trees import collate, take_rows
+from ..source import Context, HostStep, Source, View, Work, slowest_work
+from ..trees import collate, detach, take_rows
 
 # %% ../../nbs/api/formats/audio.ipynb #8f44b640
 def _begins_like_sound(start: bytes, path: bytes) -> bool:
@@ -53,7 +53,9 @@ def _is_decoded(value: Any) -> bool:
     return isinstance(value, Mapping) and value.get("array") is not None and "sampling_rate" in value
 
 
-def _file_in(value: Any) -> bytes:
+def _file_in(value: Any) -> bytes | Path:
+    if isinstance(value, str | os.PathLike) and os.path.isfile(value) and os.access(value, os.R_OK):
+        return Path(value)
     if not isinstance(data := content_of(value)[0], bytes):
         raise ConfigurationError(
             "decode_audio needs the bytes or the path of a file, or a dict of 'array' and 'sampling_rate', "
@@ -91,34 +93,44 @@ class _FieldOfSound(View):
                 raise
         return rows
 
-# %% ../../nbs/api/formats/audio.ipynb #3e3377c6
-def _only_chooses_local_files(source: Source) -> bool:
-    base = FileFolder if isinstance(source, FileFolder) else View
-    plain = type(source).read_batch is base.read_batch and type(source).read_rows is base.read_rows
-    return plain and not source.read_ahead_rows()
+# %% ../../nbs/api/formats/audio.ipynb #62390a21
+class _Paths(View):
+    "A local `AudioFolder` with each file's path in place of its bytes."
+
+    source: AudioFolder
+
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        labels = zip(ids.tolist(), self.source.read_labels(ids), strict=True)
+        return [{"audio": self.source.row_origin(row), "label": label} for row, label in labels]
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return collate(self.read_rows(ids, context))
+
+    def worker_preference(self) -> Work:
+        return "thread"
 
 
+def _with_paths(source: Source) -> Source:
+    base = View if isinstance(source, View) else AudioFolder
+    if type(source).read_batch is not base.read_batch or type(source).read_rows is not base.read_rows:
+        return source
+    if isinstance(source, View):
+        return source.with_source(_with_paths(source.source))
+    return _Paths(source) if isinstance(source, AudioFolder) and not source.read_ahead_rows() else source
+
+# %% ../../nbs/api/formats/audio.ipynb #9e06dc76
 class _Silences(_FieldOfSound):
     "For each row, an array that takes no memory and is as long as its decoded sound. Only headers are parsed."
 
-    def _length(self, file: io.BytesIO | io.FileIO) -> int:
-        with file:
-            return resampled_length(*length_and_rate(file), self.rate)
-
     def _length_in(self, value: Any) -> int:
-        if isinstance(value, str) and os.path.isfile(value):
-            return self._length(io.FileIO(value))
-        if not _is_decoded(value):
-            return self._length(io.BytesIO(_file_in(value)))
-        samples, rate = _given_samples(value)
-        return resampled_length(len(samples), rate, self.rate)
+        if _is_decoded(value):
+            samples, rate = _given_samples(value)
+            return resampled_length(len(samples), rate, self.rate)
+        return resampled_length(*length_and_rate(_file_in(value)), self.rate)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        if self.field == "audio" and all(map(_only_chooses_local_files, all_sources(self.source))):
-            lengths = [self._length(io.FileIO(str(self.row_origin(row)))) for row in ids.tolist()]
-        else:
-            lengths = [value_at(row, self._path_in(row)) for row in self._each(ids, context, self._length_in)]
-        return [np.broadcast_to(np.False_, length) for length in lengths]
+        rows = self._each(ids, context, self._length_in)
+        return [np.broadcast_to(np.False_, value_at(row, self._path_in(row))) for row in rows]
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"source": self.source.data_fingerprint(), "field": repr(self.field), "rate": self.rate}
@@ -128,7 +140,7 @@ class DecodedAudio(_FieldOfSound):
     "`source` with a field of sound files decoded."
 
     def __init__(self, source: Source, field: Hashable, rate: int, mono: bool) -> None:
-        super().__init__(source.with_undecoded(field), field, rate)
+        super().__init__((_with_paths(source) if field == "audio" else source).with_undecoded(field), field, rate)
         self.mono, self._silences = mono, _Silences(self.source, field, rate)
 
     def _decode(self, value: Any) -> Samples:
@@ -137,7 +149,9 @@ class DecodedAudio(_FieldOfSound):
         )
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return self._each(ids, context, self._decode)
+        distinct, places = np.unique(ids, return_inverse=True)  # The filler rows of a batch repeat its real ones
+        rows = self._each(distinct, context, self._decode)
+        return [rows[place] if len(rows) == len(ids) else detach(rows[place]) for place in places.tolist()]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):

@@ -22,6 +22,7 @@ from ..engine.plans.base import Bookmark
 from ..engine.stats import Stats
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .keywords import DisplayOptions, LoaderOptions
+from ..transforms.core import Transform
 
 # %% ../../nbs/api/loaders/base.ipynb #4bb2a0ef
 @dataclasses.dataclass
@@ -211,6 +212,8 @@ class BaseDataLoader:
         check_keywords(display, DisplayOptions.__annotations__)
         own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
         hints = self._engine.dataset.display_hints() | {name: own[name] for name in own if own[name] is not None}
+        if isinstance(transform := self._engine.options.transform, Transform):
+            hints |= transform.display_hints()
         show_batch(self._engine.first_batch(self.epoch), **hints | display)
 
     @Computed

@@ -8,6 +8,7 @@ __all__ = ['Transform', 'normalize', 'cast', 'resize', 'center_crop', 'random_cr
            'gaussian_blur', 'cutout', 'random_erasing', 'rand_augment', 'one_of', 'one_hot', 'mixup', 'cutmix']
 
 # %% ../../nbs/api/transforms/index.ipynb #0773b634
+from .choice import one_of
 from jax_dataloader.transforms.color import (
     cast,
     color_jitter,
@@ -17,10 +18,8 @@ from jax_dataloader.transforms.color import (
     random_contrast,
     random_grayscale,
 )
-from .choice import one_of
-from .erasing import cutout, random_erasing
-from .randaugment import rand_augment
 from .core import Transform
+from .erasing import cutout, random_erasing
 from jax_dataloader.transforms.geometry import (
     center_crop,
     random_crop,
@@ -30,6 +29,7 @@ from jax_dataloader.transforms.geometry import (
     resize,
 )
 from .labels import cutmix, mixup, one_hot
+from .randaugment import rand_augment
 
 # %% ../../nbs/api/transforms/index.ipynb #1b94015c
 _all_ = [

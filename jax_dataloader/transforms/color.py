@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..checks import check_number
 import jax_dataloader.transforms.tones as tones
+from ..checks import check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .core import Transform, ready_made
 from .cpu import apart

@@ -15,7 +15,6 @@ import numpy as np
 
 from ..checks import check_callable, check_flag, check_int
 from ..exceptions import ArgumentError, ConfigurationError
-from .programs import Instruction, compile_program, in_device_memory, place_like
 from jax_dataloader.transforms.fields import (
     Field,
     KeyPath,
@@ -24,8 +23,10 @@ from jax_dataloader.transforms.fields import (
     replace_at,
     value_at,
     warn_of_annotations,
+    warn_of_left_behind,
 )
 from .operations import Operation
+from .programs import Instruction, compile_program, in_device_memory, place_like
 from ..trees import narrow
 
 # %% ../../nbs/api/transforms/core.ipynb #848af9c5
@@ -274,6 +275,8 @@ def _run_compiled(
         if step.needs_images and step.field:
             arrays = {path[-1]: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
             warn_of_annotations(step, arrays)
+            if step.random and (step.move or step.name == "rand_augment"):
+                warn_of_left_behind(step, batch, paths)
         numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
         program.append(Instruction(step, number, numbers, batched))
     values = [_narrow_at(value_at(batch, path), path) for path in places]

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
+
 from jax_dataloader._compat.jax import unwritten_arrays
 
 # %% ../../nbs/api/transforms/cpu.ipynb #fd785b97

@@ -52,9 +52,8 @@ def _random_erasing(
     images: jax.Array, probability: float, area: tuple[float, float], ratio: tuple[float, float], keys: jax.Array
 ) -> jax.Array:
     height, width = images.shape[1:3]
-    tries = range(3, 23, 2)
-    areas = jnp.stack([uniform(keys, draw, *area) for draw in tries], axis=1) * (height * width)
-    ratios = jnp.exp(jnp.stack([uniform(keys, draw + 1, *map(math.log, ratio)) for draw in tries], axis=1))
+    areas = uniform(keys, range(3, 23, 2), *area) * (height * width)
+    ratios = jnp.exp(uniform(keys, range(4, 24, 2), *map(math.log, ratio)))
     tall, wide = jnp.round(jnp.sqrt(areas * ratios)), jnp.round(jnp.sqrt(areas / ratios))
     fits = (tall < height) & (wide < width)
     taken = fits & (fits.cumsum(axis=1) == 1) & (uniform(keys, 0) < probability)[:, None]

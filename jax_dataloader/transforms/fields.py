@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/fields.ipynb #81b81d6c
+# %% ../../nbs/api/transforms/fields.ipynb #72b0fd30
 import copy
+import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -147,4 +148,16 @@ def warn_of_annotations(step: Operation, arrays: dict[Hashable, Any]) -> None:
         else:
             continue
         message = f"field= lists {key!r}, which looks like {found}, and {step.name} will treat it as a picture."
-        warnings.warn(f"{message} If it is none, pass it as {option}={key!r} instead.", stacklevel=2)
+        warnings.warn(f"{message} If it is no picture, pass it as {option}={key!r} instead.", stacklevel=2)
+
+# %% ../../nbs/api/transforms/fields.ipynb #6f8832eb
+def warn_of_left_behind(step: Operation, batch: Any, paths: Paths) -> None:
+    "Warn if the dict `batch` has what looks like masks or boxes, and `step` is to move the images without them."
+    shape = getattr(value_at(batch, paths.features[0]), "shape", ())
+    for key, value in batch.items() if isinstance(batch, Mapping) and len(shape) == 4 else []:
+        own, name = getattr(value, "shape", ()), str(key).lower()
+        is_box, is_mask = "box" in name and own[-1:] == (4,), own[:3] == shape[:3] and re.search("mask|segm", name)
+        if (is_box or is_mask) and not any((key,) in part for part in paths):
+            option = "box_field" if is_box else "mask_field"
+            message = f"{step.name} moves the images, and {key!r} will no longer fit them."
+            warnings.warn(f"{message} Name it, with Transform({option}={key!r}).", stacklevel=2)

@@ -15,8 +15,8 @@ from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .annotations import Move, turning
 from .core import Transform, ready_made
-from .resample import enlarge_windows, resize_images, rotate_images
 from .operations import Operation, Range, Size, check_range, check_size, integers, uniform
+from .resample import enlarge_windows, resize_images, rotate_images
 
 # %% ../../nbs/api/transforms/geometry.ipynb #8afafe73
 def _resize_move(old: tuple[int, int], size: tuple[int, int]) -> Move:

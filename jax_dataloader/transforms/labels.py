@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['one_hot', 'mixup', 'cutmix']
 
-# %% ../../nbs/api/transforms/labels.ipynb #6b20b24c
+# %% ../../nbs/api/transforms/labels.ipynb #3be85773
 import functools
+import math
 from typing import Any
 
 import jax
@@ -57,17 +58,21 @@ def soft_labels(name: str, labels: jax.Array, num_classes: int) -> jax.Array:
     return _one_hot(labels, num_classes)
 
 
-def _partners_and_shares(alpha: float, keys: jax.Array, real: Any) -> tuple[jax.Array, jax.Array]:
-    "The row that each row takes from, and how much."
-    rows = jnp.arange(len(keys))
+def _partners(keys: jax.Array, real: Any) -> jax.Array:
+    "The row that each row takes from. The real rows stand in a ring, in random order, and each takes from the next."
     real = jnp.ones(len(keys), bool) if real is None else real
-    # The real rows stand in a ring, in random order, and each takes from the next.
     ring = jnp.argsort(jnp.where(real, uniform(keys, 0), 2))
-    partners = jnp.where(real, ring[(jnp.argsort(ring) + 1) % jnp.maximum(real.sum(), 1)], rows)
+    return jnp.where(real, ring[(jnp.argsort(ring) + 1) % jnp.maximum(real.sum(), 1)], jnp.arange(len(keys)))
+
+
+def _mixup_shares(alpha: float, keys: jax.Array) -> jax.Array:
+    "What `jax.random.beta` draws from each row's key. Its two samplers run as one, which halves the time to compile."
     if not alpha:
-        return partners, jnp.zeros(len(keys), jnp.float32)
-    draw = jax.vmap(functools.partial(jax.random.beta, a=alpha, b=alpha, dtype=jnp.float32))
-    return partners, draw(jax.random.wrap_key_data(keys, impl="threefry2x32"))
+        return jnp.zeros(len(keys), jnp.float32)
+    halves = jax.vmap(jax.random.split)(jax.random.wrap_key_data(keys, impl="threefry2x32"))
+    logs = jax.vmap(functools.partial(jax.random.loggamma, a=alpha, dtype=jnp.float32))(halves.ravel()).reshape(-1, 2)
+    gammas = jnp.exp(logs - logs.max(axis=1, keepdims=True))
+    return gammas[:, 0] / gammas.sum(axis=1)
 
 
 def _blend(partners: jax.Array, shares: jax.Array, values: jax.Array) -> jax.Array:
@@ -82,7 +87,7 @@ def _mixup(
         raise ConfigurationError(
             "mixup blends whole pictures, which masks and boxes cannot follow. cutmix takes masks."
         )
-    mix = functools.partial(_blend, *_partners_and_shares(alpha, keys, real))
+    mix = functools.partial(_blend, _partners(keys, real), _mixup_shares(alpha, keys))
     labels = [_smoothed(mix(soft_labels("mixup", labels, num_classes)), smoothing) for labels in scene.labels]
     return Scene(jax.tree.map(mix, scene.features), [], [], labels)
 
@@ -103,7 +108,15 @@ def mixup(
     "A step that blends each row, and its one-hot label, with another row of the batch."
     return ready_made(_mixing("mixup", _mixup, alpha, num_classes, label_smoothing, label_field))
 
-# %% ../../nbs/api/transforms/labels.ipynb #83081d49
+# %% ../../nbs/api/transforms/labels.ipynb #383a8cbd
+def _cutmix_shares(alpha: float, keys: jax.Array) -> jax.Array:
+    "Beta(alpha, alpha) with no loop: it is `(1 + t / sqrt(2 alpha + t²)) / 2`, for a polar draw of Student's `t`."
+    if not alpha:
+        return jnp.zeros(len(keys), jnp.float32)
+    cos, log = jnp.cos(uniform(keys, 3, 0, math.pi)), jnp.log1p(-uniform(keys, 4)) / alpha
+    return (1 + jnp.sign(cos) * jax.lax.rsqrt(1 + 1 / (jnp.expm1(-log) * cos**2))) / 2
+
+
 def _cutmix(
     scene: Scene, alpha: float, num_classes: int, smoothing: float, keys: jax.Array, real: Any, fill: int
 ) -> Scene:
@@ -113,7 +126,7 @@ def _cutmix(
             "Leave it out of a Transform with box_field."
         )
     size = size_of("cutmix", scene)
-    partners, shares = _partners_and_shares(alpha, keys, real)
+    partners, shares = _partners(keys, real), _cutmix_shares(alpha, keys)
     ends = []
     for draw, side in enumerate(size, 1):
         length = jnp.round(jnp.sqrt(shares) * side).astype(jnp.int32)

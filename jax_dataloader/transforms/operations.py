@@ -72,21 +72,23 @@ def _scramble(word: jax.Array) -> jax.Array:
     return word ^ (word >> 16)
 
 
-def _hash(keys: jax.Array, salt: int) -> jax.Array:
-    return _scramble(_scramble(keys[:, 0] + np.uint32((salt + 1) * 0x9E3779B9 % 2**32)) ^ keys[:, 1])
+def _hash(keys: jax.Array, salts: int | range) -> jax.Array:
+    words = ((np.array(salts, np.int64)[None] + 1) * 0x9E3779B9).astype(np.uint32)
+    keys = keys[..., None] if isinstance(salts, range) else keys
+    return _scramble(_scramble(keys[:, 0] + words) ^ keys[:, 1])
 
 
 def step_keys(keys: jax.Array, number: int) -> jax.Array:
     "The rows' keys for the random step `number`."
-    return jnp.stack([_hash(keys, 2 * number), _hash(keys, 2 * number + 1)], axis=1)
+    return _hash(keys, range(2 * number, 2 * number + 2))
 
 
-def uniform(keys: jax.Array, draw: int, low: float = 0.0, high: float = 1.0) -> jax.Array:
-    "For each row, its float32 number `draw`, from `low` up to `high`."
+def uniform(keys: jax.Array, draw: int | range, low: float = 0.0, high: float = 1.0) -> jax.Array:
+    "For each row, its float32 number `draw`, from `low` up to `high`. A range of draws gives a column for each."
     return low + (_hash(keys, draw) >> 8).astype(jnp.float32) * ((high - low) * 2.0**-24)
 
 
-def integers(keys: jax.Array, draw: int, count: int) -> jax.Array:
+def integers(keys: jax.Array, draw: int | range, count: int) -> jax.Array:
     "For each row, its int32 number `draw`, below `count`."
     return (_hash(keys, draw) % np.uint32(count)).astype(jnp.int32)
 

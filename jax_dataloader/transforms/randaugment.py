@@ -69,8 +69,8 @@ def _black_and_white(images: jax.Array) -> tuple[Any, Any]:
 def _rand_augment(scene: Scene, count: int, strength: float, keys: jax.Array, real: Any, fill: int) -> Scene:
     if not count:
         return scene
-    drawn = jnp.stack([integers(keys, 2 * number, len(_KERNEL_OF)) for number in range(count)])
-    signs = jnp.stack([integers(keys, 2 * number + 1, 2) for number in range(count)]).astype(jnp.float32) * 2 - 1
+    drawn = integers(keys, range(0, 2 * count, 2), len(_KERNEL_OF)).T
+    signs = integers(keys, range(1, 2 * count, 2), 2).T.astype(jnp.float32) * 2 - 1
 
     def in_turn(images: jax.Array) -> Any:
         return jax.lax.scan(

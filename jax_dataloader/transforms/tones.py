@@ -113,11 +113,20 @@ def blur(images: jax.Array, sigmas: jax.Array, widest: float) -> jax.Array:
 
 
 def sharpness(images: jax.Array, factors: jax.Array) -> jax.Array:
-    "`images` with their distance from a smoothed copy multiplied by `factors`. The rim stays."
-    values, inner = as_float(images), np.zeros((1, *images.shape[1:3], 1), bool)
-    inner[:, 1:-1, 1:-1] = True
-    smooth = (_filtered(images, jnp.ones((len(images), 3), jnp.float32)) + 4 * values) / 13
-    return _in_range(jnp.where(inner, smooth + (values - smooth) * _each(factors), values), images)
+    "`images`, uint8 or from 0 to 1, with their distance from a smoothed copy multiplied by `factors`. The rim stays."
+    rows, height, width, channels = images.shape
+
+    def sharpened(lines: jax.Array, factors: jax.Array) -> jax.Array:
+        near = [
+            as_float(lines[:, y : height - 2 + y, x * channels : (width - 2 + x) * channels])
+            for y, x in np.ndindex(3, 3)
+        ]
+        smooth = functools.reduce(operator.add, near, 4 * near[4]) * (1 / 13)
+        values = smooth + (near[4] - smooth) * factors[:, None, None]
+        return like(jnp.clip(values, 0, 1) if is_float(lines) else values, lines)
+
+    lines = images.reshape(rows, height, width * channels)
+    return lines.at[:, 1:-1, channels:-channels].set(apart(sharpened, lines, factors)).reshape(images.shape)
 
 # %% ../../nbs/api/transforms/tones.ipynb #52c0a81a
 def _levels(images: jax.Array) -> jax.Array:
@@ -141,7 +150,14 @@ def solarize(images: jax.Array, threshold: float) -> jax.Array:
 def autocontrast(images: jax.Array) -> jax.Array:
     "`images` with each channel stretched from black to white."
     rows, height, width, channels = images.shape
-    low, high = (jnp.tile(as_float(_by_channel(end, images)), (1, width))[:, None] for end in (jnp.min, jnp.max))
+    tall = -(-height // 16)  # Strips are first laid over each other, which a CPU does far faster than it reduces
+
+    def overlaid(lines: jax.Array) -> list[jax.Array]:
+        strips = [lines[:, top : top + tall] for top in [*range(0, height - tall, tall), height - tall]]
+        return [functools.reduce(end, strips) for end in (jnp.minimum, jnp.maximum)]
+
+    ends = [end.reshape(rows, tall, width, channels) for end in apart(overlaid, images.reshape(rows, height, -1))]
+    low, high = (jnp.tile(as_float(end), (1, width))[:, None] for end in map(_by_channel, (jnp.min, jnp.max), ends))
     scale = jnp.where(high > low, (1 if is_float(images) else 255) / (high - low), 1)
     low, scale = apart(lambda *both: both, jnp.where(high > low, low, 0), scale)
     return like((as_float(images.reshape(rows, height, width * channels)) - low) * scale, images).reshape(images.shape)
