@@ -16,9 +16,9 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot',
            'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
            'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
-           'standardize', 'statistics', 'test_dataloader', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions',
-           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
-           'utils']
+           'standardize', 'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset', 'core', 'data', 'datasets',
+           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
+           'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -39,6 +39,7 @@ from jax_dataloader import (
 )
 from jax_dataloader.datasets import (
     ArrayDataset,
+    Buckets,
     CachedDataset,
     ConcatDataset,
     MixedDataset,
@@ -46,11 +47,10 @@ from jax_dataloader.datasets import (
     Subset,
     ZipDataset,
     as_source,
+    pad,
     random_split,
     to_jax_dataset,
 )
-from .datasets.buckets import Buckets
-from .datasets.padding import pad
 from .datasets.scaling import standardize, statistics
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
 from .formats.audio import AudioFolder, decode_audio
@@ -88,7 +88,7 @@ from .memory import Cache, MemoryManager
 from .ordering import Blocks
 from .progress import ProgressTracker
 from .source import Context, Dataset, HostStep, JAXDataset, Source, Stream, View
-from .tests import test_dataloader
+from .tests import test_dataloader, test_source
 from jax_dataloader.transforms import (
     Transform,
     cast,
@@ -212,6 +212,7 @@ _all_ = [
     "standardize",
     "statistics",
     "test_dataloader",
+    "test_source",
     "to_jax_dataset",
     "core",
     "data",

@@ -42,6 +42,8 @@ def parse_size(
 def _size(value: Any, parents: tuple[int, ...]) -> int:
     if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
         value = value.ravel().tolist()
+    elif is_instance(value, "torch", "Tensor"):  # A sparse one has no `nbytes`
+        return int(value.numel() * value.element_size())
     elif isinstance(size := getattr(value, "nbytes", None), int):
         return size
     if value is None or id(value) in parents:

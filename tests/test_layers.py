@@ -16,7 +16,8 @@ PACKAGE = "jax_dataloader"
 
 # Lowest first. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "read_ahead", "trees", "utils"},
+    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "read_ahead", "utils"}
+    | {"containers", "trees"},
     {"decoders", "source", "storage"},
     {"datasets", "transforms"},
     {"formats"},

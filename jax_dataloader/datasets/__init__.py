@@ -4,18 +4,20 @@
 
 # %% auto #0
 __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatDataset', 'Subset', 'random_split', 'to_jax_dataset',
-           'MixedDataset', 'PackedDataset', 'Context', 'Source', 'View', 'ZipDataset', 'as_source']
+           'MixedDataset', 'PackedDataset', 'Context', 'Source', 'View', 'ZipDataset', 'as_source', 'Buckets', 'pad']
 
 # %% ../../nbs/api/datasets/index.ipynb #bdbb3b4f
 from .arrays import ArrayDataset
-from ..source import Context, Dataset, JAXDataset, Source, View
+from .buckets import Buckets
 from .cached import CachedDataset
 from .combine import ConcatDataset, Subset
-from .split import random_split
-from .zipped import ZipDataset
 from .convert import as_source, to_jax_dataset
 from .mixed import MixedDataset
 from .packed import PackedDataset
+from .padding import pad
+from .split import random_split
+from .zipped import ZipDataset
+from ..source import Context, Dataset, JAXDataset, Source, View
 
 _all_ = [
     "ArrayDataset",
@@ -33,4 +35,6 @@ _all_ = [
     "View",
     "ZipDataset",
     "as_source",
+    "Buckets",
+    "pad",
 ]

@@ -6,30 +6,86 @@
 __all__ = ['TreeDataset', 'ArrayDataset']
 
 # %% ../../nbs/api/datasets/arrays.ipynb #8974154f
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from ..containers import is_arrow_column, is_jax_sparse, rows_in, to_numpy
+from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
 from numpy.typing import NDArray
 
 from ..checks import check_flag
+from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
+from ..memory import Cache
+from ..ordering import Blocks, Ids
 from ..source import Context, Source, Work, as_ids, check_fields
-from ..exceptions import ConfigurationError, LengthMismatchError
-from ..ordering import Ids
 from ..trees import collate, describe, field_name, is_field
-from ..utils import asnumpy
+from ..utils import is_instance
 
-# %% ../../nbs/api/datasets/arrays.ipynb #4088de2e
-def _to_numpy(tree: Any) -> Any:
+# %% ../../nbs/api/datasets/arrays.ipynb #026090ab
+MOST_FIELDS = 8
+
+
+class UnevenColumn(ConfigurationError):
+    "A column's rows do not make one array."
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def _lists_are_rows(tree: Any) -> bool:
+    "Whether the lists of arrays in `tree` have an entry for each row, and not for each field."
+    entries = jax.tree.leaves(tree, _is_list)
+    sizes = [len(entry) for entry in entries if _is_list(entry) and not is_field(entry)]
+    if not sizes or _is_list(tree):
+        return False
+    as_rows = set(map(rows_in, entries))
+    as_fields = {rows_in(leaf) for leaf in jax.tree.leaves(tree, is_field) if leaf is not None}
+    rows_fit, fields_fit = len(as_rows) == 1, len(as_fields) == 1 and None not in as_fields
+    if rows_fit and fields_fit and (as_rows == as_fields or max(sizes) > MOST_FIELDS):
+        raise ConfigurationError(
+            f"A list of {max(sizes)} arrays of length {as_fields.pop()} could be rows or fields. Pass np.stack(...) of "
+            "it for rows, or a tuple for fields."
+        )
+    return not fields_fit and (rows_fit or max(sizes) > MOST_FIELDS)
+
+# %% ../../nbs/api/datasets/arrays.ipynb #ff53735b
+def as_dicts(tree: Any) -> Any:
+    "`tree` with a dict in place of each mapping that JAX does not know, such as an HDF5 or Zarr group."
+
+    def convert(leaf: Any) -> Any:
+        if is_jax_sparse(leaf):
+            raise ArgumentError("A sparse JAX array has no rows to gather. Pass .todense(), or a SciPy sparse matrix.")
+        if isinstance(leaf, Mapping):
+            return as_dicts(dict(leaf))
+        return as_dicts(dict(leaf.members())) if is_instance(leaf, "zarr", "Group") else leaf
+
+    return jax.tree.map(convert, tree, is_leaf=lambda leaf: _is_list(leaf) or is_jax_sparse(leaf))
+
+
+def _as_columns(tree: Any) -> Any:
+    "`tree` with each field as a NumPy array, a memory map or a `LazyArray`."
+
     def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, list):
-            return collate(leaf, field_name(path)) if leaf else np.array([])
-        return leaf if leaf is None or isinstance(leaf, np.memmap) else asnumpy(leaf)
+        if leaf is None or isinstance(leaf, np.memmap):
+            return leaf
+        if (lazy := as_lazy(leaf)) is not None:
+            return lazy
+        if not (_is_list(leaf) or is_arrow_column(leaf) or is_instance(leaf, "datasets", "Column")):
+            return to_numpy(leaf, field_name(path))
+        try:
+            if is_arrow_column(leaf):
+                return to_numpy(leaf, field_name(path))
+            return collate(list(leaf), field_name(path)) if len(leaf) else np.array([])
+        except ConfigurationError as error:
+            raise UnevenColumn(str(error)) from None
 
-    return jax.tree_util.tree_map_with_path(convert, tree, is_leaf=is_field)
+    tree = as_dicts(tree)
+    return jax.tree_util.tree_map_with_path(convert, tree, is_leaf=_is_list if _lists_are_rows(tree) else is_field)
 
-
+# %% ../../nbs/api/datasets/arrays.ipynb #deabe78a
 def _count_rows(tree: Any) -> int:
     shapes = {field_name(path): np.shape(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
     if not shapes:
@@ -42,15 +98,16 @@ def _count_rows(tree: Any) -> int:
     return int(next(iter(shapes.values()))[0])
 
 
-def row_taker(array: NDArray[Any]) -> Callable[[Ids, int], Any]:
+def row_taker(array: Any) -> Callable[[Ids, int], Any]:
     "The quickest way to gather rows of `array`: `take`, unless that would first copy the whole array."
-    array = np.asarray(array)
+    array = to_numpy(array)
     return array.take if array.flags.c_contiguous and array.flags.aligned else lambda ids, axis: array[ids]
 
 
 def as_labels(values: Any) -> NDArray[Any] | None:
     "`values` if it can be the classes of rows: one integer, boolean or name for each."
-    return values if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuOSU" else None
+    fits = isinstance(values, np.ndarray | jax.Array | LazyArray) and values.ndim == 1 and values.dtype.kind in "biuOSU"
+    return np.asarray(values) if fits else None
 
 # %% ../../nbs/api/datasets/arrays.ipynb #52f05799
 class TreeDataset(Source):
@@ -60,7 +117,7 @@ class TreeDataset(Source):
         self,
         tree: Any,  # Its arrays have a row for each example, and are not copied
     ) -> None:
-        self.tree = _to_numpy(tree)
+        self.tree = _as_columns(tree)
         self._count = _count_rows(self.tree)
 
     def __len__(self) -> int:
@@ -69,15 +126,25 @@ class TreeDataset(Source):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "tree":
-            vars(self)["_takers"] = None
+            found = enumerate(map(as_lazy, jax.tree.leaves(value)))
+            self._lazy_leaves = {number: lazy for number, lazy in found if lazy is not None}
+            self._stored_leaves = [lazy for lazy in self._lazy_leaves.values() if isinstance(lazy, StoredArray)]
+            self._takers: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_takers": None}
 
+    def _map_leaves(self, fn: Callable[[Any], Any]) -> Any:
+        "`fn` of each leaf, where one that is read lazily is its `LazyArray`."
+        leaves, structure = jax.tree.flatten(self.tree)
+        return structure.unflatten([fn(self._lazy_leaves.get(number, leaf)) for number, leaf in enumerate(leaves)])
+
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:
-            leaves, structure = jax.tree.flatten(self.tree)
-            self._takers: Any = [row_taker(leaf) for leaf in leaves], structure
+            takers = self._map_leaves(lambda leaf: leaf.take if isinstance(leaf, LazyArray) else row_taker(leaf))
+            self._takers = jax.tree.flatten(takers)
+        for array in self._stored_leaves:
+            array.note_epoch(context.epoch)
         takers, structure = self._takers
         return structure.unflatten([take(ids, 0) for take in takers])
 
@@ -90,33 +157,51 @@ class TreeDataset(Source):
         "The attribute `labels`, the field `label` or `labels` of a dict, or the second of a pair."
         if (own := super().row_labels()) is not None:
             return own
-        tree = self.tree
+        tree = self._map_leaves(lambda leaf: leaf)
         if isinstance(tree, dict):
             return as_labels(tree.get("label", tree.get("labels")))
         return as_labels(tree[1]) if isinstance(tree, tuple | list) and len(tree) == 2 else None
 
     def worker_preference(self) -> Work:
-        return "none"
+        return "thread" if self._stored_leaves else "none"
 
     def can_load_whole(self) -> bool:
-        return True
+        return not self._lazy_leaves
 
     def whole_arrays(self) -> Any:
-        return jax.tree.map(np.asarray, self.tree)
+        if self._lazy_leaves:
+            return None
+        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else to_numpy(leaf), self.tree)
+
+    def row_blocks(self) -> Blocks | None:
+        return blocks_of(self._stored_leaves) if self._stored_leaves else None
+
+    def expect_lanes(self, lanes: int) -> None:
+        if self._stored_leaves and self._count:
+            block_rows = int(blocks_of(self._stored_leaves).bounds[1])
+            for array in self._stored_leaves:
+                array.expect_lanes(lanes, block_rows)
+
+    def memory_caches(self) -> Sequence[Cache]:
+        return [array.cache for array in self._stored_leaves]
+
+    def read_counters(self) -> dict[str, float]:
+        return {"chunks_read": sum(array.chunks_read for array in self._stored_leaves)} if self._stored_leaves else {}
 
     def data_fingerprint(self) -> dict[str, Any]:
-        return {"structure": describe(self.tree)}
+        tree = self._map_leaves(lambda leaf: leaf if isinstance(leaf, jax.Array | LazyArray) else to_numpy(leaf))
+        return {"structure": describe(tree, shapes=not isinstance(tree, StoredArray))}  # As saved states have it
 
-
+# %% ../../nbs/api/datasets/arrays.ipynb #c3b90991
 class ArrayDataset(TreeDataset):
     "Arrays with the same number of rows. Indexing always gives a tuple."
 
     def __init__(
         self,
-        *arrays: Any,  # NumPy, JAX or PyTorch arrays, memory maps, or pytrees of them
+        *arrays: Any,  # NumPy, JAX, PyTorch, HDF5, Zarr or sparse arrays, memory maps, or pytrees of them
         asnumpy: bool = True,  # False stores the arrays as they are
     ) -> None:
-        self.arrays = _to_numpy(arrays) if check_flag("asnumpy", asnumpy) else arrays
+        self.arrays = _as_columns(arrays) if check_flag("asnumpy", asnumpy) else arrays
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -129,12 +214,13 @@ class ArrayDataset(TreeDataset):
 
     def asnumpy(self) -> None:
         "Convert the stored arrays to NumPy, in place."
-        self.arrays = _to_numpy(self.arrays)
+        columns = _as_columns(self.arrays)
+        self.arrays = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, LazyArray) else leaf, columns)
 
     def _select(self, index: Any) -> Any:
         "Indexing keeps the stored type of array, whereas a loader always gathers NumPy."
-        if all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.tree)):
+        if all(isinstance(leaf, np.ndarray | LazyArray) for leaf in jax.tree.leaves(self.tree)):
             return super()._select(index)
         many = isinstance(index, slice) or np.ndim(index)
         ids = as_ids(index, len(self)) if many else as_ids([index], len(self))[0]
-        return jax.tree.map(lambda leaf: leaf[ids], self.tree)
+        return self._map_leaves(lambda leaf: leaf[ids])

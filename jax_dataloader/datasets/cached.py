@@ -7,16 +7,15 @@ __all__ = ['CachedDataset']
 
 # %% ../../nbs/api/datasets/cached.ipynb #5bff449d
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from ..source import Context, View, Work
-from .convert import random_access
 from ..exceptions import ArgumentError
 from ..memory import Cache
 from ..ordering import Ids
+from ..source import Context, Source, View, Work, all_sources, random_access
 from ..trees import collate, detach
 
 # %% ../../nbs/api/datasets/cached.ipynb #07888c61
@@ -52,6 +51,19 @@ class CachedDataset(View):
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return list(map(detach, self._kept(ids, context.seed)))
+
+    def with_source(self, source: Source) -> Self:
+        other = super().with_source(source)
+        other.dataset, other._token = source, os.urandom(8)
+        return other
+
+    def select(self, *fields: Hashable) -> Source:
+        chosen = self.source.select(*fields)
+        reads_all = any(part is self.source for part in all_sources(chosen))
+        return Source.select(self, *fields) if reads_all else self.with_source(chosen)
+
+    def with_undecoded(self, field: Hashable) -> Source:
+        return self.with_source(self.source.with_undecoded(field))
 
     def worker_preference(self) -> Work:
         return self.source.worker_preference()

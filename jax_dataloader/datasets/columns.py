@@ -14,78 +14,26 @@ from typing import Any
 
 import jax
 import numpy as np
+from ..containers import arrow_storage, arrow_to_numpy, is_arrow_list, list_values
 from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
-from ..trees import RAGGED_FIX, split_rows
+from ..trees import split_rows
 
-# %% ../../nbs/api/datasets/columns.ipynb #ac5d4d8e
-def _unwrap(array: Any) -> tuple[Any, tuple[int, ...] | None]:
-    "The values of a list array without nulls, and the shape of one list if all have the same."
-    import pyarrow as pa
-
-    if isinstance(array, pa.FixedSizeListArray):
-        return array.flatten(), (array.type.list_size,)
-    lengths = array.value_lengths().to_numpy()
-    return array.flatten(), (int(lengths.max(initial=0)),) if (lengths == lengths[:1]).all() else None
-
-
-def is_arrow_list(array: Any) -> bool:
-    return hasattr(array, "value_lengths") and not hasattr(array, "keys")
-
-
-def _storage(array: Any) -> Any:
-    import pyarrow as pa
-
-    if isinstance(array, pa.FixedShapeTensorArray):
-        if array.type.permutation not in (None, list(range(len(array.type.shape)))):
-            raise ConfigurationError("Tensor columns with permuted axes are not supported. Store them in C order.")
-        values = array.storage.flatten()
-        for length in reversed(array.type.shape):
-            values = pa.FixedSizeListArray.from_arrays(values, length)
-        return array.storage if array.null_count else values
-    if isinstance(array, pa.ExtensionArray):
-        return array.storage
-    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
-
-
-def arrow_to_numpy(array: Any, name: str) -> Any:
-    import pyarrow as pa
-
-    array = _storage(array)
-    kind, count = array.type, len(array)
-    if array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_nested(kind)):
-        raise ConfigurationError(
-            f"{name} has a missing value, which an array of {kind} cannot hold. Fill it in, leave the column out, "
-            'or pass on_error="skip".'
-        )
-    if pa.types.is_struct(kind):
-        return {
-            field.name: arrow_to_numpy(part, f"{name}[{field.name!r}]")
-            for field, part in zip(kind, array.flatten(), strict=True)
-        }
-    if not is_arrow_list(array):
-        return np.array(array.to_numpy(zero_copy_only=False))
-    values, shape = _unwrap(array)
-    if shape is None:
-        first, second, *_ = dict.fromkeys(array.value_lengths().to_pylist())
-        raise ConfigurationError(f"Rows differ in the shape of {name}: ({first},) and ({second},). {RAGGED_FIX}")
-    return jax.tree.map(lambda leaf: leaf.reshape(count, *shape, *leaf.shape[1:]), arrow_to_numpy(values, name))
-
-
+# %% ../../nbs/api/datasets/columns.ipynb #4b849d74
 def _view(chunk: Any) -> NDArray[Any] | None:
     "`chunk` as a NumPy array over the same memory, if it is a grid of numbers."
     import pyarrow as pa
 
     if isinstance(chunk, pa.DictionaryArray) or chunk.null_count:
         return None
-    chunk = _storage(chunk)
+    chunk = arrow_storage(chunk)
     if pa.types.is_integer(chunk.type) or pa.types.is_floating(chunk.type):
         return np.asarray(chunk.to_numpy())
     if not is_arrow_list(chunk) or isinstance(chunk, pa.ListViewArray | pa.LargeListViewArray):
         return None
-    values, shape = _unwrap(chunk)
+    values, shape = list_values(chunk)
     inner = None if shape is None else _view(values)
     return None if inner is None or shape is None else inner.reshape(len(chunk), *shape, *inner.shape[1:])
 
@@ -210,7 +158,7 @@ class ArrowColumn:
 
     def lengths(self) -> Ids | None:
         "The length of each row, from the offsets alone, if this is a column of lists."
-        chunks = [_storage(chunk) for chunk in self._chunks if not hasattr(chunk, "dictionary")]
+        chunks = [arrow_storage(chunk) for chunk in self._chunks if not hasattr(chunk, "dictionary")]
         if not chunks or not all(map(is_arrow_list, chunks)):
             return None
         return np.concatenate([chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]).astype(np.int64)

@@ -13,12 +13,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .convert import random_access
 from .tokens.vocabulary import warn_of_vocabularies
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids, Order, OrderRequest
 from ..ordering.blocks import join_blocks
-from ..source import Context, Source, Work, as_ids, refuse_lost_order, slowest_work
+from ..source import Context, Source, Work, as_ids, random_access, refuse_lost_order, slowest_work
 from ..source.filter import ChosenRows
 from ..trees import join_arrays, scatter
 

@@ -5,23 +5,20 @@
 # %% auto #0
 __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 
-# %% ../../nbs/api/datasets/frames.ipynb #8792a061
+# %% ../../nbs/api/datasets/frames.ipynb #da443122
 import copy
 import functools
-import io
-import os
-import warnings
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+from .features import FeatureReader, stored_file
 
-from .._compat.huggingface import dataset_indices, read_file
+from .._compat.huggingface import dataset_indices
 from .arrays import as_labels
 from .columns import ArrowColumn
 from .user import as_batch
-from ..exceptions import ConfigurationError, RecordError
+from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..source import Context, Source, Work, check_fields
 from ..trees import collate, object_array, only_ragged
@@ -54,12 +51,15 @@ class ArrowDataset(Source):
         pairs = zip(self.keys, self.table.columns, strict=True)
         return {key: ArrowColumn(column, f"batch[{key!r}]") for key, column in pairs}
 
+    def _pack(self, fields: dict[Any, Any]) -> Any:
+        return fields
+
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return {key: column.take(ids) for key, column in self._columns.items()}
+        return self._pack({key: column.take(ids) for key, column in self._columns.items()})
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         columns = [column.rows(ids) for column in self._columns.values()]
-        return [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
+        return [self._pack(dict(zip(self._columns, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
         if not all(isinstance(column, ArrowColumn) and column.borrow for column in self._columns.values()):
@@ -76,7 +76,10 @@ class ArrowDataset(Source):
         return only_ragged([column.lengths() for column in self._columns.values()])
 
     def row_labels(self) -> Any:
-        "The column `label` or `labels`."
+        own = super().row_labels()
+        return self._label_column() if own is None else own
+
+    def _label_column(self) -> Any:
         column = self._columns.get("label", self._columns.get("labels"))
         if not isinstance(column, ArrowColumn) or column.column.null_count or column.lengths() is not None:
             return None
@@ -90,87 +93,46 @@ class ArrowDataset(Source):
 
     def whole_arrays(self) -> Any:
         arrays = {key: column.whole() for key, column in self._columns.items()}
-        return None if any(array is None for array in arrays.values()) else arrays
+        return None if any(array is None for array in arrays.values()) else self._pack(arrays)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"structure": {str(key): column.describe() for key, column in self._columns.items()}}
 
-# %% ../../nbs/api/datasets/frames.ipynb #183e72ef
-def stored_file(entry: dict[str, Any] | None, name: str) -> bytes | str:
-    "The bytes of an undecoded `Image` or `Audio` value, or its path if it is a local file."
-    if entry is None or (entry["bytes"] is None and entry["path"] is None):
-        raise RecordError("the file is missing", column=name)
-    if entry["bytes"] is not None:
-        return bytes(entry["bytes"])
-    return read_file(entry["path"]) if "://" in entry["path"] else str(entry["path"])
+# %% ../../nbs/api/datasets/frames.ipynb #b06a4cc1
+class ArrowValues(ArrowDataset):
+    "One Arrow column. A batch is its values."
 
+    select = Source.select
 
-class _FileColumn:
-    "A column of files, undecoded."
+    def __init__(self, column: Any) -> None:
+        import pyarrow as pa
 
-    def __init__(self, stored: ArrowColumn) -> None:
-        self.stored = stored
+        super().__init__(pa.table({"values": column}))
+
+    def _pack(self, fields: dict[Any, Any]) -> Any:
+        return fields["values"]
+
+# %% ../../nbs/api/datasets/frames.ipynb #fc6e8483
+class _DecodedColumn:
+    "A column whose values go through `read` one by one."
+
+    def __init__(self, stored: ArrowColumn, read: Callable[[Any], Any], kind: str | None) -> None:
+        self.stored, self.read, self.kind = stored, read, kind
 
     def rows(self, ids: Ids) -> list[Any]:
-        return [stored_file(entry, self.stored.name) for entry in self.stored.select(ids).to_pylist()]
+        return list(map(self.read, self.stored.select(ids).to_pylist()))
 
     def take(self, ids: Ids) -> Any:
-        return object_array(self.rows(ids))
+        return object_array(self.rows(ids)) if self.kind == "file" else collate(self.rows(ids), self.stored.name)
 
     def whole(self) -> None:
         return None
 
-    def lengths(self) -> None:
-        return None
+    def lengths(self) -> Ids | None:
+        return self.stored.lengths()
 
     def describe(self) -> str:
-        return "file"
-
-
-class _ImageColumn(_FileColumn):
-    def __init__(self, stored: ArrowColumn, feature: Any) -> None:
-        self.stored, self.feature, self._may_warn = stored, feature, feature.mode is None
-
-    def _note_mode(self, mode: str) -> None:
-        if self._may_warn and mode[0] in "PIF":
-            self._may_warn = False
-            warnings.warn(
-                f"{self.stored.name} has images of mode {mode!r}, which are delivered as 8-bit RGB. If they hold class "
-                f"numbers or measurements, cast the column to datasets.Image(mode={mode[0]!r}). If they are pictures, "
-                "mode='RGB' confirms it.",
-                stacklevel=2,
-            )
-
-    def _decode(self, entry: dict[str, Any] | None) -> Any:
-        from PIL import Image
-
-        from jax_dataloader.decoders.image import decode_image
-
-        if entry is None:
-            raise RecordError("the image is missing", column=self.stored.name)
-        local = entry["bytes"] is not None or os.path.isfile(entry["path"])
-        if self.feature.mode not in (None, "RGB") or not local:
-            image = self.feature.decode_example(entry)
-            self._note_mode(image.mode)
-            return np.array(image.convert(self.feature.mode or "RGB"))
-        data = Path(entry["path"]).read_bytes() if entry["bytes"] is None else entry["bytes"]
-        try:
-            pixels = decode_image(data)
-        except RecordError as error:
-            error.file = entry["path"]
-            raise
-        if self._may_warn and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
-            self._note_mode(Image.open(io.BytesIO(data)).mode)
-        return pixels
-
-    def rows(self, ids: Ids) -> list[Any]:
-        return [self._decode(entry) for entry in self.stored.select(ids).to_pylist()]
-
-    def take(self, ids: Ids) -> Any:
-        return collate(self.rows(ids), self.stored.name)
-
-    def describe(self) -> str:
-        return "image"
+        return self.kind or self.stored.describe()
 
 # %% ../../nbs/api/datasets/frames.ipynb #b9807a15
 class HuggingFaceDataset(ArrowDataset):
@@ -182,17 +144,15 @@ class HuggingFaceDataset(ArrowDataset):
         *,
         undecoded: frozenset[Hashable] = frozenset(),  # Columns of files to give as bytes or paths
     ) -> None:
-        from datasets import Image
         from datasets.features.features import require_decoding
 
         form = dataset.format
         chosen = dataset.column_names if form["output_all_columns"] else form["columns"]
         self.keys = [name for name in dataset.column_names if name in chosen]
-        encoded = {name: dataset.features[name] for name in self.keys if require_decoding(dataset.features[name])}
         self._undecoded = undecoded.intersection(self.keys)
-        encoded = {name: feature for name, feature in encoded.items() if name not in undecoded}
-        self._images = {name: feature for name, feature in encoded.items() if isinstance(feature, Image)}
-        self._by_datasets = bool(form["type"] == "custom" or form["format_kwargs"] or len(encoded) > len(self._images))
+        features = {name: dataset.features[name] for name in self.keys if name not in undecoded}
+        self._encoded = {name: feature for name, feature in features.items() if require_decoding(feature)}
+        self._by_datasets = bool(form["type"] == "custom" or form["format_kwargs"])
         self.dataset = copy.copy(dataset)
 
     def __len__(self) -> int:
@@ -202,8 +162,13 @@ class HuggingFaceDataset(ArrowDataset):
         columns: dict[str, Any] = {
             name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
         }
-        files = {name: _FileColumn(columns[name]) for name in self._undecoded}
-        return columns | files | {name: _ImageColumn(columns[name], feature) for name, feature in self._images.items()}
+        for name in self._undecoded:
+            read = functools.partial(stored_file, name=columns[name].name)
+            columns[name] = _DecodedColumn(columns[name], read, "file")
+        for name, feature in self._encoded.items():
+            kind = "image" if is_instance(feature, "datasets", "Image") else None
+            columns[name] = _DecodedColumn(columns[name], FeatureReader(feature, columns[name].name, True), kind)
+        return columns
 
     def select(self, *fields: Hashable) -> Source:
         if self.dataset.format["type"] == "custom":
@@ -228,8 +193,8 @@ class HuggingFaceDataset(ArrowDataset):
         lengths: Ids | None = self._for_each_row(super().row_lengths(field))
         return lengths
 
-    def row_labels(self) -> Any:
-        return self._for_each_row(super().row_labels())
+    def _label_column(self) -> Any:
+        return self._for_each_row(super()._label_column())
 
     @functools.cached_property
     def _mapping(self) -> ArrowColumn | None:
@@ -254,7 +219,9 @@ class HuggingFaceDataset(ArrowDataset):
         return None if self._by_datasets else super().read_columns(self._stored(ids), context)
 
     def worker_preference(self) -> Work:
-        return "process" if self._by_datasets else "thread" if self._images or self._undecoded else "none"
+        if self._by_datasets or not all(is_instance(each, "datasets", "Image") for each in self._encoded.values()):
+            return "process"
+        return "thread" if self._encoded or self._undecoded else "none"
 
     def can_load_whole(self) -> bool:
         return self.worker_preference() == "none"

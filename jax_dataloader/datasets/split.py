@@ -15,10 +15,9 @@ from numpy.typing import ArrayLike
 
 from ..checks import check_number
 from .combine import Subset
-from .convert import random_access
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose, derive_key, permute
-from ..source import all_sources, one_per_row
+from ..source import all_sources, one_per_row, random_access
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/datasets/split.ipynb #fcdd149f

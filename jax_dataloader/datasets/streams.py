@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['StreamDataset', 'shuffled']
 
-# %% ../../nbs/api/datasets/streams.ipynb #4dff9be2
+# %% ../../nbs/api/datasets/streams.ipynb #675b1e0c
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
@@ -14,9 +15,16 @@ import numpy as np
 
 from ..exceptions import DataLoaderError
 from ..ordering import derive_key, hash_each, permute
-from ..source import Context, Stream
+from ..source import Context, Stream, UserCalls
 from ..trees import detach
 from ..utils import is_instance
+
+# %% ../../nbs/api/datasets/streams.ipynb #d683ea84
+def _next_row(rows: Iterator[Any], calls: UserCalls, number: int) -> Any:
+    "It is no generator, which an interruption would end for good."
+    calls.start(number)
+    with calls:
+        return detach(next(rows))
 
 # %% ../../nbs/api/datasets/streams.ipynb #e3a4dee2
 class StreamDataset(Stream):
@@ -42,14 +50,19 @@ class StreamDataset(Stream):
             return self
         return StreamDataset(source.cast_column(field, type(feature)(decode=False)))
 
-    def pull(self, context: Context) -> Iterator[Any]:
+    def _iterable(self) -> Iterable[Any]:
         source: Any = self.source
-        rows = map(detach, source.as_numpy_iterator() if is_instance(source, "tensorflow.data", "Dataset") else source)
+        return source.as_numpy_iterator() if is_instance(source, "tensorflow.data", "Dataset") else self.source
+
+    def pull(self, context: Context) -> Iterator[Any]:
+        with UserCalls(context) as calls:
+            given = iter(self._iterable())
+        rows = map(functools.partial(_next_row, given, calls), itertools.count())
         first = [] if self._started and self.one_shot else list(itertools.islice(rows, 1))
         if not first and (self.one_shot or self._started):
             raise DataLoaderError(
-                f"This {type(source).__name__} is spent or empty: an iterator can be read only once. For more epochs, "
-                "pass a list, or an object whose __iter__ starts again."
+                f"This {type(self.source).__name__} is spent or empty: an iterator can be read only once. For more "
+                "epochs, pass a list, or an object whose __iter__ starts again."
             )
         self._started |= bool(first)
         return itertools.chain(first, rows)

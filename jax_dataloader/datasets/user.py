@@ -19,13 +19,14 @@ import jax
 import numpy as np
 
 from ..checks import takes_rng
+from ..containers import to_numpy
 from .streams import StreamDataset
 from ..exceptions import ConfigurationError
 from ..memory import Cache
 from ..ordering import Blocks, Ids, Order, OrderRequest, Purpose
 from ..source import Context, Dataset, Source, UserCalls, Work, refuse_lost_order
 from ..trees import collate, concatenate, detach, field_name, is_field, only_ragged, split_rows, take_rows
-from ..utils import asnumpy, is_instance
+from ..utils import is_instance
 
 # %% ../../nbs/api/datasets/user.ipynb #24fe1961
 _has_rng_keyword = functools.lru_cache(maxsize=256)(takes_rng)
@@ -49,7 +50,7 @@ def as_batch(value: Any, count: int) -> Any:
         return True
 
     def convert(name: str, leaf: Any) -> Any:
-        array = collate(leaf, name) if isinstance(leaf, list) else np.array(asnumpy(leaf))
+        array = collate(leaf, name) if isinstance(leaf, list) else jax.tree.map(np.array, to_numpy(leaf, name))
         if any(part.shape[:1] != (count,) for part in jax.tree.leaves(array)):
             raise ConfigurationError(
                 f"Indexed with {count} rows, the dataset gave shape {np.shape(leaf)} for {name}. "
@@ -66,7 +67,7 @@ def as_batch(value: Any, count: int) -> Any:
     return jax.tree.unflatten(structure, [convert(field_name(path), leaf) for path, leaf in paths])
 
 
-def _random_states(source: Any) -> list[tuple[Any, Callable[[Any], object]]]:
+def _random_states(source: Any) -> list[Any]:
     "The state of each generator that `source` is likely to draw from, with the function that puts it back."
     own = list(getattr(source, "__dict__", {}).values())
     states: list[tuple[Any, Callable[[Any], object]]] = []
@@ -143,6 +144,22 @@ def _lengths_in(rows: Sequence[Any], field: Hashable) -> Ids | None:
     except (LookupError, TypeError):  # Rows that differ are reported when they are read
         return None
 
+# %% ../../nbs/api/datasets/user.ipynb #5ccd01d5
+def _has_getitems(dataset: Any) -> bool:
+    "By the class, since a wrapper that forwards attributes would have its own `__getitem__` passed over."
+    if type(dataset).__module__.startswith("torch.") and is_instance(dataset, "torch.utils.data", "Subset"):
+        return _has_getitems(dataset.dataset)
+    return callable(getattr(type(dataset), "__getitems__", None))
+
+
+class StackedRows(list[Any]):
+    "The rows of a batch that `__getitems__` stacked itself. A `collate_fn` gets `batch`, as it does from PyTorch."
+
+    def __init__(self, batch: Any, count: int) -> None:
+        self.batch = batch
+        with contextlib.suppress(ConfigurationError, _Ambiguous):  # Then only a `collate_fn` can make sense of it
+            self.extend(split_rows(as_batch(batch, count), count))
+
 # %% ../../nbs/api/datasets/user.ipynb #ebf10686
 class UserDataset(Source):
     "The user's own `__getitem__`, called per row or per batch."
@@ -152,6 +169,9 @@ class UserDataset(Source):
         source: Any,  # Only a `Dataset` is ever given an index array
     ) -> None:
         self.source, self.batched = source, source.batched if isinstance(source, Dataset) else False
+        self.together, self._gives_rows = not self.batched and _has_getitems(source) and not self._takes_rng, False
+        if self.together:
+            self.batched = False
 
     def __len__(self) -> int:
         return len(self.source)
@@ -165,7 +185,10 @@ class UserDataset(Source):
         return self.batched
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._by_array(ids, context) if self.settle() else collate(self._by_row(ids, context))
+        if self.settle():
+            return self._by_array(ids, context)
+        rows = self._by_row(ids, context)
+        return as_batch(rows.batch, len(ids)) if isinstance(rows, StackedRows) and not rows else collate(rows)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return split_rows(self._by_array(ids, context), len(ids)) if self.settle() else self._by_row(ids, context)
@@ -185,29 +208,50 @@ class UserDataset(Source):
         if isinstance(self.source, Source):
             return self.source.epoch_order(request)
         refuse_lost_order(self, request)
+        held = (part.row_blocks() for part in self.inner_sources())
+        if request.shuffle is True and self._followed() is None and any(each and each.preferred for each in held):
+            raise ConfigurationError(
+                f"This {type(self.source).__name__} holds a source that is shuffled in blocks, but has another number "
+                "of rows, so it cannot keep that order. Choose rows with Subset or filter, and change them with map. "
+                'To shuffle all the rows anyway, at the price of small reads, pass shuffle="full".'
+            )
         return super().epoch_order(request)
 
+    def _followed(self) -> Source | None:
+        "The source inside whose blocks this one's rows follow."
+        fitting = (part for part in self.inner_sources() if part.row_blocks() is not None and len(part) == len(self))
+        return next(fitting, None)
+
     def row_blocks(self) -> Blocks | None:
-        return self.source.row_blocks() if isinstance(self.source, Source) else None
+        return None if (part := self._followed()) is None else part.row_blocks()
+
+    def read_ahead_rows(self) -> int:
+        return 0 if (part := self._followed()) is None else part.read_ahead_rows()
+
+    def read_ahead(self, ids: Ids) -> None:
+        if (part := self._followed()) is not None:
+            part.read_ahead(ids)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         return _lengths_in(self.source, field) if type(self.source) in (list, tuple) and self.source else None
 
     def row_labels(self) -> Any:
-        return getattr(self.source, "labels", None)
+        return self.source.row_labels() if isinstance(self.source, Source) else Source.row_labels(self.source)
 
     def memory_caches(self) -> Sequence[Cache]:
         return [value for value in self.attributes().values() if isinstance(value, Cache)]
 
     @property
     def _takes_rng(self) -> bool:
-        return _has_rng_keyword(type(self.source).__getitem__)
+        return _has_rng_keyword(getattr(type(self.source), "__getitem__", None))
 
     def _calls(self, context: Context) -> UserCalls:
-        return UserCalls(context.child(Purpose.VIEW) if self._takes_rng else context)
+        return UserCalls(context, Purpose.VIEW) if self._takes_rng else UserCalls(context)
 
     def _by_row(self, ids: Ids, context: Context) -> list[Any]:
         "Each row is copied at once, since a source may fill the same buffer again."
+        if self.together:
+            return self.read_together(ids.tolist(), context)
         source, with_rng, rows = self.source, self._takes_rng, []
         with self._calls(context) as calls:
             for row in ids.tolist():
@@ -218,6 +262,18 @@ class UserDataset(Source):
                     error.add_note(f"While reading row {row} of {type(source).__name__}.")
                     raise
         return rows
+
+    def read_together(self, keys: list[Any], context: Context) -> list[Any]:
+        "The rows that `__getitems__` gives for `keys`."
+        count = len(keys)
+        with UserCalls(context):
+            found = self.source.__getitems__(list(keys))
+            is_rows = isinstance(found, list | tuple) and len(found) == count
+            if is_rows and not self._gives_rows and all(getattr(each, "shape", ())[:1] == (count,) for each in found):
+                found = detach(found)
+                with undoing_draws(self.source):  # As many fields as rows look the same, and one more row tells
+                    is_rows = self._gives_rows = len(self.source.__getitems__(keys + keys[:1])) > count
+        return list(map(detach, found)) if is_rows else StackedRows(found, count)
 
     def _by_array(self, ids: Ids, context: Context) -> Any:
         "With an `rng` keyword each row has a call of its own, so that its draws do not depend on its batch."
@@ -246,7 +302,7 @@ class UserDataset(Source):
         count = len(self)
         candidates = [count - 1, 0, count // 2, 0, count // 3] if count else []
 
-        def attempt(read: Callable[[Ids, Context], Any], ids: list[int]) -> Any:
+        def attempt(read: Callable[[Ids, Context], Any], ids: Any) -> Any:
             try:
                 return read(np.array(ids), Context())
             except Exception:  # Reported when the row is really read
@@ -268,6 +324,6 @@ def with_protocol(dataset: Dataset) -> Source:
     kind = type(dataset)
     if isinstance(dataset, Source) and kind.__getitem__ is Source.__getitem__:
         return dataset
-    if kind.__getitem__ is Dataset.__getitem__ and kind.__iter__ is not Dataset.__iter__:
+    if kind.__getitem__ is Dataset.__getitem__ and not _has_getitems(dataset) and kind.__iter__ is not Dataset.__iter__:
         return StreamDataset(dataset)
     return UserDataset(dataset)

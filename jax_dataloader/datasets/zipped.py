@@ -10,12 +10,10 @@ import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-
 from .arrays import as_labels
-from .convert import random_access
 from ..exceptions import ArgumentError, LengthMismatchError
 from ..ordering import Blocks, Ids, Order, OrderRequest
-from ..source import Context, Source, Work, check_fields, refuse_lost_order, slowest_work
+from ..source import Context, Source, Work, check_fields, random_access, refuse_lost_order, slowest_work
 
 # %% ../../nbs/api/datasets/zipped.ipynb #0a45dc81
 class ZipDataset(Source):
@@ -89,11 +87,13 @@ class ZipDataset(Source):
         return ragged[0].row_lengths() if len(ragged) == 1 else None
 
     def row_labels(self) -> Any:
+        if (own := super().row_labels()) is not None:
+            return own
         known = self._known(lambda part: part.row_labels())
         for key in ["label", "labels"] if self._named else [1] * (len(self._parts) == 2):
             if key in self._parts and (labels := as_labels(self._parts[key].whole_arrays())) is not None:
                 return labels
-        return known[0] if len(known) == 1 else super().row_labels()
+        return known[0] if len(known) == 1 else None
 
     def row_origin(self, row: int) -> str | None:
         return ", ".join(self._known(lambda part: part.row_origin(row))) or None

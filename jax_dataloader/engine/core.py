@@ -117,6 +117,12 @@ class Engine:
         self.feed.note_skipped([*skipped, *unparsed.values()], replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._agreed, self._counted_before = False, read_counters(source)
+        self._announce_lanes()
+
+    def _announce_lanes(self) -> None:
+        if (order := self.cursor.upcoming[0].order) is not None and order.lanes:
+            for each in all_sources(self.feed.source):
+                each.expect_lanes(order.lanes)
 
     def batches(self) -> Batches:
         "An iterator over the next epoch."
@@ -228,6 +234,7 @@ class Engine:
     def restore(self, place: Bookmark, saved: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `place`, given what the order saved there."
         self.cursor.move(place, self.plan.restored(place, saved))
+        self._announce_lanes()
         self._agreed = False
 
     def set_epoch(self, epoch: int) -> None:

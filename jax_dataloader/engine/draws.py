@@ -43,6 +43,9 @@ class DrawReader:
         if draws is None:
             return source.read_rows(ids, context)
         parts, groups = self._parts(source.read_rows, ids, draws, context)
+        if len(parts) == 1:
+            rows: list[Any] = parts[0]
+            return rows
         rows = [row for part in parts for row in part]
         return [rows[place] for place in np.argsort(np.concatenate(groups)).tolist()]
 

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import takes_rng
-from ..datasets.user import UserDataset
+from ..datasets.user import StackedRows, UserDataset
 from .draws import DrawReader, generators
 from .options import Options
 from .plans.base import Step
@@ -27,7 +27,7 @@ from .stats import read_counters
 from ..exceptions import DataLoaderError, RecordError, StorageError
 from ..ordering import Ids, Order, Purpose, derive_key
 from ..source import Context, Source, all_sources
-from ..trees import collate, copy_leaf, detach
+from ..trees import as_arrays, collate, copy_leaf, detach
 
 # %% ../../nbs/api/engine/reader.ipynb #87bd0b60
 class Loaded(NamedTuple):
@@ -77,15 +77,19 @@ def _as_record(error: Exception, row: int, origin: str | None) -> RecordError:
 class _ByKey(Source):
     "The user's dataset, indexed with the keys that a sampler gave."
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self._random = dataset, takes_rng(dataset.__getitem__)
+    def __init__(self, source: UserDataset) -> None:
+        self.source = source
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return collate(self.read_rows(ids, context))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        read, keys = self.dataset.__getitem__, context.pulled or {}
-        rows = (read(keys.get(n, n), **{"rng": context.rng(n)} if self._random else {}) for n in ids.tolist())
+        keys = context.pulled or {}
+        if self.source.together:
+            return self.source.read_together([keys.get(n, n) for n in ids.tolist()], context)
+        read = self.source.source.__getitem__
+        random = takes_rng(read)
+        rows = (read(keys.get(n, n), **{"rng": context.rng(n)} if random else {}) for n in ids.tolist())
         return list(map(detach, rows))
 
 # %% ../../nbs/api/engine/reader.ipynb #f282d9ab
@@ -108,7 +112,7 @@ class Reader:
     ) -> None:
         self.source, self.host_steps, self._draws = source, tuple(host_steps), DrawReader()
         self.seed, self.collate_fn, self.max_errors = options.seed, options.collate_fn, options.max_errors
-        self.skip = options.on_error == "skip"
+        self.skip, self._for_device = options.on_error == "skip", options.sharding is not None
         self.order = order if self.skip else None
         self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *self.host_steps]]
 
@@ -173,7 +177,7 @@ class Reader:
             _seed_globals(derive_key(self.seed, step.epoch, step.after.row, ids[0]))
         started, source, context = perf_counter(), self.source, Context(self.seed, step.epoch, 0, step.pulled)
         if step.pulled is not None and isinstance(source, UserDataset):
-            source = _ByKey(source.source)
+            source = _ByKey(source)
 
         def call(number: int, fn: Callable[..., Any], batch: Any) -> Any:
             if not self._random[number]:
@@ -183,7 +187,8 @@ class Reader:
         if self.collate_fn is None:
             batch = self._draws.batch(source, ids, draws, context)
         else:
-            batch = call(0, self.collate_fn, self._draws.rows(source, ids, draws, context))
+            rows = self._draws.rows(source, ids, draws, context)
+            batch = call(0, self.collate_fn, rows.batch if isinstance(rows, StackedRows) else rows)
         if batch is None:
             raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
         read, steps = perf_counter(), self.host_steps if transform else ()
@@ -191,6 +196,8 @@ class Reader:
         for number, host_step in enumerate(steps, 1):
             if (batch := call(number, host_step, batch)) is None:
                 raise DataLoaderError("The transform returned None. It must return the batch.")
+        if (steps or self.collate_fn) and self._for_device:
+            batch = as_arrays(batch)
         if (steps or self.collate_fn) and self._counted is None:  # The user's code may fill the same buffer again
             batch = jax.tree.map(lambda leaf: leaf if any(leaf is own for own in ours) else copy_leaf(leaf), batch)
         if step.mask is not None and (self.host_steps or self.collate_fn):

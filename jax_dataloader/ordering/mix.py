@@ -187,6 +187,7 @@ class MixOrder(Order):
             for row, weights in self.mix.schedule.items()
         }
         self._tracks, self._stretches = tracks, [_stretches(track.lanes or 1) for track in tracks]
+        self.lanes = max(track.lanes for track in tracks)
         self._turns = Turns([track.size for track in tracks], schedule, self._counted)
 
     def size(self, epoch: int) -> int:

@@ -20,6 +20,8 @@ from .permutation import permute
 class Order:
     "Every row once per epoch, in stored order or shuffled."
 
+    lanes = 0  # How many blocks of a source it reads from at a time, if it shuffles in blocks
+
     def __init__(
         self,
         count: int,  # Rows in the dataset

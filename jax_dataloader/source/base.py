@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from ..containers import to_numpy
 from numpy.typing import ArrayLike
 
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
@@ -42,7 +43,7 @@ def as_ids(index: Any, count: int) -> Ids:
 
 def one_per_row(name: str, values: Any, count: int) -> Ids:
     "`values`, which has a number or a name for each of `count` rows, as ranks among its distinct values."
-    array = np.array(values, object) if isinstance(values, list) else asnumpy(values)
+    array = np.array(values, object) if isinstance(values, list) else np.asarray(to_numpy(values, name))
     if array.shape != (count,):
         raise ConfigurationError(f"{name} needs one value for each of the {count} rows, got shape {array.shape}")
     try:
@@ -116,7 +117,8 @@ class Source(Dataset):
 
     def row_labels(self) -> Any:
         "The class of every row, for `weights='balanced'`: the attribute `labels`, if there is one."
-        return getattr(self, "labels", None)
+        labels = getattr(self, "labels", None)
+        return None if callable(labels) else labels
 
     def row_origin(self, row: int) -> str | None:
         "The file or key that `row` comes from, for messages."
@@ -158,6 +160,9 @@ class Source(Dataset):
     def repeats_rows(self) -> bool:
         "Whether this source gives one stored row several numbers, so that a split would put it on both sides."
         return False
+
+    def expect_lanes(self, lanes: int) -> None:
+        "A hint that the order reads from up to `lanes` blocks at a time, so that many are worth keeping open."
 
     def memory_caches(self) -> Sequence[Cache]:
         "The caches that this source fills, which count towards `memory_limit`."
@@ -330,3 +335,10 @@ def stream_rows(source: Source, context: Context) -> Iterator[Any]:
 def adapt(data: object) -> Source:
     "`data` as a source. The adapters are a layer above this one, so `as_source` registers itself here."
     raise NotImplementedError
+
+
+def random_access(dataset: object, user: str) -> Source:
+    "`dataset` as a source for `user`, which cannot take a stream."
+    if (source := adapt(dataset)).inner_stream() is not None:
+        raise ArgumentError(f"{user} needs random access, and this is a stream. Read it into a list first.")
+    return source

@@ -50,8 +50,8 @@ class Context(NamedTuple):
 class UserCalls:
     "While it is entered, a source that is indexed in this thread gets its random numbers from `context`."
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, *child: int) -> None:
+        self.context, self._child = context, child  # Most code indexes no source, so the child is made only if needed
         self.start(None)
 
     def start(self, row: int | None) -> None:
@@ -62,7 +62,8 @@ class UserCalls:
     def context_for(self, ids: Ids) -> Context:
         "The context in which the user's code reads the rows `ids` of a source."
         earlier = self._reads[key] = self._reads.get(key := ids.tobytes(), -1) + 1
-        context = self.context.child(Purpose.VIEW, 0, earlier) if earlier else self.context
+        context = self.context.child(*self._child) if self._child else self.context
+        context = context.child(Purpose.VIEW, 0, earlier) if earlier else context
         if self._row is None or ids.tolist() == [self._row]:
             return context
         return context.child(Purpose.VIEW, 0, 0, self._row)  # Several of the user's rows may come from this one

@@ -126,7 +126,8 @@ class FilteredStream(Stream):
         if not callable(self.keep):
             return self._by_mask(rows)
         if not self.by_batch:
-            return (row for number, row in enumerate(rows) if _passes(self.keep, number, detach(row)))
+            numbers = itertools.count()
+            return filter(lambda row: _passes(self.keep, next(numbers), detach(row)), rows)
         batches = iter(lambda: list(itertools.islice(rows, _STREAM_BATCH)), [])
         return itertools.chain.from_iterable(map(self._kept_of, batches))
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/source/map.ipynb #a263b785
-import contextlib
+# %% ../../nbs/api/source/map.ipynb #89751bec
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -15,13 +14,13 @@ import jax
 import numpy as np
 
 from ..checks import check_callable, check_flag, takes_rng
+from ..containers import to_numpy
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
 from .base import Source, all_sources
 from .context import Context, UserCalls
 from .view import View
 from ..trees import collate, detach, field_name
-from ..utils import asnumpy
 
 # %% ../../nbs/api/source/map.ipynb #d5788638
 def _holders(arrays: list[Any]) -> list[tuple[int, int]]:
@@ -56,7 +55,7 @@ def _is_column(value: Any, count: int) -> bool:
 
 
 def _as_column(name: str, value: Any, count: int) -> Any:
-    column = detach(value) if type(value) is list else np.array(asnumpy(value))
+    column = detach(value) if type(value) is list else np.array(to_numpy(value, name))
     found = (len(column),) if type(column) is list else column.shape
     if found[:1] != (count,):
         raise ConfigurationError(
@@ -83,7 +82,7 @@ class Mapped(View):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         own, rows = context.child(Purpose.VIEW, self._depth), []
         given = zip(ids.tolist(), self.source.read_rows(ids, context), strict=True)
-        with UserCalls(own.child(Purpose.VIEW)) as calls:
+        with UserCalls(context, Purpose.VIEW, self._depth, 0) as calls:
             for number, row in given:
                 calls.start(number)
                 try:
@@ -100,21 +99,8 @@ class Mapped(View):
     def row_lengths(self, field: Hashable = None) -> None:
         return None
 
-    def row_labels(self) -> Any:
-        labels = self.source.row_labels()
-        if np.ndim(labels) != 1:
-            return None
-        classes, firsts = np.unique(labels, return_index=True)
-        kept = []
-        for label, row in list(zip(classes, firsts, strict=True))[:: len(classes) // 100 + 1]:
-            with contextlib.suppress(Exception):  # A bad row is reported when it is really read
-                leaves = jax.tree.leaves(self.read_rows(np.array([row]), Context())[0])
-                kept.append({place for place, leaf in enumerate(leaves) if not np.ndim(leaf) and leaf == label})
-        return labels if kept and set.intersection(*kept) else None
-
     def display_hints(self) -> dict[str, Any]:
-        hints = self.source.display_hints()
-        return hints if hints and self.row_labels() is not None else {}
+        return {}
 
 # %% ../../nbs/api/source/map.ipynb #e97bc604
 class BatchMapped(Mapped):
@@ -122,10 +108,11 @@ class BatchMapped(Mapped):
 
     def _call(self, ids: Ids, context: Context) -> Any:
         batch = self.source.read_batch(ids, context)
-        if not self._random:
-            return self.fn(batch)
-        own = context.child(Purpose.VIEW, self._depth)
-        return self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
+        with UserCalls(context, Purpose.VIEW, self._depth, 0):
+            if not self._random:
+                return self.fn(batch)
+            own = context.child(Purpose.VIEW, self._depth)
+            return self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
 
     def _columns(self, result: Any, ids: Ids, context: Context) -> tuple[list[Any], Any]:
         "The fields of `result`, each an array or a list of rows, and its structure."
@@ -142,7 +129,7 @@ class BatchMapped(Mapped):
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         leaves, structure = jax.tree_util.tree_flatten(self._call(ids, context), _is_list)
-        if leaves and all([type(leaf) is np.ndarray and leaf.ndim and len(leaf) == len(ids) for leaf in leaves]):
+        if leaves and all(type(leaf) is np.ndarray and leaf.ndim and len(leaf) == len(ids) for leaf in leaves):
             return structure.unflatten(_unshared(leaves))
         columns, structure = self._columns(structure.unflatten(leaves), ids, context)
         paths = jax.tree.leaves_with_path(structure.unflatten(range(len(columns))))

@@ -59,10 +59,18 @@ class View(Source):
     def _keeps_numbers(self) -> bool:
         return type(self).source_rows is View.source_rows and type(self).__len__ is View.__len__
 
+    @property
+    def _knows_rows(self) -> bool:
+        "False if `read_batch` chooses rows without `source_rows`, so that nothing can be said by row number."
+        kind = type(self)
+        return self._keeps_numbers or kind.source_rows is not View.source_rows or kind.read_batch is View.read_batch
+
     def _renumbered(self, values: Any) -> Any:
         "`values`, which has an entry for each row of the source, for this view's rows."
         if values is None or self._keeps_numbers:
             return values
+        if not self._knows_rows:
+            return None
         rows = self.source_rows(np.arange(len(self)))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], values, is_leaf=lambda leaf: isinstance(leaf, list))
 
@@ -81,25 +89,27 @@ class View(Source):
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()
-        return (
-            blocks if blocks is None or self._keeps_numbers else blocks.of_rows(self.source_rows(np.arange(len(self))))
-        )
+        if blocks is None or self._keeps_numbers:
+            return blocks
+        return blocks.of_rows(self.source_rows(np.arange(len(self)))) if self._knows_rows else None
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         lengths: Ids | None = self._renumbered(self.source.row_lengths(field))
         return lengths
 
     def row_labels(self) -> Any:
-        return self._renumbered(self.source.row_labels())
+        own = super().row_labels()
+        return self._renumbered(self.source.row_labels()) if own is None else own
 
     def row_origin(self, row: int) -> str | None:
-        return self.source.row_origin(int(self.source_rows(np.array([row]))[0]))
+        return self.source.row_origin(int(self.source_rows(np.array([row]))[0])) if self._knows_rows else None
 
     def read_ahead_rows(self) -> int:
-        return self.source.read_ahead_rows()
+        return self.source.read_ahead_rows() if self._knows_rows else 0
 
     def read_ahead(self, ids: Ids) -> None:
-        self.source.read_ahead(self.source_rows(ids))
+        if self._knows_rows:
+            self.source.read_ahead(self.source_rows(ids))
 
     def whole_arrays(self) -> Any:
         return self.source.whole_arrays() if self._keeps_numbers else None

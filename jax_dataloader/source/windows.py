@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from ..checks import check_int
-from ..exceptions import ArgumentError, ConfigurationError
+from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids, digest
-from .base import Source, Work, one_per_row
+from .base import Source, Work, one_per_row, random_access
 from .context import Context
 from .view import View
 
@@ -24,9 +24,7 @@ class Windows(View):
     "Runs of `size` rows of `source`, `stride` apart, within `groups`."
 
     def __init__(self, source: Source, size: int, stride: int, groups: Any) -> None:
-        super().__init__(source)
-        if self.source.inner_stream() is not None:
-            raise ArgumentError("windows needs random access, and this is a stream. Read it into an array first.")
+        super().__init__(random_access(source, "windows"))
         self.size, self.stride = check_int("size", size, minimum=1), check_int("stride", stride, minimum=1)
         count = len(self.source)
         changes = [] if groups is None else np.flatnonzero(np.diff(one_per_row("groups", groups, count))) + 1
@@ -76,8 +74,8 @@ class Windows(View):
     def row_lengths(self, field: Hashable = None) -> None:
         return None
 
-    def row_labels(self) -> None:
-        return None
+    def row_labels(self) -> Any:
+        return Source.row_labels(self)
 
     def display_hints(self) -> dict[str, Any]:
         return {}

@@ -21,8 +21,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from ..._compat.jax import pytree_registration
 from numpy.typing import NDArray
+
+from ..._compat.jax import pytree_registration
+from ...datasets.lazy import reduce_hdf5
+from ...utils import is_instance
 
 # %% ../../../nbs/api/engine/workers/wire.ipynb #497508d5
 def _remap(file: int, path: str, size: int, offset: int, dtype: Any, shape: Any, strides: Any) -> NDArray[Any]:
@@ -160,6 +163,8 @@ def dumps(
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, np.ndarray):
                 return NotImplemented if mapped is None else mapped.reduce(item)
+            if is_instance(item, "h5py", "Dataset", "Group"):
+                return reduce_hdf5(item)
             if isinstance(item, BaseException):
                 return _reduce_error(item)
             if substitute is not None and (reduced := substitute(item)) is not NotImplemented:

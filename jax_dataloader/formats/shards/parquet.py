@@ -15,8 +15,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from ...containers import arrow_to_numpy, is_arrow_list
 
-from ...datasets.columns import ArrowColumn, arrow_to_numpy, is_arrow_list
+from ...datasets.columns import ArrowColumn
 from ...exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows
 from .indexfile import Survey
