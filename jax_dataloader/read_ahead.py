@@ -39,9 +39,9 @@ class Inline:
 
 Task: TypeAlias = Future[Any] | Inline
 
-# %% ../nbs/api/read_ahead.ipynb #4fa54738
+# %% ../nbs/api/read_ahead.ipynb #99d15332
 _T = TypeVar("_T")
-_END = object()
+_END: Any = object()
 
 
 def _result(task: Task, item: object) -> Any:

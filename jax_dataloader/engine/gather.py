@@ -44,7 +44,7 @@ def _gather_groups(feed: Feed, plan: Plan, steps: Iterator[Step]) -> Generator[t
         read = perf_counter()
         leaves, structure = jax.tree.flatten(narrow(whole))
         rows = zip(*(leaf.reshape(GROUP, size, *leaf.shape[1:]) for leaf in leaves), strict=True)
-        batches = plan.placement.put_together(list(map(structure.unflatten, rows)))
+        batches = plan.placement.put_together([jax.tree.unflatten(structure, row) for row in rows])
         feed.meter.read += read - started
         feed.meter.transfer += perf_counter() - read
         return batches

@@ -9,6 +9,7 @@ __all__ = []
 import atexit
 import errno
 import functools
+import gc
 import hashlib
 import json
 import math
