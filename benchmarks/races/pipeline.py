@@ -77,6 +77,7 @@ def chain_tensorflow() -> float:
 scan = Race(
     "scan",
     title="A training epoch",
+    job="Train a small model for an epoch",
     method="""One shuffled epoch of SGD on a linear classifier of Fashion-MNIST, in 468 batches of 128 uint8 images; the
     median of several epochs after a first, which compiles. Everyone runs the same step, and the accuracy on the
     training set after three epochs shows that they learn alike. The Python loops call it jitted. cyreal's `scan_epoch`

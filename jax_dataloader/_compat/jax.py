@@ -71,7 +71,7 @@ def forget_failed_callbacks() -> None:
 # %% ../../nbs/api/compat/jax.ipynb #ab064a05
 def unwritten_arrays(
     shapes: Sequence[jax.ShapeDtypeStruct],
-    visit: Callable[[list[np.ndarray[Any, Any]]], object],  # Gets views of their memory, if this JAX can give them
+    visit: Callable[[list[np.ndarray[Any, Any]]], None],  # Gets views of their memory, if this JAX can give them
 ) -> list[jax.Array]:
     "Arrays of `shapes`, within a trace."
     try:

@@ -32,7 +32,7 @@ from .plans.streams import StreamPlan
 from .scan.epoch import Scanner
 from .state import decode_state, encode_state
 from .stats import Stats, read_counters
-from ..exceptions import ConfigurationError, RecordError
+from ..exceptions import ConfigurationError
 from ..ordering import Order, OrderRequest, WeightedOrder
 from ..source import Dataset, Source, all_sources
 from ..transforms.core import Transform
@@ -93,7 +93,6 @@ class Engine:
         max_steps: int | None = None,  # Ends each epoch early
         rampup: Mapping[int, float] | None = None,  # From each step on, this factor of the batch size
         blank_filler: bool = False,  # With `pad_last`: filler rows are zeros, and there is no mask
-        skipped: Sequence[RecordError] = (),  # Rows that were left out while a file was parsed
     ) -> None:
         if isinstance(options.transform, Transform):
             device_steps = [*device_steps, options.transform]
@@ -114,7 +113,7 @@ class Engine:
             blank_filler=blank_filler,
         )
         unparsed = {id(error): error for each in all_sources(source) for error in each.unparsed_rows()}
-        self.feed.note_skipped([*skipped, *unparsed.values()], replaced=False)
+        self.feed.note_skipped(list(unparsed.values()), replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._agreed, self._counted_before = False, read_counters(source)
         self._announce_lanes()

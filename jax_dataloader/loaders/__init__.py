@@ -7,14 +7,14 @@ __all__ = ['BaseDataLoader', 'DataLoaderConfig', 'DataLoader', 'DataLoaderJAX', 
            'CSVLoader', 'JSONLoader', 'ParquetLoader', 'LoaderOptions', 'to_jax_dataset']
 
 # %% ../../nbs/api/loaders/index.ipynb #115a0ed5
+from ..datasets.convert import to_jax_dataset
 from .base import BaseDataLoader
 from .config import DataLoaderConfig
 from .dataloader import DataLoader
-from .own import BaseLoader
-from .keywords import LoaderOptions
-from ..datasets.convert import to_jax_dataset
 from .image import ImageLoader
 from .jax import DataLoaderJAX, EpochIterator
+from .keywords import LoaderOptions
+from .own import BaseLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
 
 _all_ = [

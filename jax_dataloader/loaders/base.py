@@ -211,10 +211,13 @@ class BaseDataLoader:
 
         check_keywords(display, DisplayOptions.__annotations__)
         own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
-        hints = self._engine.dataset.display_hints() | {name: own[name] for name in own if own[name] is not None}
+        hints: dict[str, Any] = self._engine.dataset.display_hints() | {
+            name: own[name] for name in own if own[name] is not None
+        }
         if isinstance(transform := self._engine.options.transform, Transform):
             hints |= transform.display_hints()
-        show_batch(self._engine.first_batch(self.epoch), **hints | display)
+        hints.update(display)
+        show_batch(self._engine.first_batch(self.epoch), **hints)
 
     @Computed
     def shapes(self) -> Any:

@@ -9,6 +9,7 @@ __all__ = ['DataLoader']
 import copy
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, Unpack
 
@@ -115,7 +116,16 @@ def _with_arguments(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader
     changes = {
         name: value for name, value in arguments.items() if name not in chosen and not _same(value, values[name])
     }
-    return loader._with(changes if loader._makes_batches else implied | changes)
+    twin = loader._with(changes if loader._makes_batches else implied | changes)
+    cls = next(cls for cls in type(loader).__mro__ if "__init__" in vars(cls))
+    named = changes.keys() & (defaults_of(cls) if loader._makes_batches else own)
+    if named and cls not in (BaseLoader, *LOADERS.values()):
+        warnings.warn(
+            f"{min(named)} is set on a copy of the loader, but {cls.__name__}.__init__ is not run again, so whatever "
+            f"it worked out from its own {min(named)} stays as it was. Give {min(named)} to {cls.__name__} itself.",
+            stacklevel=3,
+        )
+    return twin
 
 # %% ../../nbs/api/loaders/dataloader.ipynb #cefe3fb5
 class DataLoader(DataLoaderJAX, RemembersCall):
@@ -149,7 +159,8 @@ class DataLoader(DataLoaderJAX, RemembersCall):
             if value is not None and not isinstance(value, cls):
                 raise ArgumentError(f"{name} must be a {cls.__name__}, got {type(value).__name__}")
         self.backend, self.config = backend, config
-        arguments = dict(further, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, generator=generator)
+        arguments = further.copy()
+        arguments.update(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, generator=generator)
         if config is not None or loader is not None:
             explicit = _chosen(arguments, given | further, defaults_of(DataLoader))
             arguments = _merge({"the config": {} if config is None else _config_values(config), "the call": explicit})

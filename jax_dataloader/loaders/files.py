@@ -30,7 +30,6 @@ class FileLoader(BaseLoader, HoldsSource):
 
     _STEP_ARGUMENTS: Set[str] = frozenset()  # Setting one of these keeps the source
     _ROW_ARGUMENTS: Set[str] = frozenset()  # With another value a row has another number, so the epoch starts again
-    _READ_WITH: Set[str] = frozenset()
     _makes_batches = False
 
     # The engine does again what `BaseLoader` leaves to a subclass.
@@ -66,9 +65,9 @@ class FileLoader(BaseLoader, HoldsSource):
     def _check(self) -> None:
         "Raise if an attribute is wrong. Reads nothing."
 
+    @abc.abstractmethod
     def _open(self) -> Source:
         "The source that the attributes describe."
-        return self._engine.dataset
 
     @functools.cached_property
     def _source(self) -> Source:
@@ -87,7 +86,7 @@ class FileLoader(BaseLoader, HoldsSource):
         return Engine(self._source, self._options, on_device=True, host_steps=self._host_steps())
 
     @Computed
-    def dataset(self) -> Source:  # type: ignore[override]
+    def dataset(self) -> Source:
         "The rows as a source, with `preprocess` applied."
         return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), self._source)
 
@@ -99,7 +98,7 @@ class FileLoader(BaseLoader, HoldsSource):
                 engine.close()
             if name == "data_path":
                 session.place = None
-            elif name in getattr(self, "_DECIDE_ROWS", self._ROW_ARGUMENTS) and session.place is not None:
+            elif name in self._ROW_ARGUMENTS and session.place is not None:
                 session.place = Bookmark(session.place[0].epoch), {}
             session.engine = session.iterator = None
             if name not in {"preprocess", *self._STEP_ARGUMENTS}:

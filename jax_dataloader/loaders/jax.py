@@ -12,9 +12,9 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
-from ..datasets.convert import to_jax_dataset
 
 from ..checks import check_int
+from ..datasets.convert import to_jax_dataset
 from ..engine.core import Engine
 from ..exceptions import DataLoaderError
 from .base import BaseDataLoader

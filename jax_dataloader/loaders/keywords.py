@@ -156,7 +156,8 @@ class RemembersCall:
 
     def _given(self) -> dict[str, Any]:
         "The arguments of the call, by name."
-        return dict(zip(defaults_of(type(self)), self._call[0], strict=False)) | self._call[1]
+        cls: type = type(self)
+        return dict(zip(defaults_of(cls), self._call[0], strict=False)) | self._call[1]
 
 # %% ../../nbs/api/loaders/keywords.ipynb #b1bed38d
 def sampler_defaults(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ class Inlet(Stage):
             if count or not any(self._stack.shardings):
                 return with_keys(self._placement.put(element))
             leaves, structure = jax.tree.flatten(element)
-            return with_keys(structure.unflatten(jax.device_put(leaves, self._stack.shardings)))
+            return with_keys(jax.tree.unflatten(structure, jax.device_put(leaves, self._stack.shardings)))
         _check_cpu_backend()
         if self._like is None:
             self.reserve(1)
@@ -132,7 +132,7 @@ class Inlet(Stage):
         shapes = [jax.ShapeDtypeStruct(((count,) if count else ()) + leaf.shape[1:], leaf.dtype) for leaf in like]
         # By number, so that JAX's caches of compiled functions keep no dataset, or its threads, alive.
         leaves = ordered_callback(functools.partial(_serve, self._number, count), shapes, _is_not_ours)
-        return with_keys(structure.unflatten(leaves))
+        return with_keys(jax.tree.unflatten(structure, leaves))
 
 # %% ../../nbs/api/pipeline/boundary.ipynb #e4980f42
 def _serve(number: int, count: int | None) -> list[Any]:

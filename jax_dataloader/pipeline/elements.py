@@ -141,7 +141,7 @@ class Slices:
     def row(self, index: int) -> Any:
         "One element."
         parts = [leaf[index] for leaf in self._leaves]
-        row = self._structure.unflatten([part.copy() if type(part) is np.ndarray else part for part in parts])
+        row = jax.tree.unflatten(self._structure, [part.copy() if type(part) is np.ndarray else part for part in parts])
         return with_keys(row) if self.has_keys else row
 
     def block(self, index: Any) -> Any:
