@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['pytree_registration', 'outside_trace', 'run_recorded', 'is_tracing', 'ordered_callback', 'forget_failed_callbacks',
-           'unwritten_arrays']
+           'unwritten_arrays', 'direct_put']
 
 # %% ../../nbs/api/compat/jax.ipynb #f5c05489
 import contextlib
@@ -79,3 +79,23 @@ def unwritten_arrays(
     except ImportError:
         return [jax.numpy.zeros(shape.shape, shape.dtype) for shape in shapes]
     return list(buffer_callback(lambda _, buffers: visit(list(map(np.asarray, buffers))), list(shapes))())
+
+# %% ../../nbs/api/compat/jax.ipynb #9c6cf7f5
+def direct_put(
+    examples: Sequence[Any],  # Host arrays of the shapes and dtypes that will come
+    shardings: Sequence[jax.sharding.Sharding],  # For each, and all on one device
+) -> Callable[..., list[jax.Array]] | None:
+    "A function that places such arrays as `jax.device_put` would, or None if this JAX has no way to."
+    try:
+        from jax._src.interpreters.pxla import batched_device_put
+
+        expected = jax.device_put(list(examples), list(shardings))
+        kinds = [(jax.typeof(array), array.sharding, list(array.devices())) for array in expected]
+
+        def put(*arrays: Any) -> list[jax.Array]:
+            pairs = zip(arrays, kinds, strict=True)
+            return [batched_device_put(kind, sharding, [array], devices) for array, (kind, sharding, devices) in pairs]
+
+        return put if [jax.typeof(array) for array in put(*examples)] == [kind for kind, _, _ in kinds] else None
+    except Exception:
+        return None
