@@ -6,6 +6,7 @@ DEMO_VENV ?= $(if $(filter .venv,$(VENV)),.venv-demo,$(VENV))
 BENCH_VENV ?= .venv-bench
 QUARTO_ENV ?= .venv-quarto
 S3_ENV ?= .venv-s3
+SOX_ENV ?= .venv-sox
 JOBS ?= auto
 
 # The stamp that builds the environment $1, or nothing if that is an existing one of the user's.
@@ -16,10 +17,11 @@ BIN := $(abspath $(VENV))/bin
 WITH_QUARTO = $(if $(wildcard $(QUARTO_ENV)/bin/quarto),micromamba run -p $(abspath $(QUARTO_ENV)))
 
 export PYTHONPATH := $(CURDIR)
+export PATH := $(PATH):$(abspath $(S3_ENV))/bin:$(abspath $(SOX_ENV))/bin
 # Installs skip byte-compiling, which takes minutes for torch and TensorFlow, so what is used is compiled on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo check-device s3 test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
+.PHONY: help demo check-device s3 sox test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -74,6 +76,9 @@ quarto: ## Install Quarto from conda-forge into this folder (needs micromamba)
 
 s3: ## Install an S3 server from conda-forge into this folder, for the tests that need one (needs micromamba)
 	test -x $(S3_ENV)/bin/minio || micromamba create --yes --quiet -p $(abspath $(S3_ENV)) -c conda-forge minio-server
+
+sox: ## Install sox from conda-forge into this folder, for the tests that check audio against it (needs micromamba)
+	test -x $(SOX_ENV)/bin/sox || micromamba create --yes --quiet -p $(abspath $(SOX_ENV)) -c conda-forge sox
 
 clean: ## Remove the environments and everything built
 	rm -rf .venv .venv-* _docs _proc build dist *.egg-info

@@ -24,6 +24,7 @@ jobs:
       - uses: quarto-dev/quarto-actions/setup@v2
         with:
           version: 1.9.38
+      - uses: mamba-org/setup-micromamba@v2
       # Types are checked on the oldest Python only: newer ones get newer libraries, with other annotations.
       - if: matrix.python == '3.11'
         run: bash .ci/run
