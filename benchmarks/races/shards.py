@@ -38,6 +38,7 @@ SERVER = """The server is another process on the same cores. It waits 30 ms befo
 connection. Caches are cold, and ours has a saved index."""
 LOCAL, EARLY = "jax_dataloader, local folder", "jax_dataloader, step 10"
 PEER_WORKERS, ROWS_BATCH = 4, 256
+LARGE = f"jax_dataloader, batch of {ROWS_BATCH}"
 
 
 def imported() -> Any:
@@ -58,6 +59,7 @@ def rate(count: int, epoch: Callable[[str], Iterable[Any]]) -> float:
 photos = Race(
     "tar-photos",
     title="Photos from tar files on a slow server",
+    job="Photos from tar files in a bucket",
     method=f"""{PHOTOS:,} JPEGs of 500 x 375 in {SHARDS} tar files, shuffled, with the random ImageNet crop to {SIDE} x
     {SIDE} in batches of {BATCH}. Timed from opening the data to the end of the first epoch. {SERVER} Ours has {WORKERS}
     threads. The peers crop with Pillow in {PEER_WORKERS} PyTorch workers, so that some decode while others wait.
@@ -166,6 +168,7 @@ def photos_hugging_face() -> float:
 rows = Race(
     "parquet-rows",
     title="Parquet rows on a slow server",
+    job="Rows from Parquet files in a bucket",
     method=f"""{TABLE_ROWS:,} rows of 8 numbers, a vector of 32 and a label, in {SHARDS} files, in row groups of 10,000.
     Timed from opening the data to the end of the first shuffled epoch, as NumPy batches of {ROWS_BATCH}. {SERVER}
     Hugging Face shuffles the files and a buffer of 10,000 rows, and batches with `with_format("numpy").iter`.""",
@@ -328,32 +331,34 @@ resume = Race(
     "shard-resume",
     title="Resuming in mid-epoch with a cold cache",
     method=f"""{LINKS:,} TFRecord shards of 50 MB, which are links to one file of Fashion-MNIST: 2.6 billion rows. Timed
-    from opening the source to the first shuffled batch of {ROWS_BATCH} after `set_state` at step 10
-    million, and at step 10. {SERVER}""",
+    from opening the source to the first shuffled batch of {BATCH} after `set_state` at step 10
+    million, and at step 10. Each row of a batch lies in another block of 1 MB, so a larger batch takes longer.
+    {SERVER}""",
     figures=[Figure("first batch", "s")],
-    targets=[Bound(2), Bound(2, of=EARLY), Ratio(0.8, over=EARLY)],
+    targets=[Bound(2), Ratio(0.8, over=EARLY), Bound(2, of=LARGE)],
     prepare=link_examples,
     rounds=3,
 )
 
 
-def resume_at(step: int) -> float:
+def resume_at(step: int, size: int) -> float:
     jdl = imported()
 
-    def loader(place: object) -> Any:
-        source = jdl.TFRecordDataset(f"{place}/links/{{00000..{LINKS - 1}}}", index=f"{place}/links/index")
-        return jdl.DataLoader(source, batch_size=ROWS_BATCH, shuffle=True)
+    def loader(url: str) -> Any:
+        source = jdl.TFRecordDataset(f"{url}/links/{{00000..{LINKS - 1}}}", index=f"{url}/links/index")
+        return jdl.DataLoader(source, batch_size=size, shuffle=True)
 
     with slow_server() as (url, _):
-        state = loader(url).get_state() | {"row": step * ROWS_BATCH, "step": step}
+        state = loader(url).get_state() | {"row": step * size, "step": step}
         began = time.perf_counter()
         resumed = loader(url)
         resumed.set_state(state)
         batch = next(resumed)
         seconds = time.perf_counter() - began
-        assert resumed.get_state()["row"] == (step + 1) * ROWS_BATCH and len(batch["label"]) == ROWS_BATCH
+        assert resumed.get_state()["row"] == (step + 1) * size and len(batch["label"]) == size
         return seconds
 
 
-resume.ours()(partial(resume_at, 10_000_000))
-resume.ours(EARLY)(partial(resume_at, 10))
+resume.ours()(partial(resume_at, 10_000_000, BATCH))
+resume.ours(EARLY)(partial(resume_at, 10, BATCH))
+resume.ours(LARGE)(partial(resume_at, 10_000_000, ROWS_BATCH))

@@ -73,4 +73,6 @@ def announced(steps: Iterator[Step], source: Source) -> Iterator[Step]:
     def announce(run: list[Step]) -> Inline:
         return Inline(source.read_ahead, np.concatenate([step.ids for step in run]))
 
-    return (step for _, run in in_order(announce, runs(), _RUNS_AHEAD) for step in run)
+    later = runs()
+    parts = in_order(announce, itertools.islice(later, 1), 0), in_order(announce, later, _RUNS_AHEAD)
+    return (step for part in parts for _, run in part for step in run)

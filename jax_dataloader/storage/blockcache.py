@@ -11,9 +11,11 @@ import hashlib
 import json
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..exceptions import StorageError
 from .diskcache import cache_folder
@@ -21,7 +23,7 @@ from .objects import Span
 
 # %% ../../nbs/api/storage/blockcache.ipynb #ada1503b
 HASH_BYTES, _COUNT_BYTES = 8, 8
-_BLOCK = re.compile(r"[0-9a-f]{32}(\.part)?")
+_PART, _BLOCK = re.compile(r"[0-9a-f]{32}\.part"), re.compile(r"[0-9a-f]{32}")
 
 
 def block_name(span: Span) -> str:
@@ -39,12 +41,14 @@ def _hash(data: bytes | memoryview) -> bytes:
 
 
 def _blocks_in(folder: Path) -> list[tuple[str, os.stat_result]]:
+    "Parts are listed first, so that one which is finished meanwhile is not missed under both of its names."
     found = []
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            if _BLOCK.fullmatch(entry.name):
-                with contextlib.suppress(FileNotFoundError):
-                    found.append((entry.path, entry.stat(follow_symlinks=False)))
+    for pattern in (_PART, _BLOCK):
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+            for entry in entries:
+                if pattern.fullmatch(entry.name):
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append((entry.path, entry.stat(follow_symlinks=False)))
     return found
 
 # %% ../../nbs/api/storage/blockcache.ipynb #5c9b5168
@@ -58,6 +62,7 @@ class BlockCache:
     ) -> None:
         self.folder, self.limit = cache_folder(folder) / "blocks" / "v1", limit
         self._checked: set[str] = set()
+        self._locks: dict[str, tuple[Any, Any]] = {}
 
     def fits(self, size: int) -> bool:
         "Whether a block of `size` bytes can be kept."
@@ -112,14 +117,16 @@ class BlockCache:
         "Hold the lock for `name`. Gives False after a minute, so that a suspended process stops no other."
         import filelock
 
-        lock = filelock.FileLock(self.folder / "locks" / name[:3])
-        with self._explaining(), contextlib.suppress(filelock.Timeout):
-            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=60, poll_interval=0.004)
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
+        if (stripe := name[:3]) not in self._locks:
+            file_lock = filelock.FileLock(f"{self.folder}/locks/{stripe}", thread_local=False)
+            self._locks.setdefault(stripe, (threading.Lock(), file_lock))
+        turn, file_lock = self._locks[stripe]
+        with contextlib.ExitStack() as stack:
+            if held := turn.acquire(timeout=60):  # Threads queue here, since waiting for a file lock means polling
+                stack.callback(turn.release)
+                with self._explaining(), contextlib.suppress(filelock.Timeout):
+                    stack.enter_context(file_lock.acquire(timeout=60, poll_interval=0.004))
+            yield held and file_lock.is_locked
 
     def _make_room(self, size: int) -> None:
         "Count `size` more bytes, after deleting what they would not fit beside. The caller holds the lock."
@@ -132,8 +139,9 @@ class BlockCache:
                 for path, stat in blocks:
                     if used <= room - room // 16:  # With some to spare, so that the folder is seldom listed
                         break
-                    Path(path).unlink(missing_ok=True)
-                    used -= stat.st_size
+                    with contextlib.suppress(FileNotFoundError):  # A part may have become a block, and still counts
+                        os.unlink(path)
+                        used -= stat.st_size
             file.seek(0)
             file.write((used + size).to_bytes(_COUNT_BYTES, "little"))
 
@@ -153,8 +161,7 @@ class BlockCache:
             file.write(data)
             file.write(_hash(data))
             file.close()
-            # Under the lock, or a listing could miss the block under both of its names.
-            with self.locked("sum"), contextlib.suppress(FileNotFoundError):  # It may have made room for another
+            with contextlib.suppress(FileNotFoundError):  # It may have made room for another
                 part.replace(self.folder / name)
         self._remember(name)
         self.touch(name)

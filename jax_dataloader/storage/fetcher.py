@@ -27,29 +27,30 @@ class Fetcher(Generic[_Key]):
     ) -> None:
         self._fetch = weakref.WeakMethod(fetch)
         self._lock, self._threads = threading.Lock(), 0
+        self._urgent: OrderedDict[_Key, None] = OrderedDict()
         self._waiting: OrderedDict[_Key, None] = OrderedDict()
         self._running: set[_Key] = set()
 
     def add(self, blocks: Sequence[_Key], urgent: bool = False) -> None:
-        "Queue `blocks`: at the front if `urgent`."
+        "Queue `blocks`: before all that are not `urgent`, if they are."
         with self._lock:
-            for block in reversed(blocks) if urgent else blocks:
-                if block not in self._running:
-                    self._waiting[block] = None
+            for block in blocks:
+                if block not in self._running and block not in self._urgent:
+                    (self._urgent if urgent else self._waiting)[block] = None
                     if urgent:
-                        self._waiting.move_to_end(block, last=False)
-            more = max(0, min(CONNECTIONS, len(self._waiting) + len(self._running)) - self._threads)
-            self._threads += more
+                        self._waiting.pop(block, None)
+            queued = len(self._urgent) + len(self._waiting) + len(self._running)
+            self._threads += (more := max(0, min(CONNECTIONS, queued) - self._threads))
         for _ in range(more):
             threading.Thread(target=self._work, name="jdl-fetch", daemon=True).start()
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._waiting or (fetch := self._fetch()) is None:
+                if not (queue := self._urgent or self._waiting) or (fetch := self._fetch()) is None:
                     self._threads -= 1
                     return
-                self._running.add(block := self._waiting.popitem(last=False)[0])
+                self._running.add(block := queue.popitem(last=False)[0])
             failed = False
             try:
                 fetch(block)
@@ -59,4 +60,5 @@ class Fetcher(Generic[_Key]):
             with self._lock:
                 self._running.remove(block)
                 if failed:
+                    self._urgent.clear()
                     self._waiting.clear()

@@ -87,7 +87,8 @@ def _local(path: str, suffixes: Sequence[str]) -> list[StoredObject]:
 
 def is_pattern(url: str) -> bool:
     "Whether `url` has to be looked for in a listing."
-    return url.endswith("/") or re.search(r"\*" if is_http(url) else r"[*?\[]", redact(url)) is not None
+    path = redact(url)
+    return url.endswith("/") or "*" in path or (("?" in path or "[" in path) and not is_http(url))
 
 
 def _remote(url: str, suffixes: Sequence[str], remote: Remote) -> list[StoredObject]:
@@ -125,11 +126,20 @@ def _listed_together(urls: Sequence[str], remote: Remote) -> dict[str, StoredObj
         return {}
 
 
+def plain_path(address: str) -> str:
+    "`address` without secrets or escapes, and with forward slashes."
+    path = redact(address)
+    return unquote(path) if "%" in path and is_http(path) else path.replace(os.sep, "/")
+
+
 def with_names(files: Sequence[StoredObject]) -> list[StoredObject]:
     "`files`, each named by its path below the folder that they share."
-    paths = [unquote(file.path) if is_http(file.address) else file.path.replace(os.sep, "/") for file in files]
+    paths = [plain_path(file.address) for file in files]
     shared = os.path.commonprefix(paths).rfind("/") + 1
-    return [StoredObject(*file[:3], path[shared:]) for file, path in zip(files, paths, strict=True)]
+    return [
+        StoredObject(file.address, file.size, file.version, path[shared:])
+        for file, path in zip(files, paths, strict=True)
+    ]
 
 # %% ../../nbs/api/storage/listing.ipynb #df39004a
 def list_objects(

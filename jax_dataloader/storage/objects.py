@@ -15,16 +15,17 @@ from ..exceptions import StorageError
 
 # %% ../../nbs/api/storage/objects.ipynb #4a45c129
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
 def is_url(path: object) -> bool:
     "Whether `path` is text that starts with a scheme, such as `s3://`."
-    return isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+    return isinstance(path, str) and _SCHEME.match(path) is not None
 
 
 def redact(path: str) -> str:
     "`path` without the password and the query, if it is a URL."
-    if not is_url(path):
+    if ("?" not in path and "@" not in path) or not is_url(path):
         return path
     # In Azure's and Hugging Face's URLs an @ with no colon before it follows a container or a repository.
     if re.match("https?://", path, re.IGNORECASE):

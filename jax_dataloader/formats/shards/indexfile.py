@@ -12,14 +12,13 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
 
 from ...exceptions import ConfigurationError
 from ...ordering import Ids
-from ...storage.objects import StoredObject, redact
-from ...storage.stores import is_http
+from ...storage.listing import plain_path
+from ...storage.objects import StoredObject
 
 # %% ../../../nbs/api/formats/shards/indexfile.ipynb #9416603f
 VERSION = 1
@@ -87,8 +86,11 @@ def index_entries(index: ShardIndex, addresses: Sequence[str]) -> list[int | Non
     depths = sorted({name.count("/") + 1 for name in numbers}, reverse=True)
 
     def find(address: str) -> int | None:
-        parts = (unquote(redact(address)) if is_http(address) else redact(address)).replace("\\", "/").split("/")
-        return next((numbers[name] for depth in depths if (name := "/".join(parts[-depth:])) in numbers), None)
+        parts = plain_path(address).split("/")
+        for depth in depths:
+            if (number := numbers.get("/".join(parts[-depth:]))) is not None:
+                return number
+        return None
 
     return [find(address) for address in addresses]
 
