@@ -41,7 +41,8 @@ def test_the_stored_layout_is_that_of_its_version(tmp_path, monkeypatch):
     entry = open_entry(SAMPLES / f"layout-{LAYOUT}")
     options = table_options("csv", target="kind", categorical_columns=["city"], max_errors=1)
     fresh = read_table(find_files("pets.csv"), options, to_disk=True, cache_dir=tmp_path)
-    np.testing.assert_equal(fresh.arrays, {key: entry.arrays[name] for key, name, _ in entry.meta["arrays"]})
+    stored = {key: entry.arrays[name].reshape(-1, *shape) for key, name, shape, _ in entry.meta["arrays"]}
+    np.testing.assert_equal(fresh.arrays, stored)
     for name in ["arrays", "feature_names", "classes", "categories", "columns"]:
         assert fresh.meta[name] == entry.meta[name]
     assert fresh.meta.keys() == entry.meta.keys()

@@ -1,4 +1,4 @@
-"""CSV files, from the disk to the end of an epoch."""
+"""Tables, from the disk to the end of an epoch."""
 
 import threading
 import time
@@ -146,6 +146,118 @@ def csv_parse_only() -> float:
 
     options = csv.ConvertOptions(column_types={**dict.fromkeys(NAMES, pa.float32()), "label": pa.int32()})
     return 1e3 * median_seconds(lambda: csv.read_csv(csv_path(), convert_options=options))
+
+
+NUMBERS, TEXTS = [f"n{number}" for number in range(13)], [f"c{number}" for number in range(8)]
+SIZES = [3, 5, 10, 30, 100, 300, 1000, 10_000]  # How many values each text column has
+
+
+def mixed_path() -> Path:
+    return data_folder("tables") / "mixed.csv"
+
+
+def write_mixed() -> None:
+    """Seven columns of floats and six of counts, eight of codes whose frequencies follow Zipf's law, and a label."""
+    if mixed_path().exists():
+        return
+    import pyarrow as pa
+    from pyarrow import csv
+
+    rng, columns = np.random.default_rng(0), dict[str, Any]()
+    for number, name in enumerate(NUMBERS):
+        columns[name] = rng.geometric(0.01, ROWS) if number % 2 else rng.standard_normal(ROWS, np.float32)
+    for name, size in zip(TEXTS, SIZES, strict=True):
+        codes, shares = [f"{name}_{code:06x}" for code in rng.choice(1 << 24, size, False)], 1 / np.arange(1, size + 1)
+        columns[name] = pa.array(codes).take(rng.choice(size, ROWS, p=shares / shares.sum()))
+    partial = mixed_path().with_suffix(".partial")
+    options = csv.WriteOptions(quoting_style="none", quoting_header="none")
+    csv.write_csv(pa.table({**columns, "label": rng.integers(0, 2, ROWS)}), partial, options)
+    partial.rename(mixed_path())
+
+
+def drain_fields(batches: Iterable[Any]) -> None:
+    """Draw every batch, wait for the last, and check that all rows came, typed and on the device."""
+    import jax
+
+    count = 0
+    for batch in batches:
+        count += batch["label"].shape[0]
+    jax.block_until_ready(batch)
+    assert count == ROWS and isinstance(batch["ids"], jax.Array)
+    assert [(batch[key].dtype, batch[key].shape[1]) for key in ["numbers", "ids"]] == [("float32", 13), ("int32", 8)]
+
+
+typed_epoch = Race(
+    "table-dataset",
+    title="A CSV file of numbers and categories, to the end of an epoch",
+    method="""500,000 rows of 13 numbers, 8 text columns with 3 to 10,000 values, and a label (90 MB), from the path to
+    the last of one shuffled epoch of `jax.Array` batches of 256: float32 numbers, int32 ids into each column's sorted
+    values, and the label. Every run parses the file again; the figure is the median of five after a first that pays for
+    imports. `TableDataset` works out the column types. polars is told them, and is followed by NumPy indexing and
+    `jax.device_put`. It has two ways to the same ids: reading text and casting it to an `Enum`, or reading a
+    `Categorical` and renumbering its codes.""",
+    figures=[Figure("time", "ms")],
+    targets=[Ratio(1.2, over=["polars, Enum", "polars, Categorical"])],
+    prepare=write_mixed,
+    job="Train on a table of numbers and categories",
+    rounds=3,
+)
+
+
+@typed_epoch.ours()
+def typed_ours() -> float:
+    import jax
+
+    import jax_dataloader as jdl
+
+    def epoch() -> None:
+        table = jdl.TableDataset(mixed_path(), {"numbers": NUMBERS, "ids": TEXTS, "label": "label"})
+        drain_fields(jdl.DataLoader(table, batch_size=BATCH, shuffle=True, sharding=jax.devices()[0]))
+
+    return 1e3 * median_seconds(epoch)
+
+
+def polars_ms(text_type: Any, encode: Callable[[Any], Any]) -> float:
+    """The time for polars to read text as `text_type`, `encode` the frame's as ids, and send an epoch to the device."""
+    import jax
+    import polars as pl
+
+    def epoch() -> None:
+        schema = {**dict.fromkeys(NUMBERS, pl.Float32), **dict.fromkeys(TEXTS, text_type), "label": pl.Int32}
+        frame = pl.read_csv(mixed_path(), schema=schema)
+        numbers, ids = frame.select(NUMBERS).to_numpy(order="c"), encode(frame)
+        labels, order = frame["label"].to_numpy(), np.random.default_rng(0).permutation(len(frame))
+        chunks = (order[start : start + BATCH] for start in range(0, len(order), BATCH))
+        drain_fields(
+            jax.device_put({"numbers": numbers[rows], "ids": ids[rows], "label": labels[rows]}) for rows in chunks
+        )
+
+    return 1e3 * median_seconds(epoch)
+
+
+@typed_epoch.peer("polars, Enum")
+def typed_enum() -> float:
+    import polars as pl
+
+    def encode(frame: Any) -> Any:
+        found = frame.select(pl.col(TEXTS).unique().sort().implode())
+        ids = (pl.col(name).cast(pl.Enum(found[name][0])).to_physical().cast(pl.Int32) for name in TEXTS)
+        return frame.select(ids).to_numpy(order="c")
+
+    return polars_ms(pl.String, encode)
+
+
+@typed_epoch.peer("polars, Categorical")
+def typed_categorical() -> float:
+    import polars as pl
+
+    def renumber(column: Any) -> Any:
+        codes = column.unique().sort().to_physical().to_numpy()
+        ids = np.zeros(codes.max() + 1, np.int32)
+        ids[codes] = np.arange(len(codes))
+        return ids.take(column.to_physical().to_numpy())
+
+    return polars_ms(pl.Categorical, lambda frame: np.stack([renumber(frame[name]) for name in TEXTS], 1))
 
 
 def write_both() -> None:

@@ -48,7 +48,8 @@ def _words(column: Any) -> tuple[list[str], int, int]:
     "The texts of `column` that are no numbers, how many cells hold them, and how many hold numbers."
     if not re.search("string|date|time[s36]", str(column.type)):
         return [], 0, len(column)
-    texts, _, counts = distinct(column)
+    found = distinct(column)
+    texts, counts = found.texts, found.counts
     words = [n for n, text in enumerate(texts) if sort_of(text) != "number" and read_cell(text or "")[0] == WORD]
     return [texts[n] for n in words], int(counts[words].sum()), tally(texts, counts)["number"]
 

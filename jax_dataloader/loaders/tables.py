@@ -14,11 +14,11 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
-from ..formats.tables.dataset import TableRows, check_storing
 from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
 from ..exceptions import ArgumentError
+from ..formats.tables.dataset import TableRows, check_storing
 from ..formats.tables.files import check_paths, find_files
 from ..formats.tables.options import Column, TableOptions, check_column, check_columns, table_options
 from .files import FileLoader

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_dataloader.formats.tables.categories import Categories
-from jax_dataloader.formats.tables.cells import cast, judge, widest
+from jax_dataloader.formats.tables.cells import Distinct, cast, judge, tally, widest
 from jax_dataloader.formats.tables.convert import Converted, Findings, convert
 from jax_dataloader.formats.tables.layout import ArraySpec, Layout
 from jax_dataloader.formats.tables.options import TableError, TableOptions, listing
@@ -55,6 +55,8 @@ class Builder:
         self.errors, self.doubts, self.notes = list[TableError](), list[TableError](), list[str]()
         self._stored: dict[str, tuple[str, np.dtype[Any]]] = {}  # By key: the array's name in the sink, and its dtype
         self._first: Converted | None = None
+        self._waiting: list[dict[int, Distinct]] = []  # Texts that have no draft numbers yet
+        self._drafted = 0  # Rows
 
     def add(self, part: Converted) -> None:
         "Append the rows of `part`."
@@ -67,18 +69,46 @@ class Builder:
         self.rows += part.rows
         self.found.update(part.found)
         self._first = self._first or (part if len(part.piece.columns[0]) else None)
-        for number, (texts, which, _) in part.names.items():  # In arrays of their own, since a dtype may be too narrow
-            self.sink.append(f"ids{number}", self.categories[number].draft(texts).take(which))
+        self._waiting.append(part.names)
+        if (self.rows - self._drafted) * len(part.names) > 1 << 19:
+            self._draft()
         for array, rows in zip(self.arrays, part.arrays, strict=True):
             if rows is not None and len(rows):
                 _, dtype = self._stored.setdefault(array.key, (f"a{array.numbers[0]}", rows.dtype))
                 if dtype != rows.dtype:
                     self._recast(array, dtype := widest([dtype, rows.dtype], part.real_dtype(array)))
-                self.sink.append(self._stored[array.key][0], self._checked(array, rows, dtype))
+                if not self._only_ids(array):
+                    self.sink.append(self._stored[array.key][0], self._checked(array, rows, dtype))
 
-    def better_guesses(self) -> dict[int, str] | None:
-        "The kinds of the columns, if the whole table shows others than were taken. The sink is then emptied."
-        kinds = {n: judge(votes, self.specs[n].is_label) for n, votes in self.found.votes.items() if votes.total()}
+    def _texts(self, array: ArraySpec) -> list[int]:
+        "The text columns of `array`. Their drafts are kept apart, since its dtype may be too narrow for them."
+        return [number for number in array.numbers if self.guesses.get(number) == "text"]
+
+    def _only_ids(self, array: ArraySpec) -> bool:
+        "Whether the drafts of `array` can become `array` itself."
+        return self._texts(array) == list(array.numbers) and self.specs[array.numbers[0]].dtype in (None, "int32")
+
+    def _draft(self) -> None:
+        for array in self.arrays:
+            if (numbers := self._texts(array)) and (waiting := [each for each in self._waiting if numbers[0] in each]):
+                drafts = [self.categories[number].draft([each[number] for each in waiting]) for number in numbers]
+                self.sink.append(f"ids{array.numbers[0]}", np.array(drafts).T)
+        self._waiting, self._drafted = [], self.rows
+
+    def better_guesses(self, again: bool) -> dict[int, str] | None:
+        "After the last piece: the kinds to read the table `again` with, if they are others. The sink is then emptied."
+        self._draft()
+        votes = self.found.votes
+        for array in self.arrays if self.options.format == "csv" and self.rows else ():
+            for place, number in enumerate(self._texts(array)):
+                texts, missing = self.categories[number].texts, self.specs[number].missing
+                if number in votes and texts:
+                    votes[number] = tally(texts, np.ones(len(texts), int), missing)
+                    if len(votes[number]) > 1:  # Only then does it matter how often each text occurs
+                        drafts = self.sink.reopen(f"ids{array.numbers[0]}")
+                        counts = sum(np.bincount(drafts[part, place], minlength=len(texts)) for part in _slices(drafts))
+                        votes[number] = tally(texts, np.asarray(counts), missing)
+        kinds = {n: judge(each, self.specs[n].is_label) for n, each in votes.items() if each.total() and again}
         if kinds.items() <= self.guesses.items():
             return None
         for name in [*(name for name, _ in self._stored.values()), *(f"ids{number}" for number in self.guesses)]:
@@ -100,7 +130,9 @@ class Builder:
             names |= self._write_ids(array)
         self._warn(path)
         return {
-            "arrays": [[array.key, self._stored[array.key][0], array.stacked] for array in self.arrays],
+            "arrays": [
+                [array.key, self._stored[array.key][0], list(array.shape), array.stacked] for array in self.arrays
+            ],
             "feature_names": self._feature_names(),
             "classes": names.get(len(self.specs) - 1) if self.specs[-1].is_label else None,
             "categories": {self.specs[n].name: each for n, each in names.items() if not self.specs[n].is_label},
@@ -206,17 +238,22 @@ class Builder:
 
     def _write_ids(self, array: ArraySpec) -> dict[int, list[Any] | None]:
         "Put the ids of the text columns of `array` in their places, and return their names."
-        if not (numbers := [number for number in array.numbers if self.guesses[number] == "text"]):
+        if not (numbers := self._texts(array)):
             return {}
-        flat, start = self._flat(array)
-        finals = {n: (*self._final_ids(n, flat.dtype), self.sink.reopen(f"ids{n}")) for n in numbers}
-        for part in _slices(flat):
-            for number, (_, final, gaps, drafts) in finals.items():
-                flat[part, start(number)] = final.take(drafts[part])
-                self.found.missing[number] += int(np.count_nonzero(gaps.take(drafts[part]))) if gaps.any() else 0
-        for number in numbers:
-            self.sink.discard(f"ids{number}")
-        return {number: names for number, (names, *_) in finals.items()}
+        name, dtype = f"ids{array.numbers[0]}", self._stored[array.key][1]
+        names, finals, gaps = zip(*(self._final_ids(number, dtype) for number in numbers), strict=True)
+        drafts, in_place = self.sink.reopen(name), self._only_ids(array)
+        flat, start = (drafts, numbers.index) if in_place else self._flat(array)
+        for part in _slices(drafts):
+            for place, number in enumerate(numbers):
+                own = drafts[part, place].astype(np.intp)
+                flat[part, start(number)] = finals[place].take(own)
+                self.found.missing[number] += int(np.count_nonzero(gaps[place].take(own))) if gaps[place].any() else 0
+        if in_place:
+            self._stored[array.key] = name, dtype
+        else:
+            self.sink.discard(name)
+        return dict(zip(numbers, names, strict=True))
 
     def _warn(self, path: str) -> None:
         found, name = self.found, self.options.argument

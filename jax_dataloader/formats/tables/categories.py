@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_dataloader.formats.tables.cells import FLOAT, TEXT_GAPS, clean, exact_cell, read_cell
+from jax_dataloader.formats.tables.cells import FLOAT, TEXT_GAPS, Distinct, clean, distinct, exact_cell, read_cell
+from jax_dataloader.formats.tables.libraries import pa
 from jax_dataloader.formats.tables.options import TableOptions, listing, shorten
 from jax_dataloader.formats.tables.reader import ColumnSpec
 
@@ -115,9 +116,17 @@ class Categories:
         "Whether any text has a `problem`."
         return not self.options.by_field or (self._given is not None and not self._extra)
 
-    def draft(self, texts: Sequence[str | None]) -> NDArray[np.int32]:
-        "A number for each of `texts`."
-        return np.fromiter(map(self._drafts.__getitem__, texts), np.int32, len(texts))
+    @property
+    def texts(self) -> list[str | None]:
+        "The text of each draft."
+        return list(self._drafts)
+
+    def draft(self, pieces: Sequence[Distinct]) -> NDArray[np.int32]:
+        "A number for the text of each row of `pieces`. Python sees each text once, however many pieces have it."
+        merged = distinct(pa.concat_arrays([piece.cells for piece in pieces]))
+        drafts = np.fromiter(map(self._drafts.__getitem__, merged.texts), np.int32).take(merged.which)
+        starts = itertools.accumulate((len(piece.cells) for piece in pieces), initial=0)
+        return np.concatenate([drafts[start:].take(piece.which) for piece, start in zip(pieces, starts, strict=False)])
 
     def finish(self) -> tuple[list[Any], NDArray[np.int64], NDArray[np.bool_], list[str]]:
         "The names by id; for each draft, its id or -1, and whether it is a missing cell; and warnings."

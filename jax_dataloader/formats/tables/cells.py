@@ -121,23 +121,29 @@ def select(array: Any, mask: NDArray[np.bool_]) -> Any:
 class Distinct(NamedTuple):
     "A column as its distinct cells."
 
-    texts: list[Any]  # None stands for null
-    which: NDArray[Any]  # For each row, its place in `texts`
-    counts: NDArray[Any]
+    cells: Any  # An Arrow array of text
+    which: NDArray[Any]  # For each row, its place in `cells`
+
+    @property
+    def counts(self) -> NDArray[Any]:
+        return np.bincount(self.which, minlength=len(self.cells))
+
+    @property
+    def texts(self) -> list[Any]:
+        "`cells` in Python, with None for null."
+        return list(self.cells.to_pylist())
 
 
-def distinct(array: Any) -> Distinct:
-    "The distinct cells of `array`, as text."
+def distinct(array: Any, all_used: bool = False) -> Distinct:
+    "The distinct cells of `array`, as text. `all_used` says that a dictionary has no others."
     if not pa.types.is_dictionary(array.type) or array.null_count or array.dictionary.null_count:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-        array = (
-            array if is_number(array.type) and array.type.bit_width > 16 else array.cast(pa.large_string())
-        ).dictionary_encode("encode")
+        array = array if is_number(array.type) and array.type.bit_width > 16 else array.cast(pa.large_string())
+        array, all_used = array.dictionary_encode("encode"), True
     values, which = array.dictionary, view(array.indices)
-    counts = np.bincount(which, minlength=len(values))
-    if not (used := counts > 0).all():
-        values, which, counts = select(values, used), (used.cumsum() - 1)[which], counts[used]
-    return Distinct((values if is_text(values.type) else values.cast(pa.large_string())).to_pylist(), which, counts)
+    if not all_used and not (used := Distinct(values, which).counts > 0).all():
+        values, which = select(values, used), (used.cumsum() - 1)[which]
+    return Distinct(values if values.type == pa.string() else values.cast(pa.string()), which)
 
 # %% ../../../nbs/api/formats/tables/cells.ipynb #f3a2ff4f
 def _read_text(text: Any, decimal: str, thousands: str | None) -> Numbers:
@@ -156,9 +162,9 @@ def _read_text(text: Any, decimal: str, thousands: str | None) -> Numbers:
     if (values == np.floor(values)).any():
         kinds[bits(matches(_INTEGER), 1)] = INTEGER
     if odd.any():
-        texts, which, _ = distinct(select(text, odd))
-        read = np.array([read_cell(cell or "", decimal, thousands) for cell in texts])
-        kinds[odd], values[odd] = read[which].T
+        found = distinct(select(text, odd))
+        read = np.array([read_cell(cell or "", decimal, thousands) for cell in found.texts])
+        kinds[odd], values[odd] = read[found.which].T
     if not (large := np.abs(values) >= EXACT).any() or (kinds[large] != INTEGER).any():
         return Numbers(values, kinds)
     cells = values.astype(object)  # Rare: Python's integers are exact at any size
@@ -187,9 +193,9 @@ def with_missing(numbers: Numbers, array: Any, missing: Collection[str]) -> Numb
     "The `numbers` of `array`, with `missing` in place of the usual words for a missing value."
     values, kinds = numbers.values, numbers.kinds.copy()
     if is_text(array.type) and (words := kinds >= BOOLEAN).any():
-        texts, which, _ = distinct(select(array, words))
-        names = [clean(text or "") for text in texts]
-        listed = np.array([name in missing or name.casefold() == "nan" for name in names])[which]
+        found = distinct(select(array, words))
+        names = [clean(text or "") for text in found.texts]
+        listed = np.array([name in missing or name.casefold() == "nan" for name in names])[found.which]
         kinds[words] = np.where(listed, ABSENT, np.where(kinds[words] == ABSENT, WORD, kinds[words]))
     for kind, value in map(exact_cell, missing):
         if kind <= FLOAT:
@@ -249,8 +255,11 @@ def sort_of(text: str | None) -> str:
     return "number" if kind <= FLOAT else "text" if kind == WORD else "gap"
 
 
-def tally(texts: Iterable[str | None], counts: NDArray[Any]) -> Counter[str]:
-    "How many cells there are of each sort but gaps."
+def tally(texts: Iterable[str | None], counts: NDArray[Any], missing: Collection[str] | None = None) -> Counter[str]:
+    "How many cells there are of each sort but gaps. Given `missing`, the usual words for a gap are like any other."
+    if missing is not None:
+        names = [name if (name := (text or "").strip()) not in missing else "" for text in texts]
+        texts = ["word" if name and sort_of(name) == "gap" else name for name in names]
     sorts = list(map(sort_of, texts))
     if len(found := set(sorts)) == 1:
         return Counter({sort: int(counts.sum()) for sort in found - {"gap"}})

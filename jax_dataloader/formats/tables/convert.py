@@ -160,7 +160,7 @@ class _PieceCells:
             raise _Inexact
         if self.options.by_field and pa.types.is_floating(leaves.type):
             leaves = pc.if_else(pc.is_nan(leaves), None, leaves)
-        return cells.distinct(leaves)
+        return cells.distinct(leaves, all_used=self.piece.verbatim is not None)  # As a parser has just made it
 
     def times(self, number: int, kind: str) -> Times:
         spec = self.specs[number]
@@ -191,16 +191,15 @@ class _PieceCells:
         stored, numbers = self.is_stored_as_text(number), 0
         if stored and not (self.options.format == "json" and self.options.by_field):  # JSON has no type for dates
             return Counter(text=present)
+        if guess == "text" and not self.reader.typed:
+            return Counter()  # `build` counts these at the end, when it need look at each text only once
         if stored or (guess != "number" and (guess or pa.types.is_dictionary(kind))):
-            texts, _, counts = self.texts(number)
+            found = self.texts(number)
         else:  # Most cells may be numbers, which are quicker to read than to tell apart
             others = self.numbers(number).kinds > FLOAT
-            texts, _, counts = self._once("others", number, lambda leaves: cells.distinct(cells.select(leaves, others)))
+            found = self._once("others", number, lambda leaves: cells.distinct(cells.select(leaves, others)))
             numbers = int(len(others) - others.sum())
-        if spec.missing is not None:  # The usual words for a gap are then words like any other
-            names = [name if (name := (text or "").strip()) not in spec.missing else "" for text in texts]
-            texts = ["word" if name and cells.sort_of(name) == "gap" else name for name in names]
-        votes = cells.tally(texts, counts) + Counter(number=numbers)
+        votes = cells.tally(found.texts, found.counts, spec.missing) + Counter(number=numbers)
         return (
             Counter(text=present - votes["date"] - votes["time"], date=votes["date"], time=votes["time"])
             if stored
@@ -368,7 +367,9 @@ class Converted(_PieceCells):
     def _text(self, number: int) -> None:
         found, categories = self.texts(number), self.conversion.categories[number]
         self.names[number] = found
-        self.found.stored_as_text.update([number] if self.is_stored_as_text(number) and any(found.texts) else [])
+        self.found.stored_as_text.update(
+            [number] if self.is_stored_as_text(number) and found.cells.null_count < len(found.cells) else []
+        )
         if categories.may_refuse and any(problems := list(map(categories.problem, found.texts))):
             mask = np.array(list(map(bool, problems)))[found.which]
             self.refuse(number, mask, lambda row: str(problems[found.which[row]]))

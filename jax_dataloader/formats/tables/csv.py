@@ -23,8 +23,8 @@ from jax_dataloader.formats.tables.reader import ColumnSpec, Marks, Piece, Table
 from jax_dataloader.formats.tables.records import RowRun, Syntax, cell_text
 from jax_dataloader.formats.tables.text import TextFile, compression_of, count_lines
 
-# %% ../../../nbs/api/formats/tables/csv.ipynb #1c1cff55
-BLOCK_SIZE = 2 << 20
+# %% ../../../nbs/api/formats/tables/csv.ipynb #416a2c5f
+BLOCK_SIZE = 4 << 20
 _TOTAL = re.compile(rb'[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]', re.IGNORECASE)
 _QUOTES = (
     f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "

@@ -75,7 +75,7 @@ def _fill(
     files: Sequence[TableFile],
     readers: Callable[[list[str]], Iterator[TableReader]],  # Opens the files one by one, and notes those that are empty
     report: Callable[[float], object],  # Is told the share of the files that has been read
-    guesses: Mapping[int, str] | None = None,
+    earlier: Sequence[Mapping[int, str]] = (),  # The kinds that each earlier reading found
 ) -> dict[str, Any]:
     "Write the table's arrays to `sink`, and return its metadata."
     notes = list[str]()
@@ -84,7 +84,7 @@ def _fill(
     categories = [
         Categories(spec, options, first.typed and spec.position < len(first.names)) for spec in layout.columns
     ]
-    builder = Builder(sink, layout, options, categories, guesses or {})
+    builder = Builder(sink, layout, options, categories, earlier[-1] if earlier else {})
 
     @functools.cache
     def table_marks() -> set[Marks]:
@@ -115,18 +115,19 @@ def _fill(
         for part, (share, _, _) in parts:
             report(share)
             builder.add(part)
-    if guesses is None and (better := builder.better_guesses()):
-        return _fill(sink, files, readers, report, better)
+    # Rows that a wrong guess had left out may change another column's kind, so there may be a third reading.
+    if better := builder.better_guesses(again=len(earlier) < 2):
+        return _fill(sink, files, readers, report, [*earlier, better])
     meta = builder.finish(first.path if len(files) == 1 else f"{files[0].path} and {len(files) - 1} more")
     return {**meta, "notes": list(dict.fromkeys(notes))[:10] + builder.notes, "source": first.describe()}
 
 
 def _assemble(array: Callable[[str], NDArray[Any]], meta: dict[str, Any]) -> ParsedTable:
-    arrays = {key: array(name) for key, name, _ in meta["arrays"]}
-    turned = {
-        key: np.moveaxis(arrays[key], 1, -1) for key, _, stacked in meta["arrays"] if stacked and arrays[key].ndim > 2
-    }
-    return ParsedTable(arrays | turned, meta)
+    arrays = {}
+    for key, name, shape, stacked in meta["arrays"]:
+        rows = array(name).reshape(len(array(name)), *shape)
+        arrays[key] = np.moveaxis(rows, 1, -1) if stacked and rows.ndim > 2 else rows
+    return ParsedTable(arrays, meta)
 
 
 def read_frame(frame: Any, options: TableOptions) -> ParsedTable:

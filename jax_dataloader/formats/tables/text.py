@@ -8,13 +8,14 @@ __all__ = []
 # %% ../../../nbs/api/formats/tables/text.ipynb #fe7dc299
 import codecs
 import contextlib
+import io
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
-from jax_dataloader.formats.tables.files import TableFile
 
+from jax_dataloader.formats.tables.files import TableFile
 from jax_dataloader.formats.tables.libraries import pa
 from jax_dataloader.formats.tables.options import MAX_LINE, TableError
 from jax_dataloader.utils import format_size
@@ -40,6 +41,15 @@ def compression_of(file: TableFile) -> str | None:
     return next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
 
 
+def _to_line_end(opened: io.BufferedReader, size: int) -> int:
+    "About `size` bytes that end with a line, if one ends nearby. Such a chunk need not be copied."
+    start = opened.tell()
+    opened.seek(start + size)
+    more = len(opened.readline(size // 256))
+    opened.seek(start)
+    return size + more
+
+
 def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
     "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
     codec, room = compression_of(file), (limit := max(32 << 20, 100 * file.size))
@@ -47,7 +57,7 @@ def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tu
         stream = pa.CompressedInputStream(pa.PythonFile(opened, "r"), codec) if codec else opened
         while True:
             try:
-                chunk = stream.read(size)
+                chunk = stream.read(size if codec else _to_line_end(opened, size))
             except OSError as error:
                 if not codec:
                     raise
@@ -63,7 +73,7 @@ def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tu
 def first_bytes(file: TableFile, size: int = 4096) -> bytes:
     "The start of the uncompressed `file`."
     with contextlib.closing(read_chunks(file, size)) as chunks:
-        return next(chunks, (b"", 0))[0]
+        return next(chunks, (b"", 0))[0][:size]
 
 # %% ../../../nbs/api/formats/tables/text.ipynb #99ee8b7c
 def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
@@ -75,7 +85,8 @@ def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
 
 def count_lines(block: bytes) -> int:
     "The line ends in `block`. Several times faster than `bytes.count`."
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
+    codes = np.frombuffer(block, np.uint8)
+    return sum(int(np.count_nonzero(codes[start : start + (1 << 19)] == 10)) for start in range(0, len(codes), 1 << 19))
 
 # %% ../../../nbs/api/formats/tables/text.ipynb #7b5a03b8
 class TextFile:
@@ -114,7 +125,8 @@ class TextFile:
                 pending.append(chunk)
                 length += len(chunk)
                 continue
-            block, pending, length = b"".join([*pending, memoryview(chunk)[:end]]), [chunk[end:]], len(chunk) - end
+            block = b"".join([*pending, memoryview(chunk)[:end]]) if length or end < len(chunk) else chunk
+            pending, length = [chunk[end:]], len(chunk) - end
             yield line, self._as_utf8(block, line)
             line += count_lines(block)
 

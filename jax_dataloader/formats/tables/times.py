@@ -74,11 +74,11 @@ def read_times(array: Any, kind: str, format: str | None = None, missing: Collec
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) and not cells.is_text(array.type) else array
     if pa.types.is_temporal(array.type) and (times := _stored(array)).values.dtype.kind == "Mm"[kind == "time"]:
         return times
-    found, which, _ = cells.distinct(array)
+    found = cells.distinct(array)
     gaps = {"", "NaT", *(cells.TEXT_GAPS if missing is None else missing)}
-    texts = [None if (name := (text or "").strip()) in gaps else name for text in found]
+    texts = [None if (name := (text or "").strip()) in gaps else name for text in found.texts]
     values, wrong, zoned = _from_text(texts, kind, format)
-    return Times(values[which], wrong[which], zoned)
+    return Times(values[found.which], wrong[found.which], zoned)
 
 # %% ../../../nbs/api/formats/tables/times.ipynb #f604807f
 def as_numbers(times: Times, unit: str) -> cells.Numbers:
