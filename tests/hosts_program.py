@@ -33,6 +33,7 @@ from jax_dataloader.sharding import (
     HFHubDataConfig,
     MultiHostDataLoadIterator,
     SyntheticDataConfig,
+    TokenFilesDataConfig,
     create_data_iterator,
     create_mixed_data_iterator,
     get_process_loading_data,
@@ -303,6 +304,20 @@ def text():
         "sequence": received(create_data_iterator(text_config("words"), GRID, sharding=LAYOUTS["sequence"])),
         "mixture": received(itertools.chain(*[mixture()] * 2)),
     }
+
+
+@case
+def schedule():
+    """Four hosts take four steps, and two take the next four. One takes all eight."""
+    sizes = {"global_batch_size": 8, "max_target_length": 4, "shuffle_data": True, "block_size": 64}
+    configs = [TokenFilesDataConfig(name=name, data_path=FOLDER / f"{name}.npy", **sizes) for name in ("web", "code")]
+    iterator, path = create_mixed_data_iterator(configs, MESH, {0: [3, 1], 6: [0, 1]}), FOLDER / "schedule.json"
+    if HOSTS == 2:
+        iterator.set_state(json.loads(path.read_text()))
+    steps = received(iterator.repeat(8 if HOSTS == 1 else 4))
+    if INDEX == 3:
+        path.write_text(json.dumps(iterator.get_state()))
+    return steps
 
 
 @case

@@ -68,6 +68,9 @@ def write_inputs(folder):
     (folder / "tokenizer" / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps({"eos_token": f"w{END}"}))
 
+    np.save(folder / "web.npy", np.arange(400))
+    np.save(folder / "code.npy", np.arange(1000, 1400))
+
     (folder / "table.csv").write_text("a,b,label\n" + "".join(f"{row},{row / 2},{row}\n" for row in range(21)))
     for number in range(12):
         path = folder / "images" / "ab"[number % 2] / f"{number}.png"
@@ -325,6 +328,13 @@ def test_another_loaders_fault_reaches_every_host(clusters, hosts):
     *others, last = clusters[hosts]("foreign", "failing")
     assert "own error" in last and all(f"process {hosts - 1}" in error for error in others)
     assert all("shape" in error for error in clusters[hosts]("foreign", "ragged"))
+
+
+def test_a_schedule_goes_on_with_another_number_of_hosts(clusters):
+    steps = assemble(clusters[4]("schedule")) + assemble(clusters[2]("schedule"))
+    np.testing.assert_equal(steps, assemble(clusters[1]("schedule")))
+    assert [(step[0][:, 0] >= 1000).sum() for step in steps] == [2] * 6 + [8] * 2
+    assert len(set(columns(steps)[0][:, 0])) == 64
 
 
 def test_a_run_killed_on_four_hosts_goes_on_with_two(clusters):

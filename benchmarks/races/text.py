@@ -119,8 +119,8 @@ packing = Race(
 
 @packing.ours()
 def packing_ours() -> dict[str, float]:
-    from jax_dataloader.sharding import create_data_iterator
     from jax_dataloader.datasets.tokens.planning import plan_rows
+    from jax_dataloader.sharding import create_data_iterator
 
     mesh, starts = one_device(), []
     for _ in range(2):

@@ -88,7 +88,11 @@ def token_files_grain(by_row: bool) -> float:
     tokens = np.asarray(np.memmap(data_folder("tokens") / "raw.bin", "<u2", "r"))
     windows = np.lib.stride_tricks.sliding_window_view(tokens, LENGTH + 1)[::LENGTH]
     rows = grain.MapDataset.source(windows).shuffle(seed=0)
-    batches = rows.map(six_arrays).batch(BATCH, drop_remainder=True) if by_row else rows.batch(BATCH, drop_remainder=True).map(six_arrays)
+    batches = (
+        rows.map(six_arrays).batch(BATCH, drop_remainder=True)
+        if by_row
+        else rows.batch(BATCH, drop_remainder=True).map(six_arrays)
+    )
     return tokens_a_second(batches.to_iter_dataset(grain.ReadOptions(0, 0)).map(jax.device_put), repeat=3)
 
 

@@ -27,6 +27,7 @@ from .tokenizer import Tokenizer, as_tokenizer
 from ...ordering import Ids
 from ...progress import ProgressTracker
 from ...storage.diskcache import Entry, Writer, cached
+from ...storage.objects import Paths
 from ...utils import resolve_seed
 
 # %% ../../../nbs/api/formats/text/chat.ipynb #70d23adc
@@ -50,6 +51,8 @@ def _render(row: Any, number: int, field: str, template: ChatTemplate, train_on:
 
 def _store(data: Conversations, field: str, tokenizer: Tokenizer, template: ChatTemplate, train_on: str) -> Entry:
     def build(writer: Writer) -> None:
+        if not (size := data.size()):
+            raise ConfigurationError("There are no conversations, so there is nothing to learn")
         of_masks = hashlib.sha256()
 
         def chunks() -> Iterator[Chunk]:
@@ -63,7 +66,7 @@ def _store(data: Conversations, field: str, tokenizer: Tokenizer, template: Chat
                 of_masks.update(learnt.data)
                 yield tokens, lengths
 
-        bar = ProgressTracker(data.size, "Tokenising chats", " conversations")
+        bar = ProgressTracker(size, "Tokenising chats", " conversations")
         write_documents(writer, chunks(), tokenizer.largest_id(), bar)
         writer.meta["checksum"] += of_masks.hexdigest()[:16]
 
@@ -78,7 +81,7 @@ class ChatDataset(TokenRows):
 
     def __init__(
         self,
-        conversations: Iterable[Any],  # Lists of messages, or rows with `field`, or with "prompt" and "completion"
+        conversations: Paths | Iterable[Any],  # Files, a dataset or a list: of message lists, or of rows that hold them
         tokenizer: str | os.PathLike[str] | object,  # A hub name, a folder, or a loaded Hugging Face tokenizer
         length: int,  # Tokens in a row
         *,
@@ -96,11 +99,16 @@ class ChatDataset(TokenRows):
         pack, seed, data = check_flag("pack", pack), resolve_seed(seed), open_conversations(conversations)
         self._tokenizer = as_tokenizer(tokenizer)
         template = ChatTemplate(self._tokenizer, chat_template, template_variables)
-        entry = _store(data, field, self._tokenizer, template, train_on)
-        self._first_learnt = entry.arrays["first"]
-        documents = stored_documents(entry)._replace(vocabulary=self._tokenizer.vocabulary())
-        long_documents = "drop" if too_long == "drop" else "truncate"
-        super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long_documents, seed=seed)
+        long = "drop" if too_long == "drop" else "truncate"
+        try:
+            entry = _store(data, field, self._tokenizer, template, train_on)
+            self._first_learnt = entry.arrays["first"]
+            documents = stored_documents(entry)._replace(vocabulary=self._tokenizer.vocabulary())
+            super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
+        except RecordError as error:
+            if data.locate is None or error.file is not None:
+                raise
+            raise data.locate(error) from error.__cause__
 
     def _target_counts(self) -> Ids:
         counts = super()._target_counts()

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Conversations', 'open_conversations', 'read_conversation']
 
-# %% ../../../nbs/api/formats/text/conversations.ipynb #b9f87513
+# %% ../../../nbs/api/formats/text/conversations.ipynb #2d7f7168
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._compat.huggingface import dataset_fingerprint
-from ...exceptions import ArgumentError, ConfigurationError, RecordError
+from ...exceptions import ArgumentError, RecordError
+from .inputs import KINDS, Record, located, read_records
+from ...storage.access import Storage
 from ...utils import is_instance
 
 # %% ../../../nbs/api/formats/text/conversations.ipynb #febe2f43
@@ -35,10 +38,10 @@ def _rows(data: Any) -> Iterable[Any]:
         data = data.to_arrow()
     if is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
         return list(data.to_pylist())
-    if isinstance(data, str | bytes | os.PathLike | Mapping) or not isinstance(data, Iterable):
+    if isinstance(data, bytes | Mapping) or not isinstance(data, Iterable):
         raise ArgumentError(
-            f"conversations must be a list or a dataset of them, got {type(data).__name__}. Load a file with "
-            "datasets.load_dataset, and choose one split."
+            f"conversations must be files, or a list or a dataset of them, got {type(data).__name__}. If it has "
+            "splits, choose one."
         )
     return data
 
@@ -46,25 +49,44 @@ def _rows(data: Any) -> Iterable[Any]:
 class Conversations(NamedTuple):
     "Conversations that can be read in order."
 
-    size: int
+    size: Callable[[], int]
     read: Callable[[], Iterator[Any]]
     key: Any  # With `files`, tells whether a stored copy is still good
     files: list[str]
+    locate: Callable[[RecordError], RecordError] | None = None  # Gives an error about a row its file and line
+
+
+def _in_files(paths: Any) -> Conversations:
+    storage, kinds = Storage(), [ending for ending, kind in KINDS.items() if kind != "text"]
+    files = [(str(storage.local_file(file)), file.path) for file in storage.list_objects(paths, kinds)]
+
+    def records() -> Iterator[tuple[str, Record]]:
+        for local, path in files:
+            with open(local, "rb") as file:
+                yield from ((path, record) for record in read_records(file, path))
+
+    def locate(error: RecordError) -> RecordError:
+        path, (_, unit, number) = next(itertools.islice(records(), error.row, None))
+        return located(str(error.cause), path, unit, number)
+
+    def read() -> Iterator[Any]:
+        return (record[0] for _, record in records())
+
+    return Conversations(lambda: sum(1 for _ in read()), read, "files", [local for local, _ in files], locate)
 
 
 def open_conversations(data: Any) -> Conversations:
-    "`data`, which is any table, dataset or iterable of conversations."
+    "`data`, which is files, or any table, dataset or iterable of conversations."
+    paths = data if isinstance(data, list | tuple) else [data]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        return _in_files(paths)
     if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
         files = [file["filename"] for file in data.cache_files]
-        found = Conversations(len(data), data.with_format(None).__iter__, ["hf", dataset_fingerprint(data)], files)
-    else:
-        rows, content = [_plain(row) for row in _rows(data)], hashlib.sha256()
-        for row in rows:
-            content.update(json.dumps(row, default=str).encode())
-        found = Conversations(len(rows), rows.__iter__, content.hexdigest(), [])
-    if not found.size:
-        raise ConfigurationError("There are no conversations, so there is nothing to learn")
-    return found
+        return Conversations(data.__len__, data.with_format(None).__iter__, ["hf", dataset_fingerprint(data)], files)
+    rows, content = [_plain(row) for row in _rows(data)], hashlib.sha256()
+    for row in rows:
+        content.update(json.dumps(row, default=str).encode())
+    return Conversations(rows.__len__, rows.__iter__, content.hexdigest(), [])
 
 # %% ../../../nbs/api/formats/text/conversations.ipynb #dfb2e7fa
 def _messages(given: Any, number: int, knows_role: Callable[[str], bool]) -> list[dict[str, Any]]:
