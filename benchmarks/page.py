@@ -129,9 +129,9 @@ def write_page(results: Result) -> None:
         "\n".join(missed),
         "## Method",
         f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
-        f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU; for an accelerator, "
-        "see [On a GPU](guides/accelerators.ipynb). Each contestant has a fresh process. In the charts this package is "
-        "blue, its peers are grey, and a hollow bar is the limit. A dashed bar is a fixed target. On a shared machine "
+        f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
+        "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
+        "its peers are grey, and a hollow bar is the limit. A dashed bar is a fixed target. On a shared machine "
         "a ratio can move by a third or more from one run to the next, so a target that is met or missed by less may "
         "go the other way.",
         *(block for race in races for block in section(race)),
