@@ -35,7 +35,7 @@ def pair(row, rng):
 
 
 def build(name):
-    pairs, table = jdl.as_source(range(90)).map(pair), jdl.ParquetDataset(FOLDER / "rows.parquet")
+    pairs, table = jdl.as_source(range(60)).map(pair), jdl.ParquetDataset(FOLDER / "rows.parquet")
     source, options = {
         "mapped": (pairs, {"on_error": "skip"}),
         "weighted": (pairs, {"weights": np.arange(60) % 13, "drop_last": True}),

@@ -159,6 +159,8 @@ def test_what_cannot_work_is_refused_by_name():
             attempt()
 
 
-def test_pad_works_on_a_stream():
-    padded = jdl.as_source(iter(ROWS)).map(jdl.pad(39))
-    assert real_rows(jdl.DataLoader(padded, batch_size=7, pad_last=True), 0) == [*range(120)]
+def test_pad_works_on_a_stream_and_in_scan():
+    streamed, stored = (jdl.as_source(rows).map(jdl.pad(39)) for rows in [iter(ROWS), TABLE])
+    assert real_rows(jdl.DataLoader(streamed, batch_size=7, pad_last=True), 0) == [*range(120)]
+    total, _ = jdl.DataLoader(stored, batch_size=8).scan(lambda total, batch: (total + batch["tokens"].sum(), None), 0)
+    assert total == sum(sum(row["tokens"]) for row in ROWS)

@@ -46,6 +46,7 @@ def epoch_figures(batches: Callable[[], Iterable[NDArray[Any]]], repeat: int) ->
 bucketing = Race(
     "buckets",
     title="Text in buckets",
+    job="Batch texts of unequal length",
     method="""One shuffled epoch of the 46,072 documents of the packing race, cut to at most 2,048 tokens, in 8 buckets of
     32,768 tokens a batch, as NumPy arrays; the median of several epochs after a first. Ours reads a Hugging Face dataset
     in memory, or a Python list of arrays, and chooses its own widths. tf.data reads a `RaggedTensor`, with
