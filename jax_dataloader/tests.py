@@ -98,7 +98,7 @@ def _check_batches(source: Source, ids: Ids, rows: list[Any]) -> None:
 def _lengths_in(value: Any) -> list[int] | None:
     "The length of `value` and of each of its fields. None if it may be a file, whose length is that once decoded."
     leaves = jax.tree.leaves(value, is_field)
-    sized = [each for each in [value, *leaves] if isinstance(each, list) or getattr(each, "ndim", 0)]
+    sized = [each for each in [value, *leaves] if isinstance(each, list) or getattr(each, "ndim", 0) > 0]
     return None if not sized and any(isinstance(leaf, bytes | str) for leaf in leaves) else list(map(len, sized))
 
 

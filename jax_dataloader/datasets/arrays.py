@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from ..containers import is_arrow_column, is_jax_sparse, rows_in, to_numpy
-from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
 from numpy.typing import NDArray
 
 from ..checks import check_flag
+from ..containers import is_arrow_column, is_jax_sparse, rows_in, to_numpy
+from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..memory import Cache
 from ..ordering import Blocks, Ids
@@ -181,6 +181,13 @@ class TreeDataset(Source):
             block_rows = int(blocks_of(self._stored_leaves).bounds[1])
             for array in self._stored_leaves:
                 array.expect_lanes(lanes, block_rows)
+
+    def read_ahead_rows(self) -> int:
+        return max((array.read_ahead_rows() for array in self._stored_leaves), default=0)
+
+    def read_ahead(self, ids: Ids) -> None:
+        for array in self._stored_leaves:
+            array.read_ahead(ids)
 
     def memory_caches(self) -> Sequence[Cache]:
         return [array.cache for array in self._stored_leaves]

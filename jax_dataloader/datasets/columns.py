@@ -14,9 +14,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from ..containers import arrow_storage, arrow_to_numpy, is_arrow_list, list_values
 from numpy.typing import NDArray
 
+from ..containers import arrow_storage, arrow_to_numpy, is_arrow_list, list_values
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
 from ..trees import split_rows

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['LazyArray', 'SparseArray', 'reduce_hdf5', 'StoredArray', 'as_lazy', 'blocks_of']
 
-# %% ../../nbs/api/datasets/lazy.ipynb #a5deb2d2
+# %% ../../nbs/api/datasets/lazy.ipynb #d83d6e3c
+import functools
 import math
 import os
 import warnings
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from ..containers import is_sparse, is_stored
 from numpy.typing import NDArray
 
+from ..containers import is_sparse, is_stored
 from ..exceptions import ConfigurationError, StorageError
 from ..memory import Cache
 from ..ordering import Blocks, Ids
+from ..read_ahead import Inline, Task, in_order
 from ..source import as_ids
 from ..utils import is_instance
 
@@ -167,10 +171,10 @@ class _OpenChunks(Cache):
                 if self._seen[self.slots[chunk] * self.rows :][: self.rows].all():
                     self.evict(chunk)
 
-# %% ../../nbs/api/datasets/lazy.ipynb #879a6083
-def _runs(numbers: Ids, longest: int) -> Iterator[tuple[int, int]]:
+# %% ../../nbs/api/datasets/lazy.ipynb #90cc0559
+def _runs(numbers: list[int], longest: int) -> Iterator[tuple[int, int]]:
     "The start and stop of each run of consecutive values in the sorted, distinct `numbers`, cut to `longest`."
-    start, *rest = numbers.tolist()
+    start, *rest = numbers
     stop = start + 1
     for number in rest:
         if number != stop or stop - start >= longest:
@@ -178,6 +182,15 @@ def _runs(numbers: Ids, longest: int) -> Iterator[tuple[int, int]]:
             start = number
         stop = number + 1
     yield start, stop
+
+# %% ../../nbs/api/datasets/lazy.ipynb #9f088e69
+_AT_ONCE, _MOST_ANNOUNCED = 4, 4096
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    "A forked `process` has none of its parent's threads."
+    return ThreadPoolExecutor(_AT_ONCE, "jax_dataloader-zarr")
 
 # %% ../../nbs/api/datasets/lazy.ipynb #c0d89c26
 class StoredArray(LazyArray):
@@ -190,6 +203,8 @@ class StoredArray(LazyArray):
         self.chunk_rows: int | None = min(int(array.chunks[0]), len(self) or 1) if array.chunks else None
         self.cache, self.chunks_read, self._lanes = _OpenChunks(self), 0, (0, 1)
         self._epoch, self._decoded, self._wanted, self._warned = 0, 0, 0, False
+        self._coming, self._started = OrderedDict[int, None](), dict[int, Task]()
+        self._process = os.getpid()
         self.expect_lanes(lanes, block_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -216,6 +231,39 @@ class StoredArray(LazyArray):
             room = count if count * size <= _HELD_WHOLE else max(3 * lanes * per_block, _SMALL // size, 2)
             by_row = rows == 1 or size > _LARGEST_CHUNK or (self._in_hdf5 and self.dtype.hasobject)
             self.cache.lay_out(rows, 0 if by_row else min(room, count, _MOST_CHUNKS))
+            self._started.clear()
+
+    def read_ahead_rows(self) -> int:
+        "How many rows early `read_ahead` should hear of a row."
+        helps = not self._in_hdf5 and self.cache.room and self.cache.rows * self.row_bytes <= _REQUEST_BYTES
+        return min(2 * _AT_ONCE * self.cache.rows, 2**16) if helps and len(self) * self.row_bytes > _SMALL else 0
+
+    def read_ahead(self, ids: Ids) -> None:
+        "Note the chunks of `ids`. The next read starts them, so a process that reads no rows decodes nothing."
+        if self.read_ahead_rows() and len(self._coming) < _MOST_ANNOUNCED:
+            chunks = ids // self.cache.rows
+            self._coming.update(dict.fromkeys(chunks[self.cache.slots.take(chunks) < 0].tolist()))
+
+    def _request(self, run: tuple[int, int]) -> Task:
+        read, rows = self._open().__getitem__, slice(run[0] * self.cache.rows, run[1] * self.cache.rows)
+        return Inline(read, rows) if self._in_hdf5 else _threads(os.getpid()).submit(read, rows)
+
+    def _fetch(self, chunks: list[int]) -> Iterator[tuple[Any, tuple[int, int]]]:
+        "The values of `chunks`, which are sorted, in runs."
+        if self._process != os.getpid():
+            self._process, self._started = os.getpid(), {}
+        early = {chunk: self._started.pop(chunk) for chunk in chunks if chunk in self._started}
+        for chunk in chunks:
+            self._coming.pop(chunk, None)
+        while self._coming and len(self._started) < _AT_ONCE:
+            chunk, _ = self._coming.popitem(last=False)
+            if chunk not in self._started and chunk not in self.cache:
+                self._started[chunk] = self._request((chunk, chunk + 1))
+        yield from ((task.result(), (chunk, chunk + 1)) for chunk, task in early.items())
+        if rest := [chunk for chunk in chunks if chunk not in early]:
+            runs = _runs(rest, _REQUEST_BYTES // (self.cache.rows * self.row_bytes))
+            overlaps = not self._in_hdf5 and self.cache.rows * self.row_bytes <= _REQUEST_BYTES
+            yield from in_order(self._request, runs, _AT_ONCE * overlaps)
 
     def take(self, ids: Ids, axis: int = 0) -> NDArray[Any]:
         if not len(ids):
@@ -227,7 +275,7 @@ class StoredArray(LazyArray):
 
     def _take_rows(self, ids: Ids) -> NDArray[Any]:
         array, (rows, places) = self._open(), np.unique(ids, return_inverse=True)
-        runs = list(_runs(rows, len(rows)))
+        runs = list(_runs(rows.tolist(), len(rows)))
         if not self._in_hdf5 and len(runs) > 1:  # Zarr fetches the chunks of one request side by side
             return np.asarray(array.oindex[rows])[places]
         return np.concatenate([array[start:stop] for start, stop in runs], dtype=self.dtype)[places]
@@ -250,11 +298,9 @@ class StoredArray(LazyArray):
 
     def _fill(self, batch: NDArray[Any], ids: Ids, missing: Ids) -> None:
         "Read the chunks of the rows at the places `missing`, neighbours in one request."
-        array, rows = self._open(), self.cache.rows
-        missing = missing[ids[missing].argsort()]
+        rows, missing = self.cache.rows, missing[ids[missing].argsort()]
         wanted = ids[missing]
-        for first, stop in _runs(np.unique(wanted // rows), _REQUEST_BYTES // (rows * self.row_bytes)):
-            values = array[first * rows : stop * rows]
+        for values, (first, stop) in self._fetch(np.unique(wanted // rows).tolist()):
             low, high = wanted.searchsorted([first * rows, stop * rows])
             batch[missing[low:high]] = values[wanted[low:high] - first * rows]
             for chunk in range(first, stop):

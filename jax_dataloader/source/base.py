@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from ..containers import to_numpy
 from numpy.typing import ArrayLike
 
+from ..containers import to_numpy
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..memory import Cache
 from ..ordering import Blocks, Ids, Order, OrderRequest, choose_order

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Context', 'UserCalls', 'indexing_context']
 
-# %% ../../nbs/api/source/context.ipynb #a62ad0dc
+# %% ../../nbs/api/source/context.ipynb #69c5a675
+import operator
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +30,11 @@ class Context(NamedTuple):
         "A context with other random numbers, for one of several sources or steps."
         return self._replace(seed=derive_key(self.seed, *numbers))
 
-    def rng(self, row: int) -> np.random.Generator:
+    def rng(self, row: SupportsIndex) -> np.random.Generator:
         "The generator of `row`. Each call gives a new one that starts at the same point."
-        return np.random.default_rng(derive_key(self.seed, self.epoch, Purpose.ROW, row, *self._draws()))
+        return np.random.default_rng(
+            derive_key(self.seed, self.epoch, Purpose.ROW, operator.index(row), *self._draws())
+        )
 
     def keys(self, ids: Ids) -> NDArray[np.uint64]:
         "64 random bits for each of `ids`, with no Python per row."
@@ -52,12 +55,12 @@ class UserCalls:
 
     def __init__(self, context: Context, *child: int) -> None:
         self.context, self._child = context, child  # Most code indexes no source, so the child is made only if needed
-        self.start(None)
-
-    def start(self, row: int | None) -> None:
-        "The user's code is about to make `row`, or with None a whole batch."
-        self._row = row
+        self._row: int | None = None
         self._reads: dict[bytes, int] = {}
+
+    def start(self, row: int) -> None:
+        "The user's code is about to make `row`. Until this is called, it is making a whole batch."
+        self._row, self._reads = row, {}
 
     def context_for(self, ids: Ids) -> Context:
         "The context in which the user's code reads the rows `ids` of a source."

@@ -40,9 +40,15 @@ def _unshared(arrays: list[Any]) -> list[Any]:
             arrays[number] = array.copy()
     return arrays
 
-# %% ../../nbs/api/source/map.ipynb #c039fbeb
-def _is_list(value: Any) -> bool:
-    return type(value) is list
+# %% ../../nbs/api/source/map.ipynb #a1f8ec24
+_is_list = list.__instancecheck__  # JAX calls it for every node, and this form runs no Python
+
+
+def _are_arrays(leaves: list[Any], count: int) -> bool:
+    for leaf in leaves:
+        if type(leaf) is not np.ndarray or not leaf.ndim or len(leaf) != count:
+            return False
+    return bool(leaves)
 
 
 def _could_be_fields(value: Any, count: int) -> bool:
@@ -51,11 +57,11 @@ def _could_be_fields(value: Any, count: int) -> bool:
 
 def _is_column(value: Any, count: int) -> bool:
     "Whether `value` is a list of rows, as opposed to a list of whole fields."
-    return type(value) is list and not (value and _could_be_fields(value, count))
+    return _is_list(value) and not (value and _could_be_fields(value, count))
 
 
 def _as_column(name: str, value: Any, count: int) -> Any:
-    column = detach(value) if type(value) is list else np.array(to_numpy(value, name))
+    column = detach(list(value)) if _is_list(value) else np.array(to_numpy(value, name))
     found = (len(column),) if type(column) is list else column.shape
     if found[:1] != (count,):
         raise ConfigurationError(
@@ -129,7 +135,7 @@ class BatchMapped(Mapped):
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         leaves, structure = jax.tree_util.tree_flatten(self._call(ids, context), _is_list)
-        if leaves and all(type(leaf) is np.ndarray and leaf.ndim and len(leaf) == len(ids) for leaf in leaves):
+        if _are_arrays(leaves, len(ids)):
             return structure.unflatten(_unshared(leaves))
         columns, structure = self._columns(structure.unflatten(leaves), ids, context)
         paths = jax.tree.leaves_with_path(structure.unflatten(range(len(columns))))
