@@ -120,7 +120,8 @@ def test_moving_the_data_changes_no_batch(shards, format):
 
 @each_format
 def test_conformance(shards, format):
-    jdl.tests.test_source(shards(format))
+    jdl.tests.test_source(source := shards(format))
+    assert [*jdl.source.all_sources(source)][-1].worker_preference() == "thread"
 
 
 @each_format

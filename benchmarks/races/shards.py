@@ -119,6 +119,8 @@ def photos_litdata() -> dict[str, float]:
     keep_to_loopback()
     import litdata
 
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no option for plain HTTP
+
     def epoch(url: str) -> Iterable[Any]:
         options = {"cache_dir": os.path.abspath("cache"), "storage_options": {"endpoint_url": url}}
         dataset = litdata.StreamingDataset("s3://litdata", shuffle=True, transform=random_crop, **options)
@@ -136,7 +138,9 @@ def photos_mosaic() -> dict[str, float]:
             return random_crop(super().__getitem__(row))
 
     def epoch(url: str) -> Iterable[Any]:
-        return torch_crops(Crops(remote="s3://mosaic", local=os.path.abspath("cache"), shuffle=True, batch_size=BATCH))
+        dataset = Crops(remote="s3://mosaic", local=os.path.abspath("cache"), shuffle=True, batch_size=BATCH)
+        dataset.streams[0]._downloader.clean_up()  # Or the forked workers would share one open connection
+        return torch_crops(dataset)
 
     return {"first epoch": rate(PHOTOS, epoch), "preparing": seconds_to_make("mosaic")}
 

@@ -31,7 +31,7 @@ from jax_dataloader.formats.shards.indexfile import (
 from ...memory import parse_size
 from ...ordering import Blocks, Ids
 from ...progress import ProgressTracker
-from ...source.base import Source, Work
+from ...source.base import Source
 from ...storage.access import Storage
 from ...storage.blockcache import block_name
 from ...storage.diskcache import Entry, Writer, cached
@@ -239,9 +239,6 @@ class ShardedSource(Source):
 
     def row_origin(self, row: int) -> str | None:
         return self.files[self.file_number(int(self.blocks_of(np.array([row]))[0]))].path
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def data_fingerprint(self) -> dict[str, Any]:
         listing = json.dumps([self.shard_index.names, self.shard_index.sizes]).encode()

@@ -20,7 +20,7 @@ from ...exceptions import RecordError
 from .base import ShardedSource
 from .openblocks import MOST_OPEN_BYTES, OpenBlocks
 from ...ordering import Ids
-from ...source import Context
+from ...source import Context, Work
 from ...trees import collate, detach, object_array
 
 # %% ../../../nbs/api/formats/shards/decoded.ipynb #95e54f84
@@ -165,6 +165,9 @@ class DecodingSource(ShardedSource):
             if len(layouts) == 1 and None not in layouts:
                 return self.as_batch(gather(contents, places))
         return collate(self._rows(ids, itertools.chain([group], groups)))
+
+    def worker_preference(self) -> Work:
+        return "thread"  # They share the open blocks
 
     def as_batch(self, columns: dict[str, Any]) -> Any:
         "The batch for gathered `columns`."
