@@ -208,7 +208,7 @@ tokenising = Race(
     title="Tokenising a corpus",
     method="""The text of the packing race as one JSON Lines file, with GPT-2's tokenizer on all cores. Ours is the
     `tokenize` command, from the file to Megatron files that are flushed to disk. The limit is `encode_batch` alone, on
-    texts that are in memory, 1,024 at a time, with nothing done with the ids. Both have loaded the tokenizer before.""",
+    texts that are in memory, 1,024 at a time, with nothing done with the ids. Loading the tokenizer is not timed.""",
     figures=[Figure("tokens", "M/s", better="higher")],
     targets=[Ratio(0.85, over="bare encode_batch")],
     prepare=write_lines,

@@ -22,9 +22,10 @@ from .objects import MissingObjectError, Paths, StoredObject, is_url, redact
 from .remote import Remote
 from .stores import is_http
 
-# %% ../../nbs/api/storage/listing.ipynb #7d880e81
+# %% ../../nbs/api/storage/listing.ipynb #e2a60910
 CONNECTIONS = 32
-_A, _B = TypeVar("_A"), TypeVar("_B")
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
 
 def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int = CONNECTIONS) -> list[_B]:

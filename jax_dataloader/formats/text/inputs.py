@@ -46,7 +46,7 @@ def split_name(path: str) -> tuple[str, str, str | None]:
     return rest, KINDS[ending.lower()], codec
 
 
-def _unpacked(file: io.BufferedIOBase, codec: str | None) -> Any:
+def _unpacked(file: Any, codec: str | None) -> Any:
     import pyarrow as pa
 
     if codec is None:

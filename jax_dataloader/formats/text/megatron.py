@@ -75,7 +75,8 @@ def document_ends(storage: Storage, index: StoredObject, data_bytes: int) -> Ids
         raise _mismatch(index, "its sequences do not follow one another")
     if not count or bounds[0] or bounds[-1] != sequences or (np.diff(bounds) < 0).any():
         raise _mismatch(index, "its documents do not cover its sequences")
-    return edges[bounds[1:]]
+    ends: Ids = edges[bounds[1:]]
+    return ends
 
 # %% ../../../nbs/api/formats/text/megatron.ipynb #898674b8
 def write_megatron(chunks: Iterable[Chunk], dtype: str, data_path: Path, index_path: Path) -> tuple[int, int]:

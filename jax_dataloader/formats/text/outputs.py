@@ -120,7 +120,7 @@ class TokenFolder:
             return source
 
     def _write(self, source: str, data: Path, index: Path, note: Path, advance: Callable[[int], object]) -> Any:
-        record = self._settings | {"input": self._name_of(source), "input_stat": _stat(source)}
+        record: dict[str, Any] = self._settings | {"input": self._name_of(source), "input_stat": _stat(source)}
         chunks = self._tokenizer.encode_all(_batches(source, record["column"], advance))
         ended = (add_marks(chunk, None, record["eod_token_id"]) for chunk in chunks)
         record["documents"], record["tokens"] = write_megatron(ended, self._dtype, data, index)

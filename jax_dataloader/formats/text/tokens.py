@@ -128,7 +128,7 @@ class TokenDataset(ShardedSource):
         return 1 + min(64 << 20, self.storage.cache_limit // 8) // self._row_bytes if self.is_remote else 0
 
     def row_origin(self, row: int) -> str:
-        return self.files[self._stream.file_at(np.array([row * self.length]))[0]].path
+        return self.files[int(self._stream.file_at(np.array([row * self.length]))[0])].path
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         blocks = None
