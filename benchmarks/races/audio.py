@@ -43,6 +43,7 @@ def write_clips() -> None:
 speech = Race(
     "speech",
     title="FLAC files in buckets",
+    job="Speech from FLAC files, in buckets",
     method="""640 FLAC files of 2 to 16 seconds, 16-bit mono at 16 kHz, made of filtered noise. They are shuffled into
     seven buckets with 200 seconds a batch, and padded as float32, with 2 workers. torch reads each file with
     `soundfile.read` in persistent workers, with a batch sampler that is given the lengths and a `collate_fn` that

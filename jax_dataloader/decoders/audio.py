@@ -57,7 +57,8 @@ _UNKNOWN = 2**63 - 1  # The length of a FLAC file that was written to a pipe
 
 
 def _read(sound: Any, frames: int) -> NDArray[Any]:
-    dtype, blocks, left = "int16" if sound.subtype == "PCM_16" else "float32", [], frames
+    dtype, left = "int16" if sound.subtype == "PCM_16" else "float32", frames
+    blocks: list[NDArray[Any]] = []
     while not blocks or (left and len(blocks[-1]) == _BLOCK):
         blocks.append(sound.read(min(left, _BLOCK), dtype, always_2d=True))
         left -= len(blocks[-1])
