@@ -87,7 +87,7 @@ class _Session:
                     self.cache.put(name, self.download(*span), span.file.path)
 
     def read(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
-        if self.cache.touch(name := self.name(span)) and (found := self.cache.get(name, parts)) is not None:
+        if (found := self.cache.get(name := self.name(span), parts)) is not None:
             self.remote.counters.add(cache_hits=1)
             return found
         began = time.perf_counter()

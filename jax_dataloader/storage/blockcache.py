@@ -61,7 +61,7 @@ class BlockCache:
         limit: int,  # The most bytes that the blocks of all processes may take
     ) -> None:
         self.folder, self.limit = cache_folder(folder) / "blocks" / "v1", limit
-        self._checked: set[str] = set()
+        self._checked: dict[str, float] = {}  # When each block of a sound hash was last marked as used
         self._locks: dict[str, tuple[Any, Any]] = {}
 
     def fits(self, size: int) -> bool:
@@ -86,6 +86,7 @@ class BlockCache:
                     whole = memoryview(file.readall())
                     if _hash(whole[:-HASH_BYTES]) != whole[-HASH_BYTES:]:
                         return None
+                if time.monotonic() > self._checked.get(name, -1) + 1:
                     self._remember(name)
                 found = []
                 for start, stop in parts:
@@ -100,7 +101,8 @@ class BlockCache:
     def _remember(self, name: str) -> None:
         if len(self._checked) > 100_000:
             self._checked.clear()
-        self._checked.add(name)
+        self._checked[name] = time.monotonic()
+        self.touch(name)
 
     @contextlib.contextmanager
     def _explaining(self, what: str = "") -> Iterator[None]:
@@ -164,7 +166,6 @@ class BlockCache:
             with contextlib.suppress(FileNotFoundError):  # It may have made room for another
                 part.replace(self.folder / name)
         self._remember(name)
-        self.touch(name)
 
 # %% ../../nbs/api/storage/blockcache.ipynb #acbb7833
 def block_usage(

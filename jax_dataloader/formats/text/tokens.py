@@ -29,7 +29,7 @@ from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layou
 from .megatron import document_ends
 from .stream import TokenStream
 from ...ordering import Blocks, Ids
-from ...source import Context
+from ...source import Context, Work
 from ...storage.blockcache import block_name
 from ...storage.diskcache import Writer, cached
 from ...storage.objects import Paths, Span, StoredObject
@@ -129,6 +129,9 @@ class TokenDataset(ShardedSource):
 
     def row_origin(self, row: int) -> str:
         return self.files[int(self._stream.file_at(np.array([row * self.length]))[0])].path
+
+    def worker_preference(self) -> Work:
+        return "thread"
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         blocks = None
