@@ -114,6 +114,7 @@ packing = Race(
         Bound(99.9, figure="rows full"),
     ],
     prepare=write_corpus,
+    rounds=3,
 )
 
 
@@ -159,12 +160,12 @@ def packing_grain(bins: int) -> dict[str, float]:
     return feed_figures(rows.batch(BATCH).map(jax.device_put), "targets_segment_ids", repeat=1)
 
 
-@packing.peer("Grain, 32 bins")
+@packing.peer("Grain, 32 bins", once=True)
 def packing_grain_few_bins() -> dict[str, float]:
     return packing_grain(32)
 
 
-@packing.peer("Grain, 1,024 bins")
+@packing.peer("Grain, 1,024 bins", once=True)
 def packing_grain_many_bins() -> dict[str, float]:
     return packing_grain(1024)
 
