@@ -53,7 +53,5 @@ def test_any_hosts_get_the_same_batches(tmp_path):
             assert all(report[case][key] == one[0][case][key] for report in four + two)
 
     epoch = joined(four, "parquet", "steps")[:-SAVED_AT]
-    assert sorted(row for rows, *_, mask in epoch for row, real in zip(rows, mask, strict=True) if real) == [
-        *range(80)
-    ]
+    assert sorted(row for rows, *_, mask in epoch for row, real in zip(rows, mask, strict=True) if real) == [*range(80)]
     assert all("disagree on shapes" in report["other widths"] for report in four + two)

@@ -140,7 +140,9 @@ def write_large_index() -> None:
             file.write(member.tobuf())
         file.truncate(SHARD_ROWS * ROW_BYTES + 1024)
     one = jdl.TarDataset(folder / "shard.tar", block_size="32MB").shard_index  # The default for 100 TB
-    tiled = {name: np.tile(getattr(one, name), SHARDS) for name in ["counts", "rows", "starts", "lengths"]}
+    tiled: dict[str, Any] = {
+        name: np.tile(getattr(one, name), SHARDS) for name in ["counts", "rows", "starts", "lengths"]
+    }
     names = [f"train-{number:05}.tar" for number in range(SHARDS)]
     index = one._replace(names=names, sizes=one.sizes * SHARDS, facts=one.facts * SHARDS, **tiled)
     (folder / "train.index").write_bytes(index.to_bytes())

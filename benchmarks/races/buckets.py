@@ -44,7 +44,7 @@ def epoch_figures(batches: Callable[[], Iterable[NDArray[Any]]], repeat: int) ->
 
 
 bucketing = Race(
-    "buckets",
+    "bucket-epoch",
     title="Text in buckets",
     job="Batch texts of unequal length",
     method="""One shuffled epoch of the 46,072 documents of the packing race, cut to at most 2,048 tokens, in 8 buckets of

@@ -41,7 +41,7 @@ class Buckets:
         too_long: Literal["raise", "truncate", "drop"] = "raise",  # What becomes of a row that no width holds
     ) -> None:
         self.widths: list[int] | int
-        if isinstance(widths, Iterable) and getattr(widths, "ndim", 1):
+        if isinstance(widths, Iterable) and getattr(widths, "ndim", 1) > 0:
             given = widths.tolist() if hasattr(widths, "tolist") else widths
             self.widths = sorted({check_int("Each of widths", width, 1) for width in given})
         else:

@@ -42,7 +42,7 @@ def _lengths_of(source: Source, ids: Ids, fields: Sequence[Hashable]) -> Ids:
     for line, field in zip(lengths, fields, strict=True):
         if field in columns:
             line[slots] = [
-                len(each) if isinstance(each, list) or getattr(each, "ndim", 0) else -1 for each in columns[field]
+                len(each) if isinstance(each, list) or getattr(each, "ndim", 0) > 0 else -1 for each in columns[field]
             ]
     return lengths
 

@@ -38,7 +38,7 @@ def by_field(rows: Sequence[Any]) -> tuple[Any, dict[Hashable, Sequence[Any]]]:
     if paths and not paths[0][0]:
         return structure, {None: rows}
     try:
-        columns = zip(*map(structure.flatten_up_to, rows), strict=True)
+        columns = zip(*map(structure.flatten_up_to, rows), strict=True)  # type: ignore[attr-defined]
         return structure, dict(zip([_field(path) for path, _ in paths], columns, strict=True))
     except ValueError as error:
         raise ConfigurationError(f"Rows differ in structure: {error!s:.200}") from None
