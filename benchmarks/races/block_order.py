@@ -73,9 +73,9 @@ mixing = Race(
     title="Shuffling shards that are sorted by class",
     method="""50,000 Fashion-MNIST images, sorted by class, in 25 tar files. A linear classifier gets one epoch of plain
     gradient descent in batches of 128, at a constant rate of 0.1, and is scored on the other 10,000 images; the mean of
-    three seeds. Every contestant may hold a tenth of the rows. Ours has blocks of 32 rows and chooses its own lanes, and
-    is also shown with fewer and larger blocks. webdataset shuffles the shards and then a buffer. The full shuffle is
-    NumPy's permutation.""",
+    three seeds. Every contestant may hold a tenth of the rows. Ours has blocks of 32 rows and chooses its own lanes,
+    and is also shown with fewer and larger blocks. webdataset shuffles the shards and then a buffer. The full shuffle
+    is NumPy's permutation.""",
     figures=[
         Figure("accuracy", "%", better="higher"),
         Figure("below a full shuffle", "points"),

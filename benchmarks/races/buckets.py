@@ -47,11 +47,11 @@ bucketing = Race(
     "bucket-epoch",
     title="Text in buckets",
     job="Batch texts of unequal length",
-    method="""One shuffled epoch of the 46,072 documents of the packing race, cut to at most 2,048 tokens, in 8 buckets of
-    32,768 tokens a batch, as NumPy arrays; the median of several epochs after a first. Ours reads a Hugging Face dataset
-    in memory, or a Python list of arrays, and chooses its own widths. tf.data reads a `RaggedTensor`, with
-    `bucket_by_sequence_length`, `pad_to_bucket_boundary` and `prefetch`, and is given the best widths there are, which an
-    exhaustive search finds. Padding leaves out the rows that fill a bucket's last batch.""",
+    method="""One shuffled epoch of the 46,072 documents of the packing race, cut to at most 2,048 tokens, in 8 buckets
+    of 32,768 tokens a batch, as NumPy arrays; the median of several epochs after a first. Ours reads a Hugging Face
+    dataset in memory, or a Python list of arrays, and chooses its own widths. tf.data reads a `RaggedTensor`, with
+    `bucket_by_sequence_length`, `pad_to_bucket_boundary` and `prefetch`, and is given the best widths there are, which
+    an exhaustive search finds. Padding leaves out the rows that fill a bucket's last batch.""",
     figures=[Figure("epoch", "ms"), Figure("padding", "%"), Figure("above the least", "points")],
     targets=[
         Ratio(25, over="tf.data"),
@@ -109,9 +109,9 @@ planning = Race(
     "bucket-planning",
     title="Buckets for 10 million rows",
     method="""The same buckets over 10 M lengths drawn from those above, on a source that makes up its rows. Planning is
-    from building the loader until it has given its `len`, its shapes and a first batch. A resume is on a new loader, from
-    `set_state` with a state of nine tenths into the epoch until its first batch; the median of five. Memory is the peak of
-    the whole process, with JAX imported and the lengths themselves.""",
+    from building the loader until it has given its `len`, its shapes and a first batch. A resume is on a new loader,
+    from `set_state` with a state of nine tenths into the epoch until its first batch; the median of five. Memory is the
+    peak of the whole process, with JAX imported and the lengths themselves.""",
     figures=[Figure("planning", "s"), Figure("resume", "s"), Figure("peak memory", "MB")],
     targets=[Bound(5), Bound(0.1, figure="resume")],
     prepare=write_corpus,
