@@ -13,7 +13,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..exceptions import RecordError
 
@@ -97,7 +97,9 @@ def _is_filler(data: bytes, fault: str) -> bool:
         return False
     count, marker = int(left_over[1]), b"\xff" + bytes.fromhex(left_over[2])
     scans = [rest for kind, _, rest in _segments(data) if kind == START_OF_SCAN]
-    return any(len(part) > count and part[-count:].isascii() for scan in scans for part in scan.split(marker))
+    ends = [part[-count - 32 :] for scan in scans for part in scan.split(marker) if len(part) > count]
+    filled = [end for end in ends if end[-count:].isascii()]
+    return bool(filled) and not any(len(end) == count + 32 and end.isascii() for end in filled)
 
 
 def check_jpeg(data: bytes) -> None:
@@ -132,6 +134,19 @@ def check_png(data: bytes, ends_black: bool) -> None:
         size = sum(rows * (1 + (columns * depth * _SAMPLES[colour] + 7) // 8) for rows, columns in shapes if columns)
         if len(zlib.decompressobj().decompress(b"".join(parts), size)) < size:
             raise _damaged("its last rows are missing.")
+
+# %% ../../nbs/api/decoders/damage.ipynb #cc906a69
+def check_tiff(data: bytes, image: Any) -> None:
+    "Refuse a TIFF that has lost pixels. `image` is Pillow's, opened but not loaded."
+    tags, extents = image.tag_v2, [tile[1] for tile in image.tile]
+    if sum((right - left) * (bottom - top) for left, top, right, bottom in extents) < image.width * image.height:
+        raise _damaged("its last strips are missing.")
+    compression, tables = tags.get(259), tags.get(347, b"")[:-2] or b"\xff\xd8"
+    for start, size in zip(tags.get(273) or tags.get(324, ()), tags.get(279) or tags.get(325, ()), strict=False):
+        if compression == 7 and len(image.getbands()) != 2:
+            check_jpeg(tables + data[start + 2 : start + size])
+        elif compression in (8, 32946):
+            zlib.decompressobj().decompress(data[start : start + size], 8 * image.width * image.height)
 
 # %% ../../nbs/api/decoders/damage.ipynb #0e600aa1
 class _TrueElsewhere(set[int]):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .damage import check_jpeg, check_png, strict_pillow
+from .damage import check_jpeg, check_png, check_tiff, strict_pillow
 from .jpeg import decode_jpeg, read_header
 from ..exceptions import ArgumentError, RecordError
 from ..utils import asnumpy
@@ -99,11 +99,14 @@ def _opened(data: bytes) -> Iterator["PillowImage"]:
     Image.init()
     try:
         # Pillow hands EPS to Ghostscript, and that is no place for a file from a scraped dataset.
-        with Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name != "EPS"]) as image:
-            with strict_pillow():
-                if data.startswith(b"\xff\xd8"):
-                    check_jpeg(data)
-                image.load()
+        with strict_pillow():
+            image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name != "EPS"])
+            if data.startswith(b"\xff\xd8"):
+                check_jpeg(data)
+            elif image.format == "TIFF":
+                check_tiff(data, image)
+            image.load()
+        with image:
             if image.format == "PNG":
                 check_png(data, not any(image.crop((0, image.height - 1, *image.size)).tobytes()))
             yield image

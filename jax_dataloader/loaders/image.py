@@ -14,7 +14,6 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
-from ..formats.images.finish import Finish, ImagePairs, check_dtype, unit_dtype
 from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_flag
@@ -22,6 +21,7 @@ from ..engine.core import Engine
 from ..exceptions import ArgumentError
 from ..formats.images.augment import Augmentation
 from ..formats.images.decode import decode_images
+from ..formats.images.finish import Finish, ImagePairs, check_dtype, unit_dtype
 from ..formats.images.folder import ImageFolder
 from ..formats.images.windows import RESIZES, Framing, check_size
 from .base import Computed

@@ -7,6 +7,7 @@ __all__ = ['normalize', 'cast', 'random_brightness', 'random_contrast', 'color_j
 
 # %% ../../nbs/api/transforms/color.ipynb #be707d12
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -56,8 +57,8 @@ def _normalize(features: jax.Array, *frozen: _Frozen) -> jax.Array:
 
 # %% ../../nbs/api/transforms/color.ipynb #4d1f5b10
 def normalize(
-    mean: ArrayLike,  # One number, or one for each channel or column, in the units of the data
-    std: ArrayLike,  # Likewise
+    mean: ArrayLike | Sequence[float],  # One number, or one for each channel or column, in the units of the data
+    std: ArrayLike | Sequence[float],  # Likewise
 ) -> Transform:
     "A step that computes `(x - mean) / std`. Integers become float32."
     return ready_made(Operation("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))

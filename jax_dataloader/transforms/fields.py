@@ -58,7 +58,7 @@ def find(batch: Any, key: Hashable, option: str) -> KeyPath:
     "The place of the field `key`, which the user gave as `option`."
     entries = list(enumerate(batch)) if isinstance(batch, tuple | list) else []
     dicts: dict[KeyPath, Any] = {(): batch} if isinstance(batch, Mapping) else {}
-    dicts |= {(position,): entry for position, entry in entries if isinstance(entry, Mapping)}
+    dicts |= {(place,): entry for place, entry in (batch.items() if dicts else entries) if isinstance(entry, Mapping)}
     for root, entry in dicts.items():
         if key in entry:
             return (*root, key)

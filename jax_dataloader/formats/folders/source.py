@@ -9,7 +9,7 @@ __all__ = ['FileFolder']
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 from urllib.parse import unquote
 
@@ -21,7 +21,7 @@ from .listing import FileKind, Listing, list_folder, list_glob, list_paths, read
 from .remote import list_urls
 from ..tables.options import check_classes
 from ...ordering import Ids
-from ...source import Context, Source, Work
+from ...source import Context, Source, View, Work, check_fields
 from ...storage.access import Storage
 from ...storage.objects import Span, StoredObject, is_url
 from ...trees import object_array, split_rows, take_rows
@@ -55,6 +55,21 @@ def _list_local(paths: str | list[str], kind: FileKind) -> Listing:
         return list_paths(paths)
     is_glob = any(sign in paths for sign in "*?[") and not os.path.exists(os.path.expanduser(paths))
     return list_glob(paths, kind) if is_glob else list_folder(paths, kind)
+
+# %% ../../../nbs/api/formats/folders/source.ipynb #ab1fc3f7
+class _Labels(View):
+    "The labels of a folder, whose files are not read."
+
+    source: "FileFolder"
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return {"label": take_rows(self.source.labels, ids)}
+
+    def read_ahead_rows(self) -> int:
+        return 0
+
+    def worker_preference(self) -> Work:
+        return "none"
 
 # %% ../../../nbs/api/formats/folders/source.ipynb #be61851e
 class FileFolder(Source):
@@ -128,6 +143,10 @@ class FileFolder(Source):
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return {self.field: object_array(self.read_files(ids)), "label": take_rows(self.labels, ids)}
+
+    def select(self, *fields: Hashable) -> Source:
+        needs_files = self.field in check_fields(fields, [self.field, "label"])
+        return super().select(*fields) if needs_files else _Labels(self)
 
     def _spans(self, ids: Ids) -> list[Span]:
         return [Span(self._objects[row], 0, self._objects[row].size) for row in ids.tolist()]
