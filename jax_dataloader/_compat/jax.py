@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 # %% ../../nbs/api/compat/jax.ipynb #f3c4b2df
 def pytree_registration(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -71,7 +72,7 @@ def forget_failed_callbacks() -> None:
 # %% ../../nbs/api/compat/jax.ipynb #ab064a05
 def unwritten_arrays(
     shapes: Sequence[jax.ShapeDtypeStruct],
-    visit: Callable[[list[np.ndarray[Any, Any]]], None],  # Gets views of their memory, if this JAX can give them
+    visit: Callable[[list[NDArray[Any]]], None],  # Gets views of their memory, if this JAX can give them
 ) -> list[jax.Array]:
     "Arrays of `shapes`, within a trace."
     try:

@@ -9,7 +9,6 @@ __all__ = ['DataLoader']
 import copy
 import functools
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, Unpack
 
@@ -116,16 +115,9 @@ def _with_arguments(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader
     changes = {
         name: value for name, value in arguments.items() if name not in chosen and not _same(value, values[name])
     }
-    twin = loader._with(changes if loader._makes_batches else implied | changes)
-    cls = next(cls for cls in type(loader).__mro__ if "__init__" in vars(cls))
-    named = changes.keys() & (defaults_of(cls) if loader._makes_batches else own)
-    if named and cls not in (BaseLoader, *LOADERS.values()):
-        warnings.warn(
-            f"{min(named)} is set on a copy of the loader, but {cls.__name__}.__init__ is not run again, so whatever "
-            f"it worked out from its own {min(named)} stays as it was. Give {min(named)} to {cls.__name__} itself.",
-            stacklevel=3,
-        )
-    return twin
+    if early := changes.keys() & loader._used_by_init():
+        loader = loader._built_again({name: changes.pop(name) for name in early})
+    return loader._with(changes if loader._makes_batches else implied | changes)
 
 # %% ../../nbs/api/loaders/dataloader.ipynb #cefe3fb5
 class DataLoader(DataLoaderJAX, RemembersCall):

@@ -121,6 +121,15 @@ class FileLoader(BaseLoader, HoldsSource):
         self.data_path = data_path
         self._source = source
 
+    def _used_by_init(self) -> Set[str]:
+        cls = next(cls for cls in type(self).__mro__ if "__init__" in vars(cls))
+        return set() if cls.__module__ == self._check.__module__ else defaults_of(cls).keys() - set(OPTION_NAMES)
+
+    def _built_again(self, changes: dict[str, Any]) -> Self:
+        twin = super()._built_again(({"data_path": self.data_path} if "data_path" in self._given() else {}) | changes)
+        twin._session.place = copy.copy(self._session).place
+        return twin
+
     def _with(self, changes: dict[str, Any]) -> Self:
         check_keywords(changes, [*self._arguments(), *OPTION_NAMES])
         twin, options = copy.copy(self), {name: changes[name] for name in changes.keys() & set(OPTION_NAMES)}

@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from ..checks import check_int
 from ..datasets.convert import to_jax_dataset
@@ -61,7 +62,7 @@ class DataLoaderJAX(BaseDataLoader):
 def EpochIterator(
     data: Any,  # Anything that can be indexed with a piece of `indices`
     batch_size: int,  # The length of each piece
-    indices: Sequence[int] | np.ndarray[Any, Any] | jax.Array,  # Row numbers, in the order wanted
+    indices: Sequence[int] | NDArray[Any] | jax.Array,  # Row numbers, in the order wanted
 ) -> Iterator[Any]:
     "`data[chunk]` for consecutive chunks of `indices`, the short last one too."
     size = check_int("batch_size", batch_size, minimum=1)

@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, runtime_c
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..datasets.buckets import Buckets
 from ..memory import MemoryManager
@@ -26,7 +26,7 @@ class TorchGenerator(Protocol):
     def initial_seed(self) -> int: ...
 
 
-Seeder: TypeAlias = Generator | jax.Array | np.ndarray[Any, Any] | TorchGenerator | None
+Seeder: TypeAlias = Generator | jax.Array | NDArray[Any] | TorchGenerator | None
 Shuffle: TypeAlias = bool | np.bool_ | Literal["full", "blocks"] | None
 Workers: TypeAlias = int | np.integer[Any] | Literal["auto"]
 

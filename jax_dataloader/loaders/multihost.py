@@ -107,7 +107,7 @@ class MultiHostDataLoadIterator:
         try:
             yield from self._steps(batches)
         finally:
-            if isinstance(batches, Prefetcher):
+            if hasattr(batches, "close"):  # Its thread must not read on into the next pass
                 batches.close()
 
     def _ahead(self, source: Iterator[Any]) -> Iterator[Any]:

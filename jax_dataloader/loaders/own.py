@@ -16,7 +16,7 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, Self, Unpack
 
 from ..engine.core import Engine
@@ -120,18 +120,33 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
             raise ConfigurationError(
                 f"{type(self).__name__} makes its own batches, so {min(idle)} would have no effect"
             )
-        if spent := changes.keys() & self._watch.read_in_init:
-            name = type(self).__name__
-            raise ConfigurationError(
-                f"{name}.__init__ has already used {min(spent)}, so it is too late to change it. "
-                f"Give {min(spent)} to {name} itself."
-            )
         twin = copy.copy(self)
         twin._session.options = dataclasses.replace(self._options, **changes)
         vars(twin).update(changes)
         twin._watch.read -= changes.keys()
         twin._to_read = {**self._to_read, **{n: True for n, value in changes.items() if value is not False}}
         return twin
+
+    def _used_by_init(self) -> Set[str]:
+        "The arguments that a user's `__init__` may have acted on, and that a copy therefore cannot change."
+        cls: type = type(self)
+        named = {} if type(self).__init__ is BaseLoader.__init__ else defaults_of(cls)
+        return (named.keys() | self._watch.read_in_init) & defaults_of(BaseLoader).keys()
+
+    def _built_again(self, changes: dict[str, Any]) -> Self:
+        "A new loader from this one's arguments, with `changes`."
+        cls: type = type(self)
+        (args, kwargs), named = self._call, list(defaults_of(cls))
+        args = (*(changes.get(name, value) for name, value in zip(named, args, strict=False)), *args[len(named) :])
+        kwargs = kwargs | {name: value for name, value in changes.items() if name not in named[: len(args)]}
+        try:
+            inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise ConfigurationError(
+                f"{cls.__name__}.__init__ has already used {min(changes)}, and does not take it as an argument. "
+                "Have it pass **options on to super().__init__."
+            ) from error
+        return type(self)(*args, **kwargs)
 
     def _is_making_batch(self) -> bool:
         return (threading.get_ident(), "batch") in self._watch.at_work
