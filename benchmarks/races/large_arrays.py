@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,12 @@ def open_arrays(kind: str) -> tuple[Any, Any]:
     return group["x"], group["y"]
 
 
-def in_blocks(kind: str) -> float:
+def speeds(epoch: Callable[[], None]) -> dict[str, float]:
+    first, later = (median_seconds(epoch, repeat=count, warmup=0) for count in [1, 3])
+    return {"speed": 60_000 * COPIES / later, "first epoch": 60_000 * COPIES / first}
+
+
+def in_blocks(kind: str) -> dict[str, float]:
     import jax_dataloader as jdl
 
     x, y = open_arrays(kind)
@@ -52,10 +58,10 @@ def in_blocks(kind: str) -> float:
     def epoch() -> None:
         assert sum(len(labels) for _, labels in loader) == y.shape[0]
 
-    return float(y.shape[0] / median_seconds(epoch, repeat=3, warmup=0))
+    return speeds(epoch)
 
 
-def in_order(kind: str) -> float:
+def in_order(kind: str) -> dict[str, float]:
     x, y = open_arrays(kind)
 
     def epoch() -> None:
@@ -63,7 +69,7 @@ def in_order(kind: str) -> float:
         for start in range(0, x.shape[0], 16 * CHUNK):
             x[start : start + 16 * CHUNK]
 
-    return float(y.shape[0] / median_seconds(epoch, repeat=3, warmup=0))
+    return speeds(epoch)
 
 
 class Rows:
@@ -96,36 +102,39 @@ def by_torch(kind: str) -> float:
     return count / (time.perf_counter() - start)
 
 
-def race_of(kind: str, title: str, codec: str, job: str = "") -> Race:
+def race_of(kind: str, title: str, codec: str, rounds: int, job: str = "") -> Race:
     race = Race(
         kind,
         title=f"{title} shuffled in blocks",
         method=f"""Five copies of Fashion-MNIST (300,000 images, 235 MB) and their labels, in chunks of 1,024 images
-        compressed with {codec}. We give batches of 128 with `shuffle="blocks"` and no workers; the median of three
-        epochs. torch's `DataLoader` reads shuffled rows in two workers, with the labels in memory, and is timed over ten
-        batches once they run. The limit reads the arrays in stored order, 16 chunks to a request, and makes no batches.""",
-        figures=[Figure("speed", "rows/s", better="higher")],
+        compressed with {codec}. We give batches of 128 with `shuffle="blocks"` and no workers. The speed is the median
+        of three epochs after the first, which also pays for fresh memory. torch's `DataLoader` reads shuffled rows in
+        two workers, with the labels in memory, and is timed over ten batches once they run. The limit reads the arrays
+        in stored order, 16 chunks to a request, and makes no batches.""",
+        figures=[Figure("speed", "rows/s", "higher"), Figure("first epoch", "rows/s", "higher")],
         targets=[Ratio(10, over="torch"), Ratio(0.5, over=IN_ORDER)],
         prepare=write_files,
+        rounds=rounds,
         job=job,
     )
     race.ours()(functools.partial(in_blocks, kind))
-    race.peer("torch")(functools.partial(by_torch, kind))
+    race.peer("torch", once=True)(functools.partial(by_torch, kind))
     race.limit(IN_ORDER)(functools.partial(in_order, kind))
     return race
 
 
-hdf5 = race_of("hdf5", "An HDF5 file", "gzip", job="Shuffle a compressed HDF5 file")
-zarr_array = race_of("zarr", "A Zarr array", "Zstandard, Zarr's default")
+hdf5 = race_of("hdf5", "An HDF5 file", "gzip", rounds=1, job="Shuffle a compressed HDF5 file")
+zarr_array = race_of("zarr", "A Zarr array", "Zstandard, Zarr's default", rounds=3)
 
 SMALLER, LARGER = f"{OURS}, 0.5 GB", f"{OURS}, 2 GB"
 
 memory = Race(
     "hdf5-memory",
     title="Memory does not grow with an HDF5 file",
-    method="""One epoch with `shuffle="blocks"` in batches of 128, over files of 512 and 2,048 chunks of 1 MB. Each chunk
-    holds the same quickly decoded bytes. The figure is the most private memory that the process gains. The 128 lanes hold
-    two chunks each, or 268 MB.""",
+    method="""One epoch with `shuffle="blocks"` in batches of 128, over files of 512 and 2,048 chunks of 1 MB. Each
+    chunk holds the same quickly decoded bytes. The figure is the most private memory that the process gains. The 128
+    lanes hold two chunks each, or 268 MB. Past 2,560 chunks the shuffle takes more lanes, up to 1,024, unless
+    `shuffle_lanes` fixes their number.""",
     figures=[Figure("memory", "MB")],
     targets=[Ratio(0.9, of=LARGER, over=SMALLER), Bound(320, of=LARGER)],
 )

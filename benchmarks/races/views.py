@@ -22,10 +22,10 @@ def renamed(batch: dict[str, Any]) -> dict[str, Any]:
 batched_views = Race(
     "batched-views",
     title="A batched map and a select",
-    method="""Shuffled epochs of Fashion-MNIST as a dict of arrays, in host batches of 128 with no workers. Epochs of the
-    plain gather and of each view take turns, and a figure is the view's share of the plain speed, as the median of 80
-    turns. The function in `map` only renames a field, so that what shows is the view's own cost. `select` keeps the same
-    two fields out of three.""",
+    method="""Shuffled epochs of Fashion-MNIST as a dict of arrays, in host batches of 128 with no workers. Epochs of
+    the plain gather and of each view take turns, and a figure is the view's share of the plain speed, as the median of
+    80 turns. The function in `map` only renames a field, so that what shows is the view's own cost. `select` keeps the
+    same two fields out of three.""",
     figures=[Figure("batched map", "%", "higher"), Figure("select", "%", "higher"), Figure("plain epoch", "ms")],
     targets=[Bound(80), Bound(80, figure="select")],
 )
