@@ -106,7 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = fault in ("reset", "cut", "stall") or server.closed.is_set()
         if fault == "reset" or server.closed.is_set():
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            return self.connection.close()
+            self.connection.close()
+            return
         if fault == "ignore ranges":
             del self.headers["Range"]
         time.sleep(server.delay)

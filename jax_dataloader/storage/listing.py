@@ -38,7 +38,7 @@ def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int 
 
 def expand_braces(paths: Paths) -> list[str]:
     "`paths` as absolute paths and URLs without brace ranges."
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     expanded: list[str] = []
     for path in paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]:
@@ -51,7 +51,7 @@ def expand_braces(paths: Paths) -> list[str]:
         try:
             plain = "{" not in text or os.path.exists(text)
             parts = [text] if plain else list(braceexpand(text, escape=False))
-        except UnbalancedBracesError:
+        except ValueError:
             raise ConfigurationError(f"The braces in {redact(text)} do not pair up. Write {{000..127}}.") from None
         expanded += parts if is_url(text) else [os.path.abspath(os.path.expanduser(part)) for part in parts]
     if not expanded:

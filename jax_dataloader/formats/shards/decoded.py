@@ -36,7 +36,9 @@ def cut_rows(values: Any, bounds: Ids) -> Uneven:
     leaves, structure = jax.tree.flatten(values)
     parts = [[leaf[start:stop] for start, stop in itertools.pairwise(bounds.tolist())] for leaf in leaves]
     rows = (
-        parts[0] if isinstance(values, np.ndarray) else [structure.unflatten(row) for row in zip(*parts, strict=True)]
+        parts[0]
+        if isinstance(values, np.ndarray)
+        else [jax.tree.unflatten(structure, row) for row in zip(*parts, strict=True)]
     )
     return Uneven(rows, sum(map(_memory, leaves)))
 
@@ -65,7 +67,7 @@ class DecodedBlock:
         packed = np.empty(count, self.dtype)
         for name, leaf in numbers.items():
             packed[name] = leaf
-        self.packed = memoryview(packed.view(np.uint8)) if self.dtype.itemsize else memoryview(b"")
+        self.packed = packed.view(np.uint8).data if self.dtype.itemsize else memoryview(b"")
         self.leaves = [packed[f"f{n}"] if f"f{n}" in numbers else leaf for n, leaf in enumerate(leaves)]
         # Blocks of one layout can be gathered together. None is a block with an uneven column.
         uneven = any(isinstance(leaf, Uneven) for leaf in leaves)
@@ -78,7 +80,7 @@ class DecodedBlock:
             if isinstance(value, RecordError):
                 raise copy.copy(value)
         own = [value.copy() if isinstance(value, np.ndarray) else _unshared(value) for value in values]
-        pairs = zip(self.keys, self.structure.unflatten(own), strict=True)
+        pairs = zip(self.keys, jax.tree.unflatten(self.structure, own), strict=True)
         return {key: value for key, value in pairs if value is not ...}
 
 
@@ -98,7 +100,7 @@ def gather(blocks: Sequence[DecodedBlock], places: Sequence[int]) -> dict[str, A
         else:
             cells = [block.leaves[n][place] for block, place in pairs]
             leaves.append(object_array(cells) if leaf.ndim == 1 else np.stack(cells))
-    return dict(zip(first.keys, first.structure.unflatten(leaves), strict=True))
+    return dict(zip(first.keys, jax.tree.unflatten(first.structure, leaves), strict=True))
 
 # %% ../../../nbs/api/formats/shards/decoded.ipynb #dd117a72
 class DecodingSource(ShardedSource):
