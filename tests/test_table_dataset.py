@@ -313,6 +313,8 @@ def test_a_whole_job(tmp_path, write, on_disk):
     train, _ = jdl.random_split(dataset, [0.8, 0.2], seed=0, stratify=dataset.column("kind"))
     scaled = train.map(jdl.standardize(jdl.statistics(train), ["x"]))
     np.testing.assert_allclose([scaled[:]["x"].mean(0), scaled[:]["x"].std(0)], [[0, 0], [1, 0]], atol=1e-6)
+    jdl.test_source(dataset)
+    jdl.test_source(scaled)
     options = {"batch_size": 32, "weights": "balanced", "seed": 0}
     batches = list(jdl.DataLoader(scaled, **options))
     assert 60 < (rare := sum(batch["label"].sum() for batch in batches)) < 100
@@ -334,3 +336,10 @@ def test_doubtful_text_gives_a_warning(write):
             warnings.simplefilter("always")
             len(jdl.TableDataset(write(text)))
         assert message in str(caught[0].message)
+
+
+def test_numbers_that_json_has_in_quotes_are_not_silently_categories(write):
+    path = write('[{"price": "1.5"}, {"price": "20"}]', "data.json")
+    with pytest.warns(UserWarning, match="numbers in quotes"):
+        len(jdl.TableDataset(path))
+    assert jdl.TableDataset(path, dtypes={"price": "float32"})[:]["price"].tolist() == [1.5, 20]

@@ -58,7 +58,7 @@ class _Moments:
         std = np.where(constant, 0, np.sqrt(self.squares / np.maximum(self.count, 1)))
         figures = {"mean": mean, "std": std, "min": self.low, "max": self.high}
         plain = {
-            name: np.where(empty | np.isnan(each), None, np.asarray(each).astype(object)).tolist()
+            name: np.where(empty | np.isnan(each), np.array(None), np.asarray(each).astype(object)).tolist()
             for name, each in figures.items()
         }
         return {"count": self.count.tolist(), "missing": (self.cells - self.count).tolist(), **plain}
@@ -77,7 +77,7 @@ def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
         yield path, batch
     else:
         for keys, leaf in jax.tree_util.tree_leaves_with_path(batch):
-            yield (*path, *(jax.tree_util.keystr([key], simple=True) for key in keys)), leaf
+            yield (*path, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf
 
 
 def _batches(source: Source, axes: int) -> Iterator[Any]:
@@ -152,7 +152,7 @@ class _Standardize(HostStep):
         done = set()
 
         def scale(keys: Any, leaf: Any) -> Any:
-            path = tuple(jax.tree_util.keystr([key], simple=True) for key in keys)
+            path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
             if path not in self.scales:
                 return leaf
             done.add(path)

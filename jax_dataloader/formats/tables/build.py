@@ -146,7 +146,7 @@ class Builder:
         result, unfit = cast(rows, dtype)
         if unfit.any():
             cause = f"{rows[unfit][0]} does not fit the {dtype} that other rows need. Choose dtypes= or categorical=."
-            raise TableError(cause, file=self._first and self._first.reader.path, column=array.key)
+            raise TableError(cause, file=self._first.reader.path if self._first else None, column=array.key)
         return result
 
     def _recast(self, array: ArraySpec, dtype: np.dtype[Any]) -> None:

@@ -37,7 +37,9 @@ def _first_pair(names: Sequence[str], keys: Sequence[Any]) -> tuple[str, str] | 
 def name_warnings(column: str, names: Sequence[str], is_label: bool, options: TableOptions) -> Iterator[str]:
     "What is doubtful about the `names` that were found in `column`."
     argument = "classes=" if is_label else options.argument("categorical_columns") + "={column: names}"
-    if pair := _first_pair(names, _JOINT.sub("", "\0".join([*names, ""]).casefold()).split("\0")[:-1]):
+    joined = unicodedata.normalize("NFC", "\0".join([*(name.replace("\0", "") for name in names), ""]))
+    joined = re.sub("[\uff01-\uff5e]", lambda wide: chr(ord(wide[0]) - 0xFEE0), joined).casefold()
+    if pair := _first_pair(names, _JOINT.sub("", joined).split("\0")[:-1]):
         yield (
             f"{column!r} has both {pair[0]!r} and {pair[1]!r}, which get different ids. If that is meant, "
             f"list its names in {argument}."
@@ -55,7 +57,7 @@ def name_warnings(column: str, names: Sequence[str], is_label: bool, options: Ta
         )
 
 # %% ../../../nbs/api/formats/tables/categories.ipynb #395c6838
-def _as_numbers(names: Sequence[str]) -> dict[str, Any] | None:
+def _as_numbers(names: Sequence[str]) -> dict[Any, Any] | None:
     "Each of `names` as a number, if all are written as programs write numbers. `007` and `1.10` are not."
     numbers = {}
     for name in names:
@@ -79,7 +81,7 @@ class Categories:
             None if spec.categories is None else {self._tidy(name): n for n, name in enumerate(spec.categories)}
         )
         usual = TEXT_GAPS if options.by_field and not typed else frozenset[str]()
-        self._gaps = {*(usual if spec.missing is None else spec.missing)} - {*(self._given or ())}
+        self._gaps: set[str | None] = {*(usual if spec.missing is None else spec.missing)} - {*(self._given or ())}
         self._gaps |= {None} if typed and options.by_field else {None, ""}
         self._fill = None if (fill := spec.fill.get("text")) is None else str(fill)
         self._extra = bool(options.by_field and options.by_field.extra_id)
@@ -140,6 +142,11 @@ class Categories:
             found = sorted({text for text in texts if text is not None})
             numbers = _as_numbers(found) if self.options.by_field and not self.stored_as_text else None
             notes += [] if numbers else name_warnings(self.spec.name, found, self.spec.is_label, self.options)
+            if self.options.format == "json" and self.options.by_field and not self.spec.kind and _as_numbers(found):
+                notes.append(
+                    f"{self.spec.name!r} holds numbers in quotes, such as {shorten(found[0])}, so each gets an id. "
+                    "List it in categorical= if that is meant, or give its field a float in dtypes=."
+                )
             names = sorted(set(numbers.values())) if numbers else list(found)
             names += [None] * bool(self.options.by_field and None in texts)
             id_of = {name: number for number, name in enumerate(names)}

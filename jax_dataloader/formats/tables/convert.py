@@ -289,7 +289,7 @@ class Converted(_PieceCells):
         "The narrowest dtype for this piece of `array`."
         if any(pa.types.is_floating(self.leaves(number).type) for number in array.numbers):
             return real
-        needs = [np.dtype(bool)]
+        needs: list[np.dtype[Any]] = [np.dtype(bool)]
         for number in array.numbers:
             (values, kinds), stored = self._values(number), self.leaves(number).type
             if (kinds == FLOAT).any():
@@ -299,7 +299,7 @@ class Converted(_PieceCells):
             elif (integers := values[kinds == INTEGER]).size and not pa.types.is_boolean(stored):
                 needs.append(np.dtype("uint64" if integers.max() >= 2**63 else "int64"))
             if ((kinds == EMPTY) | (kinds == ABSENT)).any():
-                fill = self.specs[number].fill.get("number")
+                fill: Any = self.specs[number].fill.get("number")
                 whole = isinstance(fill, int | float) and fill % 1 == 0 and abs(fill) < 2**63
                 needs += [real] if not whole else [] if fill in (0, 1) else [np.min_scalar_type(int(fill))]
         return cells.widest(needs, real)

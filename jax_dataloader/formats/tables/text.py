@@ -98,12 +98,14 @@ class TextFile:
         self._settled = self.encoding is not None
 
     def _wide_encoding(self) -> str | None:
-        "The encoding of a file with zero bytes, which only UTF-16 and UTF-32 text has."
+        "The encoding of a file that has more than stray zero bytes, as only UTF-16 and UTF-32 text does."
         start = first_bytes(self.file)
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
                 raise TableError(f"this is not text but {what}.", file=self.path)
-        if b"\0" not in (start.rstrip(b"\0") or start):
+        if b"\0" not in start or (
+            4 * start.count(0) <= len(start) and "\ufffd" not in start.decode(errors="replace")[:-1]
+        ):
             return None
         if encoding := _encoding_of(start, ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]):
             return encoding

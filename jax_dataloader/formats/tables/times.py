@@ -83,10 +83,8 @@ def read_times(array: Any, kind: str, format: str | None = None, missing: Collec
 # %% ../../../nbs/api/formats/tables/times.ipynb #f604807f
 def as_numbers(times: Times, unit: str) -> cells.Numbers:
     "`times` as multiples of the NumPy `unit`."
-    own, wanted = (
-        int(np.timedelta64(1, each) / np.timedelta64(1, "ns"))
-        for each in (np.datetime_data(times.values.dtype)[0], unit)
-    )  # type: ignore[call-overload]
+    steps = np.ones((), times.values.dtype.str.replace("M", "m")), np.ones((), f"m8[{unit}]")
+    own, wanted = (int(step.astype("m8[ns]").astype(np.int64)) for step in steps)
     gaps = np.isnat(times.values)
     ticks, kinds = (
         np.where(gaps, 0, times.values.view(np.int64)),
