@@ -36,7 +36,7 @@ def code_cells(path: Path) -> list[str]:
 
 @functools.cache
 def documented() -> dict[str, Path]:
-    """The notebook of each name that has an entry on one page of the sidebar only, and that cannot be taken for a plain word."""
+    """The notebook of each name that is on just one page of the sidebar, and cannot be taken for a plain word."""
     pages = defaultdict(set)
     for path in [NOTEBOOKS / page for page in sections() if page.parts[0] == "api"]:
         for source in code_cells(path):

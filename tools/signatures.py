@@ -119,7 +119,7 @@ def table(parameters: list[Parameter]) -> str:
         (f"`{each.name}`", f"`{each.type}`" if each.type else "", each.note) for each in parameters if each.name != "*"
     ]
     items = "\n".join(f"- - {name}\n  - {kind}\n  - {as_code(note)}" for name, kind, note in rows)
-    return f'::: {{.list-table .parameters tbl-colwidths="[24,26,50]"}}\n{items}\n:::'
+    return f':::: parameters\n::: {{.list-table tbl-colwidths="[24,26,50]"}}\n{items}\n:::\n::::'
 
 
 def describe(name: str, thing: Any) -> str:

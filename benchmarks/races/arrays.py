@@ -28,6 +28,7 @@ def epoch_ms(batches: Callable[[], Iterable[Any]], repeat: int, labels: int | st
 
 gather = Race(
     "gather",
+    job="An epoch of arrays in memory",
     title="Arrays in memory",
     method="""One shuffled epoch of Fashion-MNIST (60,000 uint8 images of 28 x 28, with labels) in host batches of 128,
     with no workers; the median of several epochs after a first. torch uses `TensorDataset`, once as usual and once
@@ -187,6 +188,7 @@ def open_hugging_face(name: str) -> Any:
 
 hugging_face = Race(
     "hugging-face",
+    job="An epoch of a Hugging Face dataset",
     title="A Hugging Face dataset",
     method="""The same rows as a `datasets.Dataset` on disk, with each image a list of 784 uint8 values, in the chunks
     of 1,000 rows that `save_to_disk` writes. `datasets` runs `with_format("numpy").shuffle().iter(128)`. The limit is

@@ -174,6 +174,7 @@ def enter_all(race: Race, size: Size) -> None:
 
 small = Race(
     "photos",
+    job="Decode and resize JPEGs",
     title="JPEG photos of 500 x 375",
     method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each, become
     shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The fastest epoch in 1.5 s counts. Each library uses
@@ -188,7 +189,7 @@ small = Race(
         Ratio(10, over="mlx-data", of=CACHED),
         Bound(40, figure=QUALITY.name),
     ],
-    rounds=7,
+    rounds=5,
     prepare=functools.partial(cut_photos, SMALL),
 )
 enter_all(small, SMALL)

@@ -206,6 +206,7 @@ def rows_hugging_face() -> float:
 
 records = Race(
     "tfrecords",
+    job="Read local TFRecords",
     title="Local TFRecords",
     method=f"""Two sets of {SHARDS} local files of `tf.train.Example`s: Fashion-MNIST's 60,000 images as raw bytes, and
     {EXAMPLES:,} rows of 13 floats and 26 integers. Timed from opening the files to the end of a shuffled epoch of

@@ -66,6 +66,7 @@ def indexed_ms(read: Callable[[], tuple[Any, Any]]) -> float:
 
 csv_epoch = Race(
     "csv",
+    job="Train on a CSV file of numbers",
     title="A CSV file, to the end of an epoch",
     method="""500,000 rows of 20 floats and a label (110 MB), from the path to the last of one shuffled epoch of
     `jax.Array` batches of 256. Every run parses the file again; the figure is the median of five after a first that
@@ -76,7 +77,7 @@ csv_epoch = Race(
     figures=[Figure("time", "ms")],
     targets=[Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
-    rounds=5,
+    rounds=3,
 )
 
 

@@ -94,6 +94,7 @@ def feed_figures(batches: Iterable[Any], segments: str, repeat: int) -> dict[str
 
 packing = Race(
     "packing",
+    job="Pack tokenised documents",
     title="Packed text",
     method="""One shuffled epoch of about 14 M GPT-2 tokens (the Python documentation in documents of 1 to 12
     paragraphs, repeated), packed into rows of 2,048 in batches of 32, as six int32 arrays on the device, each waited

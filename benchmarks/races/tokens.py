@@ -180,7 +180,7 @@ second_start = Race(
     on the device. Memory is what the process then holds above that after the import. The last figure adds the pages of
     mapped files, which belong to the system's file cache and are mapped up to 2 MB at a time.""",
     figures=[Figure("first batch", "s"), Figure("memory", "MB"), Figure("with mapped files", "MB")],
-    targets=[Bound(0.5), Bound(100, figure="memory")],
+    targets=[Bound(0.5), Bound(100, figure="memory"), Bound(100, figure="with mapped files")],
     prepare=start_once,
 )
 
@@ -205,6 +205,7 @@ def write_lines() -> None:
 
 tokenising = Race(
     "tokenize",
+    job="Tokenise a corpus",
     title="Tokenising a corpus",
     method="""The text of the packing race as one JSON Lines file, with GPT-2's tokenizer on all cores. Ours is the
     `tokenize` command, from the file to Megatron files that are flushed to disk. The limit is `encode_batch` alone, on

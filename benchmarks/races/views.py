@@ -58,6 +58,7 @@ def scaled(row: dict[str, Any]) -> dict[str, Any]:
 
 row_map = Race(
     "row-map",
+    job="Map a function over rows",
     title="A map of each row",
     method="""The same epoch, with a Python function that turns each image into float32 in [0, 1]. Neither loader has
     workers. Grain reads a `MapDataset` of a list of rows with no threads, as its guide advises for data in memory. The

@@ -55,6 +55,7 @@ def time_epochs(build: Callable[[], Iterable[Any]], rows: int) -> dict[str, floa
 
 python_rows = Race(
     "python-rows",
+    job="Rows from your own Python",
     title="Rows made by Python code",
     method=f"""A pure-Python `__getitem__` of about 0.5 ms returns a 64 x 64 x 3 float32 array. {WORKERS} worker
     processes read shuffled epochs of 2,048 rows in batches of {BATCH}, and the caller reads every value. The speed is
@@ -64,7 +65,7 @@ python_rows = Race(
     {WORKERS}.""",
     figures=[Figure("speed", "rows/s", "higher"), Figure("first batch", "s")],
     targets=[Ratio(1, over="torch"), Ratio(1.2, over="torch")],
-    rounds=7,
+    rounds=3,
 )
 
 
