@@ -82,7 +82,7 @@ class Categories:
         )
         usual = TEXT_GAPS if options.by_field and not typed else frozenset[str]()
         self._gaps: set[Any] = {*(usual if spec.missing is None else spec.missing)} - {*(self._given or ())}
-        self._gaps |= {None} if typed and options.by_field else {None, ""}
+        self._gaps.update([None] if typed and options.by_field else [None, ""])
         self._fill = None if (fill := spec.fill.get("text")) is None else str(fill)
         self._extra = bool(options.by_field and options.by_field.extra_id)
 
