@@ -81,7 +81,7 @@ class Categories:
             None if spec.categories is None else {self._tidy(name): n for n, name in enumerate(spec.categories)}
         )
         usual = TEXT_GAPS if options.by_field and not typed else frozenset[str]()
-        self._gaps: set[Any] = {*(usual if spec.missing is None else spec.missing)} - {*(self._given or ())}
+        self._gaps = set[str | None](usual if spec.missing is None else spec.missing).difference(self._given or ())
         self._gaps.update([None] if typed and options.by_field else [None, ""])
         self._fill = None if (fill := spec.fill.get("text")) is None else str(fill)
         self._extra = bool(options.by_field and options.by_field.extra_id)
