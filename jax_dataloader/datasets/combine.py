@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['Subset', 'ConcatDataset']
 
-# %% ../../nbs/api/datasets/combine.ipynb #d76ab9d8
+# %% ../../nbs/api/datasets/combine.ipynb #790e2802
 import copy
+import itertools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -19,6 +21,7 @@ from ..ordering import Blocks, Ids, Order, OrderRequest
 from ..ordering.blocks import join_blocks
 from ..source import Context, Source, Work, as_ids, random_access, refuse_lost_order, slowest_work
 from ..source.filter import ChosenRows
+from ..source.map import Mapped
 from ..trees import join_arrays, scatter
 
 # %% ../../nbs/api/datasets/combine.ipynb #7c015456
@@ -41,6 +44,34 @@ class Subset(ChosenRows):
     @dataset.setter
     def dataset(self, dataset: object) -> None:
         self.source = random_access(dataset, "Subset")
+
+# %% ../../nbs/api/datasets/combine.ipynb #49a790d3
+def _named_ids(source: Source) -> Iterator[tuple[str, Sequence[Any]]]:
+    "The names behind each kind of id in the rows of `source`. A user's `map` may have renumbered them."
+    if isinstance(source, Mapped):
+        return
+    if inner := source.inner_sources():
+        yield from itertools.chain.from_iterable(map(_named_ids, inner))
+        return
+    if (classes := source.display_hints().get("classes")) is not None:
+        yield "the labels", classes
+    if isinstance(categories := getattr(source, "categories", None), dict):
+        yield from ((f"the column {column!r}", names) for column, names in categories.items())
+
+
+def warn_of_classes(sources: Iterable[Source]) -> None:
+    "Warn if `sources`, whose rows will share batches, give one id to different classes or categories."
+    known: dict[str, dict[int, Any]] = {}
+    for source in sources:
+        for what, names in dict(_named_ids(source)).items():
+            for number, name in enumerate(names):
+                if (other := known.setdefault(what, {}).setdefault(number, name)) != name:
+                    warnings.warn(
+                        f"In {what}, id {number} is {other!r} in one of these sources and {name!r} in another. Open "
+                        "them all with the same classes= (for a table's columns, categorical=), or renumber with map.",
+                        stacklevel=3,
+                    )
+                    return
 
 # %% ../../nbs/api/datasets/combine.ipynb #3ee2490b
 class Joined(Source):
@@ -140,6 +171,7 @@ class ConcatDataset(Joined):
         super().__init__(datasets)
         self._starts = np.cumsum([0, *map(len, self.datasets)])
         warn_of_vocabularies(self.datasets)
+        warn_of_classes(self.datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -9,7 +9,7 @@ __all__ = ['MixedDataset']
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .combine import Joined
+from .combine import Joined, warn_of_classes
 from .tokens.vocabulary import warn_of_vocabularies
 from ..exceptions import ArgumentError
 from ..ordering import Blocks, Ids, Order, OrderRequest
@@ -46,7 +46,9 @@ class MixedDataset(Joined):
         self.weights = self.schedule[0]
         sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]
         self._mix = Mix(sizes, self.schedule, self.names)
-        warn_of_vocabularies(dataset for dataset in self._weighted() if dataset is not None)
+        weighted = [dataset for dataset in self._weighted() if dataset is not None]
+        warn_of_vocabularies(weighted)
+        warn_of_classes(weighted)
 
     def __len__(self) -> int:
         return self._mix.count
