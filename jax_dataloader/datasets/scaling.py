@@ -52,6 +52,15 @@ class _Moments:
             self.mean = np.where(np.isfinite(step), self.mean + step * share, self.mean + mean)
         self.cells, self.count = self.cells + len(values), self.count + count
 
+    def pool_first_axis(self) -> None:
+        "Merge the figures along the first axis, which has turned out to differ in length between rows."
+        count = self.count.sum(0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = (self.mean * self.count).sum(0) / np.maximum(count, 1)
+            self.squares = (self.squares + self.count * np.square(self.mean - mean)).sum(0)
+        self.low, self.high = np.fmin.reduce(self.low), np.fmax.reduce(self.high)
+        self.mean, self.count, self.cells, self.shape = mean, count, self.cells * self.shape[0], self.shape[1:]
+
     def result(self) -> dict[str, Any]:
         constant, empty = self.low == self.high, self.count == 0
         mean = np.where(constant, self.low, self.mean)
@@ -80,36 +89,48 @@ def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
             yield (*path, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf
 
 
-def _batches(source: Source, axes: int) -> Iterator[Any]:
-    "All rows, a few megabytes at a time. With no axes to keep, rows may differ in shape, so each comes alone."
+def _stacked(rows: list[Any]) -> list[Any]:
+    try:
+        return [collate(rows)]
+    except ConfigurationError:
+        return [collate([row]) for row in rows]
+
+
+def _batches(source: Source) -> Iterator[Any]:
+    "All rows, a few megabytes at a time. Rows that cannot be stacked come one by one."
     if source.inner_stream() is not None:
         rows, size = stream_rows(source, Context()), 1
         while group := list(itertools.islice(rows, size)):
-            yield (batch := collate(group))
-            held = sum(np.asarray(leaf).nbytes for _, leaf in _leaves(batch))
-            size = max(1, min(1024, 2**23 * len(group) // max(held, 1))) if axes else 1
-    elif axes or source.whole_arrays() is not None:
-        yield from (batch for _, batch in read_through(source, "Statistics"))
-    else:
-        yield from (collate([row]) for _, rows in read_through(source, "Statistics", by_row=True) for row in rows)
+            yield from (batches := _stacked(group))
+            held = sum(np.asarray(leaf).nbytes for _, leaf in _leaves(batches))
+            size = max(1, min(1024, 2**23 * len(group) // max(held, 1)))
+        return
+    done = 0
+    try:
+        for ids, batch in read_through(source, "Statistics"):
+            yield batch
+            done += len(ids)
+    except ConfigurationError:
+        for ids, some in read_through(source, "Statistics", by_row=True):
+            yield from (collate([row]) for row in itertools.compress(some, ids >= done))
 
 # %% ../../nbs/api/datasets/scaling.ipynb #dba26543
 def statistics(
     dataset: object,  # Anything that a loader takes
     *,
-    axes: int = 1,  # How many of a field's last axes get figures of their own. 0 pools all, and takes ragged rows
+    axes: int = 1,  # How many of a field's last axes get figures of their own. 0 pools all
 ) -> dict[Any, Any]:
     "The `count`, `missing`, `mean`, `std`, `min` and `max` of each numeric field, from one pass in bounded memory."
     found: dict[tuple[Any, ...], _Moments] = {}
-    for batch in _batches(as_source(dataset), check_int("axes", axes)):
+    axes = check_int("axes", axes)
+    for batch in _batches(as_source(dataset)):
         for path, leaf in _leaves(batch):
             if _is_numeric(values := np.asarray(leaf)) and values.size:
                 shape = values.shape[max(values.ndim - axes, 1) :]
-                if (known := found.setdefault(path, _Moments(shape))).shape != shape:
-                    raise ConfigurationError(
-                        f"Rows differ in the shape of {list(path)}: {known.shape} and {shape}. Pass axes=0."
-                    )
-                known.add(values.reshape(-1, *shape))
+                known = found.setdefault(path, _Moments(shape))
+                while shape[len(shape) - len(known.shape) :] != known.shape:
+                    known.pool_first_axis()
+                known.add(values.reshape(-1, *known.shape))
     if not found:
         raise ConfigurationError("statistics needs at least one row with a field of numbers")
     tree: dict[Any, Any] = {}
