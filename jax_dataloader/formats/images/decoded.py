@@ -28,7 +28,7 @@ from .store import DiskStore
 from .windows import Framing, Window, crop_draws, move_boxes, move_mask
 from ...memory import Cache
 from ...ordering import Ids, Purpose
-from ...source import Context, Source, View, Work, all_sources, slowest_work
+from ...source import Context, Source, View, Work, all_sources, check_fields, slowest_work
 from ...trees import collate, take_rows
 from ...utils import get_available_memory
 
@@ -286,6 +286,14 @@ class DecodedImages(View):
         for path, views in fields:
             rows = [replaced(row, path, _one_or_all(values)) for row, *values in zip(rows, *views, strict=True)]
         return rows
+
+    def select(self, *fields: Hashable) -> Source:
+        options = self.options
+        if self.folder or not {options.field, options.mask_field, options.box_field} <= {None, *check_fields(fields)}:
+            return Source.select(self, *fields)
+        chosen = DecodedImages(self.source.select(*fields), options)
+        chosen.depth = self.depth  # So that the crops stay the same
+        return chosen
 
     def with_undecoded(self, field: Hashable) -> Source:
         if field in (self.options.field, self.options.mask_field):
