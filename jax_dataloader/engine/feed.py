@@ -241,5 +241,7 @@ class Feed:
                 if self.options.pad_last
                 else "Other rows take their places, so some rows repeat"
             )
-            message = f"Skipping bad rows, first {new[0]}. {fate if replaced else 'They are left out'}."
+            message = (
+                f"Skipping bad rows, first {str(new[0]).rstrip('.')}. {fate if replaced else 'They are left out'}."
+            )
             warnings.warn(f"{message} All are listed in loader.skipped.", stacklevel=2)

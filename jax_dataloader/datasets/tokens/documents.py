@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from .vocabulary import Vocabulary
 from ...exceptions import ArgumentError, ConfigurationError, RecordError
+from ...ordering import Ids, digest
 from ...source import Context, Source, Work
 from ...trees import collate
-from ...ordering import Ids, digest
 from ...utils import asnumpy, is_instance
 
 # %% ../../../nbs/api/datasets/tokens/documents.ipynb #e0df886c
@@ -82,10 +82,12 @@ def arrow_chunk(column: Any, first: int = 0) -> Chunk:
 def _python_chunk(documents: list[Any], first: int) -> Chunk:
     arrays = []
     for row, document in enumerate(documents, first):
+        if isinstance(document, Mapping) and len(document) == 1:
+            (document,) = document.values()
         if isinstance(document, str | bytes):
             raise RecordError("A document must be token ids, got text. Tokenise it first.", row=row)
         if isinstance(document, Mapping):
-            raise RecordError(f"A document must be token ids. Pass one of the columns {list(document)}.", row=row)
+            raise RecordError(f"A document must be token ids. Pass or select one of {list(document)}.", row=row)
         try:
             ids = asnumpy(document)
         except ValueError as error:

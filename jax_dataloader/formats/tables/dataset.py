@@ -249,7 +249,12 @@ class TableDataset(View):
     @functools.cached_property
     def source(self) -> TableRows:  # type: ignore[override]
         "The rows, once they have been read."
-        return TableRows(self._data, self._options, self._storing)
+        try:
+            return TableRows(self._data, self._options, self._storing)
+        except RecordError as error:
+            if not self._options.max_errors:
+                error.add_note("To leave bad rows out, give on_error='skip' to TableDataset, which parses the file.")
+            raise
 
     @property
     def categories(self) -> dict[str, list[Any]]:
