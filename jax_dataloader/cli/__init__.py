@@ -39,7 +39,7 @@ def main(
         print(*map(safe_text, lines), sep="\n", flush=True)
     except BrokenPipeError:  # As under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (DataLoaderError, OSError) as error:
+    except (DataLoaderError, OSError, ImportError) as error:
         print("jax-dataloader:", *map(safe_text, str(error).split("\n")), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

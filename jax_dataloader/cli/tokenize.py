@@ -65,10 +65,7 @@ def _tokenize(given: argparse.Namespace) -> str:
     found = Storage().list_objects(given.inputs, list(KINDS))
     files = sorted({file for file in found if not file.address.endswith(RECORD_SUFFIX)})
     jobs = list(zip(files, _output_names(files), strict=True))[part]
-    try:
-        tokenizer = Tokenizer(given.tokenizer)
-    except ImportError as error:
-        raise ConfigurationError(str(error)) from error
+    tokenizer = Tokenizer(given.tokenizer)
     end = tokenizer.mark("eos") if given.eod_token_id is None else check_token("--eod-token-id", given.eod_token_id)
     if end is None:
         raise ConfigurationError(f"The tokenizer {given.tokenizer} names no end token. Give --eod-token-id.")

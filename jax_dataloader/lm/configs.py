@@ -17,11 +17,12 @@ from typing import Any, Literal, Self, TypeAlias
 from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
-from ..exceptions import ArgumentError, ConfigurationError
 from ..datasets.tokens.filling import check_token
+from ..exceptions import ArgumentError, ConfigurationError
 from ..formats.text.hub import hide
 from ..formats.text.huggingface import is_saved_dataset
 from ..formats.text.tokens import check_id_dtype
+from ..storage.objects import redact
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #97b7279e
@@ -141,6 +142,12 @@ class TokenFilesDataConfig(EpochConfig):
     cache_limit: float | str = "8GB"  # The most that fetched blocks may take there
     block_size: float | str | None = None  # Bytes that are fetched and shuffled together. None is about 1 MB
     index: _Path | None = None  # What `TokenDataset.save_index` wrote
+
+    def __repr__(self) -> str:
+        shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        paths = [redact(str(path)) for path in self._paths()]
+        shown |= {"data_path": paths if len(paths) > 1 else paths[0], "index": self.index and redact(str(self.index))}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def _paths(self) -> list[_Path]:
         many = isinstance(self.data_path, Sequence) and not isinstance(self.data_path, str) and self.data_path

@@ -24,13 +24,16 @@ from .objects import Span
 # %% ../../nbs/api/storage/blockcache.ipynb #ada1503b
 HASH_BYTES, _COUNT_BYTES = 8, 8
 _PART, _BLOCK = re.compile(r"[0-9a-f]{32}\.part"), re.compile(r"[0-9a-f]{32}")
+_SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 
 
 def block_name(span: Span) -> str:
     "The name of the file for `span`."
     key = [span.file.path, span.file.size, span.file.version, span.start, span.stop]
-    if span.file.address != span.file.path and not str(span.file.version).startswith('"'):
-        key.append(span.file.address)  # Without an ETag, only the query may tell two objects apart
+    # A query may choose the object, and two objects may share an ETag. A signature, though, is new for every run.
+    resigned = str(span.file.version).startswith('"') and _SIGNATURE.search(span.file.address)
+    if span.file.address != span.file.path and not resigned:
+        key.append(span.file.address)
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from ..checks import check_int, check_keywords
 from ..exceptions import ConfigurationError, DataLoaderError, StorageError
-from .objects import MissingObjectError, StoredObject, changed_error, redact
+from .objects import MissingObjectError, RefusedError, StoredObject, changed_error, redact
 from .stores import CloudStore, FsspecStore, open_store, split_url
 
 # %% ../../nbs/api/storage/remote.ipynb #9fef055c
@@ -62,7 +62,7 @@ def _lasting(error: Exception, url: str, file: StoredObject | None, why: str) ->
     if status in (404, 410):
         return MissingObjectError(f"There is no {path} ({why}). Check the path.")
     if status in (401, 403):
-        return StorageError(f"Access to {path} was refused ({why}). {_KEYS}")
+        return RefusedError(f"Access to {path} was refused ({why}). {_KEYS}")
     if "Range request not supported" in why:
         return StorageError(
             f"The server of {path} ignores byte ranges, so a part of the file cannot be read. Serve it from one "

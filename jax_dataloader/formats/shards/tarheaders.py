@@ -17,8 +17,6 @@ from .sequential import damaged
 # %% ../../../nbs/api/formats/shards/tarheaders.ipynb #c7db2b5d
 ReadBytes: TypeAlias = Callable[[int, int], bytes]  # Of a start and a size
 
-_ZEROS = bytes(512)
-
 
 def is_header(header: bytes) -> bool:
     "Whether `header` has the right checksum. Adler-32 is the quickest sum of bytes that Python has."

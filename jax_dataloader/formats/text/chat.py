@@ -71,6 +71,7 @@ def _store(data: Conversations, field: str, tokenizer: Tokenizer, template: Chat
         writer.meta["checksum"] += of_masks.hexdigest()[:16]
 
     key = [_VERSION, data.key, field, tokenizer.checksum, template.source, repr(template.variables), train_on]
+    key += [template.for_tools.source] if template.for_tools else []
     return cached("chats", key, build, files=data.files)
 
 # %% ../../../nbs/api/formats/text/chat.ipynb #d35b4781

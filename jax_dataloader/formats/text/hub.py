@@ -28,10 +28,10 @@ def _note_absent(name: str, file: str, cache_dir: str | None) -> None:
     beside = import_extra("huggingface_hub", "hf").try_to_load_from_cache(name, "tokenizer.json", cache_dir=cache_dir)
     if isinstance(beside, str):
         snapshot = Path(beside).parent
-        notes = snapshot.parent.parent / ".no_exist" / snapshot.name
+        note = snapshot.parent.parent / ".no_exist" / snapshot.name / file
         with contextlib.suppress(OSError):
-            notes.mkdir(parents=True, exist_ok=True)
-            (notes / file).touch()
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 # %% ../../../nbs/api/formats/text/hub.ipynb #1f9f1411
 @functools.lru_cache(maxsize=32)

@@ -20,11 +20,11 @@ from ...exceptions import ConfigurationError, RecordError, StorageError
 from .megatron import read_header
 from ...storage.access import Storage
 from ...storage.listing import CONNECTIONS, expand_braces, in_parallel, is_pattern, with_names
-from ...storage.objects import MissingObjectError, Paths, StoredObject, is_url, redact
+from ...storage.objects import MissingObjectError, Paths, RefusedError, StoredObject, is_url, redact
 
 # %% ../../../nbs/api/formats/text/layouts.ipynb #ab794504
 RECORD_SUFFIX = ".meta.json"
-_SUFFIXES = (".bin", ".idx", ".npy")
+_SUFFIXES, _COMPRESSED = (".bin", ".idx", ".npy"), (".gz", ".bz2", ".xz", ".zst")
 _NOT_TOKENS = re.compile(r"\.(gz|bz2|xz|zst|zip|tar|jsonl?|txt|md|csv|parquet|arrow|pkl|pt|npz|index|metadata)$")
 
 
@@ -53,7 +53,7 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
                 return storage.list_objects(_beside(address, ".bin"))
             raise
         in_folder = found[0].address != address and not is_pattern(address.rstrip("/"))
-        return [file for file in found if not in_folder or file.path.endswith(_SUFFIXES) or _is_packed(file)]
+        return [file for file in found if not in_folder or file.path.endswith(_SUFFIXES + _COMPRESSED)]
 
     def data_of(file: StoredObject) -> StoredObject:
         if (data := file_beside(storage, file, ".bin") if file.path.endswith(".idx") else file) is None:
@@ -68,10 +68,6 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
     if not files:
         raise MissingObjectError(f"There is no .bin or .npy file in {redact(addresses[0])}. Check the path.")
     return with_names(in_parallel(data_of, files, threads))
-
-
-def _is_packed(file: StoredObject) -> bool:
-    return file.path.endswith((".gz", ".bz2", ".xz", ".zst"))
 
 # %% ../../../nbs/api/formats/text/layouts.ipynb #03aa90bc
 _LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -100,6 +96,13 @@ def _llmc(file: StoredObject, magic: int, version: int, count: int) -> tuple[np.
     if (magic, version) not in _LLMC:
         raise RecordError(f"The llm.c header has the unknown magic {magic} with version {version}", file=file.path)
     return np.dtype(_LLMC[magic, version]), _LLMC_BYTES, count
+
+
+def _megatron_index(storage: Storage, file: StoredObject) -> StoredObject | None:
+    try:
+        return file_beside(storage, file, ".idx") if file.path.endswith(".bin") else None
+    except RefusedError:  # A signed URL opens one file only, and some stores refuse in place of "not found"
+        return None
 
 
 def _recorded(storage: Storage, file: StoredObject) -> dict[str, Any]:
@@ -137,7 +140,7 @@ def read_layout(storage: Storage, file: StoredObject) -> Layout:
         kind, (dtype, start, count) = "NumPy", _npy(storage, file, head)
     elif fits or (magic in (20240520, 20240522, 20240801) and version < 256):
         kind, (dtype, start, count) = "llm.c", _llmc(file, magic, version, count)
-    elif file.path.endswith(".bin") and (index := file_beside(storage, file, ".idx")):
+    elif index := _megatron_index(storage, file):
         header = read_header(storage, index, file.size)
         return Layout("Megatron", header.dtype, 0, zlib.crc32(head), header.bounds - 1, **_recorded(storage, file))
     else:
@@ -158,8 +161,8 @@ def dtype_of(file: StoredObject, layout: Layout, given: np.dtype[Any] | None) ->
         return np.dtype(layout.dtype)
     if given is None:
         raise ConfigurationError(
-            f"{file.path} has no .idx beside it, and no NumPy or llm.c magic. If it is raw ids, give their dtype, "
-            'such as dtype="uint16".'
+            f"{file.path} has no .idx beside it that can be read, and no NumPy or llm.c magic. If it is raw ids, give "
+            'their dtype, such as dtype="uint16".'
         )
     if file.size % given.itemsize:
         cause = f"The size, {file.size:,} bytes, is no multiple of {given}'s. The file is cut short, or dtype is wrong."

@@ -38,7 +38,7 @@ def encode_spans(
     spans: Sequence[Sequence[Span]],  # For each text, in order
 ) -> tuple[Chunk, NDArray[np.bool_]]:
     "The ids of `texts`, and for each id whether it is in a span."
-    marks = tuple(sorted(filter(str.strip, tokenizer.added_tokens().values()), key=len, reverse=True))
+    marks = tokenizer.mark_texts()
     windows = [list(_windows(text, own, marks)) for text, own in zip(texts, spans, strict=True)]
     tokens, lengths = tokenizer.encode(texts)
     flat, sizes = tokenizer.encode([part for own in windows for window in own for part in window[:2]])

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ChatTemplate']
 
-# %% ../../../nbs/api/formats/text/template.ipynb #3fe6d03b
+# %% ../../../nbs/api/formats/text/template.ipynb #4ba754da
+import contextlib
 import datetime
 import json
 import os
@@ -59,18 +60,25 @@ def _compile(source: str) -> Any:
     except jinja.TemplateSyntaxError as error:
         raise ConfigurationError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from None
 
-# %% ../../../nbs/api/formats/text/template.ipynb #02c2e31d
-def _own_template(tokenizer: Tokenizer) -> str:
-    found = tokenizer.read_text("chat_template.jinja")
-    found = found or tokenizer.setting("tokenizer_config.json", "chat_template")
-    found = found or tokenizer.setting("chat_template.json", "chat_template")
-    named: Any = {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
-    if not (source := named.get("default") if isinstance(named, dict) else named):
+# %% ../../../nbs/api/formats/text/template.ipynb #e7055ca5
+def _own_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    "The tokenizer's templates by name. One is called `default`."
+    found: Any
+    if text := tokenizer.read_text("chat_template.jinja"):
+        found = {"default": text}
+        with contextlib.suppress(ConfigurationError):  # Offline, a file that was never asked for cannot be ruled out
+            found["tool_use"] = tokenizer.read_text("additional_chat_templates/tool_use.jinja")
+    else:
+        found = tokenizer.setting("tokenizer_config.json", "chat_template")
+        found = found or tokenizer.setting("chat_template.json", "chat_template")
+    found = {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
+    named = found if isinstance(found, dict) else {"default": found}
+    if not named.get("default"):
         raise ConfigurationError(
             f"The tokenizer {tokenizer.name!r} has no chat template. Use that of an instruction-tuned model, or pass "
             "the Jinja text as chat_template."
         )
-    return str(source)
+    return named
 
 
 def _special_tokens(tokenizer: Tokenizer, source: str) -> dict[str, str]:
@@ -98,13 +106,15 @@ class ChatTemplate:
             raise ArgumentError(f"chat_template must be the text of a Jinja template of `messages`, got {source!r:.80}")
         if {"messages", "add_generation_prompt"} & set(variables or ()):
             raise ConfigurationError("template_variables cannot set messages or add_generation_prompt")
-        self.source = _own_template(tokenizer) if source is None else source
+        named = _own_templates(tokenizer) if source is None else {"default": source}
+        self.source, for_tools = named["default"], named.get("tool_use")
+        self.for_tools = ChatTemplate(tokenizer, for_tools, variables) if for_tools else None
         usual = {"add_generation_prompt": False, "tools": None, "documents": None}
         self.variables = usual | _special_tokens(tokenizer, self.source) | dict(variables or {})
         self._template, self._tagged = _compile(self.source), bool(_GENERATION.search(self.source))
         self._has_prompt = "add_generation_prompt" in self.source
-        marks = sorted((mark for mark in tokenizer.added_tokens().values() if mark.strip()), key=len, reverse=True)
-        self._marks, self._any_mark = tuple(marks), re.compile("|".join(map(re.escape, marks)) or "(?!)")
+        self._marks = tokenizer.mark_texts()
+        self._any_mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
 
     def knows_role(self, role: str) -> bool:
         "Whether `role` is a usual one, or one that the template names."
@@ -118,6 +128,8 @@ class ChatTemplate:
     ) -> tuple[str, list[Span]]:
         "The text of a conversation, and where each of `turns` is in it, with its end mark."
         variables = self.variables if tools is None else self.variables | {"tools": tools}
+        if self.for_tools and variables["tools"] is not None:
+            return self.for_tools.render(messages, turns, tools)
 
         def write(some: Sequence[Message], prompt: bool = False) -> str:
             return str(self._template.render(variables | {"messages": some, "add_generation_prompt": prompt}))

@@ -153,6 +153,10 @@ class Tokenizer:
         added = self._tokenizer.added_tokens if self._is_new else self._tokenizer.get_added_tokens_decoder()
         return {int(number): token.content for number, token in added.items()}
 
+    def mark_texts(self) -> tuple[str, ...]:
+        "The added tokens that are more than white space, longest first."
+        return tuple(sorted(filter(str.strip, self.added_tokens().values()), key=len, reverse=True))
+
     def vocabulary(self) -> Vocabulary:
         "What tells this tokenizer's ids from another's."
         return Vocabulary(self.name, _summary(self._text)[0])

@@ -63,12 +63,12 @@ class TokenDataset(ShardedSource):
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
         index: str | os.PathLike[str] | None = None,  # What `save_index` wrote, which saves reading each header
     ) -> None:
-        self.length, given = check_int("length", length, minimum=1), check_id_dtype(dtype)
+        self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
         self.eod_token_id = None if eod_token_id is None else check_token("eod_token_id", eod_token_id)
         shared = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_limit": cache_limit}
         super().__init__(paths, block_size=block_size, index=index, **shared)  # type: ignore[arg-type]
         self.layouts = [Layout(**facts) for facts in self.shard_index.facts]
-        dtypes = [dtype_of(file, layout, given) for file, layout in zip(self.files, self.layouts, strict=True)]
+        dtypes = [dtype_of(file, layout, self._dtype) for file, layout in zip(self.files, self.layouts, strict=True)]
         self._stream = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
         self.num_tokens = int(self._stream.firsts[-1])
         self._row_bytes = self.length * max(each.itemsize for each in dtypes)
@@ -94,7 +94,9 @@ class TokenDataset(ShardedSource):
         return find_token_files(self.storage, paths)
 
     def survey(self, file: StoredObject) -> Survey:
-        return Survey(facts=read_layout(self.storage, file)._asdict())
+        layout = read_layout(self.storage, file)
+        dtype_of(file, layout, self._dtype)  # Raises before "raw" is cached for a file whose .idx is still to come
+        return Survey(facts=layout._asdict())
 
     def _survey_all(self) -> ShardIndex:
         if self.is_remote:
@@ -121,7 +123,7 @@ class TokenDataset(ShardedSource):
         return list(self._spans_by_file(np.array([block]))[0].values())
 
     def spans_of(self, ids: Ids) -> list[Span]:
-        blocks = np.array(list(dict.fromkeys(self.blocks_of(ids).tolist())), np.int64)
+        blocks = np.array(self.blocks_in_order(ids), np.int64)
         return [span for spans in self._spans_by_file(blocks) for span in spans.values()]
 
     def read_ahead_rows(self) -> int:
