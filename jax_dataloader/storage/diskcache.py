@@ -9,7 +9,6 @@ __all__ = []
 import atexit
 import errno
 import functools
-import gc
 import hashlib
 import json
 import math
