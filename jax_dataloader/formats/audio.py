@@ -111,6 +111,7 @@ class _Paths(View):
 
 
 def _with_paths(source: Source) -> Source:
+    "`source` with paths in place of bytes, if it is a local `AudioFolder` whose rows no view changes."
     base = View if isinstance(source, View) else AudioFolder
     if type(source).read_batch is not base.read_batch or type(source).read_rows is not base.read_rows:
         return source

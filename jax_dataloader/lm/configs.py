@@ -59,7 +59,7 @@ class DataConfig:
         return twin
 
     def _unsplit_data(self) -> object:
-        "What names the data, if that has no splits."
+        "A value that identifies the data if it has no splits, and otherwise None."
         return None
 
     def __post_init__(self) -> None:

@@ -42,7 +42,7 @@ def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Sharding:
 
 
 def _check_source(config: DataConfig, sharding: Sharding) -> None:
-    "Whatever can be refused before a corpus is downloaded and tokenised."
+    "Check `config` against `sharding`, before a corpus is downloaded and tokenised."
     if not isinstance(
         config, HFHubDataConfig | GrainArrayRecordsDataConfig | TokenFilesDataConfig | SyntheticDataConfig
     ):
@@ -135,6 +135,7 @@ def _names(configs: Sequence[DataConfig]) -> list[str] | None:
 
 
 def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
+    "The config whose settings a mix follows: the first with a weight."
     for name in ["shuffle_data", "drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
         first = _setting(weighted[0], name)
         if any(getattr(config, name, None) not in (first, None) for config in weighted):

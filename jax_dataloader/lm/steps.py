@@ -41,7 +41,7 @@ class StepCounter:
         return self._steps[stage] + (row - self._rows[stage]) // self._sizes[stage]
 
     def epoch_rows(self, start: int, size: int) -> int:
-        "What an epoch of `size` rows counts as, when it begins at the row `start` of the run."
+        "The rows of the whole steps that an epoch of `size` rows takes, when it begins at the row `start` of the run."
         stop = self._step_of(start + size) if self._drop_last else self._step_of(start + size - 1) + 1
         return self.rows_before(min(stop, self._step_of(start) + self._max_steps)) - start
 

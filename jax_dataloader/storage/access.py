@@ -51,7 +51,7 @@ COUNTERS = ["bytes_fetched", "requests", "retries", "cache_hits", "network_wait_
 
 
 class _Session:
-    "What a `Storage` holds in one process."
+    "The connections, block cache and fetching threads of a `Storage`. Each process has its own."
 
     def __init__(self, options: Mapping[str, Any], folder: Path, limit: int) -> None:
         self.remote, self.cache, self.fetcher = Remote(options), BlockCache(folder, limit), Fetcher(self.fetch_absent)
@@ -167,7 +167,7 @@ class Storage:
             self._session.fetch_absent(span)
 
     def keep(self, span: Span, data: bytes | memoryview) -> None:
-        "Put `data`, which was read from `span` in another way, in the cache."
+        "Cache `data` as the content of `span`, so that it need not be fetched again."
         if span.file.is_remote:
             self._session.cache.put(self._session.name(span), data, span.file.path)
 

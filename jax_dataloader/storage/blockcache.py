@@ -44,7 +44,7 @@ def _hash(data: bytes | memoryview) -> bytes:
 
 
 def _blocks_in(folder: Path) -> list[tuple[str, os.stat_result]]:
-    "Parts are listed first, so that one which is finished meanwhile is not missed under both of its names."
+    "The path and status of each block. Unfinished ones come first, so that a rename meanwhile hides none."
     found = []
     for pattern in (_PART, _BLOCK):
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:

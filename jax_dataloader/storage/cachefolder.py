@@ -50,7 +50,7 @@ def folder_size(path: Path) -> int:
 # %% ../../nbs/api/storage/cachefolder.ipynb #6d43c274
 @contextlib.contextmanager
 def entry_lock(entry: Path, timeout: float = -1) -> Iterator[None]:
-    "The right to build or delete `entry`, and its kin from other states of the same files. Raises `TimeoutError`."
+    "Lock `entry`, and the entries of other versions of its files, for building or deleting. Raises `TimeoutError`."
     import filelock
 
     lock = filelock.FileLock(entry.with_name(_OURS.sub(r"\1.lock", entry.name)), timeout=timeout)
@@ -70,7 +70,7 @@ def entry_lock(entry: Path, timeout: float = -1) -> Iterator[None]:
 
 
 def lock_file(file: IO[Any], alone: bool) -> bool:
-    "Lock `file` until it and its memory maps are closed. False if it was to be had `alone`, and is in use."
+    "Lock `file` until it and its memory maps are closed. With `alone` the lock is exclusive, and False if in use."
     if sys.platform != "win32":  # Windows refuses to delete a mapped file anyway
         import fcntl
 

@@ -18,7 +18,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from ..checks import check_int, check_keywords
-from ..exceptions import ConfigurationError, DataLoaderError, StorageError
+from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, StorageError
 from .objects import MissingObjectError, RefusedError, StoredObject, changed_error, redact
 from .stores import CloudStore, FsspecStore, open_store, split_url
 
@@ -55,7 +55,7 @@ _KEYS = (
 
 
 def _lasting(error: Exception, url: str, file: StoredObject | None, why: str) -> StorageError | None:
-    "The error to raise if trying again cannot help."
+    "Our error for `error` if it is permanent, or None if the request is worth another try."
     status, path = _status(error), redact(url)
     if file is not None and status in (404, 410, 412, 416):
         return changed_error(file, "has changed" if status > 410 else "has been deleted")
@@ -75,13 +75,18 @@ def _lasting(error: Exception, url: str, file: StoredObject | None, why: str) ->
         )
     return None
 
-# %% ../../nbs/api/storage/remote.ipynb #98706b24
+# %% ../../nbs/api/storage/remote.ipynb #0e948d0d
+def _seconds(config: Mapping[str, Any], name: str, default: float) -> float:
+    if name in config and not isinstance(config[name], timedelta):
+        raise ArgumentError(f"{name} in retry_config must be a datetime.timedelta, got {config[name]!r}")
+    return float(config[name].total_seconds()) if name in config else default
+
+
 def _pauses(config: Mapping[str, Any]) -> list[float]:
     "The longest wait before each retry."
     check_keywords(config, ["max_retries", "backoff", "retry_timeout"])
     check_keywords(backoff := config.get("backoff", {}), ["init_backoff", "max_backoff", "base"])
-    pause = backoff.get("init_backoff", timedelta(seconds=0.1)).total_seconds()
-    longest, pauses = backoff.get("max_backoff", timedelta(seconds=15)).total_seconds(), []
+    pause, longest, pauses = _seconds(backoff, "init_backoff", 0.1), _seconds(backoff, "max_backoff", 15), []
     for _ in range(check_int("max_retries", config.get("max_retries", 8))):
         pauses.append(pause := min(pause, longest))
         pause *= backoff.get("base", 2)
@@ -116,7 +121,7 @@ class Remote:
         self._options, self.counters = options, Counters()
         retries = options.get("retry_config", {})
         self._pauses = _pauses(retries)
-        self._patience = retries.get("retry_timeout", timedelta.max).total_seconds()
+        self._patience = _seconds(retries, "retry_timeout", float("inf"))
         self._store = functools.lru_cache(64)(functools.partial(open_store, options=options))
         self._opening = threading.Lock()
 

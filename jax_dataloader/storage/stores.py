@@ -69,11 +69,17 @@ class CloudStore:
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         self.root, self.store = root, _obstore(root, options)
 
+    def _signed_meta(self) -> Any:
+        "What HEAD would tell of a URL with a query, whose signature may hold for GET alone."
+        try:
+            return self.store.get("", options={"range": (0, 1)}).meta
+        except Exception as error:
+            if not re.search("Range request not supported|status code: 416", str(error)):  # 416 is an empty object
+                raise
+        return self.store.get("").meta  # The body is not read
+
     def stat(self, url: str) -> StoredObject:
-        key = split_url(url)[1]
-        # A signed URL is valid for one method only.
-        signed = is_http(url) and "?" in url
-        meta = self.store.get(key, options={"range": (0, 1)}).meta if signed else self.store.head(key)
+        meta = self._signed_meta() if is_http(url) and "?" in url else self.store.head(split_url(url)[1])
         return StoredObject(url, meta["size"], _version(meta))
 
     def below(self, folder: str, after: str = "") -> Iterator[StoredObject]:

@@ -107,7 +107,7 @@ class ShardedSource(Source):
         return index
 
     def _files_in_index(self, paths: Paths, index: ShardIndex) -> list[StoredObject]:
-        "Many remote shards by name need no listing: each is checked when it is first read."
+        "The shards with their sizes from `index`, if `paths` is a long list of URLs. Empty if they must be listed."
         if isinstance(paths, Iterator) or len(urls := expand_braces(paths)) <= _LISTED_ANYWAY:
             return []
         if not all(is_url(url) and not is_pattern(url) for url in urls):

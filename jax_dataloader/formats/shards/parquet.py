@@ -15,8 +15,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from ...containers import arrow_to_numpy, is_arrow_list
 
+from ...containers import arrow_to_numpy, is_arrow_list
 from ...datasets.columns import ArrowColumn
 from ...exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows
@@ -256,7 +256,7 @@ class ParquetDataset(DecodingSource):
 
     @functools.cached_property
     def _hints(self) -> Fetcher[int]:
-        "Finding a block's bytes may take a request for the footer, so that is done in the background too."
+        "Fetches blocks by number in the background, since even finding their bytes may take a request for the footer."
         return Fetcher(self._fetch_block)
 
     def read_ahead(self, ids: Ids) -> None:

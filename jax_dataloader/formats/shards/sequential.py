@@ -159,7 +159,7 @@ class SequentialSource(DecodingSource):
 
     @contextlib.contextmanager
     def checking(self, block: int) -> Iterator[None]:
-        "Within this, damage means that `block` is not what was scanned, which is no single row's fault."
+        "Report a `RecordError` as a stale index: `block` was whole when scanned, so no row should be skipped for it."
         try:
             yield
         except RecordError as error:

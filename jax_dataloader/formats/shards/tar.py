@@ -32,7 +32,7 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def _from_npy(data: bytes) -> NDArray[Any]:
-    "As `np.load`, which would parse the same header for every row and believe the size that it states."
+    "The array in `data`. Unlike `np.load`, it parses a header once and allocates no more than `data` holds."
     start = (
         10 + int.from_bytes(data[8:10], "little") if data[6:7] == b"\1" else 12 + int.from_bytes(data[8:12], "little")
     )

@@ -24,7 +24,7 @@ def _is_not_found(error: BaseException) -> bool:
 
 
 def _note_absent(name: str, file: str, cache_dir: str | None) -> None:
-    "Leave the note that the hub's client leaves, for a later run offline. It leaves none for a mirror's 404."
+    "Record in the hub's cache that `file` does not exist, for runs offline. Its client omits this for a mirror."
     beside = import_extra("huggingface_hub", "hf").try_to_load_from_cache(name, "tokenizer.json", cache_dir=cache_dir)
     if isinstance(beside, str):
         snapshot = Path(beside).parent

@@ -41,6 +41,7 @@ def _as_text(paths: Any) -> Any:
 
 
 def _is_stale(copies: list[str], sources: list[str]) -> bool:
+    "Whether the files `sources` have changed since `datasets` converted them to the Arrow files `copies`."
     stats = [os.stat(source) for source in sources]
     if max(stat.st_ctime_ns for stat in stats) > max(os.stat(copy).st_mtime_ns for copy in copies):
         return True
@@ -51,6 +52,7 @@ def _is_stale(copies: list[str], sources: list[str]) -> bool:
 
 
 def _loaded_afresh(path: str, split: str, num_proc: int | None, options: dict[str, Any]) -> Any:
+    "`load_dataset`, which converts local files again if they have changed."
     library = import_extra("datasets", "hf")
 
     def load(**mode: str) -> Any:

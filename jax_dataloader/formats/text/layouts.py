@@ -106,7 +106,7 @@ def _megatron_index(storage: Storage, file: StoredObject) -> StoredObject | None
 
 
 def _recorded(storage: Storage, file: StoredObject) -> dict[str, Any]:
-    "What `jax-dataloader tokenize` noted of `file`. It only feeds warnings, so doing without is no error."
+    "The tokenizer and end mark that `jax-dataloader tokenize` recorded for `file`. Empty if they cannot be read."
     with contextlib.suppress(StorageError, ValueError, KeyError, TypeError):
         if found := file_beside(storage, file, RECORD_SUFFIX):
             record = json.loads(storage.read(found))

@@ -18,7 +18,7 @@ from .tokenizer import Tokenizer
 
 # %% ../../../nbs/api/formats/text/spans.ipynb #1caa745d
 def _windows(text: str, spans: Sequence[Span], marks: tuple[str, ...]) -> Iterator[tuple[str, str, bool]]:
-    "For each span: the text up to its start, that up to its end, and whether the next two begin at its last token."
+    "For each span, the text from the last end mark to its start and to its stop, and whether it ends in a mark."
     anchor = 0
     for start, stop in spans:
         mark = text.endswith(marks, start, stop) and next(mark for mark in marks if text.endswith(mark, start, stop))
