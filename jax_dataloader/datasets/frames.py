@@ -12,11 +12,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-from .features import FeatureReader, stored_file
 
 from .._compat.huggingface import dataset_indices
 from .arrays import as_labels
 from .columns import ArrowColumn
+from .features import FeatureReader, stored_file
 from .user import as_batch
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
@@ -111,6 +111,10 @@ class ArrowValues(ArrowDataset):
 
     def _pack(self, fields: dict[Any, Any]) -> Any:
         return fields["values"]
+
+    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
+        columns = super().read_columns(ids, context)
+        return columns and {None: columns["values"]}
 
 # %% ../../nbs/api/datasets/frames.ipynb #fc6e8483
 class _DecodedColumn:

@@ -11,11 +11,11 @@ from typing import Any
 
 from .combine import Joined, warn_of_classes
 from .tokens.vocabulary import warn_of_vocabularies
-from ..exceptions import ArgumentError
+from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Blocks, Ids, Order, OrderRequest
 from ..ordering.mix import Mix, MixOrder
 from ..ordering.schedule import Weights, parse_weights
-from ..source import Source, Work
+from ..source import Source, Work, all_sources
 
 # %% ../../nbs/api/datasets/mixed.ipynb #7e11bda6
 class _Unopened(Source):
@@ -42,6 +42,9 @@ class MixedDataset(Joined):
             raise ArgumentError(f"The names of a mix's sources must be texts that are not empty, got {self.names}")
         given = datasets.values() if isinstance(datasets, Mapping) else datasets
         super().__init__([_Unopened() if dataset is None else dataset for dataset in given])
+        inner = (part for dataset in self.datasets for part in all_sources(dataset))
+        if any(isinstance(part, MixedDataset) and len(part.schedule) > 1 for part in inner):
+            raise ConfigurationError("A mix inside a mix cannot follow its schedule. List all the sources in one mix.")
         self.schedule = parse_weights(weights, self.names or len(self.datasets))
         self.weights = self.schedule[0]
         sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]

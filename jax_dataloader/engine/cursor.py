@@ -37,6 +37,7 @@ class Pass(Tally):
         self.plan, self.start = plan, start
         self.place = start  # After the last batch handed over
         self.live = True
+        self.repeats = False  # Whether `repeat` made it, so that the epoch is in progress until its last batch
         self.drawn_ahead = False  # Whether that batch went into a buffer, and not to the user
 
     @property
@@ -90,8 +91,8 @@ class Cursor:
 
     def active(self) -> tuple[Plan, int]:
         "The epoch in progress or about to start, with its plan."
-        if self.current is not None and self.current.live:
-            return self.current.plan, self.current.start.epoch
+        if (own := self.current) is not None and (own.live or (own.repeats and not own.finished)):
+            return own.plan, own.start.epoch
         return self.upcoming[0], self.upcoming[1].epoch
 
     def position(self) -> tuple[Plan, Bookmark]:
@@ -255,6 +256,10 @@ class Repeats(Batches):
 
     def _go_on(self, own: Pass) -> Iterator[tuple[Any, Step]]:
         return self._start(own.plan.afresh() if own.finished else own.plan, own.place)
+
+    def _follow(self, own: Pass, asked: float) -> Pass:
+        own.repeats = True
+        return super()._follow(own, asked)
 
 
 def _endless(plan: Plan, place: Bookmark) -> Iterator[Step]:

@@ -67,11 +67,17 @@ class Source(Dataset):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        own = vars(cls)
-        lost = _ABOUT_READING * ("read_batch" in own) + _ABOUT_FIELDS * ("read_batch" in own or "__getitem__" in own)
-        for name in lost + ["read_columns"] * ("read_rows" in own):
-            definer = next(base for base in cls.__mro__ if name in vars(base))
-            if definer is not cls and (name in _ABOUT_READING or definer.__module__.startswith("jax_dataloader.")):
+
+        def rank(name: str) -> int:
+            "Where in the method resolution order `name` is defined."
+            return next(place for place, base in enumerate(cls.__mro__) if name in vars(base))
+
+        # A hook that comes later in that order than the method it stands for was written for another method.
+        methods = dict.fromkeys(_ABOUT_READING, ["read_batch"]) | {"read_columns": ["read_batch", "read_rows"]}
+        for name, about in (methods | dict.fromkeys(_ABOUT_FIELDS, ["read_batch", "__getitem__"])).items():
+            ours = cls.__mro__[rank(name)].__module__.startswith("jax_dataloader.")
+            stale = rank(name) > min(map(rank, about)) and getattr(cls, name) is not getattr(Source, name)
+            if stale and (name in _ABOUT_READING or ours):
                 setattr(cls, name, getattr(Source, name))
 
     def read_batch(

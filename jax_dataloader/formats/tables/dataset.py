@@ -92,6 +92,15 @@ class TableRows(TreeDataset):
     def categories(self) -> dict[str, list[Any]]:
         return {name: list(values) for name, values in self.table.meta["categories"].items()}
 
+    def only(self, keys: Sequence[str]) -> "TableRows":
+        "The fields `keys`, with the fingerprint and the categories that reading them alone would give."
+        other, (arrays, meta) = copy.copy(self), self.table
+        names = [column["name"] for key in keys for column in meta["columns"] if column["key"] == key]
+        categories = {name: values for name, values in meta["categories"].items() if name in names}
+        other.tree, other._facts = {key: arrays[key] for key in keys}, self._facts | {"columns": _digest(names)}
+        other.table = self.table._replace(meta=meta | {"categories": categories})
+        return other
+
     def can_load_whole(self) -> bool:
         return not any(isinstance(array, np.memmap) for array in self.table.arrays.values())
 
@@ -303,9 +312,7 @@ class TableDataset(View):
         other, keys = copy.copy(self), tuple(map(str, check_fields(fields, self._asked.selected)))
         other._ask(self._options, self._asked._replace(selected=keys))
         if "source" in vars(self) or self._options.max_errors:  # Rows that any field loses stay lost
-            arrays, meta = self.source.table
-            other.source, other.labels = copy.copy(self.source), self.labels
-            other.source.tree = {key: arrays[key] for key in check_fields(fields, self.source.tree)}
+            other.source, other.labels = self.source.only(check_fields(fields, self.source.tree)), self.labels
         else:
             len(other)
         return other
