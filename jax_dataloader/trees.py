@@ -6,9 +6,8 @@
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
            'split_rows', 'concatenate', 'scatter', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays', 'narrow']
 
-# %% ../nbs/api/trees.ipynb #b8cb72c8
+# %% ../nbs/api/trees.ipynb #c7b10b16
 import copy
-import sys
 from array import ArrayType
 from collections import UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from .containers import RAGGED_FIX, is_jax_sparse, is_table, to_numpy
+from ._compat.jax import holds_jax_sparse
+from .containers import RAGGED_FIX, is_table, to_numpy
 from .exceptions import ConfigurationError
 from .utils import is_instance
 
@@ -128,7 +128,7 @@ def collate(
 ) -> Any:
     "One pytree of NumPy arrays, with `rows` along a new first axis."
     paths, structure = jax.tree_util.tree_flatten_with_path(rows[0], is_leaf=is_field)
-    if "jax.experimental.sparse" in sys.modules and any(map(is_jax_sparse, jax.tree.leaves(rows[0], is_jax_sparse))):
+    if holds_jax_sparse(rows[0]):
         raise ConfigurationError(f"{name} holds a sparse JAX array, which cannot be stacked. Call .todense() on it.")
     flat = []
     for row in rows:

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from .._compat.jax import is_jax_sparse
 from ..checks import check_flag
-from ..containers import is_arrow_column, is_jax_sparse, rows_in, to_numpy
+from ..containers import is_arrow_column, rows_in, to_numpy
 from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..memory import Cache
