@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from ..containers import to_numpy
 from ..exceptions import ConfigurationError, StorageError
 from ..ordering import Ids
 from ..source import Context, Source
 from ..trees import is_field
-from ..utils import asnumpy
 
 # %% ../../nbs/api/datasets/ragged.ipynb #201efa99
 def _field(path: Sequence[Any]) -> Hashable:
@@ -50,7 +50,9 @@ def as_sequence(value: Any) -> NDArray[Any] | None:
         if not (isinstance(value, list) or hasattr(value, "ndim")):
             return None
         try:
-            value = np.asarray(value) if isinstance(value, memoryview) else asnumpy(value)
+            value = np.asarray(value) if isinstance(value, memoryview) else to_numpy(value)
+        except ConfigurationError:
+            raise
         except ValueError:  # Lists of unequal lists
             return None
     return value if value.ndim and value.dtype.kind not in "OSUTMm" else None
