@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['TarDataset']
 
-# %% ../../../nbs/api/formats/shards/tar.ipynb #37492763
+# %% ../../../nbs/api/formats/shards/tar.ipynb #16da8889
+import codecs
 import functools
 import io
 import json
@@ -42,7 +43,12 @@ def _from_npy(data: bytes) -> NDArray[Any]:
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C").copy()
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {"cls": int, "txt": bytes.decode, "json": json.loads, "npy": _from_npy}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "cls": lambda data: int(data.removeprefix(codecs.BOM_UTF8)),
+    "txt": lambda data: data.removeprefix(codecs.BOM_UTF8).decode(),
+    "json": json.loads,
+    "npy": _from_npy,
+}
 
 # %% ../../../nbs/api/formats/shards/tar.ipynb #c947b78a
 _SMALL_SAMPLE = 8192
