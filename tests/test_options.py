@@ -358,8 +358,15 @@ def test_each_draw_has_its_own_random_numbers(sources, name):
 def test_joining_folders_with_other_classes_warns(sources):
     folder = sources["images"][0].source
     other = jdl.ImageFolder(folder.paths[16:])
-    with pytest.warns(UserWarning, match="id 0 is 'a' in one of these sources and 'b' in another"):
+    with pytest.warns(UserWarning, match="number 0 is 'a' in one of these sources and 'b' in another"):
         jdl.ConcatDataset([folder, other])
+
+
+def test_joining_tables_with_columns_in_another_order_warns(tmp_path):
+    (tmp_path / "1.csv").write_text("a,b,y\n1,2,0\n")
+    (tmp_path / "2.csv").write_text("b,a,y\n2,1,0\n")
+    with pytest.warns(UserWarning, match="number 0 is 'a' in one of these sources and 'b' in another"):
+        jdl.MixedDataset([jdl.CSVLoader(path, "y") for path in sorted(tmp_path.iterdir())])
 
 
 def test_documents_may_be_rows_of_one_field(ragged):

@@ -57,6 +57,8 @@ def _named_ids(source: Source) -> Iterator[tuple[str, Sequence[Any]]]:
         yield "the labels", classes
     if isinstance(categories := getattr(source, "categories", None), dict):
         yield from ((f"the column {column!r}", names) for column, names in categories.items())
+    for names in getattr(source, "stacked_columns", ()):
+        yield f"the stack of the columns {sorted(names, key=str)}", names
 
 
 def warn_of_classes(sources: Iterable[Source]) -> None:
@@ -67,8 +69,8 @@ def warn_of_classes(sources: Iterable[Source]) -> None:
             for number, name in enumerate(names):
                 if (other := known.setdefault(what, {}).setdefault(number, name)) != name:
                     warnings.warn(
-                        f"In {what}, id {number} is {other!r} in one of these sources and {name!r} in another. Open "
-                        "them all with the same classes= (for a table's columns, categorical=), or renumber with map.",
+                        f"In {what}, number {number} is {other!r} in one of these sources and {name!r} in another. "
+                        "Open them all with the same classes=, categorical= and list of columns, or renumber with map.",
                         stacklevel=3,
                     )
                     return

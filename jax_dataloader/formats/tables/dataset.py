@@ -101,6 +101,12 @@ class TableRows(TreeDataset):
         other.table = self.table._replace(meta=meta | {"categories": categories})
         return other
 
+    @property
+    def stacked_columns(self) -> list[list[str]]:
+        "For each field, the names of its columns in order."
+        columns = self.table.meta["columns"]
+        return [[each["name"] for each in columns if each.get("key") == key] for key in self.table.arrays]
+
     def can_load_whole(self) -> bool:
         return not any(isinstance(array, np.memmap) for array in self.table.arrays.values())
 
