@@ -13,19 +13,24 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ..._compat.huggingface import dataset_fingerprint
 from ...exceptions import ArgumentError, RecordError
 from .inputs import KINDS, Record, located, read_records
 from ...storage.access import Storage
+from ...trees import split_rows
 from ...utils import is_instance
 
-# %% ../../../nbs/api/formats/text/conversations.ipynb #febe2f43
-def _plain(value: Any) -> Any:
-    "`value` with NumPy's arrays as lists."
+# %% ../../../nbs/api/formats/text/conversations.ipynb #b6728661
+def _plain(value: Any, key: Any = None) -> Any:
+    "`value` with NumPy's arrays as lists. Our sources give a list of messages or tools as a dict of arrays."
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        leaves = jax.tree.leaves(value) if "role" in value or key in ("tools", "tool_calls") else []
+        if leaves and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in leaves):
+            return _plain(split_rows(value, len(leaves[0])))
+        return {key: _plain(inner, key) for key, inner in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value
