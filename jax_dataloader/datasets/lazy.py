@@ -189,7 +189,7 @@ _AT_ONCE, _MOST_ANNOUNCED = 4, 4096
 
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    "A forked `process` has none of its parent's threads."
+    "The pool that reads Zarr chunks. There is one for each `process` id, since a fork inherits no threads."
     return ThreadPoolExecutor(_AT_ONCE, "jax_dataloader-zarr")
 
 # %% ../../nbs/api/datasets/lazy.ipynb #c0d89c26
@@ -316,7 +316,7 @@ class StoredArray(LazyArray):
             )
 
     def note_epoch(self, epoch: int) -> None:
-        "Decoding a chunk again in another epoch is no reason for a warning."
+        "Reset the count of decoded rows at a new `epoch`, so that only repeats within one cause a warning."
         if epoch != self._epoch:
             self._epoch, self._decoded, self._wanted = epoch, 0, 0
 

@@ -18,7 +18,7 @@ import numpy as np
 from jax_dataloader.datasets.ragged import (
     Form,
     by_field,
-    check_fields,
+    check_ragged,
     forms_of,
     likely_ragged,
     readable_rows,
@@ -132,8 +132,8 @@ def find_lengths(
     hint = given if given is not None or len(fields) > 1 else _known(source, fields[0] if fields else None)
     sample = sample_rows(source, 16, [] if hint is None else [int(hint.argmin()), int(hint.argmax())])
     forms = forms_of(list(sample.values()))
-    check_fields("field", fields, forms)
-    check_fields("value", ragged, forms)
+    check_ragged("field", fields, forms)
+    check_ragged("value", ragged, forms)
     uneven = [field for field, form in forms.items() if varies(form.lengths)]
     hinted = [] if hint is None else fields or (uneven if len(uneven) == 1 else list(forms) * (len(forms) == 1))
     lengths: dict[Hashable, Ids] = {}

@@ -21,7 +21,7 @@ from jax_dataloader.datasets.ragged import (
     Form,
     as_sequence,
     by_field,
-    check_fields,
+    check_ragged,
     forms_of,
     likely_ragged,
     sample_rows,
@@ -243,9 +243,9 @@ class _Padded(PaddingView):
 
     def _widths(self, ids: Ids, forms: Mapping[Hashable, Form]) -> Mapping[Hashable, int]:
         named = list(self.value) if isinstance(self.value, Mapping) else []
-        check_fields("value", named, forms)
+        check_ragged("value", named, forms)
         if isinstance(self.width, Mapping):
-            check_fields("width", self.width, forms)
+            check_ragged("width", self.width, forms)
             return self.width
         ragged = [field for field, form in forms.items() if varies(form.lengths)] or likely_ragged(forms)
         return dict.fromkeys(ragged + named, self.width)

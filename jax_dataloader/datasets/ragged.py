@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['by_field', 'as_sequence', 'Form', 'forms_of', 'varies', 'likely_ragged', 'readable_rows', 'sample_rows',
-           'check_fields']
+           'check_ragged']
 
 # %% ../../nbs/api/datasets/ragged.ipynb #07bdbea9
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -104,8 +104,8 @@ def sample_rows(source: Source, count: int, more: Iterable[int] = ()) -> dict[in
     ids = np.unique([*range(min(count // 2, size)), *range(max(size - count // 2, 0), size), *more]).astype(np.int64)
     return readable_rows(source, ids) or dict(zip(ids.tolist(), source.read_rows(ids, Context()), strict=True))
 
-# %% ../../nbs/api/datasets/ragged.ipynb #93976bb5
-def check_fields(what: str, fields: Iterable[Hashable], forms: Mapping[Hashable, Form]) -> None:
+# %% ../../nbs/api/datasets/ragged.ipynb #f1445979
+def check_ragged(what: str, fields: Iterable[Hashable], forms: Mapping[Hashable, Form]) -> None:
     "Refuse any of `fields`, named by the argument `what`, that holds no sequences."
     for field in fields:
         if field not in forms:

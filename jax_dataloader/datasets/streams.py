@@ -8,7 +8,7 @@ __all__ = ['StreamDataset', 'shuffled']
 # %% ../../nbs/api/datasets/streams.ipynb #675b1e0c
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..utils import is_instance
 
 # %% ../../nbs/api/datasets/streams.ipynb #d683ea84
 def _next_row(rows: Iterator[Any], calls: UserCalls, number: int) -> Any:
-    "It is no generator, which an interruption would end for good."
+    "A copy of the next of `rows`. This is a function because an interruption would end a generator for good."
     calls.start(number)
     with calls:
         return detach(next(rows))
@@ -42,13 +42,6 @@ class StreamDataset(Stream):
             return len(self.source) if isinstance(self.source, Sized) else None
         except (TypeError, NotImplementedError):  # It has `__len__` only by inheritance
             return None
-
-    def with_undecoded(self, field: Hashable) -> "StreamDataset":
-        source: Any = self.source
-        feature = (source.features or {}).get(field) if is_instance(source, "datasets", "IterableDataset") else None
-        if not is_instance(feature, "datasets", "Audio"):
-            return self
-        return StreamDataset(source.cast_column(field, type(feature)(decode=False)))
 
     def _iterable(self) -> Iterable[Any]:
         source: Any = self.source

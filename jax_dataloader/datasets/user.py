@@ -146,7 +146,7 @@ def _lengths_in(rows: Sequence[Any], field: Hashable) -> Ids | None:
 
 # %% ../../nbs/api/datasets/user.ipynb #5ccd01d5
 def _has_getitems(dataset: Any) -> bool:
-    "By the class, since a wrapper that forwards attributes would have its own `__getitem__` passed over."
+    "Whether the class has `__getitems__`. One that a wrapper only forwards would bypass its own `__getitem__`."
     if type(dataset).__module__.startswith("torch.") and is_instance(dataset, "torch.utils.data", "Subset"):
         return _has_getitems(dataset.dataset)
     return callable(getattr(type(dataset), "__getitems__", None))
@@ -218,7 +218,7 @@ class UserDataset(Source):
         return super().epoch_order(request)
 
     def _followed(self) -> Source | None:
-        "The source inside whose blocks this one's rows follow."
+        "The wrapped source that has blocks and as many rows as this one, if there is one."
         fitting = (part for part in self.inner_sources() if part.row_blocks() is not None and len(part) == len(self))
         return next(fitting, None)
 
@@ -276,7 +276,7 @@ class UserDataset(Source):
         return list(map(detach, found)) if is_rows else StackedRows(found, count)
 
     def _by_array(self, ids: Ids, context: Context) -> Any:
-        "With an `rng` keyword each row has a call of its own, so that its draws do not depend on its batch."
+        "Index with an array. With `rng`, each row gets its own call, so that its draws do not depend on its batch."
         if not self._takes_rng:
             return self._index(ids, context)
         return concatenate([self._index(np.array([row]), context, rng=context.rng(row)) for row in ids.tolist()])

@@ -76,7 +76,7 @@ class ZipDataset(Source):
         return super().epoch_order(request)
 
     def row_blocks(self) -> Blocks | None:
-        "One order cannot follow two layouts, so it follows the one whose blocks matter most."
+        "The blocks of the largest part that prefers a block shuffle, since one order cannot follow two layouts."
         known: list[Blocks] = self._known(lambda part: part.row_blocks())
         return max(known, key=lambda blocks: (blocks.preferred, blocks.block_bytes * len(blocks.bounds)), default=None)
 

@@ -40,7 +40,7 @@ def check_chunks(data: bytes, frames: int) -> None:
 
 
 def check_sphere(data: bytes, frames: int) -> None:
-    "Likewise for a NIST SPHERE file."
+    "Refuse a NIST SPHERE file that has fewer `frames` than its header says."
     if (count := re.search(rb"sample_count -i (\d+)", data[:1024])) and frames < int(count[1]):
         raise RecordError(CUT_SHORT)
 

@@ -39,7 +39,7 @@ class DrawReader:
         return parts[0] if len(parts) == 1 else scatter(parts, groups)
 
     def rows(self, source: Source, ids: Ids, draws: Ids | None, context: Context) -> list[Any]:
-        "Likewise `source.read_rows`."
+        "`source.read_rows`, with a draw number for each of `ids`."
         if draws is None:
             return source.read_rows(ids, context)
         parts, groups = self._parts(source.read_rows, ids, draws, context)

@@ -38,7 +38,7 @@ class Stats(dict[str, Any]):
 def read_counters(source: Source) -> Counter[str]:
     "The counters of `source` and of all that it reads from, in this process."
     totals: Counter[str] = Counter()
-    for each in {id(each): each for each in all_sources(source)}.values():
+    for each in all_sources(source):
         totals.update(each.read_counters())
     return totals
 

@@ -22,9 +22,10 @@ from ..datasets.ragged import Form, forms_of, sample_rows, varies
 from ..decoders.audio import Samples, converted, length_and_rate, read_sound, resampled_length
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from .folders import FileFolder, FileKind
-from .images.fields import FieldPath, content_of, find_field, replaced, value_at
+from .images.fields import content_of, find_field
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, View, Work, slowest_work
+from ..transforms.fields import KeyPath, replace_at, value_at
 from ..trees import collate, detach, take_rows
 
 # %% ../../nbs/api/formats/audio.ipynb #8f44b640
@@ -71,7 +72,7 @@ class _FieldOfSound(View):
         super().__init__(source)
         self.field, self.rate = field, rate
 
-    def _path_in(self, row: Any) -> FieldPath:
+    def _path_in(self, row: Any) -> KeyPath:
         bare = self.field == "audio" and not isinstance(row, Mapping | tuple | list)
         return find_field(row, None if bare else self.field, "field")
 
@@ -86,7 +87,7 @@ class _FieldOfSound(View):
                     value = value_at(row, path)
                 if value is None:
                     raise RecordError("The row has no sound.", column=str(self.field))
-                rows[place] = replaced(row, path, fn(value))
+                rows[place] = replace_at(row, path, fn(value))
             except RecordError as error:
                 name = value.get("path") if isinstance(value, Mapping) else value if isinstance(value, str) else None
                 error.row, error.file = number, error.file or name or self.row_origin(number)

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from .dealing import Dealer
 from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError
+from .dealing import Dealer
 from .keys import Ids, derive_key, digest
 from .orders import Order
 from .saved import check_version, damaged, saved_entry, saved_int, saved_list
@@ -237,7 +237,7 @@ class BucketOrder(Order):
         return order
 
     def _check_same(self, epoch: int, saved: Any, cursors: list[int]) -> None:
-        "Within an epoch, the waiting rows can be found only if nothing has moved them."
+        "Refuse a state from within an epoch if the buckets or the inner order have changed since."
         if saved_entry(saved, "buckets") != self._checksum:
             raise ConfigurationError(
                 "The state was saved with rows in other buckets: the widths, too_long or the lengths differ. Build the "

@@ -127,7 +127,7 @@ class WeightedOrder(Order):
         return self._pick(hash_each(derive_key(self.seed, epoch), positions))
 
     def draws(self, epoch: int, positions: Ids) -> Ids:
-        "Counted within windows of the epoch, so that few numbers occur in one batch and no resume looks far back."
+        "Repeats are counted within windows of the epoch, so a batch has few draw numbers and a resume is quick."
         windows, offsets = np.divmod(positions, _WINDOW)
         found = positions - offsets
         for window in np.unique(windows).tolist():

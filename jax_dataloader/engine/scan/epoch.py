@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any, cast
 
 import jax
-import numpy as np
 
+from ..._compat.jax import is_tracing
 from ...checks import check_callable
 from ..cursor import Cursor
 from ..feed import Feed
@@ -60,7 +60,7 @@ class Scanner:
     ) -> tuple[Any, Any]:
         "Run the next epoch through `fn`, and return the last carry and the stacked outs."
         check_callable("fn", fn)
-        if isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+        if is_tracing():
             raise ConfigurationError(
                 "Call scan outside jit, which would repeat one epoch for ever. It compiles fn itself."
             )

@@ -21,13 +21,13 @@ from typing import Any
 
 import jax
 
-from ..plans.base import Step
-from ..reader import TRIAL, Loaded, Reader, name_rows
-from .wire import Channel, MappedFiles, dumps, loads, shared_file, write_buffers
-from .child import RemoteCache
-from ...exceptions import ConfigurationError, RecordError, WorkerError
 from ...datasets.user import UserDataset
+from ..plans.base import Step
 from ..plans.streams import iterable_behind
+from ..reader import TRIAL, Loaded, Reader, name_rows
+from .child import RemoteCache
+from .wire import Channel, MappedFiles, dumps, loads, shared_file, write_buffers
+from ...exceptions import ConfigurationError, RecordError, WorkerError
 from ...memory import Cache
 from ...source import Source, Stream, all_sources
 from ...utils import is_instance
@@ -78,7 +78,7 @@ class Startups:
         self._began.pop(number, None)
 
     def last_seen(self) -> float:
-        "A worker that has been at it for so long that it must be stuck no longer counts."
+        "The latest time at which a worker was starting. One that has taken `_START_SECONDS` is stuck, and ignored."
         now = time.monotonic()
         return now if any(now - began < _START_SECONDS for began in list(self._began.values())) else self._ended
 

@@ -31,7 +31,7 @@ PixelCache: TypeAlias = MemoryPictures | DiskPictures | DiskStore
 
 
 def _name_of(source: Source, field: object) -> dict[str, Any]:
-    "What tells the entry of `source` from others. The stamps keep two sources apart that it does not."
+    "The part of a cache key that names `source`. If two sources share it, their rows' stamps still differ."
     if not isinstance(source, FileFolder):
         origin = source.row_origin(0) if len(source) else None
         return {"data": source.data_fingerprint(), "rows": len(source), "first": origin, "field": repr(field)}
@@ -62,12 +62,12 @@ _CHECKED = np.uint64(0x5BE0CD19137E2179)
 
 
 def stamps_of_files(folder: FileFolder, ids: Ids) -> NDArray[np.uint64]:
-    "The stamps of the rows `ids`."
+    "For each of the rows `ids`, a hash of its file's name, size and version."
     return folder.listing.stamps[ids] ^ _CHECKED
 
 
 def stamp_of(picture: bytes | Decoded) -> int:
-    "The stamp of what a field holds."
+    "A hash of a file's bytes or a picture's pixels, by which a cache tells that it is unchanged."
     from xxhash import xxh3_64_intdigest
 
     if isinstance(picture, bytes):

@@ -16,6 +16,7 @@ from ...exceptions import ArgumentError, ConfigurationError
 from .decoded import DecodedImages, DecodeOptions
 from .windows import RESIZES, Framing, check_size
 from ...source import HostStep, Source
+from ...transforms.operations import check_range
 
 # %% ../../../nbs/api/formats/images/decode.ipynb #9d3b65ce
 class DecodeImages(HostStep):
@@ -29,11 +30,9 @@ class DecodeImages(HostStep):
 
 
 def _check_range(name: str, value: Any, most: float) -> tuple[float, float]:
-    if not hasattr(value, "__len__") or len(value) != 2:
-        raise ArgumentError(f"{name} must be a range (lo, hi), got {value!r}")
-    low, high = (check_number(name, end, 0, most) for end in value)
-    if not 0 < low <= high:
-        raise ConfigurationError(f"{name} must be a range (lo, hi) with 0 < lo <= hi, got {value!r}")
+    low, high = check_range(name, value, 0, most)
+    if not low:
+        raise ConfigurationError(f"{name} must be a range (lo, hi) with 0 < lo, got {value!r}")
     return low, high
 
 

@@ -21,7 +21,7 @@ from ...decoders.image import Decoded, Pixels, as_mask, as_picture
 from ...exceptions import RecordError
 from ..folders import FileFolder
 from .cache import PixelCache, adopt_unchecked, open_on_disk, stamp_of, stamps_of_files
-from .fields import FieldPath, content_of, find_field, replaced, value_at
+from .fields import content_of, find_field
 from .pictures import Kept, MemoryPictures
 from .resize import Fitted, Fitter, place_image
 from .store import DiskStore
@@ -29,6 +29,7 @@ from .windows import Framing, Window, crop_draws, move_boxes, move_mask
 from ...memory import Cache
 from ...ordering import Ids, Purpose
 from ...source import Context, Source, View, Work, all_sources, check_fields, slowest_work
+from ...transforms.fields import KeyPath, replace_at, value_at
 from ...trees import collate, take_rows
 from ...utils import get_available_memory
 
@@ -59,7 +60,7 @@ class DecodeOptions(NamedTuple):
         return self.cache is not None and (self.framing.resize == "random" or self.cache_size is not None)
 
     def whole_window(self, height: int, width: int) -> list[Window]:
-        "The window that such a cache holds."
+        "All of a picture, shrunk so that its shorter side is at most `cache_size`."
         scale = min(1, (self.cache_size or math.inf) / min(height, width))
         return [Window(0, 0, height, width, round(height * scale), round(width * scale))]
 
@@ -115,13 +116,13 @@ class _Read:
             self.rows = [{folder.field: None, "label": label} for label in folder.read_labels(self.stored)]
         self.path = find_field(self.rows[0], options.field, "field")
 
-    def fields(self) -> dict[FieldPath, list[Any]]:
+    def fields(self) -> dict[KeyPath, list[Any]]:
         "For each field that changes, its values in each view."
         options = self.options
         try:
             for start in range(0, len(self.ids), _RUN):
                 self._fill(slice(start, start + _RUN))
-            fields: dict[FieldPath, list[Any]] = {self.path: self.images}
+            fields: dict[KeyPath, list[Any]] = {self.path: self.images}
             for argument, field in [("mask_field", options.mask_field), ("box_field", options.box_field)]:
                 if field is not None:
                     path, self.column = find_field(self.rows[0], field, argument), field
@@ -137,7 +138,7 @@ class _Read:
                 error.column = str(self.column)
             raise
 
-    def _content(self, place: int, path: FieldPath) -> Any:
+    def _content(self, place: int, path: KeyPath) -> Any:
         self.place = place
         self.names.pop(place, None)
         try:
@@ -211,7 +212,7 @@ class _Read:
                 kept = kept if whole else Kept(self.images[0][place].tobytes(), *size, *fitted.shape)
                 cache.keep(row, stamps[place], kept)
 
-    def _follow(self, place: int, path: FieldPath, is_mask: bool) -> list[NDArray[Any]]:
+    def _follow(self, place: int, path: KeyPath, is_mask: bool) -> list[NDArray[Any]]:
         "The mask or the boxes at `path`, for each view."
         shape, size, self.place = self.shapes[place], self.options.framing.size, place
         windows = self.windows_of[place](*shape)
@@ -262,7 +263,7 @@ class DecodedImages(View):
 
     @functools.cached_property
     def spare(self) -> deque[Pixels]:
-        "The memory of batches that are gone."
+        "The buffers of batches that nothing refers to any more, to be used again."
         return deque(maxlen=2 * self.options.views)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -273,8 +274,8 @@ class DecodedImages(View):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
         read = _Read(self, ids, context)
         (path, images), *others = read.fields().items()
-        batch = collate([replaced(row, path, None) for row in self._rows(read.rows, others)])
-        return replaced(batch, path, _one_or_all(images))
+        batch = collate([replace_at(row, path, None) for row in self._rows(read.rows, others)])
+        return replace_at(batch, path, _one_or_all(images))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if not len(ids):
@@ -282,9 +283,9 @@ class DecodedImages(View):
         read = _Read(self, ids, context)
         return self._rows(read.rows, list(read.fields().items()))
 
-    def _rows(self, rows: list[Any], fields: Sequence[tuple[FieldPath, list[Any]]]) -> list[Any]:
+    def _rows(self, rows: list[Any], fields: Sequence[tuple[KeyPath, list[Any]]]) -> list[Any]:
         for path, views in fields:
-            rows = [replaced(row, path, _one_or_all(values)) for row, *values in zip(rows, *views, strict=True)]
+            rows = [replace_at(row, path, _one_or_all(values)) for row, *values in zip(rows, *views, strict=True)]
         return rows
 
     def select(self, *fields: Hashable) -> Source:

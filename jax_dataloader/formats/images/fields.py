@@ -8,26 +8,24 @@ __all__ = []
 # %% ../../../nbs/api/formats/images/fields.ipynb #a6c12197
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from ...exceptions import ConfigurationError, RecordError
 from ..folders.listing import read_file
 from ...storage.objects import is_url, redact
+from ...transforms.fields import KeyPath
 
-# %% ../../../nbs/api/formats/images/fields.ipynb #8e72c97c
-FieldPath: TypeAlias = tuple[Any, ...]
-
-
-def _paths(row: Any, above: FieldPath = ()) -> Iterator[FieldPath]:
+# %% ../../../nbs/api/formats/images/fields.ipynb #293a1490
+def _paths(row: Any, above: KeyPath = ()) -> Iterator[KeyPath]:
     keys = row if isinstance(row, Mapping) else range(len(row)) if isinstance(row, tuple | list) and not above else ()
     for key in keys:
         yield (*above, key)
         yield from _paths(row[key], (*above, key))
 
 
-def find_field(row: Any, field: Hashable, argument: str) -> FieldPath:
+def find_field(row: Any, field: Hashable, argument: str) -> KeyPath:
     "The keys that lead to `field` in `row`."
     if argument == "field" and (field is None or (field == "image" and not isinstance(row, Mapping | tuple | list))):
         return ()
@@ -42,24 +40,6 @@ def find_field(row: Any, field: Hashable, argument: str) -> FieldPath:
             f"{argument}={field!r} {problem}. Its fields are {[path[-1] for path in _paths(row)]}."
         )
     return found[0]
-
-# %% ../../../nbs/api/formats/images/fields.ipynb #f690aafb
-def value_at(row: Any, path: FieldPath) -> Any:
-    "The field at `path`."
-    for key in path:
-        row = row[key]
-    return row
-
-
-def replaced(row: Any, path: FieldPath, value: Any) -> Any:
-    "A copy of `row` with `value` at `path`."
-    if not path:
-        return value
-    value = replaced(row[path[0]], path[1:], value)
-    if isinstance(row, Mapping):
-        return {**row, path[0]: value}
-    entries = [*row[: path[0]], value, *row[path[0] + 1 :]]
-    return row._make(entries) if hasattr(row, "_make") else type(row)(entries)
 
 # %% ../../../nbs/api/formats/images/fields.ipynb #8045e2e0
 def content_of(value: Any) -> tuple[Any, str | None]:

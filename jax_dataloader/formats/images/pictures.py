@@ -44,9 +44,6 @@ class FillOnce(Cache):
             if len(value.raw) <= min([self.max_size - self._size, *rooms]):
                 super().put(key, value)
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
-
 
 class MemoryPictures:
     "Pictures by their stamps. In a worker process, `cache` stands for that of the loader's own."

@@ -55,7 +55,7 @@ class _PillowResizer:
 
 # %% ../../../nbs/api/formats/images/resize.ipynb #3572cd15
 class _Cut(NamedTuple):
-    "How a window is had from stored pixels."
+    "The part of the decoded pixels that a window covers, and the size that it is resized to."
 
     corner: tuple[int, int] | None  # The top and left of what is copied out first, if not all
     source: _Shape  # Its size
@@ -119,7 +119,7 @@ class Fitter:
             self._resize = _PillowResizer(self._channels, interpolation)
 
     def prepare(self, picture: bytes | Decoded, windows_of: WindowsOf, sound: bool = False) -> Job:
-        "The first half. `sound` says that this very file has been decoded before."
+        "Read the header and plan the decoding. `sound` says that this very file has been decoded before."
         if not isinstance(picture, bytes) or not (jpeg := read_header(picture, self._most_pixels)):
             return Job(picture, windows_of)
         height, width, orientation = jpeg[:3]
@@ -135,7 +135,7 @@ class Fitter:
         return Job(picture, windows_of, jpeg, (shrink, coarse, stop), shape, windows, cuts)
 
     def run(self, job: Job) -> Fitted:
-        "The second half."
+        "Decode and resize as `prepare` planned."
         picture, windows_of, jpeg, decoding, shape, windows, cuts = job
         if isinstance(picture, bytes):
             if jpeg and (raw := decode_jpeg(picture, jpeg, self._scratch, self._channels, *decoding)):

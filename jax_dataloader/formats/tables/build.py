@@ -85,7 +85,7 @@ class Builder:
         return [number for number in array.numbers if self.guesses.get(number) == "text"]
 
     def _only_ids(self, array: ArraySpec) -> bool:
-        "Whether the drafts of `array` can become `array` itself."
+        "Whether `array` holds only int32 ids, so that they can be written over its drafts."
         return self._texts(array) == list(array.numbers) and self.specs[array.numbers[0]].dtype in (None, "int32")
 
     def _draft(self) -> None:
@@ -208,7 +208,7 @@ class Builder:
                 raise found.rounded[number]()
 
     def _check_booleans(self, array: ArraySpec) -> None:
-        "A `No` among numbers is not 0."
+        "Refuse a word such as `No` in a column that holds numbers other than 0 and 1."
         for (number, offset), error in sorted(self.found.booleans.items()):
             if number in array.numbers:
                 flat, start = self._flat(array)

@@ -48,7 +48,7 @@ class Storing(NamedTuple):
 
 
 def check_storing(chunk_size: Any, cache_dir: Any, storage_options: Any) -> Storing:
-    "The arguments that say so, checked."
+    "The arguments that say where a table is fetched from and kept, checked."
     if chunk_size is not None:
         check_int("chunk_size", chunk_size, minimum=1)
     if not isinstance(cache_dir, str | os.PathLike | None):
