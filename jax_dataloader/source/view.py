@@ -16,10 +16,21 @@ import numpy as np
 from ..ordering import Blocks, Ids, Order, OrderRequest
 from .base import Source, Stream, Work, adapt, refuse_lost_order
 from .context import Context
+from ..trees import collate
 
-# %% ../../nbs/api/source/view.ipynb #da7b03bb
+# %% ../../nbs/api/source/view.ipynb #e50e2353
+def _collated(self: Source, ids: Ids, context: Context) -> Any:
+    return collate(self.read_rows(ids, context))
+
+
 class View(Source):
     "Base of sources that wrap one other. It forwards every hook."
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        if cls.read_batch is View.read_batch and cls.read_rows is not View.read_rows:  # Batches must not bypass it
+            for name, method in [("read_rows", cls.read_rows), ("read_batch", _collated)]:
+                setattr(cls, name, method)
+        super().__init_subclass__(**keywords)
 
     def __init__(
         self,
