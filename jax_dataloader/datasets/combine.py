@@ -137,7 +137,9 @@ class Joined(Source):
 
     def display_hints(self) -> dict[str, Any]:
         first, *others = [dataset.display_hints() for dataset in self.datasets]
-        return {key: hint for key, hint in first.items() if all(np.array_equal(hint, each.get(key)) for each in others)}
+        return {
+            key: hint for key, hint in first.items() if all(np.array_equal(hint, each.get(key, ())) for each in others)
+        }
 
     def inner_sources(self) -> Sequence[Source]:
         return self.datasets

@@ -45,7 +45,7 @@ class MixedDataset(Joined):
         inner = (part for dataset in self.datasets for part in all_sources(dataset))
         if any(isinstance(part, MixedDataset) and len(part.schedule) > 1 for part in inner):
             raise ConfigurationError("A mix inside a mix cannot follow its schedule. List all the sources in one mix.")
-        self.schedule = parse_weights(weights, self.names or len(self.datasets))
+        self.schedule: dict[int, list[float]] = parse_weights(weights, self.names or len(self.datasets))
         self.weights = self.schedule[0]
         sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]
         self._mix = Mix(sizes, self.schedule, self.names)
