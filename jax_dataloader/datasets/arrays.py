@@ -138,7 +138,8 @@ class TreeDataset(Source):
     def _map_leaves(self, fn: Callable[[Any], Any]) -> Any:
         "`fn` of each leaf, where one that is read lazily is its `LazyArray`."
         leaves, structure = jax.tree.flatten(self.tree)
-        return structure.unflatten([fn(self._lazy_leaves.get(number, leaf)) for number, leaf in enumerate(leaves)])
+        mapped = [fn(self._lazy_leaves.get(number, leaf)) for number, leaf in enumerate(leaves)]
+        return jax.tree.unflatten(structure, mapped)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:

@@ -163,7 +163,7 @@ class HuggingFaceDataset(ArrowDataset):
         return len(self.dataset)
 
     def _open_columns(self) -> dict[Any, Any]:
-        columns: dict[str, Any] = {
+        columns: dict[Any, Any] = {
             name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
         }
         for name in self._undecoded:
