@@ -69,7 +69,8 @@ def sound():
 
 
 def pictures():
-    jdl.ImageLoader("photos", image_size=(8, 8)).show_batch()
+    jdl.ImageLoader("photos", image_size=(8, 8)).show_batch(path="batch.png")
+    assert Path("batch.png").stat().st_size
 
 
 NEEDS = {chats: "hf", hugging_face: "hf", tfrecords: "records", array_records: "records"}

@@ -29,7 +29,7 @@ def _part_sizes(fractions: Sequence[float], count: int) -> Ids:
         raise ConfigurationError(
             f"fractions must add up to 1, or be row counts that add up to {count}, got {fractions}"
         )
-    return np.diff(np.round(np.cumsum(shares) / sum(shares) * count), prepend=0).astype(np.int64)
+    return np.asarray(np.diff(np.round(np.cumsum(shares) / sum(shares) * count), prepend=0), np.int64)
 
 
 def _shuffled(count: int, key: int) -> Ids:

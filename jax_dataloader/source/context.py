@@ -64,7 +64,8 @@ class UserCalls:
 
     def context_for(self, ids: Ids) -> Context:
         "The context in which the user's code reads the rows `ids` of a source."
-        earlier = self._reads[key] = self._reads.get(key := ids.tobytes(), -1) + 1
+        key = ids.tobytes()
+        earlier = self._reads[key] = self._reads.get(key, -1) + 1
         context = self.context.child(*self._child) if self._child else self.context
         context = context.child(Purpose.VIEW, 0, earlier) if earlier else context
         if self._row is None or ids.tolist() == [self._row]:

@@ -117,19 +117,18 @@ class FilteredStream(Stream):
             if kept:
                 yield row
 
-    def _kept_of(self, rows: list[Any]) -> Iterator[Any]:
-        mask = _as_mask(self.keep(collate(rows)), len(rows), "The result of the function in filter")
+    def _kept_of(self, keep: Callable[[Any], Any], rows: list[Any]) -> Iterator[Any]:
+        mask = _as_mask(keep(collate(rows)), len(rows), "The result of the function in filter")
         return itertools.compress(rows, mask)
 
     def pull(self, context: Context) -> Iterator[Any]:
         rows = stream_rows(self.source, context)
-        if not callable(self.keep):
+        if not callable(keep := self.keep):
             return self._by_mask(rows)
         if not self.by_batch:
-            numbers = itertools.count()
-            return filter(lambda row: _passes(self.keep, next(numbers), detach(row)), rows)
+            return (row for number, row in enumerate(rows) if _passes(keep, number, detach(row)))
         batches = iter(lambda: list(itertools.islice(rows, _STREAM_BATCH)), [])
-        return itertools.chain.from_iterable(map(self._kept_of, batches))
+        return itertools.chain.from_iterable(self._kept_of(keep, batch) for batch in batches)
 
 
 def filter_source(source: Source, keep: Any, batched: bool) -> Source:

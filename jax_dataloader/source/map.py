@@ -130,14 +130,14 @@ class BatchMapped(Mapped):
             result = detach(_plain(result))
             model, count = self._call(np.append(ids, ids[:1]), context), count + 1  # One more row tells which it is
         paths, structure = jax.tree_util.tree_flatten_with_path(_plain(model), lambda value: _is_column(value, count))
-        values = zip(paths, structure.flatten_up_to(_plain(result)), strict=True)
+        values = zip(paths, structure.flatten_up_to(_plain(result)), strict=True)  # type: ignore[attr-defined]
         return [_as_column(field_name(path), value, len(ids)) for (path, _), value in values], structure
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         leaves, structure = jax.tree_util.tree_flatten(self._call(ids, context), _is_list)
         if _are_arrays(leaves, len(ids)):
-            return structure.unflatten(_unshared(leaves))
-        columns, structure = self._columns(structure.unflatten(leaves), ids, context)
+            return jax.tree.unflatten(structure, _unshared(leaves))
+        columns, structure = self._columns(jax.tree.unflatten(structure, leaves), ids, context)
         paths = jax.tree.leaves_with_path(structure.unflatten(range(len(columns))))
         return structure.unflatten(
             [collate(columns[n], field_name(path)) if _is_list(columns[n]) else columns[n] for path, n in paths]

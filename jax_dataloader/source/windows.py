@@ -27,7 +27,7 @@ class Windows(View):
         super().__init__(random_access(source, "windows"))
         self.size, self.stride = check_int("size", size, minimum=1), check_int("stride", stride, minimum=1)
         count = len(self.source)
-        changes = [] if groups is None else np.flatnonzero(np.diff(one_per_row("groups", groups, count))) + 1
+        changes: Any = [] if groups is None else np.flatnonzero(np.diff(one_per_row("groups", groups, count))) + 1
         self._firsts = np.append(0, changes).astype(np.int64)  # Each group's first row
         lengths = np.diff(self._firsts, append=count)
         self._before = np.append(0, np.maximum((lengths - size) // stride + 1, 0).cumsum())  # Windows before each
