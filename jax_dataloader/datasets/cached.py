@@ -34,23 +34,25 @@ class CachedDataset(View):
         self._token = os.urandom(8)
         self._random = False  # Once rows are seen to draw random numbers, each seed has its own
 
-    def _kept(self, ids: Ids, seed: int) -> list[Any]:
+    def _kept(self, ids: Ids, outer: Context) -> list[Any]:
         def key(row: int) -> tuple[Any, ...]:
-            return (self._token, row, seed) if self._random else (self._token, row)
+            return (self._token, row, outer.seed) if self._random else (self._token, row)
 
         rows = {row: self.cache.get(key(row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
-            context = Context(seed, on_random=lambda: setattr(self, "_random", True))
+            context = Context(outer.seed, on_random=lambda: setattr(self, "_random", True))
             for row, value in zip(missing, self.dataset.read_rows(np.array(missing), context), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
                 self.cache.put(key(row), rows[row])
+        if self._random and outer.on_random is not None:
+            outer.on_random()  # A cache around this one must keep seeds apart too
         return [rows[row] for row in ids.tolist()]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return collate(self._kept(ids, context.seed))
+        return collate(self._kept(ids, context))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(detach, self._kept(ids, context.seed)))
+        return list(map(detach, self._kept(ids, context)))
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)

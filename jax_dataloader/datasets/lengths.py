@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['RowLengths', 'find_lengths']
 
-# %% ../../nbs/api/datasets/lengths.ipynb #a082b86d
+# %% ../../nbs/api/datasets/lengths.ipynb #49e4f91b
 import functools
+import inspect
 import itertools
 import time
 import weakref
@@ -29,6 +30,7 @@ from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..progress import ProgressTracker
 from ..source import Source, all_sources
+from ..source.map import Mapped
 from ..storage.diskcache import Writer, cached, find_cached
 
 # %% ../../nbs/api/datasets/lengths.ipynb #e61c0767
@@ -80,12 +82,26 @@ def _store(lengths: Ids, writer: Writer) -> None:
     writer.append("lengths", lengths.astype(np.min_scalar_type(-1 - lengths.max())))
 
 
+def _recipe(fn: object) -> list[object]:
+    "The code of a function for `map` and the numbers and texts that it uses, so that an edit to one is noticed."
+    if isinstance(fn, functools.partial):
+        inner, values = _recipe(fn.func), [*fn.args, *fn.keywords.values()]
+    elif inspect.isfunction(fn):
+        used = inspect.getclosurevars(fn)
+        inner = [fn.__code__.co_code.hex(), *fn.__code__.co_names]
+        values = [*fn.__code__.co_consts, *(fn.__defaults__ or ()), *used.nonlocals.values(), *used.globals.values()]
+    else:
+        inner, values = [], list(getattr(fn, "__dict__", {}).values())
+    return [*inner, *(repr(value) for value in values if isinstance(value, int | float | str))]
+
+
 def _stored_or_measured(source: Source, forms: Mapping[Hashable, Form]) -> Ids:
     fields, kinds = list(forms), [type(each).__qualname__ for each in all_sources(source)]
     examples = [
         None if form.example is None else digest(form.example.ravel().view(np.uint8)) for form in forms.values()
     ]
-    key = [_LENGTHS_VERSION, len(source), source.data_fingerprint(), kinds, repr(fields), examples]
+    key: list[object] = [_LENGTHS_VERSION, len(source), source.data_fingerprint(), kinds, repr(fields), examples]
+    key += [_recipe(each.fn) for each in all_sources(source) if isinstance(each, Mapped)]
     for variant in itertools.count():
         if (entry := find_cached("lengths", [*key, variant])) is None:
             break
