@@ -33,8 +33,7 @@ class MixedDataset(Joined):
 
     def __init__(
         self,
-        datasets: Iterable[Any]
-        | Mapping[str, Any],  # With random access, and rows of one structure. None has no weight
+        datasets: Iterable[Any] | Mapping[str, Any],  # With random access and one row structure. None if weight is 0
         weights: Weights | Mapping[int, Weights] | None = None,  # Or `{row: weights}`. None is equal; 0 leaves one out
     ) -> None:
         self.names = list(datasets) if isinstance(datasets, Mapping) else None

@@ -110,7 +110,7 @@ class EpochConfig(DataConfig):
 
     drop_remainder: bool = False  # Leave out a short last batch
     max_steps_per_epoch: int | None = None  # End each epoch after this many batches
-    worker_count: int = 1  # Threads that fill batches. 0 is none, and 1 is none for tokens that are memory-mapped
+    worker_count: int = 1  # Threads that fill batches. The default starts one only where it helps
     worker_buffer_size: int = 1  # Batches ready ahead, per worker
     batch_rampup_factors: Mapping[int, float] | None = None  # From each step on, that factor of the batch size
 
@@ -207,9 +207,9 @@ class HFHubDataConfig(TextConfig):
     hf_path: _Path | None = None  # A hub name, a folder, or a format such as "json", "parquet" or "text"
     hf_name: str | None = None  # The subset, such as "en" of "allenai/c4"
     hf_revision: str | None = None  # A branch, tag or commit on the hub
-    hf_data_dir: _Path | None = None  # Its `data_dir`
-    hf_data_files: _Path | Sequence[_Path] | Mapping[str, _Path | Sequence[_Path]] | None = None  # Its `data_files`
-    hf_num_data_processes: int | None = None  # Its `num_proc`
+    hf_data_dir: _Path | None = None  # As `data_dir` of `load_dataset`
+    hf_data_files: _Path | Sequence[_Path] | Mapping[str, _Path | Sequence[_Path]] | None = None  # As `data_files`
+    hf_num_data_processes: int | None = None  # As `num_proc` of `load_dataset`
     hf_dataset: object = None  # In place of all those, a `datasets.Dataset`, or a `DatasetDict` that has `split`
 
     def _unsplit_data(self) -> object:

@@ -112,7 +112,7 @@ class CSVLoader(TableLoader):
         data_path: Paths,  # A path, URL, list, glob or folder
         target_column: Column | None,  # The label's name or position. None gives features alone
         feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
-        chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
+        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         dtype: DTypeLike | None = None,  # Of the features. None is float32
         batch_size: int = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
@@ -154,7 +154,7 @@ class ParquetLoader(TableLoader):
         data_path: Paths,  # A path, URL, list, glob or folder
         target_column: Column | None,  # The label's name or position. None gives features alone
         feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
-        chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
+        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         dtype: DTypeLike | None = None,  # Of the features. None is float32
         batch_size: int = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
@@ -195,7 +195,7 @@ class JSONLoader(TableLoader):
         num_workers: Workers = 0,  # Workers for `transform` and `preprocess_fn`
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         *,
-        chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
+        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN, with a warning

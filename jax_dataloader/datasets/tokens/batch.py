@@ -83,7 +83,7 @@ class LLMBatch:
     def from_inputs(
         cls,
         inputs: Any,  # Token ids of shape (rows, length)
-        targets: Any = None,  # None makes `inputs` the targets, and the inputs the same one step later, after a 0
+        targets: Any = None,  # None makes `inputs` the targets, and the inputs the same shifted right, after a 0
     ) -> "LLMBatch":
         "A batch in which each row is one document with no padding."
         inputs = _as_ids("inputs", inputs)

@@ -214,7 +214,7 @@ class TableDataset(View):
         totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
         on_error: Literal["raise", "skip"] = "raise",  # "skip" leaves bad rows out, and lists them in `skipped`
         max_errors: int = 100,  # The most rows to skip
-        chunk_size: int | None = None,  # Any number of rows: keep the table in the disk cache, not in memory
+        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store. Never printed or saved
     ) -> None:
