@@ -20,7 +20,7 @@ OUTLINE = [
     ("Coming from", "guides", "from_xlstm_jax"),
     ("", "", "benchmarks"),
     ("API", "api", "index"),
-    ("API/Loaders", "api/loaders", "dataloader keywords base jax tables image +"),
+    ("API/Loaders", "api/loaders", "dataloader ../engine/options base jax tables image +"),
     ("API/Sources and views", "api/source", "index base view context map filter select windows +"),
     ("API/Sources and views", "api/datasets", "convert arrays combine split zipped mixed cached padding buckets"),
     ("API/Tables", "api", "formats/tables/+ datasets/scaling"),
@@ -52,7 +52,7 @@ def sections() -> dict[Path, str]:
 
     def find(folder: str, name: str) -> list[Path]:
         paths = NOTEBOOKS.glob(Path(folder, f"{name.replace('+', '*')}.*").as_posix())
-        pages = [path.relative_to(NOTEBOOKS) for path in paths if path.suffix in (".ipynb", ".qmd")]
+        pages = [path.resolve().relative_to(NOTEBOOKS) for path in paths if path.suffix in (".ipynb", ".qmd")]
         return sorted(page for page in pages if "/." not in page.as_posix() and ("+" not in name or page in defining))
 
     places = [(section, folder, name) for section, folder, names in OUTLINE for name in names.split()]

@@ -136,22 +136,25 @@ stats_cost = Race(
 )
 
 
-def next_unmetered(self: Any) -> Any:
-    """`Batches.__next__` without its statistics."""
-    with self._turn:
-        item, step = self._open(0.0) if self._items is None else next(self._items)
-        own = self._pass
-        own.place = step.after
-        own.handed += 1
-        if self._bar is not None:
-            self._bar.update()
-        return item
-
-
 @stats_cost.ours()
 def stats_cost_ours() -> dict[str, float]:
     import jax_dataloader as jdl
-    from jax_dataloader.engine.cursor import Batches
+    from jax_dataloader.engine.cursor import _FORKS, Batches
+    from jax_dataloader.read_ahead import drawing_ahead
+
+    def next_unmetered(self: Any) -> Any:
+        """`Batches.__next__` without its statistics."""
+        with self._turn:
+            items = self._items
+            item, step = self._open(0.0) if items is None or self._forks != len(_FORKS) else next(items)
+            own = self._pass
+            if step.epoch != own.start.epoch:
+                raise AssertionError("Only `repeat` crosses epochs")
+            own.place, own.drawn_ahead = step.after, drawing_ahead.get()
+            own.handed += 1
+            if self._bar is not None:
+                self._bar.update()
+            return item
 
     loader = jdl.DataLoader(jdl.ArrayDataset(*fashion_mnist()), batch_size=BATCH, shuffle=True)
 

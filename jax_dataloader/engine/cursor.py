@@ -122,7 +122,12 @@ def _warn_of_wide_integers(item: Any) -> None:
                 )
                 return
 
-# %% ../../nbs/api/engine/cursor.ipynb #d85c1770
+# %% ../../nbs/api/engine/cursor.ipynb #475552c4
+_FORKS: list[None] = []  # An entry for each fork that led to this process. Asking for its id would slow every step
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
+
+
 class Batches:
     "An iterator over one epoch of a loader."
 
@@ -136,7 +141,7 @@ class Batches:
         self._items: Iterator[tuple[Any, Step]] | None = None
         self._pass: Pass | None = None
         self._bar: ProgressTracker | None = None
-        self._ended, self._turn, self._pid = False, threading.RLock(), os.getpid()
+        self._ended, self._turn, self._forks = False, threading.RLock(), len(_FORKS)
 
     def __iter__(self) -> "Batches":
         return self
@@ -145,7 +150,8 @@ class Batches:
         with self._turn:  # Threads that share an iterator get each batch once
             asked = perf_counter()
             try:
-                item, step = self._open(asked) if self._items is None or self._pid != os.getpid() else next(self._items)
+                items = self._items
+                item, step = self._open(asked) if items is None or self._forks != len(_FORKS) else next(items)
             except StopIteration:
                 self._end(asked)
                 raise
@@ -177,7 +183,7 @@ class Batches:
         "Start reading, at first or after a pause or a fork, and return the first item."
         if self._ended:
             raise StopIteration
-        self._pid = os.getpid()
+        self._forks = len(_FORKS)
         if self._pass is not None:
             self._items = self._go_on(self._pass)
             first = next(self._items)

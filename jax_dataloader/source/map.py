@@ -81,6 +81,7 @@ class Mapped(View):
         super().__init__(source)
         self.fn, self._random = check_callable("fn", fn), takes_rng(fn)
         self._depth = len(list(all_sources(self.source)))  # So that no two steps of a chain draw the same numbers
+        self._for_calls = int(Purpose.VIEW), self._depth, 0
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return collate(self.read_rows(ids, context))
@@ -88,7 +89,7 @@ class Mapped(View):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         own, rows = context.child(Purpose.VIEW, self._depth), []
         given = zip(ids.tolist(), self.source.read_rows(ids, context), strict=True)
-        with UserCalls(context, Purpose.VIEW, self._depth, 0) as calls:
+        with UserCalls(context, *self._for_calls) as calls:
             for number, row in given:
                 calls.start(number)
                 try:
@@ -114,7 +115,7 @@ class BatchMapped(Mapped):
 
     def _call(self, ids: Ids, context: Context) -> Any:
         batch = self.source.read_batch(ids, context)
-        with UserCalls(context, Purpose.VIEW, self._depth, 0):
+        with UserCalls(context, *self._for_calls):
             if not self._random:
                 return self.fn(batch)
             own = context.child(Purpose.VIEW, self._depth)
