@@ -127,8 +127,8 @@ def move_boxes(boxes: Any, window: Window, size: Sequence[int]) -> NDArray[np.fl
         raise ArgumentError(f"Boxes are (x0, y0, x1, y1) along the last axis, got the shape {corners.shape}")
     if (backwards := (corners[..., 2:] < corners[..., :2]).any(-1)).any():
         raise RecordError(
-            f"The box {corners[backwards][0].tolist()} ends before it begins. Boxes are (x0, y0, x1, y1): if yours have "
-            "a width and a height, as COCO's do, add x0 and y0 to them."
+            f"The box {corners[backwards][0].tolist()} ends before it begins. Boxes are (x0, y0, x1, y1): if yours "
+            "have a width and a height, as COCO's do, add x0 and y0 to them."
         )
     rows, columns = window.place_in(size)
     shares = (corners - [window.left, window.top] * 2) / ([window.width, window.height] * 2)
