@@ -35,7 +35,7 @@ def regenerate(copy: Path) -> None:
             path.unlink()
     scripts = Path(sys.executable).parent
     commands = [[str(scripts / name)] for name in ("nbdev-clean", "nbdev-export", "nbdev-readme")]
-    for command in [*commands, [sys.executable, "-m", "benchmarks", "--page"]]:
+    for command in [[sys.executable, "-m", "benchmarks", "--page"], *commands]:  # The sidebar needs that page
         subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, check=True)
 
 
