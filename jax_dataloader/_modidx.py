@@ -5009,6 +5009,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'jax_dataloader/source/filter.py'),
                                               'jax_dataloader.source.filter.filter_source': ( 'api/source/filter.html#filter_source',
                                                                                               'jax_dataloader/source/filter.py'),
+                                              'jax_dataloader.source.filter.hint_ahead': ( 'api/source/filter.html#hint_ahead',
+                                                                                           'jax_dataloader/source/filter.py'),
                                               'jax_dataloader.source.filter.read_through': ( 'api/source/filter.html#read_through',
                                                                                              'jax_dataloader/source/filter.py')},
             'jax_dataloader.source.map': { 'jax_dataloader.source.map.BatchMapped': ( 'api/source/map.html#batchmapped',

@@ -30,6 +30,7 @@ from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..progress import ProgressTracker
 from ..source import Source, all_sources
+from ..source.filter import hint_ahead
 from ..source.map import Mapped
 from ..storage.diskcache import Writer, cached, find_cached
 
@@ -50,13 +51,12 @@ def _lengths_of(source: Source, ids: Ids, fields: Sequence[Hashable]) -> Ids:
 
 
 def _measure(source: Source, fields: Sequence[Hashable]) -> Ids:
-    count, ahead, started, bar = len(source), source.read_ahead_rows(), time.monotonic(), None
+    count, started, bar = len(source), time.monotonic(), None
     lengths, hinted = np.empty((len(fields), count), np.int64), 0
     try:
         for first in range(0, count, _ROWS_AT_ONCE):
             stop = min(first + _ROWS_AT_ONCE, count)
-            if ahead and hinted < count:
-                source.read_ahead(np.arange(hinted, hinted := min(stop + ahead, count)))
+            hinted = hint_ahead(source, hinted, stop)
             lengths[:, first:stop] = _lengths_of(source, np.arange(first, stop), fields)
             if bar is not None:
                 bar.update(stop - first)

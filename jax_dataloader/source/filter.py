@@ -24,6 +24,13 @@ from .view import View
 from ..trees import collate, detach
 from ..utils import asnumpy
 
+# %% ../../nbs/api/source/filter.ipynb #4bfd7d96
+def hint_ahead(source: Source, hinted: int, stop: int) -> int:
+    "Tell `source`, which has heard of the rows before `hinted`, what follows `stop`. Returns the new `hinted`."
+    if (early := source.read_ahead_rows()) and hinted < len(source):
+        source.read_ahead(np.arange(hinted, hinted := min(stop + early, len(source))))
+    return hinted
+
 # %% ../../nbs/api/source/filter.ipynb #f5c6f8ce
 def read_through(
     source: Source,  # With random access
@@ -32,13 +39,12 @@ def read_through(
 ) -> Iterator[tuple[Ids, Any]]:
     "All rows in stored order, as row numbers and their batch, a few megabytes at a time."
     count, start, size, announced = len(source), 0, 16, 0
-    read, early = source.read_rows if by_row else source.read_batch, source.read_ahead_rows()
+    read = source.read_rows if by_row else source.read_batch
     with ProgressTracker(count, title, "rows", leave=False, show=count > size) as progress:
         while start < count:
             ids = np.arange(start, min(start + size, count))
             start += len(ids)
-            if early and announced < count:
-                source.read_ahead(np.arange(announced, announced := min(start + early, count)))
+            announced = hint_ahead(source, announced, start)
             batch = read(ids, Context())
             row_bytes = tree_size(batch[0]) if by_row else tree_size(batch) // len(ids)
             size = max(1, min(4 * size, 2**23 // max(row_bytes, 1), 1024 if by_row else 65_536))
