@@ -19,7 +19,8 @@ from typing import Any
 from ..exceptions import ArgumentError, ConfigurationError, StorageError
 from ..memory import parse_size
 from .blockcache import BlockCache, block_name
-from .diskcache import Writer, cache_folder, cached
+from .cachefolder import cache_folder
+from .diskcache import Writer, cached
 from .fetcher import Fetcher
 from .listing import in_parallel, list_objects
 from .objects import Paths, Span, StoredObject, changed_error

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..exceptions import StorageError
-from .diskcache import cache_folder
+from .cachefolder import cache_folder
 from .objects import Span
 
 # %% ../../nbs/api/storage/blockcache.ipynb #ada1503b

@@ -26,10 +26,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..exceptions import ConfigurationError, DataLoaderError
-from .cachefolder import StrPath as StrPath
-from .cachefolder import cache_folder as cache_folder
-from .cachefolder import clear_cache as clear_cache
-from .cachefolder import delete_entry, entry_folders, entry_lock, lock_file
+from .cachefolder import StrPath, cache_folder, delete_entry, entry_folders, entry_lock, lock_file
 
 # %% ../../nbs/api/storage/diskcache.ipynb #57841f07
 FORMAT = 1

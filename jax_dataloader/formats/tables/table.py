@@ -30,7 +30,8 @@ from jax_dataloader.formats.tables.reader import Marks, Piece, TableReader, piec
 from jax_dataloader.formats.tables.released import released_table
 from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.read_ahead import in_order
-from jax_dataloader.storage.diskcache import StrPath, Writer, cached, find_cached
+from jax_dataloader.storage.cachefolder import StrPath
+from jax_dataloader.storage.diskcache import Writer, cached, find_cached
 from jax_dataloader.utils import get_available_memory, get_cpu_count
 
 # %% ../../../nbs/api/formats/tables/table.ipynb #74c82bd9

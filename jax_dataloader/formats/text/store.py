@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+
+from ...datasets.tokens.documents import MAX_ID, Chunk, Documents
+from ...exceptions import ConfigurationError
 from .sources import Corpus
 from .tokenizer import Tokenizer
-
-from ...storage.diskcache import Entry, Writer, cache_folder, cached, find_cached
-from ...exceptions import ConfigurationError
 from ...progress import ProgressTracker
-from ...datasets.tokens.documents import MAX_ID, Chunk, Documents
+from ...storage.cachefolder import cache_folder
+from ...storage.diskcache import Entry, Writer, cached, find_cached
 
 # %% ../../../nbs/api/formats/text/store.ipynb #aff8a793
 VERSION = 1
