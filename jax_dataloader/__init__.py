@@ -51,19 +51,19 @@ from jax_dataloader.datasets import (
     random_split,
     to_jax_dataset,
 )
-from .datasets.scaling import standardize, statistics
+from .views.scaling import standardize, statistics
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
-from .formats.audio import AudioFolder, decode_audio
-from .formats.images.decode import decode_images
-from .formats.images.folder import ImageFolder
-from .formats.shards.arrayrecord import ArrayRecordDataset
-from .formats.shards.parquet import ParquetDataset
-from .formats.shards.tar import TarDataset
-from .formats.shards.tfrecord import TFRecordDataset
-from .formats.tables.dataset import TableDataset
-from .formats.text import LLMBatch
-from .formats.text.chat import ChatDataset
-from .formats.text.tokens import TokenDataset
+from .audio.folder import AudioFolder, decode_audio
+from .images.decode import decode_images
+from .images.folder import ImageFolder
+from .shards.arrayrecord import ArrayRecordDataset
+from .shards.parquet import ParquetDataset
+from .shards.tar import TarDataset
+from .shards.tfrecord import TFRecordDataset
+from .tables.dataset import TableDataset
+from .text import LLMBatch
+from .text.chat import ChatDataset
+from .text.tokens import TokenDataset
 from jax_dataloader.lm.configs import (
     DataConfig,
     GrainArrayRecordsDataConfig,

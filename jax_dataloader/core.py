@@ -6,7 +6,7 @@
 __all__ = ['ArrayDataset', 'Dataset', 'DataLoader']
 
 # %% ../nbs/api/core.ipynb #4c72dfdb
-from .datasets.arrays import ArrayDataset
+from .adapters.arrays import ArrayDataset
 from .loaders.dataloader import DataLoader
 from .source import Dataset
 

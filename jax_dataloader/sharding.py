@@ -27,7 +27,7 @@ from jax_dataloader.lm.configs import (
     TokenFilesDataConfig,
 )
 from .lm.rows import LOGGER
-from .datasets.tokens.batch import LLMBatch
+from .text.batch import LLMBatch
 
 GRAIN_AVAILABLE = (sys.modules["grain"] if "grain" in sys.modules else importlib.util.find_spec("grain")) is not None
 

@@ -19,7 +19,8 @@ import jax
 import numpy as np
 
 from .checks import check_choice, check_int, import_extra
-from .datasets import ArrayDataset, as_source
+from .adapters.arrays import ArrayDataset
+from .adapters.convert import as_source
 from .exceptions import ArgumentError, ConfigurationError
 from .loaders.jax import DataLoaderJAX
 from .ordering import Ids, OrderRequest

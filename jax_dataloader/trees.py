@@ -17,8 +17,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ._compat.jax import holds_jax_sparse
-from .containers import RAGGED_FIX, is_table, to_numpy
+from .private_apis.jax import holds_jax_sparse
+from .conversion import RAGGED_FIX, is_table, to_numpy
 from .exceptions import ConfigurationError
 from .utils import is_instance
 

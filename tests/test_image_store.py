@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import jax_dataloader as jdl
-from jax_dataloader.formats.images.pictures import DiskPictures, Kept
-from jax_dataloader.formats.images.store import DiskStore
+from jax_dataloader.images.pictures import DiskPictures, Kept
+from jax_dataloader.images.store import DiskStore
 
 SAMPLES = Path(__file__).parent / "samples"
 

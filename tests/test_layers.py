@@ -16,14 +16,14 @@ PACKAGE = "jax_dataloader"
 
 # Lowest first. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_compat", "checks", "display", "exceptions", "memory", "ordering", "progress", "read_ahead", "utils"}
-    | {"containers", "trees"},
-    {"decoders", "source", "storage"},
-    {"datasets", "transforms"},
-    {"formats"},
+    {"ordering", "memory", "progress", "exceptions"}
+    | {"checks", "conversion", "fields", "printing", "private_apis", "read_ahead", "trees", "utils"},
+    {"source", "storage"},
+    {"views", "adapters", "transforms"},
+    {"tables", "images", "video", "audio", "text", "shards", "folders"},
     {"engine"},
-    {"lm", "loaders", "pipeline"},
-    {"cli", "core", "data", "sharding", "tests", "transform", "__main__"},
+    {"loaders", "pipeline", "lm"},
+    {"cli", "tests", "core", "data", "transform", "sharding", "datasets", "__main__"},
     {""},  # The package itself
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
@@ -80,18 +80,15 @@ def test_no_two_packages_import_each_other(graph):
 
 
 def test_modules_form_no_cycle(graph):
-    # `Source` has a method for each view, which imports that view when it is called.
-    base = f"{PACKAGE}.source.base"
-    views = {other for other in graph[base] if top_name(other) == "source"}
-    assert set(graphlib.TopologicalSorter(graph | {base: graph[base] - views}).static_order()) == FILES.keys()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
 
 
-def test_only_compat_reaches_into_other_libraries():
+def test_only_private_apis_reaches_into_other_libraries():
     unstable = re.compile(
         r"\bjax\.(_src|experimental|extend|interpreters|lib\b|core\.(?!Tracer))|jaxlib|torch[\w.]*\._"
     )
     found = {module for module, path in FILES.items() if unstable.search(path.read_text(encoding="utf-8"))}
-    assert {top_name(module) for module in found} == {"_compat"}, found
+    assert {top_name(module) for module in found} == {"private_apis"}, found
 
 
 def test_no_code_reads_the_call_stack():

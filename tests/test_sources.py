@@ -17,7 +17,7 @@ import zarr
 from PIL import Image
 
 import jax_dataloader as jdl
-from jax_dataloader.datasets import lazy
+from jax_dataloader.adapters import lazy
 from jax_dataloader.ordering import Blocks
 
 ROWS = 3000

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
-from jax_dataloader.formats.tables import csv
-from jax_dataloader.formats.tables import json as json_reader
+from jax_dataloader.tables import csv
+from jax_dataloader.tables import json as json_reader
 from tools.shard_server import ShardServer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
-from jax_dataloader.formats.tables.files import find_files
-from jax_dataloader.formats.tables.options import table_options
-from jax_dataloader.formats.tables.table import LAYOUT, read_table
 from jax_dataloader.storage.diskcache import _locate, entry_folders, open_entry
+from jax_dataloader.tables.files import find_files
+from jax_dataloader.tables.options import table_options
+from jax_dataloader.tables.table import LAYOUT, read_table
 
 SAMPLES = Path(__file__).parent / "samples" / "tables"
 

@@ -12,7 +12,7 @@ import pytest
 
 import jax_dataloader as jdl
 from jax_dataloader.cli import main
-from jax_dataloader.formats.text.tokenizer import Tokenizer
+from jax_dataloader.text.tokenizer import Tokenizer
 
 TEXTS = [f"Line {number}, café" + " and more" * (number % 5) for number in range(30)]
 # A job that is killed while it renames the files of its second output.

@@ -36,7 +36,7 @@ def write_corpus() -> None:
     """The documents as ArrayRecord files of text, and their ids for those who start from ids."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    from jax_dataloader.formats.text.tokenizer import Tokenizer
+    from jax_dataloader.text.tokenizer import Tokenizer
 
     folder = data_folder("text")
     if (folder / "ids.npz").exists():
@@ -121,8 +121,8 @@ packing = Race(
 
 @packing.ours()
 def packing_ours() -> dict[str, float]:
-    from jax_dataloader.datasets.tokens.planning import plan_rows
     from jax_dataloader.sharding import create_data_iterator
+    from jax_dataloader.text.planning import plan_rows
 
     mesh, starts = one_device(), []
     for _ in range(2):
@@ -184,7 +184,7 @@ planning = Race(
 
 @planning.ours()
 def planning_ours() -> dict[str, float]:
-    from jax_dataloader.datasets.tokens.planning import plan_rows
+    from jax_dataloader.text.planning import plan_rows
 
     lengths = np.random.default_rng(0).choice(np.load(data_folder("text") / "ids.npz")["lengths"] + 1, 10_000_000)
     start = time.perf_counter()
@@ -247,14 +247,14 @@ many_hosts = Race(
 
 
 def step_ms(hosts: int) -> float:
-    from jax_dataloader.datasets.mixed import MixedDataset
-    from jax_dataloader.datasets.packed import PackedDataset
     from jax_dataloader.engine.options import Options
     from jax_dataloader.engine.placement import Placement
     from jax_dataloader.engine.plans.base import Bookmark
     from jax_dataloader.engine.plans.indexed import IndexedPlan
     from jax_dataloader.engine.reader import Reader
     from jax_dataloader.ordering import OrderRequest
+    from jax_dataloader.text.packed import PackedDataset
+    from jax_dataloader.views.mixed import MixedDataset
 
     class MiddleHost(Placement):
         def local_rows(self, size: int) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Sequence
 
 from . import cache, indexing, inspect, tokenize
-from ..display.text import safe_text
+from ..printing import safe_text
 from ..exceptions import DataLoaderError
 
 # %% ../../nbs/api/cli/index.ipynb #aa954e91

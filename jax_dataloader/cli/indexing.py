@@ -9,7 +9,7 @@ __all__ = []
 import argparse
 from typing import Any
 
-from jax_dataloader.formats.shards.describe import FORMATS, describe_source, shard_kind
+from jax_dataloader.shards.describe import FORMATS, describe_source, shard_kind
 
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.storage.objects import redact

@@ -12,10 +12,10 @@ import os
 from typing import Any
 
 from jax_dataloader.cli import inspect_tables, inspect_tokens
-from jax_dataloader.formats.images.survey import survey
-from jax_dataloader.formats.shards import describe as shards
-from jax_dataloader.formats.shards.parquet import ParquetDataset
-from jax_dataloader.formats.tables.files import format_by_name
+from jax_dataloader.images.survey import survey
+from jax_dataloader.shards import describe as shards
+from jax_dataloader.shards.parquet import ParquetDataset
+from jax_dataloader.tables.files import format_by_name
 from jax_dataloader.storage.objects import is_url
 
 # %% ../../nbs/api/cli/inspect.ipynb #2c172643

@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader.display.text import safe_text
+from jax_dataloader.printing import safe_text
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.formats.tables.cells import WORD, distinct, read_cell, sort_of, tally
-from jax_dataloader.formats.tables.files import TableFile, find_files
-from jax_dataloader.formats.tables.formats import format_of, open_readers
-from jax_dataloader.formats.tables.layout import choose_layout
-from jax_dataloader.formats.tables.options import ParsedTable, TableError, TableOptions, listing, table_options
-from jax_dataloader.formats.tables.reader import ColumnSpec, Piece, TableReader, fold, pieces_of
-from jax_dataloader.formats.tables.table import read_table
+from jax_dataloader.tables.cells import WORD, distinct, read_cell, sort_of, tally
+from jax_dataloader.tables.files import TableFile, find_files
+from jax_dataloader.tables.formats import format_of, open_readers
+from jax_dataloader.tables.layout import choose_layout
+from jax_dataloader.tables.options import ParsedTable, TableError, TableOptions, listing, table_options
+from jax_dataloader.tables.reader import ColumnSpec, Piece, TableReader, fold, pieces_of
+from jax_dataloader.tables.table import read_table
 from jax_dataloader.storage.objects import redact
 from jax_dataloader.utils import format_size
 

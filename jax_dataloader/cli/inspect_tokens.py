@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..formats.text.tokens import TokenDataset
+from ..text.tokens import TokenDataset
 from ..storage.objects import redact
 from ..utils import format_size
 

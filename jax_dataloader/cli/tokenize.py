@@ -13,12 +13,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..datasets.tokens.filling import check_token
+from ..text.filling import check_token
 from ..exceptions import ConfigurationError
-from ..formats.text.inputs import KINDS, split_name
-from ..formats.text.layouts import RECORD_SUFFIX
-from ..formats.text.outputs import TokenFolder
-from ..formats.text.tokenizer import Tokenizer
+from ..text.inputs import KINDS, split_name
+from ..text.layouts import RECORD_SUFFIX
+from ..text.outputs import TokenFolder
+from ..text.tokenizer import Tokenizer
 from ..progress import ProgressTracker
 from ..storage.access import Storage
 from ..storage.objects import StoredObject, is_url

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_int
-from ..datasets.convert import as_source
+from ..adapters.convert import as_source
 from .cursor import Batches, Cursor, Repeats
 from .feed import DeviceStep, Feed
 from .hosts import agree

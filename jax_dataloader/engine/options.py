@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from ..checks import check_callable, check_choice, check_flag, check_int, check_keywords, check_number
-from ..datasets.buckets import Buckets
+from ..views.buckets import Buckets
 from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
 from ..memory import MemoryManager, parse_size

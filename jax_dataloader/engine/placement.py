@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from .._compat.jax import direct_put
+from ..private_apis.jax import direct_put
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
 from ..trees import map_fields, narrow

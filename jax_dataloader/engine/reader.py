@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import takes_rng
-from ..datasets.user import StackedRows, UserDataset
+from ..adapters.user import StackedRows, UserDataset
 from .draws import DrawReader, generators
 from .options import Options
 from .plans.base import Step

@@ -17,11 +17,11 @@ from typing import Any, Literal, Self, TypeAlias
 from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
-from ..datasets.tokens.filling import check_token
+from ..text.filling import check_token
 from ..exceptions import ArgumentError, ConfigurationError
-from ..formats.text.hub import hide
-from ..formats.text.huggingface import is_saved_dataset
-from ..formats.text.tokens import check_id_dtype
+from ..text.hub import hide
+from ..text.huggingface import is_saved_dataset
+from ..text.tokens import check_id_dtype
 from ..storage.objects import redact
 from ..utils import check_seed
 

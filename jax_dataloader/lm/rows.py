@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.tokens.batch import LLMBatch
-from ..datasets.tokens.documents import Documents
-from ..datasets.tokens.rows import ConcatenatedRows, TokenRows
+from ..text.batch import LLMBatch
+from ..text.documents import Documents
+from ..text.rows import ConcatenatedRows, TokenRows
 from ..exceptions import ConfigurationError
-from ..formats.text.huggingface import choose_split, load_split
-from ..formats.text.sources import Corpus, hf_corpus, record_corpus
-from ..formats.text.store import store_tokens
-from ..formats.text.tokenizer import Tokenizer
-from ..formats.text.tokens import TokenDataset
+from ..text.huggingface import choose_split, load_split
+from ..text.sources import Corpus, hf_corpus, record_corpus
+from ..text.store import store_tokens
+from ..text.tokenizer import Tokenizer
+from ..text.tokens import TokenDataset
 from jax_dataloader.lm.configs import (
     DataConfig,
     GrainArrayRecordsDataConfig,

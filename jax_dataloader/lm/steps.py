@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..datasets.mixed import MixedDataset
+from ..views.mixed import MixedDataset
 
 # %% ../../nbs/api/lm/steps.ipynb #163e0d4b
 class StepCounter:

@@ -7,7 +7,7 @@ __all__ = ['BaseDataLoader', 'DataLoaderConfig', 'DataLoader', 'DataLoaderJAX', 
            'CSVLoader', 'JSONLoader', 'ParquetLoader', 'LoaderOptions', 'to_jax_dataset']
 
 # %% ../../nbs/api/loaders/index.ipynb #115a0ed5
-from ..datasets.convert import to_jax_dataset
+from ..adapters.convert import to_jax_dataset
 from .base import BaseDataLoader
 from .config import DataLoaderConfig
 from .dataloader import DataLoader

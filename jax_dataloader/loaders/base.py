@@ -207,7 +207,7 @@ class BaseDataLoader:
         **display: Unpack[DisplayOptions],  # For `display.show_batch`, such as `count`
     ) -> None:
         "Show the first rows of `epoch` as an image grid or a table, without moving the loader."
-        from jax_dataloader.display import show_batch
+        from jax_dataloader.loaders.display import show_batch
 
         check_keywords(display, DisplayOptions.__annotations__)
         own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}

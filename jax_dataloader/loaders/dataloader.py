@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, Unpack
 import numpy as np
 
 from ..checks import check_choice, check_flag, check_keywords
-from ..datasets.arrays import ArrayDataset
+from ..adapters.arrays import ArrayDataset
 from ..engine.core import Engine
 from ..engine.options import Options
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError

@@ -17,7 +17,7 @@ from ..checks import check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..engine.plans.base import Bookmark
-from ..formats.tables.options import check_classes
+from ..tables.options import check_classes
 from .base import BaseDataLoader, Computed
 from .keywords import FileOptions, Shuffle, Workers, defaults_of
 from .own import BaseLoader, on_features

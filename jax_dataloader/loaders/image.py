@@ -19,11 +19,11 @@ from numpy.typing import DTypeLike
 from ..checks import check_choice, check_flag
 from ..engine.core import Engine
 from ..exceptions import ArgumentError
-from ..formats.images.augment import Augmentation
-from ..formats.images.decode import decode_images
-from ..formats.images.finish import Finish, ImagePairs, check_dtype, unit_dtype
-from ..formats.images.folder import ImageFolder
-from ..formats.images.windows import RESIZES, Framing, check_size
+from ..images.augment import Augmentation
+from ..images.decode import decode_images
+from ..images.finish import Finish, ImagePairs, check_dtype, unit_dtype
+from ..images.folder import ImageFolder
+from ..images.windows import RESIZES, Framing, check_size
 from .base import Computed
 from .files import FileLoader
 from .keywords import FileOptions, Shuffle, Workers

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_int
-from ..datasets.convert import to_jax_dataset
+from ..adapters.convert import to_jax_dataset
 from ..engine.core import Engine
 from ..exceptions import DataLoaderError
 from .base import BaseDataLoader

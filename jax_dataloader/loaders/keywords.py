@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..datasets.buckets import Buckets
+from ..views.buckets import Buckets
 from ..memory import MemoryManager
 from ..utils import Generator
 

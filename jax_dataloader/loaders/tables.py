@@ -18,9 +18,9 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
 from ..exceptions import ArgumentError
-from ..formats.tables.dataset import TableRows, check_storing
-from ..formats.tables.files import check_paths, find_files
-from ..formats.tables.options import Column, TableOptions, check_column, check_columns, table_options
+from ..tables.dataset import TableRows, check_storing
+from ..tables.files import check_paths, find_files
+from ..tables.options import Column, TableOptions, check_column, check_columns, table_options
 from .files import FileLoader
 from .keywords import FileOptions, Shuffle, Workers
 from .own import on_features

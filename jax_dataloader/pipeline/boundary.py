@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_dataloader._compat.jax import forget_failed_callbacks, is_tracing, ordered_callback, outside_trace
+from jax_dataloader.private_apis.jax import forget_failed_callbacks, is_tracing, ordered_callback, outside_trace
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.pipeline.elements import Stacker, move_axis, with_keys

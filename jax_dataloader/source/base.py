@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..containers import to_numpy
+from ..conversion import to_numpy
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..memory import Cache
 from ..ordering import Blocks, Ids, Order, OrderRequest, choose_order
@@ -189,7 +189,7 @@ class Source(Dataset):
         batched: bool = False,  # Whether `fn` takes a whole batch
     ) -> "Source":
         "A view with `fn` applied as rows are read."
-        from jax_dataloader.source.map import map_source
+        from jax_dataloader.views.map import map_source
 
         return fn.view_of(adapt(self)) if isinstance(fn, HostStep) else map_source(self, fn, batched)
 
@@ -200,7 +200,7 @@ class Source(Dataset):
         batched: bool = False,  # Whether `keep` takes a whole batch
     ) -> "Source":
         "A view of the rows that `keep` lets through. A function is run once over the data, now."
-        from jax_dataloader.source.filter import filter_source
+        from jax_dataloader.views.filter import filter_source
 
         return filter_source(adapt(self), keep, batched)
 
@@ -209,7 +209,7 @@ class Source(Dataset):
         *fields: Hashable,  # Keys of dict rows
     ) -> "Source":
         "A view of `fields` alone. A source that can leave the others unread overrides this."
-        from jax_dataloader.source.select import Selected
+        from jax_dataloader.views.select import Selected
 
         return Selected(self, fields)
 
@@ -221,7 +221,7 @@ class Source(Dataset):
         groups: ArrayLike | None = None,  # A value for each row. No window crosses a change in it
     ) -> "Source":
         "A view whose rows are runs of consecutive rows."
-        from jax_dataloader.source.windows import Windows
+        from jax_dataloader.views.windows import Windows
 
         return Windows(self, size, stride, groups)
 

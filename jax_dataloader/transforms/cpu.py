@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_dataloader._compat.jax import unwritten_arrays
+from jax_dataloader.private_apis.jax import unwritten_arrays
 
 # %% ../../nbs/api/transforms/cpu.ipynb #fd785b97
 def apart(fn: Callable[..., Any], *args: Any) -> Any:

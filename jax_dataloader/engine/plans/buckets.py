@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...datasets.buckets import Bucketed, Buckets
+from ...views.buckets import Bucketed, Buckets
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, Plan, Step, no_such_step

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ..._compat.torch import as_worker
-from ...datasets.streams import StreamDataset, shuffled
+from ...private_apis.torch import as_worker
+from ...adapters.streams import StreamDataset, shuffled
 from ..options import Options
 from ..placement import Placement
 from .base import Step

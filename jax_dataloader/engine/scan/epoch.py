@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import jax
 
-from ..._compat.jax import is_tracing
+from ...private_apis.jax import is_tracing
 from ...checks import check_callable
 from ..cursor import Cursor
 from ..feed import Feed

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jax_dataloader._compat.jax import run_recorded
+from jax_dataloader.private_apis.jax import run_recorded
 
 from jax_dataloader.exceptions import ArgumentError
 

@@ -16,7 +16,7 @@ import time
 import traceback
 from typing import Any
 
-from ..._compat.torch import as_worker
+from ...private_apis.torch import as_worker
 from .wire import Channel, dumps, loads
 
 from ...exceptions import WorkerError

@@ -23,8 +23,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._compat.jax import pytree_registration
-from ...datasets.lazy import reduce_hdf5
+from ...private_apis.jax import pytree_registration
+from ...adapters.lazy import reduce_hdf5
 from ...utils import is_instance
 
 # %% ../../../nbs/api/engine/workers/wire.ipynb #497508d5
