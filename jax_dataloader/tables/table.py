@@ -27,7 +27,6 @@ from jax_dataloader.tables.layout import choose_layout, match_columns
 from jax_dataloader.tables.options import ColumnError, ParsedTable, TableError, TableOptions
 from jax_dataloader.tables.parquet import FrameReader
 from jax_dataloader.tables.reader import Marks, Piece, TableReader, pieces_of
-from jax_dataloader.tables.released import released_table
 from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.read_ahead import in_order
 from jax_dataloader.storage.cachefolder import StrPath
@@ -154,8 +153,6 @@ def read_table(
     key = {"layout": LAYOUT, "keys": [file[3:] for file in files if file.keys], **options._asdict()}
     entry = find_cached("table", key, files=paths, folder=cache_dir) if to_disk or room is not None else None
     if entry is None and not to_disk:
-        if room is not None and (table := released_table(files, options, cache_dir)):
-            return table
         with contextlib.suppress(_TooLarge):
             memory = _Memory(room)
             return _assemble(memory.reopen, _fill(memory, files, readers, functools.partial(setattr, memory, "share")))
@@ -167,7 +164,5 @@ def read_table(
                 writer, files, readers, lambda share: bar.update(max(int(100 * share) - bar.current, 0))
             )
 
-    if entry is None and (table := released_table(files, options, cache_dir)):
-        return table
     entry = entry or cached("table", key, build, files=paths, folder=cache_dir)
     return _assemble(entry.arrays.__getitem__, entry.meta)

@@ -18,7 +18,7 @@ from .sources import Corpus
 from .tokenizer import Tokenizer
 from ..progress import ProgressTracker
 from ..storage.cachefolder import cache_folder
-from ..storage.diskcache import Entry, Writer, cached, find_cached
+from ..storage.diskcache import Entry, Writer, cached
 
 # %% ../../nbs/api/text/store.ipynb #aff8a793
 VERSION = 1
@@ -66,13 +66,6 @@ def stored_documents(entry: Entry) -> Documents:
     arrays = entry.arrays
     return Documents(arrays["tokens"], arrays["offsets"], entry.meta["checksum"], arrays.get("learnt"), cache_folder())
 
-# %% ../../nbs/api/text/store.ipynb #339b9e8f
-def _has_byte_order_mark(corpus: Corpus) -> bool:
-    def look(writer: Writer) -> None:
-        writer.meta["found"] = any(str(text).startswith("\ufeff") for texts in corpus.read() for text in texts)
-
-    return bool(cached("marks", corpus.key, look, files=corpus.files).meta["found"])
-
 # %% ../../nbs/api/text/store.ipynb #5486acf0
 def store_tokens(
     corpus: Corpus,
@@ -95,7 +88,5 @@ def store_tokens(
 
     key = [VERSION, corpus.key, tokenizer and tokenizer.checksum, bos, eos]
     if corpus.from_bytes:
-        if (released := find_cached("tokens", key, files=corpus.files)) and not _has_byte_order_mark(corpus):
-            return stored_documents(released)
         key.append("without byte order marks")
     return stored_documents(cached("tokens", key, build, files=corpus.files))
