@@ -246,7 +246,7 @@ def test_a_truncated_shard_is_named(folder, tmp_path, format, remote):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 1])
     with ShardServer(tmp_path) as server:
         address = f"{server.url}/{path.name}" if remote else path
-        with pytest.raises(jdl.RecordError, match=f"0.{format}: .*truncated.*write the shard again"):
+        with pytest.raises(jdl.RecordError, match=f"0.{format}: .*(truncated|cut short).*Copy .* again"):
             kind(address)
         with pytest.raises(jdl.ConfigurationError, match=f"stale: .*0.{format} has .* Make the index again"):
             kind(address, index=tmp_path / "index")

@@ -29,7 +29,7 @@ from ..transforms.fields import KeyPath, replace_at, value_at
 from ..trees import collate, detach, take_rows
 
 # %% ../../nbs/api/audio/folder.ipynb #8f44b640
-def _begins_like_sound(start: bytes, path: bytes) -> bool:
+def _begins_like_sound(start: bytes, path: str) -> bool:
     return bool(re.match(rb"(?s)(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xe3\xf3\xfb]", start))
 
 # %% ../../nbs/api/audio/folder.ipynb #3e364ed2
@@ -37,7 +37,9 @@ class AudioFolder(FileFolder):
     "Sound files as rows of `{'audio': bytes, 'label': id}`. It has the attributes `paths`, `labels` and `classes`."
 
     field = "audio"
-    kind = FileKind("sound file", rb"wave?|flac|og[ga]|opus|mp3|aiff?|sph|m4a|aac|wma", _begins_like_sound)
+    kind = FileKind(
+        "sound file", r"\.(wave?|flac|og[ga]|opus|mp3|aiff?|sph|m4a|aac|wma)\Z", _begins_like_sound, is_row=True
+    )
 
 # %% ../../nbs/api/audio/folder.ipynb #19da927f
 def _given_samples(value: Mapping[str, Any]) -> tuple[NDArray[Any], int]:

@@ -21,6 +21,7 @@ from ..text.outputs import TokenFolder
 from ..text.tokenizer import Tokenizer
 from ..progress import ProgressTracker
 from ..storage.access import Storage
+from ..storage.listing import FileKind
 from ..storage.objects import StoredObject, is_url
 
 # %% ../../nbs/api/cli/tokenize.ipynb #2dc02b0e
@@ -62,7 +63,7 @@ def _tokenize(given: argparse.Namespace) -> str:
     part, output = _part(given.part), os.path.abspath(os.path.expanduser(given.output))
     if any(map(is_url, [*given.inputs, given.output])):
         raise ConfigurationError("tokenize reads and writes local files. Copy or mount the data first.")
-    found = Storage().list_objects(given.inputs, list(KINDS))
+    found = Storage().list_objects(given.inputs, FileKind("text file", "|".join(map(re.escape, KINDS))))
     files = sorted({file for file in found if not file.address.endswith(RECORD_SUFFIX)})
     jobs = list(zip(files, _output_names(files), strict=True))[part]
     tokenizer = Tokenizer(given.tokenizer)

@@ -6,7 +6,7 @@
 __all__ = ['FileFolder', 'FileKind']
 
 # %% ../../nbs/api/folders/index.ipynb #740d76cf
-from .listing import FileKind
+from ..storage.listing import FileKind
 from .source import FileFolder
 
 _all_ = ["FileFolder", "FileKind"]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
-from .listing import FileKind
+from ..storage.listing import FileKind
 from ..trees import object_array
 
 # %% ../../nbs/api/folders/labels.ipynb #2c1cb918
@@ -69,7 +69,7 @@ def given_labels(labels: Any, count: int, classes: list[Any] | None, kind: FileK
             raise ConfigurationError(
                 f"The labels are text, but that of row {bad[0]} is {labels[bad[0]]!r}. Leave out files without a label."
             )
-        if classes is None and all(kind.has_name(os.fsencode(name)) for name in labels):
+        if classes is None and all(kind.has_name(name) for name in labels):
             return labels, None
     elif classes is None or labels.dtype.kind not in "iu":
         return labels, classes

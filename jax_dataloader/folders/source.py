@@ -11,35 +11,30 @@ import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
-from urllib.parse import unquote
 
 import numpy as np
 
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from .labels import class_ids, given_labels
-from .listing import FileKind, Listing, list_folder, list_glob, list_paths, read_file
-from .remote import list_urls
-from ..tables.options import check_classes
+from .listing import list_rows, read_file
+from ..checks import check_classes
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Context, Source, View, Work
 from ..storage.access import Storage
-from ..storage.objects import Span, StoredObject, is_url
+from ..storage.listing import FileKind
+from ..storage.objects import Span
 from ..trees import object_array, split_rows, take_rows
 
 # %% ../../nbs/api/folders/source.ipynb #259e7e59
 FilePaths: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 
-def _without_scheme(path: str) -> str:
-    return unquote(path[7:]) if path.startswith("file://") else path
-
-
 def _as_text(paths: object) -> str | list[str]:
     if isinstance(paths, str | os.PathLike):
         if not os.fspath(paths):
             raise ArgumentError("paths is empty. Give a folder, a glob or a list of files.")
-        return _without_scheme(os.fspath(paths))
+        return os.fspath(paths)
     if isinstance(paths, bytes | set | frozenset | Mapping) or not isinstance(paths, Iterable):
         raise ArgumentError(f"paths must be a folder, a glob or a list of files, got {type(paths).__name__}")
     given = np.asarray(paths).tolist() if hasattr(paths, "__array__") else list(paths)
@@ -48,14 +43,7 @@ def _as_text(paths: object) -> str | list[str]:
     for row, path in enumerate(given):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ArgumentError(f"paths must all be paths of files, but that of row {row} is {path!r}")
-    return [_without_scheme(os.fspath(path)) for path in given]
-
-
-def _list_local(paths: str | list[str], kind: FileKind) -> Listing:
-    if isinstance(paths, list):
-        return list_paths(paths)
-    is_glob = any(sign in paths for sign in "*?[") and not os.path.exists(os.path.expanduser(paths))
-    return list_glob(paths, kind) if is_glob else list_folder(paths, kind)
+    return list(map(os.fspath, given))
 
 # %% ../../nbs/api/folders/source.ipynb #ab1fc3f7
 class _Labels(View):
@@ -90,12 +78,8 @@ class FileFolder(Source):
         cache_limit: float | str = "8GB",  # The most that they may take there
     ) -> None:
         known = None if classes is None else check_classes("classes", classes)
-        given, self._storage = _as_text(paths), Storage(storage_options, cache_dir, cache_limit)
-        self._objects: list[StoredObject] = []  # Of remote files only
-        if any(map(is_url, [given] if isinstance(given, str) else given)):
-            listing, self._objects = list_urls(given, self.kind, self._storage)
-        else:
-            listing = _list_local(given, self.kind)
+        self._storage = Storage(storage_options, cache_dir, cache_limit)
+        listing, self._objects = list_rows(_as_text(paths), self.kind, self._storage)
         self.listing = listing
         self.labels: Any
         self.classes: list[Any] | None

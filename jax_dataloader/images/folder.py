@@ -12,7 +12,7 @@ import re
 from ..folders import FileFolder, FileKind
 
 # %% ../../nbs/api/images/folder.ipynb #867f58e8
-def _begins_like_an_image(start: bytes, path: bytes) -> bool:
+def _begins_like_an_image(start: bytes, path: str) -> bool:
     # Raw camera files begin as TIFF does, and often lie beside a JPEG of the same shot.
     if start[:4] in (b"II*\0", b"MM\0*"):
         return not os.path.splitext(path)[1]
@@ -24,5 +24,8 @@ class ImageFolder(FileFolder):
 
     field = "image"
     kind = FileKind(
-        "image", rb"jp(e?g|e|2)|jfif|a?png|webp|bmp|gif|tiff?|p[bgpn]m|avif|hei[cf]|tga", _begins_like_an_image
+        "image",
+        r"\.(jp(e?g|e|2)|jfif|a?png|webp|bmp|gif|tiff?|p[bgpn]m|avif|hei[cf]|tga)\Z",
+        _begins_like_an_image,
+        is_row=True,
     )

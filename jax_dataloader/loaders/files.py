@@ -13,11 +13,10 @@ import functools
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, Self, Unpack
 
-from ..checks import check_keywords
+from ..checks import check_classes, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..engine.plans.base import Bookmark
-from ..tables.options import check_classes
 from .base import BaseDataLoader, Computed
 from .keywords import FileOptions, Shuffle, Workers, defaults_of
 from .own import BaseLoader, on_features

@@ -11,7 +11,6 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,6 +23,7 @@ from .limits import check_expanded_size
 from .riegeli import PAGE, footer_chunks, footer_start
 from .sequential import damaged
 from ..storage.access import Storage
+from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
 from ..trees import object_array
 
@@ -83,7 +83,7 @@ class ArrayRecordDataset(DecodingSource):
     "The records of ArrayRecord files, local or remote."
 
     format_name: ClassVar[str] = "arrayrecord"
-    suffixes: ClassVar[Sequence[str]] = (".arecord", ".array_record", ".arrayrecord", ".array-record")
+    file_kind: ClassVar[FileKind] = FileKind("ArrayRecord file", r"\.(a|array[_-]?)record")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_readers"}

@@ -35,7 +35,15 @@ from ..source.base import Source
 from ..storage.access import Storage
 from ..storage.blockcache import block_name
 from ..storage.diskcache import Entry, Writer, cached
-from ..storage.listing import CONNECTIONS, expand_braces, in_parallel, is_pattern, with_names
+from jax_dataloader.storage.listing import (
+    ANY_FILE,
+    CONNECTIONS,
+    FileKind,
+    expand_braces,
+    in_parallel,
+    is_pattern,
+    with_names,
+)
 from ..storage.objects import Paths, Span, StoredObject, is_url, redact
 from ..utils import format_size
 
@@ -51,7 +59,7 @@ class ShardedSource(Source):
     "Base of the sources that read shards where they lie."
 
     format_name: ClassVar[str]  # Written in the index, so that another format refuses it
-    suffixes: ClassVar[Sequence[str]] = ()  # A folder gives the files that have one of these in their name
+    file_kind: ClassVar[FileKind] = ANY_FILE  # Which files a folder gives
     slow_survey: ClassVar[bool] = False  # Whether a survey reads the whole shard, and so deserves a progress bar
 
     def __init__(
@@ -82,7 +90,7 @@ class ShardedSource(Source):
 
     def list_files(self, paths: Paths) -> list[StoredObject]:
         "The shards that `paths` names."
-        return self.storage.list_objects(paths, self.suffixes)
+        return self.storage.list_objects(paths, self.file_kind)
 
     def default_block_size(self) -> int:
         "What `block_size=None` means."

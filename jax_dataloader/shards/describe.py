@@ -27,7 +27,7 @@ from ..utils import format_size
 
 # %% ../../nbs/api/shards/describe.ipynb #1b5a1a1f
 _NAMES: dict[type[ShardedSource], str] = {
-    TarDataset: r"\.(tar(\.(gz|bz2|zst))?|tgz)$",
+    TarDataset: r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$",
     ParquetDataset: r"\.(parquet|parq|pq)$",
     ArrayRecordDataset: r"\.(arecord|array[-_]?record)s?\b[^./]*$",
     TFRecordDataset: r"\.tfrec(ords?)?\b[^./]*(\.gz)?$|-of-\d+(\.gz)?$",
@@ -83,7 +83,7 @@ def describe(
     "The report on the shards at `paths`, or None if they are something else."
     if (kind := shard_kind(paths)) is None:
         return None
-    files = Storage().list_objects(paths, kind.suffixes)
+    files = Storage().list_objects(paths, kind.file_kind)
     size = sum(file.size for file in files)
     opened = files if size <= _MOST_SCANNED else [next(file for file in files if file.size)]
     source = kind([file.address for file in opened])

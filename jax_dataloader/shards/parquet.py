@@ -29,6 +29,7 @@ from ..source import Source
 from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
 from ..storage.listing import in_parallel
+from ..storage.listing import FileKind
 from ..storage.objects import Paths, Span, StoredObject
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
@@ -114,7 +115,7 @@ class ParquetDataset(DecodingSource):
     "The rows of Parquet files, local or remote."
 
     format_name: ClassVar[str] = "parquet"
-    suffixes: ClassVar[Sequence[str]] = (".parq", ".pq")
+    file_kind: ClassVar[FileKind] = FileKind(".parquet file", r"\.(parq|pq)")
 
     def __init__(
         self,
@@ -295,6 +296,16 @@ class ParquetDataset(DecodingSource):
                 cause = f"This column cannot be read ({error}). Leave it out with columns=."
                 raise RecordError(cause, file=self.files[self.file_number(block)].path, column=name) from error
         return DecodedBlock(columns, len(table))
+
+    def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+        "Every row in order, as Python values. Memory does not grow with a row group."
+        import pyarrow.parquet as pq
+
+        for file in self.files:
+            path = self.storage.local_file(file)
+            with _parsing(file), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as opened:
+                for batch in opened.iter_batches(256, columns=columns or self.columns):
+                    yield from batch.to_pylist()
 
     def select(self, *fields: Hashable) -> Source:
         return self.with_changes(columns=check_fields(fields, self.columns), block_bytes=self.block_bytes)

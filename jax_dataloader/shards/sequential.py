@@ -12,17 +12,17 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from ..exceptions import DataLoaderError, RecordError
+from ..exceptions import RecordError
 from .decoded import DecodingSource
 from .indexfile import Survey
 from .limits import check_expanded_size
 from ..storage.access import Storage
+from ..storage.compression import codec_of, unpacking
 from ..storage.objects import Span, StoredObject
 
 # %% ../../nbs/api/shards/sequential.ipynb #1a877144
 _PIECE = 8 << 20
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
-_CODECS |= {bytes([0x78, level]): "gzip" for level in (0x01, 0x5E, 0x9C, 0xDA)}  # zlib, which that codec also reads
+_ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The gzip codec reads these too
 
 
 def damaged(path: str, what: str) -> RecordError:
@@ -50,18 +50,11 @@ class _Pieces(io.RawIOBase):
 
 
 def _expand(storage: Storage, file: StoredObject, codec: str) -> Iterator[bytes]:
-    import pyarrow as pa
-
     size = 0
-    try:
-        with pa.CompressedInputStream(pa.PythonFile(_Pieces(storage, file), "r"), codec) as stream:
-            while data := stream.read(1 << 20):
-                check_expanded_size(size := size + len(data), file.path)
-                yield data
-    except DataLoaderError:
-        raise
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(file.path, f"The compressed data is truncated or damaged ({error})") from None
+    with unpacking(_Pieces(storage, file), file.path, codec) as stream:
+        while data := stream.read(1 << 20):
+            check_expanded_size(size := size + len(data), file.path)
+            yield data
 
 # %% ../../nbs/api/shards/sequential.ipynb #022c3825
 class Window:
@@ -74,7 +67,7 @@ class Window:
         self.blocks: list[tuple[int, int, int]] = []
         self.codec: str | None = None
         if not source.is_plain(head := self.read(0, 512)):
-            self.codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+            self.codec = "gzip" if head.startswith(_ZLIB) else codec_of(head)
         if self.codec:
             self._buffer, self._expanded = bytearray(), _expand(self._storage, file, self.codec)
         self._keeps = file.is_remote and not self.codec and source.fits_in_cache

@@ -11,7 +11,7 @@ import functools
 import io
 import json
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from .sequential import SequentialSource, Window
 from .tarheaders import Sample, find_samples, is_header
 from ..fields import check_fields
 from ..source import Source
+from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
 
 # %% ../../nbs/api/shards/tar.ipynb #0f4d1266
@@ -66,7 +67,7 @@ class TarDataset(SequentialSource):
     "The samples of tar files in the WebDataset layout, local or remote."
 
     format_name: ClassVar[str] = "tar"
-    suffixes: ClassVar[Sequence[str]] = (".tar", ".tgz")
+    file_kind: ClassVar[FileKind] = FileKind(".tar or .tgz file", r"\.(tar|tgz)")
     _selected: list[str] | None = None
 
     def is_plain(self, head: bytes) -> bool:

@@ -24,6 +24,7 @@ from .sequential import SequentialSource, Window, damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
+from ..storage.listing import FileKind
 from ..storage.objects import Paths, StoredObject
 from ..trees import object_array
 
@@ -100,7 +101,7 @@ class TFRecordDataset(SequentialSource):
     "The records of TFRecord files, local or remote, compressed or not."
 
     format_name: ClassVar[str] = "tfrecord"
-    suffixes: ClassVar[Sequence[str]] = (".tfrec", "-of-")
+    file_kind: ClassVar[FileKind] = FileKind("TFRecord file", r"\.tfrec|-of-")
 
     def __init__(
         self,

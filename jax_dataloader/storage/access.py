@@ -22,7 +22,7 @@ from .blockcache import BlockCache, block_name
 from .cachefolder import cache_folder
 from .diskcache import Writer, cached
 from .fetcher import Fetcher
-from .listing import in_parallel, list_objects
+from .listing import ANY_FILE, FileKind, in_parallel, list_objects, objects_at
 from .objects import Paths, Span, StoredObject, changed_error
 from .remote import Remote
 
@@ -129,9 +129,13 @@ class Storage:
             self._sessions.setdefault(process, _Session(self._options, self.cache_dir, self.cache_limit))
         return self._sessions[process]
 
-    def list_objects(self, paths: Paths, suffixes: Sequence[str] = ()) -> list[StoredObject]:
-        "The objects that `paths` names. A folder gives the files that have one of `suffixes` in their name."
-        return list_objects(paths, self._session.remote, suffixes)
+    def list_objects(self, paths: Paths, kind: FileKind = ANY_FILE) -> list[StoredObject]:
+        "The objects that `paths` names. A folder gives its files of `kind`."
+        return list_objects(paths, kind, self._session.remote)
+
+    def objects_at(self, address: str, kind: FileKind) -> Iterable[StoredObject]:
+        "The objects, if any, that one absolute path or URL names. Those of a local folder are found as they are used."
+        return objects_at(address, kind, self._session.remote)
 
     def read(self, file: StoredObject, start: int = 0, stop: int | None = None) -> bytes:
         "Bytes of `file`, as far as it goes, without the cache."

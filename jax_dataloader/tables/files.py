@@ -6,18 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/files.ipynb #e353ff12
-import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.storage.access import Storage
-from jax_dataloader.storage.listing import in_parallel
-from jax_dataloader.storage.objects import StoredObject, is_url, redact
+from jax_dataloader.storage.compression import COMPRESSED_ENDING
+from jax_dataloader.storage.listing import FileKind, in_parallel
+from jax_dataloader.storage.objects import is_url, redact
 
 # %% ../../nbs/api/tables/files.ipynb #af8bb03a
 SUFFIXES = {"csv": "csv|tsv", "json": "json|jsonl|ndjson", "parquet": "parquet|pq|parq"}
@@ -33,10 +33,14 @@ class TableFile(NamedTuple):
     keys_listed: bool = False  # Whether "every column" includes them
 
 
+def _file_kind(format: str | None) -> FileKind:
+    endings = SUFFIXES[format] if format else "|".join(SUFFIXES.values())
+    return FileKind("table", rf"\.({endings})({COMPRESSED_ENDING}|\.snappy)?$", or_any=True)
+
+
 def format_by_name(path: str) -> str | None:
     "The format that the end of `path` names, if any."
-    pattern = r"\.({})(\.(gz|gzip|bz2|zst|zstd|snappy))?$"
-    return next((name for name, ends in SUFFIXES.items() if re.search(pattern.format(ends), path, re.IGNORECASE)), None)
+    return next((format for format in SUFFIXES if _file_kind(format).has_name(path)), None)
 
 
 def check_paths(data_path: Any) -> list[str]:
@@ -59,23 +63,7 @@ def _hive_keys(path: str, given: str) -> dict[str, str | None]:
             break
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in keys}
 
-# %% ../../nbs/api/tables/files.ipynb #c682aa68
-def _matches(path: str, storage: Storage, format: str | None) -> tuple[Sequence[StoredObject], bool]:
-    "The objects that one entry of `data_path` means, and whether it is a folder."
-    if not is_url(path):
-        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-            raise ConfigurationError(f"{path} is a pipe or a device. Save its content to a file first.")
-        names = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
-        if names := list(filter(os.path.isfile, names)):
-            return [StoredObject(name, os.path.getsize(name), None) for name in names], False
-    found = storage.list_objects(path)
-    inside = redact(path).rstrip("/") + "/"
-    if not (os.path.isdir(path) or (is_url(path) and found[0].path.startswith(inside))):
-        return found, False
-    named = [file for file in found if format_by_name(file.path) in ([format] if format else SUFFIXES)]
-    return named or found, True
-
-
+# %% ../../nbs/api/tables/files.ipynb #43891b4f
 def find_files(
     data_path: Any,  # A path, URL, glob, brace range or folder, or a list of them
     format: str | None = None,  # Of the files to take from a folder
@@ -85,10 +73,13 @@ def find_files(
     "The files that `data_path` means."
     storage, files = storage or Storage(), []
     for path in (paths := list(map(os.path.expanduser, check_paths(data_path)))):
-        found, is_folder = _matches(path, storage, format)
-        listed = is_folder or (list_keys and (len(paths) > 1 or found[0].path != redact(path)))
+        found = storage.list_objects(path, _file_kind(format))
+        given = redact(path) if is_url(path) else os.path.abspath(path)
+        is_folder = found[0].path.startswith(given.rstrip("/") + "/")
+        listed = is_folder or (list_keys and (len(paths) > 1 or found[0].path != given))
+        shown = str if is_folder or is_url(path) or os.path.isabs(path) else os.path.relpath
         copies = in_parallel(storage.local_file, found, 8 if found[0].is_remote else 1)
-        given = os.path.abspath(path) if os.path.isabs(found[0].path) else redact(path)
         for file, copy in zip(found, copies, strict=True):
-            files.append(TableFile(file.path, str(copy), file.size, _hive_keys(file.path, given), listed))
+            keys = _hive_keys(shown(file.path), shown(given))
+            files.append(TableFile(shown(file.path), str(copy), file.size, keys, listed))
     return files

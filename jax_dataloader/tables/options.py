@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_dataloader.checks import check_choice, check_flag, check_int, check_number
+from jax_dataloader.checks import check_choice, check_classes, check_flag, check_int, check_number
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 
 # %% ../../nbs/api/tables/options.ipynb #1f44f661
@@ -118,7 +118,7 @@ class ParsedTable(NamedTuple):
             for cause, file, line, row, column in self.meta["skipped"]
         ]
 
-# %% ../../nbs/api/tables/options.ipynb #a91fff99
+# %% ../../nbs/api/tables/options.ipynb #0a3bbe4e
 def check_column(name: str, value: Any) -> Column:
     "`value` as a column's name or position."
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
@@ -146,22 +146,6 @@ def check_dtype(name: str, value: Any) -> str:
     if dtype.itemsize > 8 or not (dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)):
         raise ArgumentError(f"{name} must be one integer, float or boolean dtype, such as 'float32', got {value!r}")
     return str(dtype.name)
-
-
-def check_classes(name: str, value: Any, gaps: bool = False) -> list[Any]:
-    "`value`, a list of names or a mapping from name to id, as the list of names by id. With `gaps`, None is a name."
-    if isinstance(value, Mapping):
-        if set(value.values()) != set(range(len(value))):
-            raise ConfigurationError(f"The ids in {name} must be 0 to {len(value) - 1}, each once")
-        value = sorted(value, key=value.__getitem__)
-    if isinstance(value, str | bytes | set | frozenset) or not isinstance(value, Iterable):
-        raise ArgumentError(f"{name} must be a list of names, or a mapping from name to id, got {value!r}")
-    names = [item.item() if isinstance(item, np.generic) else item for item in value]
-    if not all(isinstance(item, str | int | float) or (gaps and item is None) for item in names):
-        raise ArgumentError(f"{name} must hold text or numbers, got {names!r}")
-    if not names or len({item is None or str(item) for item in names}) < len(names):
-        raise ConfigurationError(f"{name} must list at least one name, and each only once, got {names!r}")
-    return names
 
 # %% ../../nbs/api/tables/options.ipynb #c8d06d24
 def _check_fill(value: Any, dtype: np.dtype[Any]) -> float | None:

@@ -16,29 +16,22 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from jax_dataloader.tables.files import TableFile
-from jax_dataloader.tables.libraries import pa
+from jax_dataloader.storage.compression import codec_of, unpacking
 from jax_dataloader.tables.options import MAX_LINE, TableError
 from jax_dataloader.utils import format_size
 
 # %% ../../nbs/api/tables/text.ipynb #9cb3b82f
-_CODECS = {
-    "gzip": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-}
 _NOT_TEXT = {
     rb"PAR1[\x00-\x1f]": "a Parquet file. Read it with ParquetLoader",
     rb"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    rb"\xfd7zXZ": "compressed with xz. Unpack it, or use gz, bz2 or zst",
 }
 
 
 def compression_of(file: TableFile) -> str | None:
     "The name of the codec that `file` is compressed with, if any."
     with open(file.local, "rb") as opened:
-        start = opened.read(16)
-    return next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
+        return codec_of(opened.read(16))
 
 
 def _to_line_end(opened: io.BufferedReader, size: int) -> int:
@@ -52,18 +45,9 @@ def _to_line_end(opened: io.BufferedReader, size: int) -> int:
 
 def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
     "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
-    codec, room = compression_of(file), (limit := max(32 << 20, 100 * file.size))
-    with open(file.local, "rb") as opened:
-        stream = pa.CompressedInputStream(pa.PythonFile(opened, "r"), codec) if codec else opened
-        while True:
-            try:
-                chunk = stream.read(size if codec else _to_line_end(opened, size))
-            except OSError as error:
-                if not codec:
-                    raise
-                raise TableError(f"the {codec} data is cut short or damaged ({error})", file=file.path) from None
-            if not chunk:
-                return
+    room = limit = max(32 << 20, 100 * file.size)
+    with open(file.local, "rb") as opened, unpacking(opened, file.path, error=TableError) as stream:
+        while chunk := stream.read(_to_line_end(opened, size) if stream is opened else size):
             if whole and (room := room - len(chunk)) < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
                 raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)

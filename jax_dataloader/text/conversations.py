@@ -18,8 +18,9 @@ import numpy as np
 
 from ..private_apis.huggingface import dataset_fingerprint
 from ..exceptions import ArgumentError, RecordError
-from .inputs import KINDS, Record, located, read_records
+from .inputs import Record, located, read_records
 from ..storage.access import Storage
+from ..storage.listing import FileKind
 from ..trees import split_rows
 from ..utils import is_instance
 
@@ -62,7 +63,7 @@ class Conversations(NamedTuple):
 
 
 def _in_files(paths: Any) -> Conversations:
-    storage, kinds = Storage(), [ending for ending, kind in KINDS.items() if kind != "text"]
+    storage, kinds = Storage(), FileKind("JSON or Parquet file", r"\.(json|ndjson|parquet|pq)")
     files = [(str(storage.local_file(file)), file.path) for file in storage.list_objects(paths, kinds)]
 
     def records() -> Iterator[tuple[str, Record]]:

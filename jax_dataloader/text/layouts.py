@@ -19,12 +19,13 @@ import numpy as np
 from ..exceptions import ConfigurationError, RecordError, StorageError
 from .megatron import read_header
 from ..storage.access import Storage
-from ..storage.listing import CONNECTIONS, expand_braces, in_parallel, is_pattern, with_names
+from ..storage.compression import COMPRESSED_ENDING
+from ..storage.listing import CONNECTIONS, FileKind, expand_braces, in_parallel, with_names
 from ..storage.objects import MissingObjectError, Paths, RefusedError, StoredObject, is_url, redact
 
 # %% ../../nbs/api/text/layouts.ipynb #ab794504
 RECORD_SUFFIX = ".meta.json"
-_SUFFIXES, _COMPRESSED = (".bin", ".idx", ".npy"), (".gz", ".bz2", ".xz", ".zst")
+_TOKEN_FILES = FileKind(".bin or .npy file", rf"\.(bin|idx|npy)(.*{COMPRESSED_ENDING})?$")
 _NOT_TOKENS = re.compile(r"\.(gz|bz2|xz|zst|zip|tar|jsonl?|txt|md|csv|parquet|arrow|pkl|pt|npz|index|metadata)$")
 
 
@@ -47,13 +48,11 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
 
     def find(address: str) -> list[StoredObject]:
         try:
-            found = storage.list_objects(address, _SUFFIXES)
+            return storage.list_objects(address, _TOKEN_FILES)
         except MissingObjectError:
             with contextlib.suppress(MissingObjectError):
                 return storage.list_objects(_beside(address, ".bin"))
             raise
-        in_folder = found[0].address != address and not is_pattern(address.rstrip("/"))
-        return [file for file in found if not in_folder or file.path.endswith(_SUFFIXES + _COMPRESSED)]
 
     def data_of(file: StoredObject) -> StoredObject:
         if (data := file_beside(storage, file, ".bin") if file.path.endswith(".idx") else file) is None:
