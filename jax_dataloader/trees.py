@@ -23,14 +23,14 @@ from .exceptions import ConfigurationError
 from .utils import is_instance
 
 # %% ../nbs/api/trees.ipynb #94135691
-def field_name(path: Sequence[Any]) -> str:
+def field_name(path: Sequence[Any], root: str = "batch") -> str:
     "How messages refer to the leaf at a JAX key `path`."
-    return f"batch{jax.tree_util.keystr(tuple(path))}"
+    return root + jax.tree_util.keystr(tuple(path))
 
 
-def map_fields(fn: Callable[[str, Any], Any], tree: Any) -> Any:
+def map_fields(fn: Callable[[str, Any], Any], tree: Any, root: str = "batch") -> Any:
     "`tree` with each leaf replaced by `fn(name, leaf)`."
-    return jax.tree_util.tree_map_with_path(lambda path, leaf: fn(field_name(path), leaf), tree)
+    return jax.tree_util.tree_map_with_path(lambda path, leaf: fn(field_name(path, root), leaf), tree)
 
 
 def describe(
@@ -137,9 +137,7 @@ def collate(
             raise ConfigurationError(f"Rows differ in structure: {structure} and {found}. {_FIX}")
         flat.append(leaves)
     columns = zip(paths, zip(*flat, strict=True), strict=True)
-    return jax.tree.unflatten(
-        structure, [_stack(values, name + jax.tree_util.keystr(path)) for (path, _), values in columns]
-    )
+    return jax.tree.unflatten(structure, [_stack(values, field_name(path, name)) for (path, _), values in columns])
 
 # %% ../nbs/api/trees.ipynb #c5cdbe4c
 def take_rows(batch: Any, index: Any) -> Any:
@@ -207,9 +205,9 @@ def as_arrays(batch: Any, name: str = "batch") -> Any:
 
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, Mapping):
-            return as_arrays(dict(leaf), name + jax.tree_util.keystr(path))
+            return as_arrays(dict(leaf), field_name(path, name))
         is_ready = leaf is None or type(leaf) is np.ndarray or isinstance(leaf, (jax.Array, *_SCALARS))
-        return leaf if is_ready else _as_array(leaf, name + jax.tree_util.keystr(path))
+        return leaf if is_ready else _as_array(leaf, field_name(path, name))
 
     return jax.tree_util.tree_map_with_path(convert, batch, is_leaf=is_field)
 
@@ -218,7 +216,7 @@ def _narrow_leaf(name: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     if isinstance(array := to_numpy(leaf, name), dict):
-        return {key: _narrow_leaf(f"{name}[{key!r}]", item) for key, item in array.items()}
+        return map_fields(_narrow_leaf, array, name)
     if array.dtype.kind in "OSUTMm" or array.dtype.names:
         raise ConfigurationError(
             f"{name} holds {array.dtype} values, and a device holds numbers only. "
@@ -251,8 +249,8 @@ def _without_key_text(node: Any) -> Any:
     return {key: value for key, value in node.items() if key != "__key__"} if _has_key_text(node) else node
 
 
-def narrow(tree: Any) -> Any:
+def narrow(tree: Any, name: str = "batch") -> Any:
     "`tree` in the dtypes that a device will hold, or an error that names the field whose values would change."
     if all(type(leaf) is np.ndarray and leaf.dtype in _FITS_A_DEVICE for leaf in jax.tree.leaves(tree)):
         return tree
-    return map_fields(_narrow_leaf, jax.tree.map(_without_key_text, tree, is_leaf=_has_key_text))
+    return map_fields(_narrow_leaf, jax.tree.map(_without_key_text, tree, is_leaf=_has_key_text), name)

@@ -28,10 +28,11 @@ class Move(NamedTuple):
     d: Any = 0
     e: Any = 1
     f: Any = 0
+    margin: int = 0  # How far outside the picture a crop may reach
 
     def numbers(self, rows: int) -> list[jax.Array]:
         "`a` to `f`, each of shape (rows, 1, 1)."
-        return [jnp.broadcast_to(jnp.asarray(number, jnp.float32), (rows,))[:, None, None] for number in self[1:]]
+        return [jnp.broadcast_to(jnp.asarray(number, jnp.float32), (rows,))[:, None, None] for number in self[1:7]]
 
 
 def turning(size: tuple[int, int], angles: jax.Array) -> Move:

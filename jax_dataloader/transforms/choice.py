@@ -24,8 +24,9 @@ from .operations import Operation, as_float, step_keys, uniform
 from .scenes import Scene, run_operation
 
 # %% ../../nbs/api/transforms/choice.ipynb #1a775ff1
-def _run_branch(steps: tuple[Operation, ...], classes: int | None, real: Any, fill: int, given: Any) -> Scene:
-    scene, keys = given
+def _run_branch(
+    steps: tuple[Operation, ...], classes: int | None, real: Any, fill: int, scene: Scene, keys: Any
+) -> Scene:
     for number, step in enumerate(steps, 1):
         scene = run_operation(step._replace(mask_fill=fill), scene, step_keys(keys, number), real)
     labels = [soft_labels("one_of", labels, classes) for labels in scene.labels] if classes else scene.labels
@@ -42,12 +43,12 @@ def _one_of(
     fill: int,
 ) -> Any:
     runs = [jax.jit(functools.partial(_run_branch, steps, classes, real, fill)) for steps in branches]
-    results = [jax.tree.leaves(jax.eval_shape(run, (scene, keys))) for run in runs]
+    results = [jax.tree.leaves(jax.eval_shape(run, scene, keys)) for run in runs]
     shapes = [", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in result) for result in results]
     if len(set(shapes)) > 1:
         raise ConfigurationError(f"The steps of one_of must give one shape and dtype, but they give {shapes}")
     choices = (uniform(keys, 0)[:, None] >= jnp.array([bounds], jnp.float32)).sum(axis=1)
-    return (choose_by_row if classes is None else run_all_and_choose)(choices, runs, (scene, keys))
+    return (choose_by_row if classes is None else run_all_and_choose)(choices, runs, scene, keys)
 
 
 def _branch(step: Any) -> tuple[Operation, ...]:

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import jax_dataloader.transforms.tones as tones
 from ..checks import check_number
 from ..exceptions import ArgumentError, ConfigurationError
-from .core import Transform, ready_made
+from .core import Transform, image_step, ready_made
 from .cpu import apart
 from .operations import Operation, Range, as_float, check_range, is_float, like, uniform
 
@@ -88,29 +88,23 @@ def cast(
         raise ArgumentError(f"dtype must be a type of number, such as jnp.bfloat16, got {dtype!r}")
     return ready_made(Operation("cast", "array", _cast, (wanted,)))
 
-# %% ../../nbs/api/transforms/color.ipynb #a6a05cd0
-def _random_brightness(images: jax.Array, factors: tuple[float, float], keys: jax.Array) -> jax.Array:
-    return tones.brightness(images, uniform(keys, 0, *factors))
-
-
-def _random_contrast(images: jax.Array, factors: tuple[float, float], keys: jax.Array) -> jax.Array:
-    return tones.contrast(images, uniform(keys, 0, *factors))
+# %% ../../nbs/api/transforms/color.ipynb #056d5eb4
+def _by_random_factor(images: jax.Array, kernel: Any, factors: Range, keys: jax.Array) -> Any:
+    return kernel(images, uniform(keys, 0, *factors))
 
 # %% ../../nbs/api/transforms/color.ipynb #55cb5683
 def random_brightness(
     factors: Range,  # (lo, hi): 0 is black, 1 changes nothing
 ) -> Transform:
     "A step that multiplies each image by a random factor."
-    settings = (check_range("factors", factors, 0),)
-    return ready_made(Operation("random_brightness", "image", _random_brightness, settings, random=True))
+    return image_step("random_brightness", _by_random_factor, tones.brightness, check_range("factors", factors, 0))
 
 # %% ../../nbs/api/transforms/color.ipynb #f86ccf9a
 def random_contrast(
     factors: Range,  # (lo, hi): 0 is flat grey, 1 changes nothing
 ) -> Transform:
     "A step that multiplies each image's distance from its mean grey by a random factor."
-    settings = (check_range("factors", factors, 0),)
-    return ready_made(Operation("random_contrast", "image", _random_contrast, settings, random=True))
+    return image_step("random_contrast", _by_random_factor, tones.contrast, check_range("factors", factors, 0))
 
 # %% ../../nbs/api/transforms/color.ipynb #7c97d26e
 def _around(name: str, value: Any, centre: float, low: float, high: float) -> tuple[float, float]:
@@ -140,8 +134,7 @@ def color_jitter(
     "A step that changes each image's brightness, contrast, saturation and hue at random, in that order."
     factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_around(name, value, 1, 0, np.inf) for name, value in factors.items()]
-    settings = (*ranges, _around("hue", hue, 0, -0.5, 0.5))
-    return ready_made(Operation("color_jitter", "image", _color_jitter, settings, random=True, resamples=True))
+    return image_step("color_jitter", _color_jitter, *ranges, _around("hue", hue, 0, -0.5, 0.5), resamples=True)
 
 # %% ../../nbs/api/transforms/color.ipynb #c4ffed58
 def _random_grayscale(images: jax.Array, probability: float, keys: jax.Array) -> jax.Array:
@@ -153,8 +146,9 @@ def random_grayscale(
     probability: float,  # The chance of each image losing its colour
 ) -> Transform:
     "A step that turns images grey at random. They keep their three channels."
-    settings = (check_number("probability", probability, 0, 1),)
-    return ready_made(Operation("random_grayscale", "image", _random_grayscale, settings, random=True, resamples=True))
+    return image_step(
+        "random_grayscale", _random_grayscale, check_number("probability", probability, 0, 1), resamples=True
+    )
 
 # %% ../../nbs/api/transforms/color.ipynb #e9a7536e
 def _gaussian_blur(images: jax.Array, sigmas: tuple[float, float], keys: jax.Array) -> jax.Array:
@@ -165,5 +159,4 @@ def gaussian_blur(
     sigmas: Range,  # (lo, hi): the standard deviation in pixels, at most 100
 ) -> Transform:
     "A step that blurs each image by a random amount. Beyond the edge, the edge pixels repeat."
-    settings = (check_range("sigmas", sigmas, 0, 100),)
-    return ready_made(Operation("gaussian_blur", "image", _gaussian_blur, settings, random=True, resamples=True))
+    return image_step("gaussian_blur", _gaussian_blur, check_range("sigmas", sigmas, 0, 100), resamples=True)

@@ -6,6 +6,7 @@
 __all__ = ['Transform']
 
 # %% ../../nbs/api/transforms/core.ipynb #2121ca18
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
@@ -15,16 +16,8 @@ import numpy as np
 
 from ..checks import check_callable, check_flag, check_int
 from ..exceptions import ArgumentError, ConfigurationError
-from jax_dataloader.transforms.fields import (
-    Field,
-    KeyPath,
-    check_field,
-    paths_of,
-    replace_at,
-    value_at,
-    warn_of_annotations,
-    warn_of_left_behind,
-)
+from ..fields import Fields, KeyPath, replace_at, some_fields, value_at
+from .fields import paths_of, warn_of_annotations, warn_of_left_behind
 from .operations import Operation
 from .programs import Instruction, compile_program, in_device_memory, place_like
 from ..trees import narrow
@@ -66,12 +59,8 @@ def _key_data(key: Any) -> Any:
 
 
 def _narrow_at(value: Any, path: KeyPath) -> Any:
-    "`value` made safe for a device. It is wrapped in its path, so that an error names the field."
-    if isinstance(value, jax.Array):
-        return value
-    for key in reversed(path):
-        value = {key: value}
-    return value_at(narrow(value), path)
+    "`value` made safe for a device, or an error that names its `path`."
+    return value if isinstance(value, jax.Array) else narrow(value, "batch" + "".join(f"[{key!r}]" for key in path))
 
 
 def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:
@@ -87,21 +76,11 @@ def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:
     )
 
 
-class _ByIdentity:
-    "A callable that can be hashed even if the one inside cannot."
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
-
-    def __call__(self, *args: Any) -> Any:
-        return self.fn(*args)
-
-
 def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
     try:
         hash(fn)
     except TypeError:
-        return _ByIdentity(fn)
+        return functools.partial(fn)  # Which is hashed by identity
     return fn
 
 # %% ../../nbs/api/transforms/core.ipynb #18b673fa
@@ -117,13 +96,13 @@ class Transform:
     def __init__(
         self,
         *,
-        field: Field | None = None,  # The key or position of the features, or a list of them
-        mask_field: Field | None = None,  # Likewise of masks, which move with the images and keep their class ids
-        box_field: Field | None = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
+        field: Fields = None,  # The key, position or path of the features, or a list of them
+        mask_field: Fields = None,  # Likewise of masks, which move with the images and keep their class ids
+        box_field: Fields = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
         mask_fill: int = 0,  # The class id of what comes into a mask from outside the picture
     ) -> None:
-        self._field, self._mask_field = check_field("field", field), check_field("mask_field", mask_field)
-        self._box_field, self._mask_fill = check_field("box_field", box_field), check_int("mask_fill", mask_fill, None)
+        self._field, self._mask_field = some_fields("field", field), some_fields("mask_field", mask_field)
+        self._box_field, self._mask_fill = some_fields("box_field", box_field), check_int("mask_fill", mask_fill, None)
         if mask_fill and mask_field is None:
             raise ConfigurationError("mask_fill is for masks. Say where they are, with mask_field.")
 
@@ -265,16 +244,13 @@ def _run_compiled(
     program = []
     for step, number in steps:
         paths = paths_of(step, batch, in_loader)
-        for what, part in zip(paths._fields, paths, strict=True):
-            for path in part if step.kind != "example" else []:
-                if path not in places:
-                    _check_array(step, value_at(batch, path), what)
-        for path in paths.labels:
-            if path not in places and not (in_loader and isinstance(value_at(batch, path), jax.Array)):
-                _check_labels(step, value_at(batch, path))
+        for what, part in paths._asdict().items() if step.kind != "example" else []:
+            for value in [value_at(batch, path) for path in part if path not in places]:
+                _check_array(step, value, what)
+                if what == "labels" and not (in_loader and isinstance(value, jax.Array)):
+                    _check_labels(step, value)
         if step.needs_images and step.field:
-            arrays = {path[-1]: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
-            warn_of_annotations(step, arrays)
+            warn_of_annotations(step, batch, paths)
             if step.random and (step.move or step.name == "rand_augment"):
                 warn_of_left_behind(step, batch, paths)
         numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
@@ -322,3 +298,8 @@ def _run(
 def ready_made(*operations: Operation) -> Transform:
     "The `Transform` that holds just `operations`."
     return Transform()._append(*operations)
+
+
+def image_step(name: str, fn: Callable[..., Any], *settings: Hashable, random: bool = True, **traits: Any) -> Transform:
+    "The `Transform` of one `image` operation. `traits` are further fields of `Operation`."
+    return ready_made(Operation(name, "image", fn, settings, random, **traits))

@@ -63,22 +63,22 @@ def is_on_one_cpu(arrays: Any) -> bool:
     return jax.default_backend() == "cpu" and all(mesh.size <= 1 for mesh in meshes)
 
 
-def run_all_and_choose(choices: jax.Array, branches: Sequence[Callable[[Any], Any]], batch: Any) -> Any:
-    "Row `i` of `branches[choices[i]](batch)`, for every row."
+def run_all_and_choose(choices: jax.Array, branches: Sequence[Callable[..., Any]], *batch: Any) -> Any:
+    "Row `i` of `branches[choices[i]](*batch)`, for every row."
 
     def choose(*results: jax.Array) -> jax.Array:
         which = jax.numpy.expand_dims(choices, range(1, results[0].ndim))
         return jax.lax.select_n(jax.numpy.broadcast_to(which, results[0].shape), *results)
 
-    return jax.tree.map(choose, *[branch(batch) for branch in branches])
+    return jax.tree.map(choose, *[branch(*batch) for branch in branches])
 
 
-def choose_by_row(choices: jax.Array, branches: Sequence[Callable[[Any], Any]], batch: Any) -> Any:
+def choose_by_row(choices: jax.Array, branches: Sequence[Callable[..., Any]], *batch: Any) -> Any:
     "As `run_all_and_choose`, for `branches` that work row by row."
     if not is_on_one_cpu((choices, batch)):
-        return run_all_and_choose(choices, branches, batch)
+        return run_all_and_choose(choices, branches, *batch)
     rows = jax.tree.map(lambda leaf: leaf[:, None], batch)
-    results = jax.lax.map(lambda row: jax.lax.switch(row[0], branches, row[1]), (choices, rows))
+    results = jax.lax.map(lambda row: jax.lax.switch(row[0], branches, *row[1]), (choices, rows))
     return jax.tree.map(lambda leaf: leaf[:, 0], results)
 
 # %% ../../nbs/api/transforms/cpu.ipynb #b99d159b

@@ -14,38 +14,34 @@ import jax.numpy as jnp
 
 from ..checks import check_number
 from ..exceptions import ConfigurationError
-from .core import Transform, ready_made
+from .core import Transform, image_step
 from .cpu import apart
-from .operations import Operation, Range, Size, check_range, check_size, integers, uniform
+from .operations import Range, Size, check_range, check_size, integers, uniform
 
-# %% ../../nbs/api/transforms/erasing.ipynb #a3178e80
-def in_window(size: tuple[int, ...], top: Any, left: Any, bottom: Any, right: Any) -> jax.Array:
-    "Booleans of shape (rows, *size), true within each row's window."
-    down, across = jnp.arange(size[0])[None], jnp.arange(size[1])[None]
-    lines = (down >= top[:, None]) & (down < bottom[:, None])
-    columns = (across >= left[:, None]) & (across < right[:, None])
-    return jnp.asarray(lines[:, :, None] & columns[:, None])
-
-
-def _erased(images: jax.Array, top: Any, left: Any, tall: Any, wide: Any) -> jax.Array:
-    rows, height, width, channels = images.shape
-    size = (height, width * channels)  # Whole lines, which a CPU vectorises
-    inside = in_window(size, top, left * channels, top + tall, (left + wide) * channels)
-    return jnp.where(inside, jnp.zeros((), images.dtype), images.reshape(rows, *size)).reshape(images.shape)
+# %% ../../nbs/api/transforms/erasing.ipynb #82da09f5
+def pasted(images: jax.Array, top: Any, left: Any, tall: Any, wide: Any, donors: Any = None) -> jax.Array:
+    "`images` with a window of each taken from the row that `donors` gives for it, or else set to zero."
+    lines = jax.lax.collapse(images, 2)  # Whole lines, which a CPU vectorises
+    channels = lines.shape[2] // images.shape[2]
+    down, across = jnp.arange(lines.shape[1])[None], jnp.arange(lines.shape[2])[None]
+    in_height = (down >= top[:, None]) & (down < (top + tall)[:, None])
+    in_width = (across >= left[:, None] * channels) & (across < (left + wide)[:, None] * channels)
+    patch = jnp.zeros((), images.dtype) if donors is None else lines[donors]
+    return jnp.where(in_height[:, :, None] & in_width[:, None], patch, lines).reshape(images.shape)
 
 
 def _cutout(images: jax.Array, size: tuple[int, int], keys: jax.Array) -> jax.Array:
     if size[0] > images.shape[1] or size[1] > images.shape[2]:
         raise ConfigurationError(f"cutout of {size} is larger than images of (height, width) {images.shape[1:3]}")
     top, left = (integers(keys, axis, images.shape[axis + 1] - size[axis] + 1) for axis in (0, 1))
-    return _erased(images, top, left, *size)
+    return pasted(images, top, left, *size)
 
 # %% ../../nbs/api/transforms/erasing.ipynb #62b3ddef
 def cutout(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
     "A step that sets a window of each image to zero, at a random place wholly inside it."
-    return ready_made(Operation("cutout", "image", _cutout, (check_size(size),), random=True))
+    return image_step("cutout", _cutout, check_size(size))
 
 # %% ../../nbs/api/transforms/erasing.ipynb #28b85d61
 def _random_erasing(
@@ -59,7 +55,7 @@ def _random_erasing(
     taken = fits & (fits.cumsum(axis=1) == 1) & (uniform(keys, 0) < probability)[:, None]
     tall, wide = (tall * taken).sum(axis=1), (wide * taken).sum(axis=1)
     top, left = jnp.floor(uniform(keys, 1) * (height - tall + 1)), jnp.floor(uniform(keys, 2) * (width - wide + 1))
-    return _erased(images, *apart(lambda *sides: [side.astype(jnp.int32) for side in sides], top, left, tall, wide))
+    return pasted(images, *apart(lambda *sides: [side.astype(jnp.int32) for side in sides], top, left, tall, wide))
 
 # %% ../../nbs/api/transforms/erasing.ipynb #40dfdfab
 def random_erasing(
@@ -70,5 +66,5 @@ def random_erasing(
 ) -> Transform:
     "A step that sets a window of random size and shape to zero, in some of the images."
     chance = check_number("probability", probability, 0, 1)
-    settings = (chance, check_range("area", area, 0, 1), check_range("ratio", ratio, 1e-3, 1e3))
-    return ready_made(Operation("random_erasing", "image", _random_erasing, settings, random=True))
+    ranges = check_range("area", area, 0, 1), check_range("ratio", ratio, 1e-3, 1e3)
+    return image_step("random_erasing", _random_erasing, chance, *ranges)

@@ -5,89 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/fields.ipynb #72b0fd30
-import copy
+# %% ../../nbs/api/transforms/fields.ipynb #f0d45545
 import re
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
+import jax
 
-from jax_dataloader.exceptions import ArgumentError, ConfigurationError
+from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.fields import KeyPath, find_field, replace_at, value_at  # noqa: F401
 from jax_dataloader.transforms.operations import Operation
-
-# %% ../../nbs/api/transforms/fields.ipynb #1009194a
-KeyPath: TypeAlias = tuple[Hashable, ...]
-
-
-def value_at(tree: Any, path: KeyPath) -> Any:
-    "What `tree` holds at `path`."
-    for key in path:
-        tree = tree[key]
-    return tree
-
-
-def replace_at(tree: Any, path: KeyPath, value: Any) -> Any:
-    "A copy of `tree` with `value` at `path`."
-    if not path:
-        return value
-    entries: Any = (
-        copy.copy(tree) if isinstance(tree, dict) else dict(tree) if isinstance(tree, Mapping) else list(tree)
-    )
-    entries[path[0]] = replace_at(tree[path[0]], path[1:], value)
-    if isinstance(tree, tuple):
-        return getattr(tree, "_make", tuple)(entries)
-    return entries
-
-# %% ../../nbs/api/transforms/fields.ipynb #7fb94a52
-Field: TypeAlias = str | int | np.integer[Any] | Sequence[Hashable]
-
-
-def check_field(option: str, field: object) -> tuple[Hashable, ...] | None:
-    "`field` as a tuple of keys, or None."
-    if field is None:
-        return None
-    keys = (field,) if isinstance(field, str | int | np.integer) and not isinstance(field, bool) else field
-    if not (isinstance(keys, tuple | list) and keys):
-        raise ArgumentError(f"{option} must be a key, a position or a list of them, got {field!r}")
-    return tuple(dict.fromkeys(int(key) if isinstance(key, np.integer) else key for key in keys))
-
-
-def find(batch: Any, key: Hashable, option: str) -> KeyPath:
-    "The place of the field `key`, which the user gave as `option`."
-    entries = list(enumerate(batch)) if isinstance(batch, tuple | list) else []
-    dicts: dict[KeyPath, Any] = {(): batch} if isinstance(batch, Mapping) else {}
-    dicts |= {(place,): entry for place, entry in (batch.items() if dicts else entries) if isinstance(entry, Mapping)}
-    for root, entry in dicts.items():
-        if key in entry:
-            return (*root, key)
-    if entries and isinstance(key, int):
-        if not -len(entries) <= key < len(entries):
-            raise ConfigurationError(f"{option}= names position {key}, but the batch has {len(entries)} entries")
-        return (key % len(entries),)
-    if not dicts:
-        fix = "Give a position, such as 0." if entries else "Leave it out."
-        wanted = "keys of a dict or positions in a tuple"
-        raise ConfigurationError(f"{option}= names {wanted}, but got {key!r} for a {type(batch).__name__}. {fix}")
-    known = [name for entry in dicts.values() for name in entry]
-    raise ConfigurationError(f"{option}= names {key!r}, but the batch has the keys {known}")
+from jax_dataloader.transforms.scenes import Scene
 
 # %% ../../nbs/api/transforms/fields.ipynb #5c04faae
-class Paths(NamedTuple):
-    "The places that a step reads and writes."
-
-    features: tuple[KeyPath, ...]
-    masks: tuple[KeyPath, ...]
-    boxes: tuple[KeyPath, ...]
-    labels: tuple[KeyPath, ...]  # One, or none
+def _named(batch: Any, fields: Any, option: str) -> tuple[KeyPath, ...]:
+    return tuple(dict.fromkeys(find_field(batch, field, option) for field in fields or ()))
 
 
 def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> tuple[KeyPath, ...]:
     if step.kind == "labels":
         return ()
     if step.field is not None:
-        return tuple(dict.fromkeys(find(batch, key, "field") for key in step.field))
+        return _named(batch, step.field, "field")
     root: KeyPath = (0,) if isinstance(batch, (tuple, list) if in_loader else tuple) else ()
     features = value_at(batch, root)
     ready_made = step.kind not in ("plain", "example")
@@ -102,27 +42,29 @@ def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> tuple[KeyPat
 def _label_paths(step: Operation, batch: Any, masks: tuple[KeyPath, ...]) -> tuple[KeyPath, ...]:
     if step.classes is None:
         return ()
-    named = step.label_field != "label"
-    if isinstance(batch, Mapping):
-        if masks and not named and "label" not in batch:
+    field = step.label_field
+    if field == "label" and isinstance(batch, Mapping):
+        if masks and field not in batch:
             return ()  # The masks are the only labels
-        path = find(batch, step.label_field, "label_field")
-    elif not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise ConfigurationError(f"{step.name} needs the whole batch, (features, labels), got {type(batch).__name__}")
-    elif isinstance(step.label_field, int) or isinstance(batch[1], Mapping):
-        path = find(batch, step.label_field, "label_field")
-    else:
-        path = (1,)
-    if path in masks and isinstance(batch, tuple | list) and len(batch) > 2 and not named:
-        raise ConfigurationError(f"Position 1 is a mask. Say where the labels are, with {step.name}(label_field=...).")
+    elif field == "label":
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise ConfigurationError(
+                f"{step.name} needs the whole batch, (features, labels), got {type(batch).__name__}"
+            )
+        if (1,) in masks and len(batch) > 2:
+            raise ConfigurationError(
+                f"Position 1 is a mask. Say where the labels are, with {step.name}(label_field=...)."
+            )
+        if not isinstance(batch[1], Mapping) and field not in getattr(batch, "_fields", ()):
+            field = 1
+    path = find_field(batch, field, "label_field")
     return () if path in masks else (path,)
 
 
-def paths_of(step: Operation, batch: Any, in_loader: bool) -> Paths:
-    "Where in `batch` the arrays of `step` are."
+def paths_of(step: Operation, batch: Any, in_loader: bool) -> Scene:
+    "The paths in `batch` of the arrays that `step` reads and writes."
     features = _feature_paths(step, batch, in_loader)
-    masks = tuple(find(batch, key, "mask_field") for key in step.mask_field or ())
-    boxes = tuple(find(batch, key, "box_field") for key in step.box_field or ())
+    masks, boxes = _named(batch, step.mask_field, "mask_field"), _named(batch, step.box_field, "box_field")
     if len({*features, *masks, *boxes}) < len(features + masks + boxes):
         raise ConfigurationError("field, mask_field and box_field must name different parts of the batch")
     if step.move is None and step.kind not in ("scene", "pairs"):
@@ -130,11 +72,12 @@ def paths_of(step: Operation, batch: Any, in_loader: bool) -> Paths:
     labels = _label_paths(step, batch, masks)
     if labels and labels[0] in features + boxes:
         raise ConfigurationError(f"Say where the labels are, with {step.name}(label_field=...): {labels[0]} is taken.")
-    return Paths(features, masks, boxes, labels)
+    return Scene(features, masks, boxes, labels)
 
 # %% ../../nbs/api/transforms/fields.ipynb #d735cd2c
-def warn_of_annotations(step: Operation, arrays: dict[Hashable, Any]) -> None:
-    "Warn if one of `arrays`, the features of `step` by key, looks like masks or boxes that it would damage."
+def warn_of_annotations(step: Operation, batch: Any, paths: Scene) -> None:
+    "Warn if one of the features of `step` looks like masks or boxes that it would damage."
+    arrays = {path[-1]: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
     most = max(array.ndim for array in arrays.values())
     coloured = any(array.ndim == most and array.shape[-1:] != (1,) for array in arrays.values())
     only_moves = step.move is not None and not step.resamples
@@ -151,7 +94,7 @@ def warn_of_annotations(step: Operation, arrays: dict[Hashable, Any]) -> None:
         warnings.warn(f"{message} If it is no picture, pass it as {option}={key!r} instead.", stacklevel=2)
 
 # %% ../../nbs/api/transforms/fields.ipynb #6f8832eb
-def warn_of_left_behind(step: Operation, batch: Any, paths: Paths) -> None:
+def warn_of_left_behind(step: Operation, batch: Any, paths: Scene) -> None:
     "Warn if the dict `batch` has what looks like masks or boxes, and `step` is to move the images without them."
     shape = getattr(value_at(batch, paths.features[0]), "shape", ())
     for key, value in batch.items() if isinstance(batch, Mapping) and len(shape) == 4 else []:

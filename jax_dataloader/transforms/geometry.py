@@ -14,22 +14,24 @@ import jax.numpy as jnp
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .annotations import Move, turning
-from .core import Transform, ready_made
-from .operations import Operation, Range, Size, check_range, check_size, integers, uniform
+from .core import Transform, image_step
+from .operations import Range, Size, check_range, check_size, integers, uniform
 from .resample import enlarge_windows, resize_images, rotate_images
 
 # %% ../../nbs/api/transforms/geometry.ipynb #8afafe73
 def _resize_move(old: tuple[int, int], size: tuple[int, int]) -> Move:
     return Move(size, a=old[1] / size[1], e=old[0] / size[0])
 
+
+def _resize(images: jax.Array, move: Move) -> jax.Array:
+    return resize_images(images, move.size)
+
 # %% ../../nbs/api/transforms/geometry.ipynb #217df8dd
 def resize(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
     "A step that resizes images, antialiased and bilinear."
-    return ready_made(
-        Operation("resize", "image", resize_images, (check_size(size),), resamples=True, move=_resize_move)
-    )
+    return image_step("resize", _resize, check_size(size), random=False, resamples=True, move=_resize_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #9e69abd5
 def _check_fits(name: str, size: tuple[int, int], old: tuple[int, ...], fix: str) -> None:
@@ -42,27 +44,26 @@ def _center_move(old: tuple[int, ...], size: tuple[int, int]) -> Move:
     return Move(size, c=(old[1] - size[1]) // 2, f=(old[0] - size[0]) // 2)
 
 
-def _center_crop(images: jax.Array, size: tuple[int, int]) -> jax.Array:
-    move = _center_move(images.shape[1:3], size)
-    return images[:, move.f : move.f + size[0], move.c : move.c + size[1]]
+def _center_crop(images: jax.Array, move: Move) -> jax.Array:
+    return images[:, move.f : move.f + move.size[0], move.c : move.c + move.size[1]]
 
 # %% ../../nbs/api/transforms/geometry.ipynb #c3837520
 def center_crop(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
     "A step that keeps the middle of each image."
-    return ready_made(Operation("center_crop", "image", _center_crop, (check_size(size),), move=_center_move))
+    return image_step("center_crop", _center_crop, check_size(size), random=False, move=_center_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #a4922351
 def _crop_move(old: tuple[int, ...], size: tuple[int, int], padding: int, keys: jax.Array) -> Move:
     padded = (old[0] + 2 * padding, old[1] + 2 * padding)
     _check_fits("random_crop", size, padded, "Resize them first, or raise padding.")
     tops, lefts = (integers(keys, axis, padded[axis] - size[axis] + 1) for axis in (0, 1))
-    return Move(size, c=lefts - padding, f=tops - padding)
+    return Move(size, c=lefts - padding, f=tops - padding, margin=padding)
 
 
-def _random_crop(images: jax.Array, size: tuple[int, int], padding: int, keys: jax.Array) -> jax.Array:
-    move, shape = _crop_move(images.shape[1:3], size, padding, keys), (*size, images.shape[3])
+def _random_crop(images: jax.Array, move: Move) -> jax.Array:
+    padding, shape = move.margin, (*move.size, images.shape[3])
     images = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
 
     def cut(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
@@ -76,23 +77,17 @@ def random_crop(
     padding: int = 0,  # Pixels of zeros to add on every side first
 ) -> Transform:
     "A step that keeps a window of each image, at a random place."
-    settings = (check_size(size), check_int("padding", padding))
-    return ready_made(Operation("random_crop", "image", _random_crop, settings, random=True, move=_crop_move))
+    return image_step("random_crop", _random_crop, check_size(size), check_int("padding", padding), move=_crop_move)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #3a1c99c7
-def _windows(area: tuple[float, float], keys: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    "The top, left and side of each row's window, as shares of the image."
-    sides = jnp.sqrt(uniform(keys, 0, *area))
-    return uniform(keys, 1) * (1 - sides), uniform(keys, 2) * (1 - sides), sides
-
-
+# %% ../../nbs/api/transforms/geometry.ipynb #c2916f0c
 def _window_move(size: tuple[int, int], area: tuple[float, float], keys: jax.Array) -> Move:
-    tops, lefts, sides = _windows(area, keys)
-    return Move(size, a=sides, c=lefts * size[1], e=sides, f=tops * size[0])
+    sides = jnp.sqrt(uniform(keys, 0, *area))
+    tops, lefts = (uniform(keys, axis + 1) * (1 - sides) * size[axis] for axis in (0, 1))
+    return Move(size, a=sides, c=lefts, e=sides, f=tops)
 
 
-def _random_resized_crop(images: jax.Array, area: tuple[float, float], keys: jax.Array) -> jax.Array:
-    return enlarge_windows(images, *_windows(area, keys))
+def _random_resized_crop(images: jax.Array, move: Move) -> jax.Array:
+    return enlarge_windows(images, move.f, move.c, move.a)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #2bf56d39
 def random_resized_crop(
@@ -102,17 +97,7 @@ def random_resized_crop(
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
-    return ready_made(
-        Operation(
-            "random_resized_crop",
-            "image",
-            _random_resized_crop,
-            (area,),
-            random=True,
-            resamples=True,
-            move=_window_move,
-        )
-    )
+    return image_step("random_resized_crop", _random_resized_crop, area, resamples=True, move=_window_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #71ac5bed
 def _flip_move(size: tuple[int, int], probability: float, keys: jax.Array) -> Move:
@@ -120,33 +105,28 @@ def _flip_move(size: tuple[int, int], probability: float, keys: jax.Array) -> Mo
     return Move(size, a=jnp.where(mirrored, -1, 1), c=jnp.where(mirrored, size[1], 0))
 
 
-def _random_flip(images: jax.Array, probability: float, keys: jax.Array) -> jax.Array:
-    return jnp.where((uniform(keys, 0) < probability)[:, None, None, None], images[:, :, ::-1], images)
+def _random_flip(images: jax.Array, move: Move) -> jax.Array:
+    return jnp.where(move.a[:, None, None, None] < 0, images[:, :, ::-1], images)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #9c74a767
 def random_flip(
     probability: float = 0.5,  # The chance of each image being mirrored
 ) -> Transform:
     "A step that mirrors images left to right, at random."
-    settings = (check_number("probability", probability, 0, 1),)
-    return ready_made(Operation("random_flip", "image", _random_flip, settings, random=True, move=_flip_move))
+    return image_step("random_flip", _random_flip, check_number("probability", probability, 0, 1), move=_flip_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #db1f3c28
 def _rotation_move(size: tuple[int, int], degrees: tuple[float, float], keys: jax.Array) -> Move:
     return turning(size, uniform(keys, 0, *map(math.radians, degrees)))
 
 
-def _random_rotation(images: jax.Array, degrees: tuple[float, float], keys: jax.Array) -> jax.Array:
-    return rotate_images(images, uniform(keys, 0, *map(math.radians, degrees)))
+def _random_rotation(images: jax.Array, move: Move) -> jax.Array:
+    return rotate_images(images, move.a, move.d)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #259ab003
 def random_rotation(
     degrees: Range,  # (lo, hi), anticlockwise
 ) -> Transform:
     "A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners."
-    settings = (check_range("degrees", degrees),)
-    return ready_made(
-        Operation(
-            "random_rotation", "image", _random_rotation, settings, random=True, resamples=True, move=_rotation_move
-        )
-    )
+    degrees = check_range("degrees", degrees)
+    return image_step("random_rotation", _random_rotation, degrees, resamples=True, move=_rotation_move)

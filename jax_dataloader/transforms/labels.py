@@ -15,8 +15,9 @@ import jax.numpy as jnp
 
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
+from ..fields import Field
 from .core import Transform, ready_made
-from .erasing import in_window
+from .erasing import pasted
 from .operations import Operation, as_float, is_float, like, uniform
 from .scenes import Scene, size_of
 
@@ -40,7 +41,7 @@ def one_hot(
     num_classes: int,  # Labels run from 0 to one below this
     *,
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
-    label_field: str | int = "label",  # The key of the labels in a dict, or their position if it is not 1
+    label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that turns class ids into float32 rows of zeros with a single one."
     count = check_int("num_classes", num_classes, 1)
@@ -103,7 +104,7 @@ def mixup(
     num_classes: int,  # Labels run from 0 to one below this
     *,
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
-    label_field: str | int = "label",  # The key of the labels in a dict, or their position if it is not 1
+    label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that blends each row, and its one-hot label, with another row of the batch."
     return ready_made(_mixing("mixup", _mixup, alpha, num_classes, label_smoothing, label_field))
@@ -127,23 +128,17 @@ def _cutmix(
         )
     size = size_of("cutmix", scene)
     partners, shares = _partners(keys, real), _cutmix_shares(alpha, keys)
-    ends = []
+    spans = []
     for draw, side in enumerate(size, 1):
         length = jnp.round(jnp.sqrt(shares) * side).astype(jnp.int32)
         start = (uniform(keys, draw) * side).astype(jnp.int32) - length // 2
-        ends.append((jnp.maximum(start, 0), jnp.minimum(start + length, side)))
-    (top, bottom), (left, right) = ends
-
-    def paste(values: jax.Array) -> jax.Array:
-        lines = values.reshape(*values.shape[:2], -1)
-        channels = lines.shape[2] // size[1]
-        inside = in_window(lines.shape[1:], top, left * channels, bottom, right * channels)
-        return jnp.where(inside, lines[partners], lines).reshape(values.shape)
-
-    pasted = jax.tree.map(paste, scene[:2])
-    shares = ((bottom - top) * (right - left)).astype(jnp.float32) / (size[0] * size[1])
+        inside = jnp.maximum(start, 0)
+        spans.append((inside, jnp.minimum(start + length, side) - inside))
+    (top, tall), (left, wide) = spans
+    features, masks = jax.tree.map(lambda values: pasted(values, top, left, tall, wide, partners), scene[:2])
+    shares = (tall * wide).astype(jnp.float32) / (size[0] * size[1])
     labels = [_blend(partners, shares, soft_labels("cutmix", labels, num_classes)) for labels in scene.labels]
-    return Scene(pasted[0], pasted[1], [], [_smoothed(each, smoothing) for each in labels])
+    return Scene(features, masks, [], [_smoothed(each, smoothing) for each in labels])
 
 # %% ../../nbs/api/transforms/labels.ipynb #21839316
 def cutmix(
@@ -151,7 +146,7 @@ def cutmix(
     num_classes: int,  # Labels run from 0 to one below this
     *,
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
-    label_field: str | int = "label",  # The key of the labels in a dict, or their position if it is not 1
+    label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that pastes a window of another image of the batch into each, and mixes their labels by area."
     step = _mixing("cutmix", _cutmix, alpha, num_classes, label_smoothing, label_field)

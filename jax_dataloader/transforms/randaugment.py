@@ -6,7 +6,6 @@
 __all__ = ['rand_augment']
 
 # %% ../../nbs/api/transforms/randaugment.ipynb #ae60d483
-import functools
 import math
 from typing import Any
 
@@ -43,19 +42,18 @@ def _apply_drawn(images: jax.Array, drawn: jax.Array, signs: jax.Array, strength
     "Each image after the operation that it drew."
     size = (images.shape[1], images.shape[2])
     kernels: list[Any] = [
-        lambda x, drawn, signs: x,
+        lambda x, *_: x,
         lambda x, drawn, signs: move_pixels(x, _move(size, drawn, signs, strength)),
         *[
             lambda x, drawn, signs, blend=blend: blend(x, 1 + 0.9 * strength * signs)
             for blend in (tones.brightness, tones.saturation, tones.contrast, tones.sharpness)
         ],
-        lambda x, drawn, signs: tones.posterize(x, 8 - round(4 * strength)),
-        lambda x, drawn, signs: tones.solarize(x, round(255 * (1 - strength), 6)),
-        lambda x, drawn, signs: tones.autocontrast(x),
-        lambda x, drawn, signs: tones.equalize(x),
+        lambda x, *_: tones.posterize(x, 8 - round(4 * strength)),
+        lambda x, *_: tones.solarize(x, round(255 * (1 - strength), 6)),
+        lambda x, *_: tones.autocontrast(x),
+        lambda x, *_: tones.equalize(x),
     ]
-    branches = [functools.partial(lambda kernel, given: kernel(*given), kernel) for kernel in kernels]
-    return choose_by_row(jnp.asarray(_KERNEL_OF)[drawn], branches, (images, drawn, signs))
+    return choose_by_row(jnp.asarray(_KERNEL_OF)[drawn], kernels, images, drawn, signs)
 
 # %% ../../nbs/api/transforms/randaugment.ipynb #fc126d60
 def _black_and_white(images: jax.Array) -> tuple[Any, Any]:

@@ -92,7 +92,7 @@ def resize_images(images: jax.Array, size: tuple[int, int]) -> jax.Array:
 def _enlarge_lines(lines: jax.Array, starts: jax.Array, sides: jax.Array, channels: int) -> Any:
     count = lines.shape[1] // channels
     line, channel = np.divmod(np.arange(lines.shape[1], dtype=np.int32)[None], channels)
-    at = jnp.clip(starts[:, None] * count + (line + 0.5).astype(np.float32) * sides[:, None] - 0.5, 0, count - 1)
+    at = jnp.clip(starts[:, None] + (line + 0.5).astype(np.float32) * sides[:, None] - 0.5, 0, count - 1)
     before = at.astype(jnp.int32)
     index = [before * channels + channel, jnp.minimum(before + 1, count - 1) * channels + channel]
     first, second = (take_each(lines, each) for each in index)
@@ -100,7 +100,7 @@ def _enlarge_lines(lines: jax.Array, starts: jax.Array, sides: jax.Array, channe
 
 
 def enlarge_windows(images: jax.Array, tops: jax.Array, lefts: jax.Array, sides: jax.Array) -> jax.Array:
-    "A window of each image, at the image's size. Its corner and side are shares of the height and width."
+    "A window of each image, at the image's size. Its corner is in pixels, and its side is a share of the image's."
     rows, height, width, channels = images.shape
     lines = _enlarge_lines(images.reshape(rows, height, width * channels), tops, sides, 1)
     lines = _transposed(_enlarge_lines(_transposed(lines), lefts, sides, channels))
@@ -123,10 +123,10 @@ def _pack(images: jax.Array) -> Any:
     return functools.reduce(operator.or_, [images[..., c].astype(jnp.uint32) << 8 * c for c in range(images.shape[3])])
 
 
-def rotate_images(images: jax.Array, angles: jax.Array) -> jax.Array:
-    "Each image turned anticlockwise by its angle, in radians, on a ground of zeros."
+def rotate_images(images: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    "Each image turned anticlockwise by the angle of its `cos` and `sin`, on a ground of zeros."
     rows, height, width, channels = images.shape
-    cos, sin = apart(lambda angles: (jnp.cos(angles), jnp.sin(angles)), angles[:, None, None])
+    cos, sin = apart(lambda *both: both, cos[:, None, None], sin[:, None, None])
     down = np.arange(height, dtype=np.float32)[None, :, None] - (height - 1) / 2
     across = np.arange(width, dtype=np.float32)[None, None] - (width - 1) / 2
     y = jnp.clip(cos * down + sin * across + (height + 1) / 2, 0, height + 1)

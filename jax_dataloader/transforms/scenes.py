@@ -16,14 +16,14 @@ from jax_dataloader.transforms.annotations import Move, move_boxes, move_pixels
 from jax_dataloader.transforms.cpu import apart
 from jax_dataloader.transforms.operations import Operation, step_keys
 
-# %% ../../nbs/api/transforms/scenes.ipynb #68347b24
+# %% ../../nbs/api/transforms/scenes.ipynb #52086794
 class Scene(NamedTuple):
-    "What an operation works on: a list of each, with rows along the first axis of every array."
+    "What an operation works on: several of each, as arrays with rows along the first axis, or as where those are."
 
-    features: list[Any]
-    masks: list[Any]
-    boxes: list[Any]
-    labels: list[Any]
+    features: Any
+    masks: Any
+    boxes: Any
+    labels: Any
 
 # %% ../../nbs/api/transforms/scenes.ipynb #abf02179
 def check_images(name: str, shape: tuple[int, ...], batched: bool = True) -> None:
@@ -97,4 +97,10 @@ def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
     random = {"keys": keys} if step.random else {}
     if step.move is not None and (scene.masks or scene.boxes):
         scene = follow(scene, step.move(size_of(step.name, scene), *step.settings, **random), step.mask_fill)
-    return on_images(lambda x: apart(lambda x, random: step.fn(x, *step.settings, **random), x, random), scene)
+
+    def kernel(images: jax.Array, random: Any) -> Any:
+        if step.move is None:
+            return step.fn(images, *step.settings, **random)
+        return step.fn(images, step.move(images.shape[1:3], *step.settings, **random))
+
+    return on_images(lambda images: apart(kernel, images, random), scene)
