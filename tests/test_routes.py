@@ -43,7 +43,7 @@ CHOICES = {
     "shuffle_lanes": [2],
     "seed": [5],
     "drop_last": [True],
-    "pad_last": [True],
+    "pad_last": [True, "zeros"],
     "sharding": [jax.devices()[-1], jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))],
     "num_workers": [2],
     "worker_type": ["thread"],

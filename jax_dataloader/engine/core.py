@@ -25,7 +25,7 @@ from .hosts import agree
 from .options import Options
 from .placement import Placement
 from .plans.base import Bookmark, Plan, Step
-from .plans.buckets import bucket_plan
+from .plans.buckets import BucketPlan
 from .plans.indexed import IndexedPlan
 from .plans.samplers import SamplerPlan
 from .plans.streams import StreamPlan
@@ -36,6 +36,7 @@ from ..exceptions import ConfigurationError
 from ..ordering import Order, OrderRequest, WeightedOrder
 from ..source import Dataset, Source, all_sources
 from ..transforms.core import Transform
+from ..views.buckets import Bucketed
 
 # %% ../../nbs/api/engine/core.ipynb #b00cfc09
 def _balanced(source: Source) -> NDArray[np.float64]:
@@ -54,7 +55,7 @@ def _balanced(source: Source) -> NDArray[np.float64]:
 def _choose_order(source: Source, options: Options) -> Order:
     if options.weights is None:
         return source.epoch_order(
-            OrderRequest(options.seed, options.shuffle, options.batch_size, options.shuffle_lanes)
+            OrderRequest(options.seed, options.shuffle, options.schedule[0], options.shuffle_lanes)
         )
     if options.shuffle == "blocks":
         raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
@@ -64,9 +65,7 @@ def _choose_order(source: Source, options: Options) -> Order:
     return WeightedOrder(len(source), options.seed, weights)
 
 # %% ../../nbs/api/engine/core.ipynb #a85a0bec
-def _make_plan(
-    source: Source, options: Options, max_steps: int | None, rampup: Mapping[int, float] | None
-) -> tuple[Source, Plan]:
+def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
     "The plan that `options` mean, and the source that its steps are read from."
     placement = Placement(options.sharding)
     if (stream := source.inner_stream()) is not None:
@@ -75,8 +74,9 @@ def _make_plan(
         return source, SamplerPlan(source, options, placement)
     order = _choose_order(source, options)
     if options.buckets is not None:
-        return bucket_plan(source, options.buckets, order, options, placement)
-    return source, IndexedPlan(order, options, placement, max_steps, rampup)
+        view = Bucketed(source, options.buckets)
+        return view, BucketPlan(view, order, options, placement)
+    return source, IndexedPlan(order, options, placement)
 
 # %% ../../nbs/api/engine/core.ipynb #9e797a25
 class Engine:
@@ -90,9 +90,6 @@ class Engine:
         on_device: bool = False,  # Deliver `jax.Array`s even with no sharding
         host_steps: Sequence[Callable[..., Any]] = (),  # Run in the workers, before a plain `transform`
         device_steps: Sequence[DeviceStep] = (),  # Run on the placed batch, before a `Transform`
-        max_steps: int | None = None,  # Ends each epoch early
-        rampup: Mapping[int, float] | None = None,  # From each step on, this factor of the batch size
-        blank_filler: bool = False,  # With `pad_last`: filler rows are zeros, and there is no mask
     ) -> None:
         if isinstance(options.transform, Transform):
             device_steps = [*device_steps, options.transform]
@@ -101,17 +98,9 @@ class Engine:
         if options.buckets is not None and not options.drop_last:
             options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
         self.dataset, self.options = as_source(dataset), options
-        source, self.plan = _make_plan(self.dataset, options, max_steps, rampup)
+        source, self.plan = _make_plan(self.dataset, options)
         self.cursor = Cursor(self.plan)
-        self.feed = Feed(
-            source,
-            self.plan,
-            options,
-            on_device=on_device,
-            host_steps=host_steps,
-            device_steps=device_steps,
-            blank_filler=blank_filler,
-        )
+        self.feed = Feed(source, self.plan, options, on_device, host_steps, device_steps)
         unparsed = {id(error): error for each in all_sources(source) for error in each.unparsed_rows()}
         self.feed.note_skipped(list(unparsed.values()), replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
@@ -147,13 +136,13 @@ class Engine:
         if (step := self.cursor.active()[0].peek(epoch)) is None:
             raise ConfigurationError("This loader has no batch to show")
         item = self.feed.item(step, with_other_hosts=False)
-        return item[0] if self.options.pad_last and not self.feed.blank_filler else item
+        return item[0] if self.options.pad_last is True else item
 
     def shapes(self) -> Any:
         "Every shape that a batch will have."
-        if (shapes := self.plan.shapes()) is None:
+        if self.plan.shapes is None:
             raise ConfigurationError("Only a loader with buckets= lists its shapes")
-        return shapes
+        return list(self.plan.shapes)
 
     def stats(self) -> Stats:
         "The rows, times and counters so far."
@@ -161,7 +150,7 @@ class Engine:
         counted.subtract(self._counted_before)
         counted.update(self.feed.meter.counted)
         stats.update(counted)
-        stats.update(self.plan.counts())
+        stats.update(self.plan.counts)
         return stats
 
     def begin_epoch(self) -> None:
@@ -179,11 +168,8 @@ class Engine:
             order = plan.fingerprint()
             facts = {name: getattr(options, name) for name in ["seed", "batch_size", "drop_last", "pad_last"]}
             facts |= {"rows": order["rows"], "order": order, "data": self.fingerprint["data"], "place": list(place)}
-            facts["shapes"] = plan.shapes()
-            agree(
-                placement.sharding,
-                facts | {"steps": plan.count(place.epoch), "saved order": self._saved_order(plan, place)},
-            )
+            facts |= {"shapes": plan.shapes, "steps": plan.count(place.epoch), "saved order": plan.save(place)}
+            agree(placement.sharding, facts)
             self._agreed = True
 
     @functools.cached_property
@@ -198,19 +184,15 @@ class Engine:
             data = self.feed.reader.fingerprint()
         return {**self.plan.fingerprint(), "data": data}
 
-    @staticmethod
-    def _saved_order(plan: Plan, place: Bookmark) -> dict[str, Any]:
-        return {} if plan.order is None else plan.order.save(place.epoch, place.row)
-
     def upcoming(self) -> tuple[Bookmark, dict[str, Any]]:
         "The arguments of `restore` for where the next iterator starts."
         plan, place = self.cursor.upcoming
-        return place, self._saved_order(plan, place)
+        return place, plan.save(place)
 
     def position(self) -> tuple[Bookmark, dict[str, Any]]:
         "The arguments of `restore` for the place after the last batch handed over."
         plan, place = self.cursor.position()
-        return place, self._saved_order(plan, place)
+        return place, plan.save(place)
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
@@ -224,7 +206,7 @@ class Engine:
 
     def state_at(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
         "The state that goes on from `place`."
-        return encode_state(place, self.fingerprint, self._saved_order(plan, place))
+        return encode_state(place, self.fingerprint, plan.save(place))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."

@@ -13,10 +13,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
-import numpy as np
-from numpy.typing import NDArray
-
 from .budget import Budget, Reservation
 from .hosts import StepCheck
 from .options import Options
@@ -50,15 +46,6 @@ def check_for_device(steps: Sequence[DeviceStep], batch: Any) -> None:
         if isinstance(step, Transform):
             step.check_on_host(batch)
 
-
-def _blank(batch: Any, mask: NDArray[np.bool_]) -> Any:
-    "`batch` with zeros in the rows that `mask` leaves out."
-    if mask.all():
-        return batch
-    return jax.tree.map(
-        lambda leaf: np.where(mask.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, leaf.dtype.type(0)), batch
-    )
-
 # %% ../../nbs/api/engine/feed.ipynb #e6a78787
 class Ready(NamedTuple):
     "A batch that has been read, and is on its way to the device."
@@ -78,7 +65,6 @@ class Stager(NamedTuple):
     placement: Placement | None  # None leaves the batch on the host
     seed: int
     device_steps: tuple[DeviceStep, ...]
-    blank_filler: bool
     settings: Callable[[], contextlib.AbstractContextManager[None]] | None  # The caller's, for another thread
 
     def __call__(self, reader: Any, step: Step) -> Ready:
@@ -89,8 +75,6 @@ class Stager(NamedTuple):
 
     def _stage(self, loaded: Loaded, step: Step) -> Ready:
         batch, mask, key_data = loaded.batch, loaded.mask, None
-        if mask is not None:
-            batch, mask = (_blank(batch, mask), None) if self.blank_filler else (batch, mask.copy())
         if self.device_steps:
             check_for_device(self.device_steps, batch)
             key_data = row_key_data(self.seed, step.epoch, loaded.ids, step.draws)
@@ -112,26 +96,16 @@ class Feed:
         source: Source,
         plan: Plan,
         options: Options,
-        *,
         on_device: bool = False,  # Deliver `jax.Array`s even with no sharding
         host_steps: Sequence[Callable[..., Any]] = (),
         device_steps: Sequence[DeviceStep] = (),
-        blank_filler: bool = False,  # With `pad_last`: filler rows are zeros, and there is no mask
     ) -> None:
-        self.source, self.options, self.device_steps, self.blank_filler = (
-            source,
-            options,
-            tuple(device_steps),
-            blank_filler,
-        )
+        self.source, self.options, self.device_steps = source, options, tuple(device_steps)
         self.placement = plan.placement if on_device or options.sharding is not None else None
         self.reader = Reader(source, plan.order, options, host_steps)
         work = "process" if host_steps or options.collate_fn is not None else source.worker_preference()
-        self.workers, self.budget, self.meter = (
-            Workers(self.reader, options, work),
-            Budget(source, options.memory),
-            Meter(),
-        )
+        self.workers, self.meter = Workers(self.reader, options, work), Meter()
+        self.budget = Budget(source, options.memory)
         self.skipped: list[RecordError] = []
         self._skipped_rows: set[int | None] = set()
         self._check = None
@@ -147,7 +121,7 @@ class Feed:
                 'with multiprocessing.get_context("spawn").'
             )
         settings = jax_settings() if self.workers.count else None
-        return Stager(self.placement, self.options.seed, self.device_steps, self.blank_filler, settings)
+        return Stager(self.placement, self.options.seed, self.device_steps, settings)
 
     def supply(self, plan: Plan, steps: Iterator[Step]) -> Iterator[Step]:
         "`steps`, pulled ahead of time if they come from a stream, and else announced to the source."
@@ -238,7 +212,7 @@ class Feed:
         if new and first:
             fate = (
                 "Their masks are false"
-                if self.options.pad_last
+                if self.options.pad_last is True
                 else "Other rows take their places, so some rows repeat"
             )
             message = (

@@ -8,8 +8,8 @@ __all__ = ['OPTION_NAMES', 'Options']
 # %% ../../nbs/api/engine/options.ipynb #e4fd004f
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
 import jax
 
@@ -19,6 +19,7 @@ from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
 from ..memory import MemoryManager, parse_size
 from ..ordering import Shuffle
+from ..ordering.batches import BatchSchedule
 from ..transforms.core import Transform
 from ..utils import asnumpy, resolve_seed
 
@@ -40,16 +41,20 @@ def _single_rows(options: dict[str, Any]) -> Callable[[list[Any]], Any]:
     return functools.partial(_only_row, convert and check_callable("collate_fn", convert))
 
 # %% ../../nbs/api/engine/options.ipynb #c8ce8923
+# The options that are True or False, and the words that each takes besides.
+_FLAGS = {"drop_last": [], "progress": [], "pad_last": ["zeros"], "shuffle": ["full", "blocks"]}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
     "A loader's options, checked alone and against each other."
 
-    batch_size: int = 1
+    batch_size: int | Mapping[int, int] = 1
     shuffle: Shuffle = False
     shuffle_lanes: int | None = None
     seed: int = 0
     drop_last: bool = False
-    pad_last: bool = False
+    pad_last: bool | Literal["zeros"] = False
     sharding: Any = None
     num_workers: int | str = 0
     worker_type: str = "auto"
@@ -81,15 +86,15 @@ class Options:
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in ["drop_last", "pad_last", "progress"]:
-            values[name] = check_flag(name, values[name])
-        if not (isinstance(self.shuffle, str) and self.shuffle in ("full", "blocks")):
-            values["shuffle"] = check_flag("shuffle, unless it is 'full' or 'blocks',", self.shuffle)
+        for name, words in _FLAGS.items():
+            if not (isinstance(values[name], str) and values[name] in words):
+                values[name] = check_flag(f"{name}, unless it is one of {words}," if words else name, values[name])
+        values["batch_size"] = self.schedule if isinstance(self.batch_size, Mapping) else self.schedule[0]
         if self.shuffle_lanes is not None:
             values["shuffle_lanes"] = check_int("shuffle_lanes", self.shuffle_lanes, minimum=1)
         if isinstance(self.weights, str):
             check_choice("weights, unless it is a number for each row,", self.weights, ["balanced"])
-        for name, minimum in [("batch_size", 1), ("prefetch_factor", 1), ("shuffle_buffer", 1), ("max_errors", 0)]:
+        for name, minimum in [("prefetch_factor", 1), ("shuffle_buffer", 1), ("max_errors", 0)]:
             values[name] = check_int(name, values[name], minimum)
         for name in ["transform", "collate_fn", "worker_init_fn"]:
             if values[name] is not None:
@@ -108,30 +113,42 @@ class Options:
         check_choice("worker_type", self.worker_type, ["auto", "thread", "process"])
         check_choice("on_error", self.on_error, ["raise", "skip"])
         as_sharding(self.sharding)
-        limit = self.memory_limit
-        if limit is not None and not isinstance(limit, MemoryManager):
-            limit = MemoryManager(parse_size(limit, "memory_limit"))
-        values["_memory"] = limit
+        if not isinstance(self.memory_limit, MemoryManager | None):
+            parse_size(self.memory_limit, "memory_limit")
         self._check_conflicts()
 
     def _check_conflicts(self) -> None:
-        given = {name for name in ["sampler", "batch_sampler", "weights", "buckets"] if getattr(self, name) is not None}
-        given |= {name for name in ["shuffle", "drop_last", "pad_last"] if getattr(self, name)}
-        given |= {"batch_size"} if self.batch_size != 1 else set()
+        given, own_order = self.chosen(), {"sampler", "batch_sampler", "buckets"}
+        if len(self.schedule) > 1:
+            given.add("A batch_size schedule")
+        if self.pad_last == "zeros":
+            given.add("pad_last='zeros'")
         for name, others, reason in [
             ("drop_last", {"pad_last"}, "a short last batch is either left out or filled"),
+            ("pad_last='zeros'", {"buckets", "collate_fn", "transform"}, "that needs the mask of pad_last=True"),
+            ("A batch_size schedule", own_order, "it needs the loader's own order, to count the steps of each epoch"),
             ("sampler", {"shuffle", "weights", "buckets"}, "a sampler decides the order"),
-            ("batch_sampler", given - {"batch_sampler"}, "a batch_sampler decides the order and size of batches"),
+            (
+                "batch_sampler",
+                {"sampler", "shuffle", "weights", "buckets", "batch_size", "drop_last", "pad_last"},
+                "a batch_sampler decides the order and size of batches",
+            ),
         ]:
-            if name in given and (clash := sorted(given & others)):
-                off = {"batch_size": 1, "sampler": None, "weights": None, "buckets": None}.get(clash[0], False)
-                raise ConfigurationError(f"{name} conflicts with {clash[0]}: {reason}. Pass {clash[0]}={off}.")
+            if name in given and (clash := min(given & others, default=None)):
+                raise ConfigurationError(
+                    f"{name} conflicts with {clash}: {reason}. Pass {clash}={getattr(Options, clash)}."
+                )
 
-    @property
+    @functools.cached_property
+    def schedule(self) -> BatchSchedule:
+        "`batch_size` as a schedule, also when it is one number."
+        return self.batch_size if isinstance(self.batch_size, BatchSchedule) else BatchSchedule(self.batch_size)
+
+    @functools.cached_property
     def memory(self) -> MemoryManager | None:
         "The manager that enforces `memory_limit`, if there is a limit."
-        manager: MemoryManager | None = vars(self)["_memory"]
-        return manager
+        limit = self.memory_limit
+        return limit if isinstance(limit, MemoryManager | None) else MemoryManager(parse_size(limit, "memory_limit"))
 
     def chosen(self) -> set[str]:
         "The names of the options that are not at their defaults."

@@ -79,9 +79,9 @@ class Placement:
         devices = self.sharding.num_devices
         return int(devices // self.for_rank(1).shard_shape((devices,))[0])
 
-    def check(self, size: int) -> None:
-        "Refuse a batch of `size` rows if it cannot be split."
-        if size % self.parts:
+    def check(self, *sizes: int) -> None:
+        "Refuse the first of the batch `sizes` that cannot be split."
+        if size := next((size for size in sizes if size % self.parts), None):
             raise ConfigurationError(
                 f"A batch of {size} rows cannot be split {self.parts} ways by this sharding. Make the batch size a "
                 f"multiple of {self.parts}, and give drop_last=True or pad_last=True for a short last batch."

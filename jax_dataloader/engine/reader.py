@@ -6,6 +6,7 @@
 __all__ = ['TRIAL', 'Announce', 'Loaded', 'name_rows', 'Reader']
 
 # %% ../../nbs/api/engine/reader.ipynb #74e4703a
+import copy
 import functools
 import random
 import sys
@@ -67,6 +68,13 @@ def _check_rows_kept(batch: Any, count: int) -> None:
         )
 
 
+def _zero_filler(batch: Any, mask: NDArray[np.bool_]) -> Any:
+    "`batch` with zeros in the rows that `mask` leaves out."
+    if mask.all():
+        return batch
+    return jax.tree.map(lambda leaf: np.where(mask, leaf.T, np.zeros((), leaf.dtype)).T.copy(), batch)
+
+
 def _as_record(error: Exception, row: int, origin: str | None) -> RecordError:
     record = error if isinstance(error, RecordError) else RecordError(error)
     record.row, record.file = row, record.file or origin
@@ -113,6 +121,7 @@ class Reader:
         self.source, self.host_steps, self._draws = source, tuple(host_steps), DrawReader()
         self.seed, self.collate_fn, self.max_errors = options.seed, options.collate_fn, options.max_errors
         self.skip, self._for_device = options.on_error == "skip", options.sharding is not None
+        self._zeros = options.pad_last == "zeros"
         self.order = order if self.skip else None
         self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *self.host_steps]]
 
@@ -132,6 +141,8 @@ class Reader:
         if not self._settled and step.pulled is None:
             self._settle(announce, by_row=TRIAL in (known or {}))
         loaded = self._load(step, announce, known or {})
+        if self._zeros and loaded.mask is not None:
+            loaded = loaded._replace(batch=_zero_filler(loaded.batch, loaded.mask), mask=None)
         if self._counted is None:
             return loaded
         before, self._counted = self._counted, read_counters(self.source)
@@ -202,7 +213,8 @@ class Reader:
             batch = jax.tree.map(lambda leaf: leaf if any(leaf is own for own in ours) else copy_leaf(leaf), batch)
         if step.mask is not None and (self.host_steps or self.collate_fn):
             _check_rows_kept(batch, len(ids))
-        return Loaded(batch, ids, step.mask, (), read - started, perf_counter() - read if self.host_steps else 0.0)
+        mask = copy.copy(step.mask)  # Steps share theirs
+        return Loaded(batch, ids, mask, (), read - started, perf_counter() - read if self.host_steps else 0.0)
 
     def _try_alone(self, step: Step, row: int, announce: Announce | None, transform: bool = True) -> Exception | None:
         fault, slots = None, np.flatnonzero(step.ids == row)[:1]
@@ -225,8 +237,7 @@ class Reader:
         for attempt in range(self.max_errors + 64):
             key = derive_key(self.seed, step.epoch, Purpose.STAND_IN, row, attempt)
             if step.spares is not None:
-                spares = step.spares if step.spares.ndim == 1 else step.spares[slot]
-                other = int(spares[key % len(spares)])
+                other = int(step.spares[slot, key % step.spares.shape[1]])
             else:
                 assert self.order is not None
                 other = self.order.stand_in(row, key, attempt)

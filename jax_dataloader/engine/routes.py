@@ -44,16 +44,15 @@ def _suits_groups(feed: Feed, plan: Plan) -> bool:
     sharding = plan.placement.sharding
     devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
     row_bytes = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(arrays))
-    return row_bytes * plan.options.batch_size * GROUP <= _GROUP_BYTES and [each.platform for each in devices] == [
-        "cpu"
-    ]
+    small = row_bytes * max(plan.options.schedule.values()) * GROUP <= _GROUP_BYTES
+    return small and [device.platform for device in devices] == ["cpu"]
 
 # %% ../../nbs/api/engine/routes.ipynb #57c84343
 def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:
     "The quickest route that gives the batches of the full one."
     source, chosen = feed.source, feed.options.chosen()
-    only_rows = not (feed.reader.host_steps or feed.blank_filler or plan.placement.spans_hosts or plan.one_shot)
-    if not only_rows or source.inner_stream() is not None:
+    changes_rows = feed.reader.host_steps or feed.options.pad_last == "zeros"
+    if changes_rows or plan.placement.spans_hosts or plan.one_shot or source.inner_stream() is not None:
         return Route.FULL
     if in_scan:
         traceable = all(step.is_traceable for step in feed.device_steps if isinstance(step, Transform))

@@ -9,13 +9,16 @@ __all__ = ['DataConfig', 'SyntheticDataConfig', 'EpochConfig', 'TokenFilesDataCo
 # %% ../../nbs/api/lm/configs.ipynb #84e46497
 import copy
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from numpy.typing import DTypeLike
 
+from ..ordering.batches import BatchSchedule
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
 from ..text.filling import check_token
 from ..exceptions import ArgumentError, ConfigurationError
@@ -25,7 +28,7 @@ from ..text.tokens import check_id_dtype
 from ..storage.objects import redact
 from ..utils import check_seed
 
-# %% ../../nbs/api/lm/configs.ipynb #97b7279e
+# %% ../../nbs/api/lm/configs.ipynb #9f3aa1eb
 _Path: TypeAlias = str | os.PathLike[str]
 _SECRETS = ("hf_access_token", "storage_options")
 
@@ -33,6 +36,23 @@ _SECRETS = ("hf_access_token", "storage_options")
 def _check_path(name: str, value: Any) -> None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ArgumentError(f"{name} must be a name or a path, got {value!r}")
+
+
+def _check_text(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise ArgumentError(f"{name} must be text, got {value!r}")
+
+
+_COUNTS = ["global_batch_size", "max_target_length", "num_batches", "max_steps_per_epoch", "worker_buffer_size"]
+_FLAGS = ["shuffle_data", "drop_remainder", "add_bos", "add_eos", "add_eod", "grain_packing", "tokenize_data"]
+_CHECKS: dict[str, Callable[[str, Any], object]] = {  # By field, in whichever config has it
+    **dict.fromkeys([*_COUNTS, "hf_num_data_processes"], functools.partial(check_int, minimum=1)),
+    **dict.fromkeys(_FLAGS, check_flag),
+    **dict.fromkeys(["data_column", "split", "hf_name", "hf_revision"], _check_text),
+    "worker_count": check_int,
+    "eod_token_id": check_token,
+    "tokenizer_path": _check_path,
+}
 
 # %% ../../nbs/api/lm/configs.ipynb #9776b33a
 @dataclasses.dataclass(kw_only=True)
@@ -62,14 +82,31 @@ class DataConfig:
         "A value that identifies the data if it has no splits, and otherwise None."
         return None
 
+    def _epochs(self) -> "EpochConfig":
+        "The fields of `EpochConfig`, which have their defaults if this kind of source lacks them."
+        return self if isinstance(self, EpochConfig) else EpochConfig(global_batch_size=self.global_batch_size)
+
+    def _schedule(self) -> BatchSchedule:
+        "The batch size at each step, and the length of an epoch."
+        sizes, epochs = {0: self.global_batch_size}, self._epochs()
+        for step, factor in (epochs.batch_rampup_factors or {}).items():
+            rows = self.global_batch_size * check_number("A factor in batch_rampup_factors", factor)
+            if round(rows) < 1 or abs(rows - round(rows)) > 1e-6:
+                raise ConfigurationError(
+                    f"The factor {factor} in batch_rampup_factors makes no whole batch: {rows} rows"
+                )
+            sizes[check_int("A step in batch_rampup_factors", step)] = round(rows)
+        return BatchSchedule(sizes, epochs.max_steps_per_epoch)
+
     def __post_init__(self) -> None:
         self._check()
 
     def _check(self) -> None:
-        check_int("global_batch_size", self.global_batch_size, minimum=1)
-        if self.max_target_length is not None:
-            check_int("max_target_length", self.max_target_length, minimum=1)
-        check_flag("shuffle_data", self.shuffle_data)
+        "Check each field alone. A subclass adds the checks that involve several."
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in _CHECKS and not (value is None and NoneType in get_args(field.type)):
+                _CHECKS[field.name](field.name, value)
         check_seed(self.data_shuffle_seed, "data_shuffle_seed")
 
     @classmethod
@@ -99,10 +136,6 @@ class SyntheticDataConfig(DataConfig):
 
     num_batches: int = 100  # In an epoch
 
-    def _check(self) -> None:
-        super()._check()
-        check_int("num_batches", self.num_batches, minimum=1)
-
 # %% ../../nbs/api/lm/configs.ipynb #93c6c571
 @dataclasses.dataclass(kw_only=True)
 class EpochConfig(DataConfig):
@@ -116,18 +149,11 @@ class EpochConfig(DataConfig):
 
     def _check(self) -> None:
         super()._check()
-        check_flag("drop_remainder", self.drop_remainder)
-        check_int("worker_count", self.worker_count)
-        check_int("worker_buffer_size", self.worker_buffer_size, minimum=1)
-        if self.max_steps_per_epoch is not None:
-            check_int("max_steps_per_epoch", self.max_steps_per_epoch, minimum=1)
         if not isinstance(self.batch_rampup_factors, Mapping | None):
             raise ArgumentError(
                 f"batch_rampup_factors must be a dict {{step: factor}}, got {self.batch_rampup_factors}"
             )
-        for step, factor in (self.batch_rampup_factors or {}).items():
-            check_int("A step in batch_rampup_factors", step)
-            check_number("A factor in batch_rampup_factors", factor, low=1 / self.global_batch_size)
+        self._schedule()
 
 # %% ../../nbs/api/lm/configs.ipynb #9727d7db
 @dataclasses.dataclass(kw_only=True)
@@ -161,8 +187,6 @@ class TokenFilesDataConfig(EpochConfig):
         for path in self._paths():
             _check_path("data_path", path)
         check_id_dtype(self.dtype)
-        if self.eod_token_id is not None:
-            check_token("eod_token_id", self.eod_token_id)
 
 # %% ../../nbs/api/lm/configs.ipynb #30de64fb
 @dataclasses.dataclass(kw_only=True)
@@ -184,19 +208,10 @@ class TextConfig(EpochConfig):
 
     def _check(self) -> None:
         super()._check()
-        for name in ["add_bos", "add_eos", "add_eod", "grain_packing"]:
-            check_flag(name, getattr(self, name))
-        for name in ["data_column", "split"]:
-            if not isinstance(getattr(self, name), str):
-                raise ArgumentError(f"{name} must be text, got {getattr(self, name)!r}")
         check_choice("long_documents", self.long_documents, ["split", "truncate"])
         if check_choice("packing", self.packing, [None, "concat"]) and self.long_documents != "split":
             raise ConfigurationError('packing="concat" keeps every token, so long_documents cannot be "truncate"')
-        if self.eod_token_id is not None:
-            check_token("eod_token_id", self.eod_token_id)
-        if self.tokenizer_path is not None:
-            _check_path("tokenizer_path", self.tokenizer_path)
-        elif self.eod_token_id is None or self.add_bos or self.add_eos:
+        if self.tokenizer_path is None and (self.eod_token_id is None or self.add_bos or self.add_eos):
             raise ConfigurationError("With tokenizer_path=None, give eod_token_id, and neither add_bos nor add_eos")
 
 # %% ../../nbs/api/lm/configs.ipynb #31cd36fb
@@ -225,11 +240,6 @@ class HFHubDataConfig(TextConfig):
             loading = ["hf_path", "hf_name", "hf_revision", "hf_data_dir", "hf_data_files", "hf_num_data_processes"]
             if given := [name for name in loading if getattr(self, name) is not None]:
                 raise ConfigurationError(f"hf_dataset is loaded already, so leave out {' and '.join(given)}")
-        for name in ["hf_name", "hf_revision"]:
-            if not isinstance(getattr(self, name), str | None):
-                raise ArgumentError(f"{name} must be text, got {getattr(self, name)!r}")
-        if self.hf_num_data_processes is not None:
-            check_int("hf_num_data_processes", self.hf_num_data_processes, minimum=1)
 
 # %% ../../nbs/api/lm/configs.ipynb #eb55f8d2
 @dataclasses.dataclass(kw_only=True)
@@ -242,5 +252,5 @@ class GrainArrayRecordsDataConfig(TextConfig):
     def _check(self) -> None:
         super()._check()
         _check_path("data_path", self.data_path)
-        if check_flag("tokenize_data", self.tokenize_data) and self.tokenizer_path is None:
+        if self.tokenize_data and self.tokenizer_path is None:
             raise ConfigurationError("Text needs a tokenizer_path. If the records hold ids, set tokenize_data=False.")

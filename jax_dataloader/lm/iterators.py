@@ -6,7 +6,9 @@
 __all__ = ['DataIterator', 'create_data_iterator', 'create_mixed_data_iterator', 'get_process_loading_data']
 
 # %% ../../nbs/api/lm/iterators.ipynb #ed3bb219
+import bisect
 import dataclasses
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,18 +21,18 @@ from ..engine.state import decode_state
 from ..exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.lm.configs import (
     DataConfig,
-    EpochConfig,
     GrainArrayRecordsDataConfig,
     HFHubDataConfig,
     SyntheticDataConfig,
     TokenFilesDataConfig,
 )
 from .rows import load_rows
-from .steps import StepCounter, SteppedMix
 from ..loaders.base import BaseDataLoader, Session
 from ..ordering import derive_key
+from ..ordering.batches import BatchSchedule
 from ..ordering.schedule import Weights, parse_weights
-from ..source import Dataset
+from ..source import Source
+from ..views.mixed import MixedDataset
 
 # %% ../../nbs/api/lm/iterators.ipynb #bc77c89a
 def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Sharding:
@@ -54,18 +56,11 @@ def _check_source(config: DataConfig, sharding: Sharding) -> None:
     if config.max_target_length is None:
         raise ConfigurationError("Set max_target_length, the number of tokens in a row")
     parts = Placement(sharding).parts
-    for factor in [1, *(_setting(config, "batch_rampup_factors") or {}).values()]:
-        if (size := round(config.global_batch_size * factor)) % parts:
-            ramp = "" if factor == 1 else f" times the ramp-up factor {factor}"
-            raise ConfigurationError(
-                f"A batch of {size} rows cannot be split {parts} ways on this mesh. Make global_batch_size{ramp} a "
-                f"multiple of {parts}, or give a sharding that splits rows over fewer axes."
-            )
-
-
-def _setting(config: DataConfig, name: str) -> Any:
-    "A field of `config`, or its usual value if this kind of source lacks it."
-    return getattr(config, name, getattr(EpochConfig, name))
+    if sizes := [size for size in config._schedule().values() if size % parts]:
+        raise ConfigurationError(
+            f"A batch of {sizes[0]} rows cannot be split {parts} ways on this mesh. Make global_batch_size, times each "
+            f"of batch_rampup_factors, a multiple of {parts}, or give a sharding that splits rows over fewer axes."
+        )
 
 # %% ../../nbs/api/lm/iterators.ipynb #ca581409
 class DataIterator(BaseDataLoader):
@@ -73,32 +68,31 @@ class DataIterator(BaseDataLoader):
 
     def __init__(
         self,
-        dataset: Dataset,  # Finished rows, read as `LLMBatch`es
+        dataset: Source,  # Finished rows, read as `LLMBatch`es
         config: DataConfig,  # For the batch size, shuffling, the end of an epoch and the workers
         sharding: Sharding,  # How a batch is split over devices
         seed: int,  # Of the order of rows
     ) -> None:
-        drop, workers = _setting(config, "drop_remainder"), _setting(config, "worker_count")
+        epochs = config._epochs()
         super().__init__(
             batch_size=config.global_batch_size,
             shuffle=config.shuffle_data,
             seed=seed,
-            drop_last=drop,
-            pad_last=not drop,
+            drop_last=epochs.drop_remainder,
+            pad_last=False if epochs.drop_remainder else "zeros",
             sharding=sharding,
-            num_workers=workers,
-            worker_type="auto" if workers == 1 else "thread",  # One thread would only slow a plain gather
-            prefetch_factor=_setting(config, "worker_buffer_size"),
+            num_workers=epochs.worker_count,
+            worker_type="auto" if epochs.worker_count == 1 else "thread",  # One thread would only slow a plain gather
+            prefetch_factor=epochs.worker_buffer_size,
         )
-        self.dataset, self._max_steps = dataset, _setting(config, "max_steps_per_epoch")
-        self._rampup = dict(_setting(config, "batch_rampup_factors") or {})
+        self.dataset, self._schedule = dataset, config._schedule()
         if not len(self):
             warnings.warn(
                 f"An epoch has no batches: drop_remainder leaves out all {self.dataset_size} rows.", stacklevel=3
             )
 
     def _build_engine(self) -> Engine:
-        return Engine(self.dataset, self._options, max_steps=self._max_steps, rampup=self._rampup, blank_filler=True)
+        return Engine(self.dataset, dataclasses.replace(self._options, batch_size=self._schedule))
 
     @property
     def dataset_size(self) -> int:
@@ -137,14 +131,32 @@ def _names(configs: Sequence[DataConfig]) -> list[str] | None:
 def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
     "The config whose settings a mix follows: the first with a weight."
     for name in ["shuffle_data", "drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
-        first = _setting(weighted[0], name)
+        first = getattr(weighted[0] if name == "shuffle_data" else weighted[0]._epochs(), name)
         if any(getattr(config, name, None) not in (first, None) for config in weighted):
             warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=3)
     return weighted[0]
 
+# %% ../../nbs/api/lm/iterators.ipynb #a9502e7e
+class _SteppedMix(MixedDataset):
+    "A mix whose schedule of weights is in steps."
+
+    def __init__(self, datasets: Any, weights: Mapping[int, Any], config: DataConfig) -> None:
+        self._batches, self._drop_last = config._schedule(), config._epochs().drop_remainder
+        super().__init__(datasets, {self._rows_before(step): shares for step, shares in weights.items()})
+
+    def _rows_before(self, step: int) -> int:
+        "The rows of the run's first `step` steps."
+        runs = BatchSchedule(self._batches, epoch_steps=step).runs(sys.maxsize, drop_last=True) if step else []
+        return sum(run.size * run.length for run in runs)
+
+    def rows_counted(self, start: int, size: int) -> int:
+        first = bisect.bisect_right(range(start + 1), start, key=self._rows_before) - 1
+        runs = self._batches.runs(start + size - self._rows_before(first), self._drop_last, before=first)
+        return self._rows_before(first + sum(run.length for run in runs)) - start
+
 # %% ../../nbs/api/lm/iterators.ipynb #a50b9c46
 class _NamedMixIterator(DataIterator):
-    def __init__(self, mix: Dataset, config: DataConfig, sharding: Sharding, seed: int, seeds: dict[str, int]) -> None:
+    def __init__(self, mix: Source, config: DataConfig, sharding: Sharding, seed: int, seeds: dict[str, int]) -> None:
         super().__init__(mix, config, sharding, seed)
         self._seeds = seeds
 
@@ -186,10 +198,9 @@ def create_mixed_data_iterator(
     seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
     rows = [load_rows(config) if is_used else None for config, is_used in zip(given, used, strict=True)]
     sources = dict(zip(names, rows, strict=True)) if names else rows
-    epochs = (_setting(leader, name) for name in ["batch_rampup_factors", "drop_remainder", "max_steps_per_epoch"])
     weights: Any = [1] * len(given) if dataset_weights is None else dataset_weights
     by_step = weights if isinstance(weights, Mapping) and 0 in weights else {0: weights}
-    mix = SteppedMix(sources, by_step, StepCounter(leader.global_batch_size, *epochs))
+    mix = _SteppedMix(sources, by_step, leader)
     if names is None:
         return DataIterator(mix, leader, sharding, seed)
     return _NamedMixIterator(mix, leader, sharding, seed, dict(zip(names, map(int, seeds), strict=True)))

@@ -36,9 +36,7 @@ class Step(NamedTuple):
     epoch: int
     after: Bookmark  # Where a loader stands once it has handed this batch over
     mask: NDArray[np.bool_] | None = None  # With `pad_last`, which of `ids` are real
-    spares: Ids | None = (
-        None  # The rows that may stand in for a bad one, or a list for each of `ids`. None: the order's
-    )
+    spares: Ids | None = None  # For each of `ids`, the rows that may stand in for it. None leaves that to the order
     pulled: Mapping[int, Any] | None = None  # By number: a stream's rows, or a sampler's keys that are no row numbers
     draws: Ids | None = None  # For each of `ids`, which draw of that row it is. None if no row repeats
     checksum: str | None = None  # Of a global batch that we did not choose, for hosts to compare
@@ -49,6 +47,8 @@ class Plan:
 
     order: Order | None = None
     one_shot = False  # True if its rows can be pulled only once
+    shapes: Any = None  # Every shape of batch, if the plan decides them
+    counts: Mapping[str, int] = {}  # What `stats()` should say of the rows that the plan leaves out
 
     def __init__(self, options: Options, placement: Placement) -> None:
         self.options, self.placement = options, placement
@@ -67,23 +67,29 @@ class Plan:
 
     def fingerprint(self) -> dict[str, Any]:
         "What must be equal for a saved place to mean the same."
-        raise NotImplementedError
+        assert self.order is not None
+        return self.order.fingerprint()
+
+    def save(self, place: Bookmark) -> dict[str, Any]:
+        "What a state must keep, beside `place`, to go on from there."
+        return {} if self.order is None else self.order.save(place.epoch, place.row)
 
     def restored(self, place: Bookmark, saved: Mapping[str, Any]) -> Self:
-        "The plan that goes on from `place`, given what the order saved there."
-        return self
+        "The plan that goes on from `place`, given what `save` returned there."
+        return self if self.order is None else self._with(self.order.restore(place.epoch, place.row, saved))
 
     def afresh(self) -> Self:
         "The plan of epochs that begin at their start."
-        if self.order is None or (order := self.order.afresh()) is self.order:
-            return self
+        return self if self.order is None else self._with(self.order.afresh())
+
+    def _with(self, order: Order) -> Self:
         plan = copy.copy(self)
         plan.order = order
         return plan
 
-    def rows_in(self, epoch: int) -> int | None:
-        "How many rows `epoch` has, if that can be known."
-        return None if self.order is None else self.order.size(epoch)
+    def sizes(self, place: Bookmark) -> list[int]:
+        "The global sizes that the batches from `place` on have, filler included, as far as they can be known."
+        return []
 
     def peek(self, epoch: int) -> Step | None:
         "The first step of `epoch`, if it has one, leaving everything as it is."
@@ -91,14 +97,6 @@ class Plan:
 
     def handing_over(self, step: Step) -> None:
         "Hear that the steps before `step` will not be asked for again."
-
-    def shapes(self) -> Any:
-        "Every shape of batch, if the plan decides them."
-        return None
-
-    def counts(self) -> dict[str, int]:
-        "What `stats()` should say of the rows that the plan leaves out."
-        return {}
 
     def _slots(self, real: int, size: int) -> tuple[Ids, int, NDArray[np.bool_] | None]:
         "For a batch with `real` of `size` rows: which of them this process reads, the global size, and the mask."

@@ -6,12 +6,10 @@
 __all__ = ['IndexedPlan']
 
 # %% ../../../nbs/api/engine/plans/indexed.ipynb #e466578e
-import bisect
-import copy
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import repeat
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,17 +18,11 @@ from ..placement import Placement
 from .base import Bookmark, Plan, Step, no_such_step
 from ...exceptions import ConfigurationError
 from ...ordering import Ids, Order
+from ...ordering.batches import Run
+from ...ordering.saved import saved_int
 
-# %% ../../../nbs/api/engine/plans/indexed.ipynb #8e8081fd
+# %% ../../../nbs/api/engine/plans/indexed.ipynb #ff6e8a59
 _BLOCK_ROWS, _STEPS_AT_ONCE = 65_536, 64
-
-
-class _Run(NamedTuple):
-    row: int  # Where it begins
-    step: int
-    size: int  # The batch size
-    real: int  # Real rows in each batch
-    length: int  # Batches
 
 
 class IndexedPlan(Plan):
@@ -38,63 +30,33 @@ class IndexedPlan(Plan):
 
     order: Order
 
-    def __init__(
-        self,
-        order: Order,
-        options: Options,
-        placement: Placement,
-        max_steps: int | None = None,  # Ends each epoch early
-        rampup: Mapping[int, float] | None = None,  # From each step on, this factor of the batch size
-    ) -> None:
+    def __init__(self, order: Order, options: Options, placement: Placement) -> None:
         super().__init__(options, placement)
-        self.order, self._max_steps = order, sys.maxsize if max_steps is None else max_steps
-        sizes = {0: options.batch_size}
-        for step, factor in (rampup or {}).items():
-            sizes[step] = round(options.batch_size * factor)
-            if step < 0 or sizes[step] < 1 or abs(sizes[step] - options.batch_size * factor) > 1e-6:
-                raise ConfigurationError(
-                    f"The ramp-up entry {step}: {factor} needs a step from 0, and a factor that makes a whole batch "
-                    f"size from {options.batch_size}"
-                )
-        self._changes = [*sorted(sizes), sys.maxsize]
-        self._sizes = [sizes[step] for step in self._changes[:-1]]
-        self._epoch_starts: tuple[int, ...] = (0,)
-        for size in self._sizes:
-            placement.check(size)
-        if not placement.spans_hosts:  # Otherwise `steps` does it, once the hosts have compared their row counts
-            self._check_split(Bookmark(0))
+        self.order, self._schedule = order, options.schedule
+        self._starts = {0: 0}  # For the epochs that have been counted: the steps of the run before each
+        # Across hosts, `steps` checks the short last batch, once the hosts have compared their row counts.
+        placement.check(*self._schedule.values(), *([] if placement.spans_hosts else self.sizes(Bookmark(0))))
 
-    def _check_split(self, place: Bookmark) -> None:
-        for run in self._runs(place):
-            self.placement.check(run.size if self.options.pad_last else run.real)
+    def _steps_before(self, epoch: int, enough: int = sys.maxsize) -> int:
+        "The steps of all earlier epochs. Counting stops once there are `enough`."
+        known = max(each for each in list(self._starts) if each <= epoch)
+        while known < epoch and self._starts[known] < enough:
+            self._starts[known + 1] = self._starts[known] + self.count(known)
+            known += 1
+        return self._starts[known]
 
-    def _steps_before(self, epoch: int) -> int:
-        "Steps in all earlier epochs, counted only as far as the ramp goes."
-        starts = self._epoch_starts
-        while len(starts) <= epoch and starts[-1] < self._changes[-2]:
-            starts += (starts[-1] + sum(run.length for run in self._runs(Bookmark(len(starts) - 1), starts[-1])),)
-        self._epoch_starts = starts
-        return starts[min(epoch, len(starts) - 1)]
-
-    def _runs(self, place: Bookmark, before: int | None = None) -> list[_Run]:
-        before = self._steps_before(place.epoch) if before is None else before
-        total, row, step, runs = self.order.size(place.epoch), place.row, place.step, []
-        while row < total and step < self._max_steps:
-            stage = bisect.bisect_right(self._changes, before + step)
-            size = self._sizes[stage - 1]
-            real = min(size, total - row)
-            if real < size and self.options.drop_last:
-                break
-            length = min((total - row) // real, self._changes[stage] - before - step, self._max_steps - step)
-            runs.append(_Run(row, step, size, real, length))
-            row, step = row + real * length, step + length
-        return runs
+    def _runs(self, place: Bookmark) -> list[Run]:
+        before = self._starts.get(place.epoch) or self._steps_before(place.epoch, enough=max(self._schedule))
+        return self._schedule.runs(self.order.size(place.epoch), self.options.drop_last, before, place.row, place.step)
 
     def count(self, epoch: int) -> int:
         return sum(run.length for run in self._runs(Bookmark(epoch)))
 
+    def sizes(self, place: Bookmark) -> list[int]:
+        return [run.size if self.options.pad_last else run.real for run in self._runs(place)]
+
     def steps(self, place: Bookmark, block_rows: int = _BLOCK_ROWS) -> Iterator[Step]:
-        self._check_split(place)
+        self.placement.check(*self.sizes(place))
         # Once glibc has freed a piece this large, it stops returning a block's temporaries to the system, from where
         # they would be faulted in again each time. The memory is never touched.
         np.empty(8 * block_rows, np.int64)
@@ -104,43 +66,42 @@ class IndexedPlan(Plan):
             per_block = max(min(block_rows // len(slots), 4 * block_rows // real), 1)
             last = runs[-1].step + runs[-1].length
             for done in range(0, length, per_block):
-                positions = self.order.lay_out(
-                    np.arange(min(per_block, length - done)) * real + row, real, slots, epoch
-                )
-                draws = self.order.draws(epoch, positions.ravel())
-                block = self.order.rows(epoch, positions.ravel()).reshape(positions.shape)
-                # Many steps at once and with no Python for each: between gathers, the interpreter's caches are cold.
-                for first in range(0, len(block), _STEPS_AT_ONCE):
-                    ids = block[first : first + _STEPS_AT_ONCE]
-                    rows, numbers = range(row + real, row + real * len(ids) + 1, real), range(step + 1, last + 1)
-                    afters = list(
-                        map(new, repeat(Bookmark), zip(repeat(epoch), rows, numbers, repeat(None), strict=False))
-                    )
-                    row, step = rows[-1], step + len(ids)
-                    if step == last:
-                        afters[-1] = Bookmark(epoch + 1)
-                    own = repeat(None) if draws is None else draws.reshape(positions.shape)[first:]
-                    before, between = map(repeat, [size, real, epoch]), map(repeat, [mask, None, None])
-                    fields = zip(ids, *before, afters, *between, own, repeat(None), strict=False)
-                    yield from list(map(new, repeat(Step), fields))
+                starts = np.arange(min(per_block, length - done)) * real + row
+                positions = self.order.lay_out(starts, real, slots, epoch).ravel()
+                rows, draws = self.order.rows(epoch, positions), self.order.draws(epoch, positions)
+                shape = len(starts), len(slots)
+                block = zip(rows.reshape(shape), itertools.repeat(None) if draws is None else draws.reshape(shape))  # noqa: B905
+                while True:
+                    # Many steps are made at once, because each gather leaves the interpreter's caches cold.
+                    made = []
+                    for ids, own_draws in itertools.islice(block, _STEPS_AT_ONCE):
+                        row, step = row + real, step + 1
+                        after = new(Bookmark, (epoch, row, step, None)) if step < last else Bookmark(epoch + 1)
+                        made.append(new(Step, (ids, size, real, epoch, after, mask, None, None, own_draws, None)))
+                    if not made:
+                        break
+                    yield from made
 
     def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
         for run in self._runs(Bookmark(epoch)):
-            if run.step <= step < run.step + run.length:
+            if step < run.step + run.length:
                 row = run.row + (step - run.step) * run.real
-                found = next(self.steps(Bookmark(epoch, row, step), block_rows=1))
-                return found, self.order.rows(
-                    epoch, self.order.lay_out(np.array([row]), run.real, np.arange(run.real), epoch)[0]
-                )
+                positions = self.order.lay_out(np.array([row]), run.real, np.arange(run.real), epoch)[0]
+                return next(self.steps(Bookmark(epoch, row, step), block_rows=1)), self.order.rows(epoch, positions)
         raise no_such_step(step, self.count(epoch))
 
-    def fingerprint(self) -> dict[str, Any]:
-        return self.order.fingerprint()
+    def save(self, place: Bookmark) -> dict[str, Any]:
+        scheduled = len(self._schedule) > 1
+        return super().save(place) | ({"steps_before": self._steps_before(place.epoch)} if scheduled else {})
 
     def restored(self, place: Bookmark, saved: Mapping[str, Any]) -> Self:
-        plan = copy.copy(self)
-        plan.order = self.order.restore(place.epoch, place.row, saved)
-        if place.row > plan.order.size(place.epoch):
-            raise ConfigurationError(f"The state is at row {place.row} of an epoch of {plan.order.size(place.epoch)}")
-        plan._check_split(place)
+        plan = super().restored(place, {name: saved[name] for name in saved if name != "steps_before"})
+        if place.row > (rows := plan.order.size(place.epoch)):
+            raise ConfigurationError(f"The state is at row {place.row} of an epoch of {rows}")
+        plan._starts = {0: 0}
+        if len(self._schedule) > 1:
+            before = saved_int(saved, "steps_before") if "steps_before" in saved else plan._steps_before(place.epoch)
+            plan._starts[place.epoch] = before
+            plan._starts[place.epoch + 1] = before + place.step + sum(run.length for run in plan._runs(place))
+        self.placement.check(*plan.sizes(place))
         return plan

@@ -95,15 +95,22 @@ class ReplayPlan(Plan):
         self.name, self.one_shot = name, one_shot
         self._tape: _Tape | None = None
         self._spares = _SPARES if options.on_error == "skip" else 0
+        self._size = options.schedule[0]
         if options.batch_sampler is None:
-            placement.check(options.batch_size)
-            if not (options.drop_last or options.pad_last) and placement.parts > 1:
-                if (rows := self.rows_in(0)) is None:
-                    raise ConfigurationError(
-                        f"A source of unknown length may end in a batch that cannot be split {placement.parts} ways. "
-                        "Give drop_last=True or pad_last=True."
-                    )
-                placement.check(rows % options.batch_size)
+            placement.check(*self.sizes(Bookmark(0)))
+            if not (options.drop_last or options.pad_last) and placement.parts > 1 and self.rows_in(0) is None:
+                raise ConfigurationError(
+                    f"A source of unknown length may end in a batch that cannot be split {placement.parts} ways. "
+                    "Give drop_last=True or pad_last=True."
+                )
+
+    def rows_in(self, epoch: int) -> int | None:
+        "How many rows `epoch` has, if that can be known."
+        raise NotImplementedError
+
+    def sizes(self, place: Bookmark) -> list[int]:
+        rows = None if self.options.drop_last or self.options.pad_last else self.rows_in(place.epoch)
+        return [self._size, ((rows or place.row) - place.row) % self._size or self._size]
 
     def _entries(self, epoch: int) -> Iterator[Entry]:
         "The entries of `epoch`, from its start."
@@ -114,7 +121,7 @@ class ReplayPlan(Plan):
         raise NotImplementedError
 
     def count(self, epoch: int) -> int | None:
-        rows, size = self.rows_in(epoch), self.options.batch_size
+        rows, size = self.rows_in(epoch), self._size
         return None if rows is None else rows // size if self.options.drop_last else -(-rows // size)
 
     def peek(self, epoch: int) -> Step | None:
@@ -145,8 +152,8 @@ class ReplayPlan(Plan):
 
     def _next_batch(self, entries: Iterator[Entry]) -> list[Entry]:
         if self.options.batch_sampler is None:
-            batch = list(itertools.islice(entries, self.options.batch_size))
-            return [] if self.options.drop_last and len(batch) < self.options.batch_size else batch
+            batch = list(itertools.islice(entries, self._size))
+            return [] if self.options.drop_last and len(batch) < self._size else batch
         batch = []
         for entry in entries:
             batch.append(entry)
@@ -182,7 +189,7 @@ class ReplayPlan(Plan):
 
     def _step(self, batch: list[Entry], epoch: int, after: Bookmark, near: list[Entry], offset: int) -> Step:
         "`near` holds the entries that may stand in for those of `batch`, which begin at `offset` in it."
-        slots, size, mask = self._slots(len(batch), self.options.batch_size)
+        slots, size, mask = self._slots(len(batch), self._size)
         own, spares = [batch[slot] for slot in slots.tolist()], None
         if near:
             windows = np.maximum(slots + offset - self._spares, 0)[:, None] + np.arange(min(self._spares, len(near)))

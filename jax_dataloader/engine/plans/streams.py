@@ -30,7 +30,9 @@ class StreamPlan(ReplayPlan):
     "Steps through a stream."
 
     def __init__(self, stream: Stream, options: Options, placement: Placement) -> None:
-        if refused := sorted(options.chosen() & {"weights", "sampler", "batch_sampler", "buckets"}):
+        refused = sorted(options.chosen() & {"weights", "sampler", "batch_sampler", "buckets"})
+        refused += ["A batch_size schedule"] * (len(options.schedule) > 1)
+        if refused:
             raise ConfigurationError(
                 f"{refused[0]} needs random access, and this is a stream. Read it into a list first."
             )

@@ -47,15 +47,13 @@ def stretch_placement(sharding: Any) -> Placement:
     return Placement(with_spec(sharding, None, *getattr(sharding, "spec", ())))
 
 
-def check_size(size: int, usual: int, options: Options) -> None:
-    "Refuse a batch of `size` rows among batches of `usual`."
-    if size != usual:
+def check_sizes(sizes: Iterable[int], options: Options) -> None:
+    "Refuse batches of several `sizes`."
+    if len(found := sorted(set(sizes))) > 1:
         fix = "Give drop_last=True or pad_last=True." if options.batch_sampler is None else "Make them equal."
-        raise ConfigurationError(f"scan needs batches of one shape, but one has {size} rows instead of {usual}. {fix}")
-
-
-def usual_size(first: Step, options: Options) -> int:
-    return options.batch_size if options.batch_sampler is None else first.size
+        if len(options.schedule) > 1:
+            fix += " Iterate through an epoch in which the batch_size schedule changes."
+        raise ConfigurationError(f"scan needs batches of one shape, but they have {found} rows. {fix}")
 
 # %% ../../../nbs/api/engine/scan/data.ipynb #a74c8466
 _STRETCH_BYTES = 32 * 2**20
@@ -77,8 +75,8 @@ def _fields(item: Any) -> dict[str, Any]:
 def _like_the_first(items: Iterable[tuple[Any, Step]], options: Options) -> Iterator[tuple[Any, Step]]:
     first, usual, own_code = None, 0, options.transform is not None or options.collate_fn is not None
     for item, step in items:
-        usual = usual or usual_size(step, options)
-        check_size(step.size, usual, options)
+        usual = usual or step.size
+        check_sizes([usual, step.size], options)
         item = narrow(detach(item) if own_code else item)  # Which may fill the same buffer again
         leaves, structure = jax.tree.flatten(item)
         layout = structure, [(leaf.dtype, leaf.shape) for leaf in leaves]

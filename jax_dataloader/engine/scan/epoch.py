@@ -16,31 +16,20 @@ from ...private_apis.jax import is_tracing
 from ...checks import check_callable
 from ..cursor import Cursor
 from ..feed import Feed
-from ..plans.base import Bookmark, Plan
 from ..routes import Route, choose_route
-from .data import batch_stretches, check_size, stretch_placement, with_spec
+from .data import batch_stretches, check_sizes, stretch_placement, with_spec
 from .loop import Loops
 from .resident import Gather, Resident, is_out_of_memory, row_stretches, versions_of
 from ...exceptions import ConfigurationError
 from ...progress import ProgressTracker
 
-# %% ../../../nbs/api/engine/scan/epoch.ipynb #987b04e0
+# %% ../../../nbs/api/engine/scan/epoch.ipynb #437cab71
 def _as_it_is(data: None, entry: Any) -> Any:
     return entry
 
 
 def _join(*parts: Any) -> Any:
     return parts[0] if len(parts) == 1 else jax.numpy.concatenate(parts)
-
-
-def _check_last_batch(plan: Plan, place: Bookmark) -> None:
-    "Refuse a short last batch before the first step, if the row count is known."
-    options = plan.options
-    if options.buckets is not None:
-        raise ConfigurationError("scan needs batches of one shape, and buckets gives several. Use `pad`, or iterate.")
-    rows = None if options.drop_last or options.pad_last else plan.rows_in(place.epoch)
-    if rows and (short := (rows - place.row) % options.batch_size):
-        check_size(short, options.batch_size, options)
 
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #196af9f9
 class Scanner:
@@ -67,7 +56,11 @@ class Scanner:
         began = perf_counter()
         prepare()
         plan, place = self._cursor.upcoming
-        _check_last_batch(plan, place)
+        if plan.shapes is not None:
+            raise ConfigurationError(
+                "scan needs batches of one shape, and buckets gives several. Use `pad`, or iterate."
+            )
+        check_sizes(plan.sizes(place), plan.options)
         if choose_route(self._feed, plan, in_scan=True) is Route.RESIDENT:
             try:
                 if (data := self.resident.data(self._feed)) is not None:

@@ -21,7 +21,7 @@ from jax_dataloader.engine.budget import Budget
 from jax_dataloader.engine.feed import DeviceStep, Feed, check_for_device, run_on_device
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plans.base import Bookmark, Plan
-from jax_dataloader.engine.scan.data import Stretch, check_size, usual_size, with_spec
+from jax_dataloader.engine.scan.data import Stretch, check_sizes, with_spec
 from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
 from jax_dataloader.ordering import row_key_data
@@ -128,11 +128,10 @@ def row_stretches(feed: Feed, plan: Plan, place: Bookmark, placement: Placement)
     first = next(steps, None)
     if first is None:
         return
-    size, steps = usual_size(first, options), itertools.chain([first], steps)
+    size, steps = first.size, itertools.chain([first], steps)
     length = max(min(plan.count(place.epoch) or 256, _ROWS_IN_A_STRETCH // max(size, 16)), 1)
     while chunk := list(itertools.islice(steps, length)):
-        for found in {step.size for step in chunk}:
-            check_size(found, size, options)
+        check_sizes([size, *(step.size for step in chunk)], options)
         filled = chunk + chunk[-1:] * (length - len(chunk))
         ids = np.array([step.ids for step in filled])
         keys = None
