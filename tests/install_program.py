@@ -21,7 +21,7 @@ def first(source, **options):
 
 def without_extras():
     assert Path(jdl.__file__).is_relative_to(sys.prefix), jdl.__file__
-    for optional in ["torch", "tensorflow", "grain", "transformers", "nbdev", "pytest", "beartype"]:
+    for optional in ["pandas", "torch", "tensorflow", "grain", "transformers", "nbdev", "pytest", "beartype"]:
         assert importlib.util.find_spec(optional) is None, optional
     assert importlib.resources.files(jdl).joinpath("py.typed").is_file()
     files = importlib.metadata.files("jax-dataloader")
@@ -32,6 +32,7 @@ def without_extras():
     assert features.tolist() == [[1, 2.5], [3, 4.5]] and labels.tolist() == [0, 1]
     for name in ["table.csv", "table.jsonl", "table.parquet"]:
         assert first(jdl.TableDataset(name))["kind"].tolist() == [0, 1]
+    jdl.CSVLoader("table.csv", "kind").show_batch()
     assert first(jdl.ParquetDataset("table.parquet"))["a"].tolist() == [1, 3]
     images = first(jdl.ImageFolder("photos").map(jdl.decode_images(8, resize="random")))["image"]
     assert np.allclose(images.mean(axis=(1, 2)), [[0, 0, 255], [255, 0, 0]], atol=5)

@@ -9,12 +9,15 @@ __all__ = []
 import argparse
 from typing import Any
 
-from jax_dataloader.shards.describe import FORMATS, describe_source, shard_kind
-
+from jax_dataloader.cli.facts import shard_facts
+from jax_dataloader.cli.kinds import KINDS, kind_of, list_files
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.storage.objects import redact
 
 # %% ../../nbs/api/cli/indexing.ipynb #7b792661
+_SHARDS = {name: kind for name, kind in KINDS.items() if kind.facts is shard_facts}
+
+
 def add_command(commands: Any) -> None:
     "Add `index` to `commands`, the subparsers of the command line."
     parser = commands.add_parser("index", help="scan shards once, and write the file that index= takes")
@@ -22,16 +25,17 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a path, URL, folder, glob or brace range")
     add("--output", "-o", required=True, metavar="FILE", help="the local file to write")
-    add("--format", choices=list(FORMATS), help="told from the names if not given")
+    add("--format", choices=_SHARDS, help="told from the names if not given")
     add("--block-size", metavar="SIZE", help="what is fetched and shuffled together, such as 256kB")
     add("--cache-dir", metavar="FOLDER", help="a cache folder to use instead of the usual one")
 
 
 def _index(given: argparse.Namespace) -> str:
-    if (kind := FORMATS.get(given.format) or shard_kind(given.paths)) is None:
+    kind = _SHARDS.get(given.format) or kind_of([file.path for file in list_files(given.paths)], _SHARDS.values())
+    if kind is None:
         raise ConfigurationError(
             f"Found no shards of a known name at {redact(given.paths[0])}. Check it, or give --format."
         )
-    source = kind(given.paths, block_size=given.block_size, cache_dir=given.cache_dir)
+    source = kind.source(given.paths, block_size=given.block_size, cache_dir=given.cache_dir)
     source.save_index(given.output)
-    return f"Wrote {given.output}: {len(source.files):,} {kind.format_name} shards, {describe_source(source)}"
+    return f"Wrote {given.output}: {source!r}. {shard_facts(source)[0]}"

@@ -272,6 +272,10 @@ class TableDataset(View):
                 error.add_note("To leave bad rows out, give on_error='skip' to TableDataset, which parses the file.")
             raise
 
+    def __repr__(self) -> str:
+        found = self.source.table.meta["source"] if "source" in vars(self) else {"rows": "not read yet"}
+        return f"TableDataset({', '.join(f'{name}: {value}' for name, value in found.items() if value)})"
+
     @property
     def categories(self) -> dict[str, list[Any]]:
         "For each column that became ids, its values by id. It is JSON-ready, and another split's `categorical`."

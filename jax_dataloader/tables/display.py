@@ -19,9 +19,10 @@ from jax_dataloader.printing import in_notebook, safe_text, write, write_html
 from jax_dataloader.trees import is_field, object_array
 from jax_dataloader.utils import asnumpy
 
-# %% ../../nbs/api/tables/display.ipynb #13c17c26
+# %% ../../nbs/api/tables/display.ipynb #251ff217
 Names: TypeAlias = Sequence[Any] | NDArray[Any]
 Fields: TypeAlias = dict[str, NDArray[Any]]
+Columns: TypeAlias = list[tuple[str, list[str]]]  # A title and its cells
 
 
 def _local_rows(array: jax.Array) -> NDArray[Any]:
@@ -51,32 +52,30 @@ def _parts(batch: Any) -> list[tuple[Hashable, Any]]:
     return list(batch.items()) if hasattr(batch, "items") else [("", batch)]
 
 
+def leaves_by_name(batch: Any) -> dict[str, Any]:
+    "Each field of a batch or a row, by a short name."
+    return {
+        f"{name}/{jax.tree_util.keystr(path, simple=True, separator='/')}".strip("/") or "features": leaf
+        for name, part in _parts(batch)
+        for path, leaf in jax.tree_util.tree_leaves_with_path(part, is_leaf=is_field)
+        if leaf is not None
+    }
+
+
 def first_rows_by_name(batch: Any, count: int) -> Fields:
-    "The first rows of each array in `batch`, by a short name."
-    fields = {}
-    for name, part in _parts(batch):
-        for path, leaf in jax.tree_util.tree_leaves_with_path(part, is_leaf=is_field):
-            if leaf is not None:
-                words = [str(name), jax.tree_util.keystr(path, simple=True, separator=".")]
-                fields[".".join(filter(None, words)) or "features"] = _first_rows(leaf, count)
-    return fields
-
-
-def names_of(batch: Any, fields: Fields, key: Hashable) -> list[str]:
-    "The names in `fields` of the arrays under `key`, which is a key of a dict or a position in a tuple."
-    if isinstance(key, int) and isinstance(batch, tuple | list) and -len(batch) <= key < len(batch):
-        key = _parts(batch)[key][0]
-    own = [name for name in fields if f"{name}.".startswith(f"{key}.")]
-    return own or [name for name in fields if f".{key}." in f"{name}."]
+    "The first rows of each array in `batch`."
+    return {name: _first_rows(leaf, count) for name, leaf in leaves_by_name(batch).items()}
 
 # %% ../../nbs/api/tables/display.ipynb #50a9ad83
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
     "One row's value of one field, in a few words."
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    if isinstance(value, np.ndarray) and value.ndim != 1:
+        return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, np.ndarray | list):
-        if isinstance(value, np.ndarray) and value.ndim != 1:
-            return f"{value.dtype}{list(value.shape)}"
         shown = value if len(value) <= 8 else [*value[:5], "…", *value[-2:]]
-        return f"[{' '.join(map(_cell, shown))}]"
+        return f"[{' '.join(map(cell_text, shown))}]"
     text = f"{value:.6g}" if isinstance(value, float | np.floating) else safe_text(" ".join(str(value).split()))
     return text if len(text) <= 60 else text[:59] + "…"
 
@@ -85,7 +84,7 @@ def _label_cells(labels: NDArray[Any], classes: Names | None) -> list[str]:
     "Class names for ids, and the likeliest classes for one-hot or mixed labels."
 
     def name(label: Any) -> str:
-        return _cell(classes[label] if classes is not None and 0 <= label < len(classes) else label)
+        return cell_text(classes[label] if classes is not None and 0 <= label < len(classes) else label)
 
     if labels.ndim == 1 and labels.dtype.kind in "iu":
         return [name(label) for label in labels.tolist()]
@@ -101,40 +100,49 @@ def _label_cells(labels: NDArray[Any], classes: Names | None) -> list[str]:
             )
             for row in labels
         ]
-    return [_cell(label) for label in labels]
+    return [cell_text(label) for label in labels]
 
 
-def table_columns(fields: Fields, classes: Names | None, names: Names | None) -> list[tuple[str, list[str]]]:
+def table_columns(fields: Fields, classes: Names | None, names: Names | None) -> Columns:
     "A title and cells for each field, or for each named column of the features."
     columns = []
     for name, rows in fields.items():
         if name in ("label", "labels"):
             columns.append((name, _label_cells(rows, classes)))
         elif name == "features" and names is not None and rows.shape[1:] == (len(names),):
-            columns += [(str(title), list(map(_cell, column))) for title, column in zip(names, rows.T, strict=True)]
+            columns += [(str(title), list(map(cell_text, column))) for title, column in zip(names, rows.T, strict=True)]
         else:
-            columns.append((name, list(map(_cell, rows))))
+            columns.append((name, list(map(cell_text, rows))))
     return [(safe_text(title), cells) for title, cells in columns]
 
-# %% ../../nbs/api/tables/display.ipynb #09820510
-def _html_table(columns: list[tuple[str, list[str]]]) -> str:
+# %% ../../nbs/api/tables/display.ipynb #eea3b034
+def _grid(columns: Columns) -> list[tuple[str, ...]]:
+    "The titles, and then each row. Of more than 24 columns, those in the middle are left out."
+    if len(columns) > 24:
+        columns = [*columns[:12], ("…", []), *columns[-12:]]
+    return list(itertools.zip_longest(*[[safe_text(title), *cells] for title, cells in columns], fillvalue=""))
+
+
+def _html_table(columns: Columns) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{safe_text(cell, html=True)}</{tag}>" for cell in cells) + "</tr>"
 
-    rows = itertools.zip_longest(*[cells for _, cells in columns], fillvalue="")
+    titles, *rows = _grid(columns)
     body = "".join(line("td", row) for row in rows)
-    head = line("th", [name for name, _ in columns])
-    return f'<table class="dataframe"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    return f'<table class="dataframe"><thead>{line("th", titles)}</thead><tbody>{body}</tbody></table>'
 
 
-def show_table(columns: list[tuple[str, list[str]]]) -> None:
-    "Show `columns`, each a title and its cells."
-    if in_notebook():
-        if len(columns) > 24:
-            columns = [*columns[:12], ("…", ["…"] * len(columns[0][1])), *columns[-12:]]
-        return write_html(_html_table(columns))
-    import pandas as pd
+def text_table(columns: Columns) -> str:
+    "`columns` side by side. Those that do not fit in the terminal go below."
+    strips: list[list[str]] = []
+    for cells in zip(*_grid(columns), strict=True):
+        width = max(map(len, cells)) + 2
+        if not strips or len(strips[-1][0]) + width > shutil.get_terminal_size((120, 24)).columns:
+            strips.append([""] * len(cells))
+        strips[-1] = [line + cell.rjust(width) for line, cell in zip(strips[-1], cells, strict=True)]
+    return "\n\n".join(map("\n".join, strips))
 
-    table = pd.concat([pd.Series(cells, name=name, dtype=object) for name, cells in columns], axis=1).fillna("")
-    with pd.option_context("display.max_colwidth", None, "display.max_rows", None):
-        write(table.to_string(max_cols=24, line_width=shutil.get_terminal_size((120, 24)).columns))
+
+def show_table(columns: Columns) -> None:
+    "Show `columns` in the notebook or the terminal."
+    write_html(_html_table(columns)) if in_notebook() else write(text_table(columns))
