@@ -27,7 +27,7 @@ from jax_dataloader.lm.configs import (
     TokenFilesDataConfig,
 )
 from .rows import load_rows
-from ..loaders.base import BaseDataLoader, Session
+from ..loaders.base import BaseDataLoader
 from ..ordering import derive_key
 from ..ordering.batches import BatchSchedule
 from ..ordering.schedule import Weights, parse_weights
@@ -170,7 +170,7 @@ class _NamedMixIterator(DataIterator):
             decode_state(state, self._engine.fingerprint | {"seed": None})  # A refused state must change nothing
             if (seed := state["fingerprint"]["seed"]) != self.seed:
                 self.close()
-                self._session = Session(dataclasses.replace(self._options, seed=int(seed)))
+                self._options, self._built = dataclasses.replace(self._options, seed=int(seed)), None
         super().set_state(state)
 
 # %% ../../nbs/api/lm/iterators.ipynb #bfd3750c

@@ -7,9 +7,8 @@ __all__ = ['BaseDataLoader']
 
 # %% ../../nbs/api/loaders/base.ipynb #d52dd4e7
 import contextlib
-import copy
-import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -21,52 +20,61 @@ from ..engine.options import OPTION_NAMES, Options
 from ..engine.plans.base import Bookmark
 from ..engine.stats import Stats
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
-from .keywords import DisplayOptions, LoaderOptions
+from .keywords import DisplayOptions
 from ..transforms.core import Transform
 
-# %% ../../nbs/api/loaders/base.ipynb #4bb2a0ef
-@dataclasses.dataclass
-class Session:
-    "What changes as a loader is used. A copy builds an engine of its own, and starts where the next iterator would."
+# %% ../../nbs/api/loaders/base.ipynb #d8fe24b4
+class Epochs:
+    "`next`, `repeat` and `reset`, for a class whose `__iter__` gives one epoch."
 
-    options: Options
-    engine: Engine | None = None
-    iterator: Iterator[Any] | None = None  # Behind `next(loader)`
-    place: tuple[Bookmark, dict[str, Any]] | None = None  # Where the engine starts, once it is built
+    __iter__: Callable[[], Iterator[Any]]
+    _stepping: Iterator[Any] | None = None  # The epoch that `next(loader)` is in
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"options": self.options, "place": self.place if self.engine is None else self.engine.upcoming()}
+        return vars(self) | {"_stepping": None}
 
-# %% ../../nbs/api/loaders/base.ipynb #be8612b1
-class _OptionAttribute:
-    "An option as an attribute of a loader."
+    def __next__(self) -> Any:
+        if self._stepping is None:
+            self._stepping = iter(self)
+        try:
+            return next(self._stepping)
+        except StopIteration:
+            self._stepping = None
+            raise
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def _forever(self) -> Iterator[Any]:
+        while True:
+            empty = self._stepping is None
+            with contextlib.suppress(StopIteration):
+                while True:
+                    yield Epochs.__next__(self)
+                    empty = False
+            if empty:
+                raise DataLoaderError(
+                    f"There is nothing to repeat: an epoch of this {type(self).__name__} has no batch."
+                )
 
-    def __get__(self, loader: Any, cls: type | None = None) -> Any:
-        if loader is None:  # A dataclass would take this for the default of its field
-            raise AttributeError(self.name)
-        return vars(loader)[self.name] if self.name in vars(loader) else getattr(loader._options, self.name)
+    def repeat(
+        self,
+        steps: int | None = None,  # How many batches. None is for ever
+    ) -> Iterator[Any]:
+        "Batches from the place of `next(loader)` on, across epochs."
+        return itertools.islice(self._forever(), None if steps is None else check_int("steps", steps))
 
-    def __set__(self, loader: Any, value: Any) -> None:
-        loader._set_option(self.name, value)
-
-
-class Computed:
-    "A property that a subclass may replace by assigning to it."
-
-    def __init__(self, compute: Callable[[Any], Any]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, loader: Any, cls: type | None = None) -> Any:
-        return self if loader is None else self.compute(loader)
+    def reset(self) -> None:
+        "Have `next(loader)` start the epoch again."
+        self._stepping = None
 
 # %% ../../nbs/api/loaders/base.ipynb #f787a440
-class BaseDataLoader:
-    "Base of every loader."
+class BaseDataLoader(Epochs):
+    """The methods that `DataLoader`, `DataLoaderJAX` and the file loaders share.
 
-    _session: Session
+    Use it for `isinstance` and in annotations. To load data of your own, give a dataset to `DataLoader`.
+    """
+
+    _options = Options()
+    _built: Engine | None = None
+    _place: tuple[Bookmark, dict[str, Any]] | None = None  # Where the engine starts, once it is built
 
     if TYPE_CHECKING:  # The options, which are added below
 
@@ -74,40 +82,25 @@ class BaseDataLoader:
 
     def __init__(
         self,
-        **options: Unpack[LoaderOptions],  # See `Options`
+        **options: Any,  # See `Options`
     ) -> None:
-        self._session = Session(Options.from_keywords(**options))
+        self._options = Options.from_keywords(**options)
 
     def _build_engine(self) -> Engine:
         raise NotImplementedError(f"{type(self).__name__} has no data to build an engine from")
 
     @property
-    def _options(self) -> Options:
-        return self._session.options
-
-    @property
     def _engine(self) -> Engine:
-        session = self._session
-        if session.engine is None:
-            session.engine, place, session.place = self._build_engine(), session.place, None
+        if self._built is None:
+            self._built, place, self._place = self._build_engine(), self._place, None
             if place is not None:
-                session.engine.restore(*place)
-        return session.engine
+                self._built.restore(*place)
+        return self._built
 
-    def _set_option(self, name: str, value: Any) -> None:
-        if "_session" not in vars(self):  # By a subclass, before `super().__init__`
-            vars(self)[name] = value
-        elif self._session.engine is None:
-            self._session.options = dataclasses.replace(self._options, **{name: value})
-        elif value is not getattr(self._options, name):
-            raise ConfigurationError(
-                f"{name} cannot change once a loader is built. Build another, and give it this one's get_state()."
-            )
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _session=copy.copy(self._session))
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        "A copy builds an engine of its own, and starts where the next iterator would."
+        place = self._place if self._built is None else self._built.upcoming()
+        return super().__getstate__() | {"_built": None, "_place": place}
 
     def __len__(self) -> int:
         plan, epoch = self._engine.cursor.active()
@@ -122,16 +115,6 @@ class BaseDataLoader:
     def __iter__(self) -> Iterator[Any]:
         return self._engine.batches()
 
-    def __next__(self) -> Any:
-        session = self._session
-        if session.iterator is None:
-            session.iterator = iter(self)
-        try:
-            return next(session.iterator)
-        except StopIteration:
-            session.iterator = None
-            raise
-
     def _iterates_plainly(self) -> bool:
         "Whether `iter(self)` gives just the engine's batches, with no subclass in between."
         return type(self).__iter__ is BaseDataLoader.__iter__
@@ -142,14 +125,14 @@ class BaseDataLoader:
     ) -> Iterator[Any]:
         "Batches from the loader's place on, across epochs, with no stall between them. `get_state` stays exact."
         if not self._iterates_plainly():
-            return itertools.islice(_epochs(self), None if steps is None else check_int("steps", steps))
-        self._session.iterator = None
+            return super().repeat(steps)
+        self._stepping = None
         return self._engine.repeat(steps)
 
     @property
     def epoch(self) -> int:
         "The epoch in progress or about to start."
-        return 0 if self._session.engine is None and self._session.place is None else self._engine.cursor.active()[1]
+        return 0 if self._built is None and self._place is None else self._engine.cursor.active()[1]
 
     def set_epoch(
         self,
@@ -157,13 +140,13 @@ class BaseDataLoader:
     ) -> None:
         "Make `epoch` the next one. A place within it that `set_state` restored is kept."
         self._engine.set_epoch(epoch)
-        self._session.iterator = None
+        self._stepping = None
 
     def reset(self) -> None:
         "Go back to the start of `epoch`, or on to the next if its last batch has been handed over."
         cursor = self._engine.cursor
         cursor.move(Bookmark(max(self.epoch, cursor.position()[1].epoch)))
-        self._session.iterator = None
+        self._stepping = None
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed to the caller, as a small JSON-ready dict."
@@ -175,7 +158,7 @@ class BaseDataLoader:
     ) -> None:
         "Have the next `iter()` go on from `state`. Workers, hosts and the batch size may have changed."
         self._engine.set_state(state)
-        self._session.iterator = None
+        self._stepping = None
 
     def indices_at(
         self,
@@ -199,7 +182,7 @@ class BaseDataLoader:
         carry: Any,  # The first carry
     ) -> tuple[Any, Any]:
         "Run one epoch as a compiled loop, and return `(carry, outs)`. The items are those of plain iteration."
-        self._session.iterator = None
+        self._stepping = None
         return self._engine.scan(fn, carry)
 
     def show_batch(
@@ -219,7 +202,7 @@ class BaseDataLoader:
         hints.update(display)
         show_batch(self._engine.first_batch(self.epoch), **hints)
 
-    @Computed
+    @property
     def shapes(self) -> Any:
         "With `buckets`, the shape of every kind of batch, before the first step."
         return self._engine.shapes()
@@ -260,8 +243,8 @@ class BaseDataLoader:
 
     def close(self) -> None:
         "Stop the workers. The loader keeps its place, and starts them again if it is used."
-        if self._session.engine is not None:
-            self._session.engine.close()
+        if self._built is not None:
+            self._built.close()
 
     def __enter__(self) -> Self:
         return self
@@ -269,18 +252,20 @@ class BaseDataLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+# %% ../../nbs/api/loaders/base.ipynb #b97bdb46
+def _option_property(name: str) -> property:
+    def change(loader: BaseDataLoader, value: Any) -> None:
+        if value is getattr(loader, name):
+            return
+        if loader._built is not None:
+            raise ConfigurationError(
+                f"{name} cannot change once a loader is built. Build another, and give it this one's get_state()."
+            )
+        options = {each: getattr(loader, each) for each in OPTION_NAMES}
+        loader._options = Options.from_keywords(**options | {name: value})
+
+    return property(operator.attrgetter(f"_options.{name}"), change, doc="An option. See `help(DataLoader)`.")
+
 
 for _name in OPTION_NAMES:
-    setattr(BaseDataLoader, _name, _OptionAttribute(_name))
-
-# %% ../../nbs/api/loaders/base.ipynb #32b41773
-def _epochs(loader: BaseDataLoader) -> Iterator[Any]:
-    "One epoch after another, for a loader with an `__iter__` of its own. It shares the place of `next(loader)`."
-    while True:
-        empty = loader._session.iterator is None
-        with contextlib.suppress(StopIteration):
-            while True:
-                yield BaseDataLoader.__next__(loader)
-                empty = False
-        if empty:
-            raise DataLoaderError(f"There is nothing to repeat: an epoch of this {type(loader).__name__} has no batch.")
+    setattr(BaseDataLoader, _name, _option_property(_name))

@@ -7,69 +7,66 @@ __all__ = ['DataLoaderConfig']
 
 # %% ../../nbs/api/loaders/config.ipynb #d59cc1ef
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from ..checks import check_choice, check_keywords
-from ..engine.options import OPTION_NAMES, Options
+from ..engine.options import Options
 from ..exceptions import ArgumentError, ConfigurationError
 from .files import FileLoader
-from jax_dataloader.loaders.keywords import (
-    ConfigOptions,
-    RemembersCall,
-    Shuffle,
-    Workers,
-    defaults_of,
-    sampler_defaults,
-)
+from .keywords import BatchSize, ConfigOptions, Shuffle, Workers, arguments_of, under_sampler
 from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
 
-# %% ../../nbs/api/loaders/config.ipynb #1216d8f1
+# %% ../../nbs/api/loaders/config.ipynb #78dc8d88
 LOADERS: dict[str, type[FileLoader]] = {
     "csv": CSVLoader,
     "json": JSONLoader,
     "parquet": ParquetLoader,
     "image": ImageLoader,
 }
-ENGINE_KEYWORDS = frozenset([*OPTION_NAMES, "generator"])
 
 
-def _all_defaults() -> dict[str, Any]:
-    of_loaders = {name: value for cls in LOADERS.values() for name, value in defaults_of(cls).items()}
-    return {"generator": None} | defaults_of(Options) | of_loaders
+def defaults_of(cls: type) -> dict[str, Any]:
+    "The named arguments of `cls`, each with its default, or None."
+    named = [each for each in inspect.signature(cls).parameters.values() if each.kind != each.VAR_KEYWORD]
+    return {each.name: None if each.default is each.empty else each.default for each in named}
 
 
-def build_loader(loader_type: str, arguments: Mapping[str, Any]) -> FileLoader:
-    "The file loader of `loader_type`."
-    cls = LOADERS[loader_type]
-    if foreign := sorted(arguments.keys() & _all_defaults().keys() - ENGINE_KEYWORDS - defaults_of(cls).keys()):
-        raise ArgumentError(f"{foreign[0]} is not an option of loader_type={loader_type!r}")
-    if "target_column" in defaults_of(cls) and "target_column" not in arguments:
+def build_loader(loader_type: str, **arguments: Any) -> FileLoader:
+    "The file loader of `loader_type`. It checks its arguments and reads nothing."
+    if loader_type in ("csv", "parquet") and "target_column" not in arguments:
         raise ConfigurationError(
             f"loader_type={loader_type!r} needs target_column: the label's name, or None for no label"
         )
-    return cls(**arguments)
+    return LOADERS[loader_type](**arguments)
 
-# %% ../../nbs/api/loaders/config.ipynb #2fd29326
+# %% ../../nbs/api/loaders/config.ipynb #62aadf47
 @dataclasses.dataclass(init=False)
-class DataLoaderConfig(RemembersCall):
-    "The arguments of a `DataLoader`, checked on construction."
+class DataLoaderConfig:
+    """A loader's arguments as one checked value, which `to_dict` saves and `from_dict` reads back.
 
-    batch_size: int = 32
-    shuffle: Shuffle = True
-    seed: int | None = None
-    num_workers: Workers = 0
-    prefetch_factor: int = 2
-    loader_type: str = "json"
-    data_path: Any = ""
-    transform: Callable[..., Any] | None = None
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    With `loader_type` and `data_path` it also names the data, and takes that file loader's arguments.
+
+        config = DataLoaderConfig(batch_size=64, loader_type="csv", data_path="pets.csv", target_column="kind")
+        loader = DataLoader(config)
+    """
+
+    batch_size: BatchSize
+    shuffle: Shuffle
+    seed: int | None
+    num_workers: Workers
+    prefetch_factor: int
+    loader_type: str
+    data_path: Any
+    transform: Callable[..., Any] | None
+    options: dict[str, Any]  # The arguments beyond these eight
 
     def __init__(
         self,
-        batch_size: int = 32,  # Rows in a batch, across all hosts
+        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed when the loader is built
         num_workers: Workers = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
@@ -77,52 +74,34 @@ class DataLoaderConfig(RemembersCall):
         loader_type: str = "json",  # csv, json, parquet or image, in any case
         data_path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "",  # What that loader reads
         transform: Callable[..., Any] | None = None,  # A `Transform`, or a function of the host batch
-        **options: Unpack[
-            ConfigOptions
-        ],  # Any other argument of that loader, or of `Options`. Each becomes an attribute
+        **options: Unpack[ConfigOptions],  # Any other argument of that loader, or of `DataLoader`
     ) -> None:
-        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
-        self.num_workers, self.prefetch_factor = num_workers, prefetch_factor
-        self.loader_type = loader_type
-        self.data_path, self.transform = data_path, transform
-        further: dict[str, Any] = dict(options)
-        self.options = {**further.pop("options", {}), **further}  # `dataclasses.replace` passes them as one dict
-        vars(self).update({n: value for n, value in sampler_defaults(self.options).items() if n not in self._given()})
-        self._check()
+        arguments = arguments_of(arguments_of(locals()))  # `dataclasses.replace` passes `options` as one dict
+        self.options, self.loader_type = {}, loader_type
+        for name, value in under_sampler(arguments).items():
+            setattr(self, name, value)
+        # A file loader checks them all. The path and the label's name may be set later.
+        stand_ins = {"target_column": None} if "target_column" in self._defaults() else {}
+        build_loader(**stand_ins | self.to_dict() | {"data_path": "data" if data_path == "" else data_path})
 
-    def _given(self) -> dict[str, Any]:
-        "A call with every argument is a copy, by `dataclasses.replace` or `from_dict`: its defaults are no choice."
-        given, defaults = super()._given(), defaults_of(DataLoaderConfig)
-        if not defaults.keys() <= self._call[1].keys():
-            return given
-        unchanged = {n for n, value in defaults.items() if type(given[n]) is type(value) and given[n] == value}
-        return {name: value for name, value in given.items() if name not in unchanged}
-
-    def _check(self) -> None:
-        check_keywords(self.options, _all_defaults())
-        arguments = self.to_dict()
-        del arguments["loader_type"]
-        # Building a loader reads nothing, and checks them all.
-        fitting = [
-            kind for kind, cls in LOADERS.items() if self.options.keys() <= ENGINE_KEYWORDS | defaults_of(cls).keys()
-        ]
-        kind = self.loader_type if self.data_path or "loader_type" in self._given() or not fitting else fitting[0]
-        target = {"target_column": 0} if "target_column" in defaults_of(LOADERS[kind]) else {}
-        build_loader(kind, target | arguments | {"data_path": "data" if self.data_path == "" else self.data_path})
+    def _defaults(self) -> dict[str, Any]:
+        return {"generator": None} | defaults_of(Options) | defaults_of(LOADERS[self.loader_type])
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in (values := _all_defaults() | vars(self).get("options", {})):
+        if name in ConfigOptions.__annotations__ and name in (values := self._defaults() | self.options):
             return values[name]
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        check_keywords([name], [*self.__dataclass_fields__, *ConfigOptions.__annotations__])
         if name == "loader_type":
             value = check_choice(name, value.lower() if isinstance(value, str) else value, LOADERS)
-        if name in self.__dataclass_fields__ or name.startswith("_"):
+        if name in self.__dataclass_fields__:
             super().__setattr__(name, value)
-        else:
-            check_keywords([name], [*_all_defaults(), "loader_type"])
+        elif name in self._defaults():
             self.options = {**self.options, name: value}
+        else:
+            raise ArgumentError(f"{name} is not an option of loader_type={self.loader_type!r}")
 
     def to_dict(self) -> dict[str, Any]:
         "The eight named arguments, and any others that were given. It is JSON-ready if their values are."

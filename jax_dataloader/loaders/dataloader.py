@@ -8,68 +8,52 @@ __all__ = ['DataLoader']
 # %% ../../nbs/api/loaders/dataloader.ipynb #d24b945e
 import copy
 import functools
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self, Unpack
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, cast
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, Sharding
 
-from ..checks import check_choice, check_flag, check_keywords
 from ..adapters.arrays import ArrayDataset
+from ..checks import check_choice, check_keywords
 from ..engine.core import Engine
-from ..engine.options import Options
+from ..engine.options import OPTION_NAMES
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
-from .config import ENGINE_KEYWORDS, LOADERS, DataLoaderConfig, build_loader
+from .config import DataLoaderConfig, build_loader
+from .files import FileLoader
 from .jax import DataLoaderJAX
-from jax_dataloader.loaders.keywords import (
-    DataLoaderOptions,
-    RemembersCall,
-    Seeder,
-    Shuffle,
-    defaults_of,
-    sampler_defaults,
-)
+from .keywords import BatchSize, Seeder, Shuffle, Workers, under_sampler
 from .own import BaseLoader
-from ..utils import resolve_seed
+from ..memory import MemoryManager
+from ..views.buckets import Buckets
 
-# %% ../../nbs/api/loaders/dataloader.ipynb #bb03f9c2
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, os.PathLike) or isinstance(second, os.PathLike):
-        return str(first) == str(second)
-    try:
-        return first is second or bool(np.array_equal(first, second))
-    except (TypeError, ValueError):
-        return False
+# %% ../../nbs/api/loaders/dataloader.ipynb #d03991a9
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_KEYWORDS = [*OPTION_NAMES, "generator"]
 
 
-def _merge(explicit: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    "The values given in several places, as one dict. Two that differ are an error."
-    merged: dict[str, tuple[Any, str]] = {}
-    for place, values in explicit.items():
-        for name, value in values.items():
-            other, other_place = merged.setdefault(name, (value, place))
-            if not _same(value, other):
-                raise ConfigurationError(
-                    f"{name} is {other!r:.80} in {other_place}, but {value!r:.80} in {place}. Give it in one place."
-                )
-    return {name: value for name, (value, _) in merged.items()}
+def _filled_from_config(init: _Init) -> _Init:
+    "`init`, with each option that a call leaves out taken from its config. The signature keeps its real defaults."
+    signature = inspect.signature(init)
 
-# %% ../../nbs/api/loaders/dataloader.ipynb #7abbeb62
-def _chosen(values: Mapping[str, Any], given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    "Those of `values` that were passed in or changed since. None is no choice, except of no label or no batching."
-    return {
-        name: value
-        for name, value in values.items()
-        if (name in given or not _same(value, defaults.get(name)))
-        and (value is not None or name in ("target_column", "data_key", "label_key", "batch_size"))
-    }
+    @functools.wraps(init)
+    def wrapper(*args: Any, **keywords: Any) -> None:
+        check_keywords(keywords, list(signature.parameters)[1:])
+        given = signature.bind(*args, **keywords).arguments
+        if isinstance(given.get("dataset"), DataLoaderConfig) and given.get("config") is None:
+            given["config"] = given.pop("dataset")
+        if (config := given.get("config")) is not None:
+            if not isinstance(config, DataLoaderConfig):
+                raise ArgumentError(f"config must be a DataLoaderConfig, got {type(config).__name__}")
+            options = {name: value for name, value in config.to_dict().items() if name in _KEYWORDS}
+            if given.keys() & {"seed", "generator"}:  # Two ways to give one option
+                options |= {"seed": None, "generator": None}
+            given = under_sampler(options | given) | given
+        init(**given)
 
-
-def _config_values(config: DataLoaderConfig) -> dict[str, Any]:
-    values = _chosen(config.to_dict(), config._given() | config.options, defaults_of(DataLoaderConfig))
-    if _same(values.get("data_path", ""), ""):  # A type alone says nothing about data that comes from elsewhere
-        return {name: value for name, value in values.items() if name not in ("data_path", "loader_type")}
-    return values
+    return cast(_Init, wrapper)
 
 # %% ../../nbs/api/loaders/dataloader.ipynb #ec4e9dbb
 def _rows(name: str, value: Any) -> Any:
@@ -81,155 +65,164 @@ def _rows(name: str, value: Any) -> Any:
     except ValueError as error:
         raise ConfigurationError(f"The rows of {name} differ in shape. Pad them, or use a collate_fn.") from error
 
-# %% ../../nbs/api/loaders/dataloader.ipynb #9aebcad5
-def _for_backend(backend: Any, options: dict[str, Any]) -> dict[str, Any]:
-    "`options` without those that only PyTorch needs, and without its ways to ask for a default."
-    if isinstance(backend, int):
-        raise ArgumentError(f"The second argument is backend, not the batch size. Pass batch_size={backend}.")
-    check_choice("backend", backend, ["jax", "pytorch", "tensorflow"])
-    for name in sorted(options.keys() & {"pin_memory", "persistent_workers"}):
-        if backend != "pytorch":
-            raise ArgumentError(f'{name} is accepted with backend="pytorch" only. It is not needed: leave it out.')
-        check_flag(name, options.pop(name))
-    unset = [("prefetch_factor", None), ("timeout", 0)] if backend == "pytorch" else []
-    return {name: value for name, value in options.items() if (name, value) not in unset}
+# %% ../../nbs/api/loaders/dataloader.ipynb #b441536b
+def _the_data(ways: dict[str, Any], config: DataLoaderConfig | None, options: Mapping[str, Any]) -> Any:
+    "The data that was given in one of `ways`, or the file loader that `config` describes."
+    if config is not None and config.data_path:
+        ways["the config's data_path"] = build_loader(**config.to_dict() | options)
+    elif config is not None and (unused := config.options.keys() - _KEYWORDS):
+        raise ConfigurationError(f"The config has {min(unused)} but no data_path. Give it to the file loader instead.")
+    given = [name for name in ways if ways[name] is not None]
+    if not given:
+        raise DataLoaderError("There is no data. Give a dataset, data=, loader=, or a config with a data_path.")
+    if len(given) > 1:
+        raise ConfigurationError(f"Both {given[0]} and {given[1]} are given. Give the data in one way.")
+    return ways[given[0]]
 
-# %% ../../nbs/api/loaders/dataloader.ipynb #e8b75fde
-def _with_arguments(loader: BaseLoader, arguments: dict[str, Any]) -> BaseLoader:
-    "A copy of `loader` with these arguments too. One that it was given already must be the same."
-    kind, given = arguments.pop("loader_type", None), loader._given()
-    if kind is not None and not isinstance(loader, LOADERS[kind]):
-        raise ConfigurationError(f"loader_type is {kind!r} in the config, but the loader is a {type(loader).__name__}")
-    # Looking at a copy leaves no trace of what was read, and `classes` would read the data.
-    look, own = copy.copy(loader), {n: v for n, v in defaults_of(type(loader)).items() if n not in ENGINE_KEYWORDS}
-    if "generator" in arguments and not loader._makes_batches:
-        arguments["seed"] = resolve_seed(arguments.get("seed"), arguments.pop("generator"))
-    values = {
-        name: given.get(name) if name == "classes" else getattr(look, name, given.get(name)) for name in arguments
-    }
-    if "seed" in values and given.get("generator") is not None:
-        values["seed"] = loader._options.seed
-    chosen = _chosen(values, given, defaults_of(Options) | defaults_of(BaseLoader) | own)
-    _merge({"the loader": chosen, "the config or the call": arguments})
-    implied = {name: value for name, value in sampler_defaults(arguments).items() if name not in given}
-    changes = {
-        name: value for name, value in arguments.items() if name not in chosen and not _same(value, values[name])
-    }
-    if early := changes.keys() & loader._used_by_init():
-        loader = loader._built_again({name: changes.pop(name) for name in early})
-    return loader._with(changes if loader._makes_batches else implied | changes)
+# %% ../../nbs/api/loaders/dataloader.ipynb #4c8c0a61
+class DataLoader(DataLoaderJAX):
+    """Batches of any dataset. Each `for` loop is one epoch.
 
-# %% ../../nbs/api/loaders/dataloader.ipynb #cefe3fb5
-class DataLoader(DataLoaderJAX, RemembersCall):
-    "Batches of any dataset."
+    A batch follows from the dataset, the seed, the epoch and the step alone, so it is the same with any workers and
+    after a resume. Batches are NumPy arrays in the structure of the data, or `jax.Array`s if `sharding` is given.
 
-    _files: BaseLoader | None = None  # If the data comes from a loader: our own copy, whose session we share
-    config: DataLoaderConfig | None = None
+    **Example**
 
+    ```python
+    loader = jdl.DataLoader({"x": features, "y": labels}, batch_size=32, shuffle=True, seed=0)
+    for batch in loader:            # One epoch. `loader.repeat(steps)` goes on across epochs
+        train(batch["x"], batch["y"])
+    state = loader.get_state()      # A small dict, which `set_state` resumes from
+    ```
+
+    **Common arguments**
+
+    - `dataset`: arrays, a tuple or dict of arrays, a frame, a source such as `ImageFolder`, a Hugging Face, PyTorch or
+      TensorFlow dataset, any object with `__len__` and `__getitem__`, or an iterable of rows.
+    - `batch_size`: rows in a batch, across all hosts. A schedule such as `{0: 256, 1000: 512}` gives the size from each
+      step on. None gives single rows. Pass it by keyword: the second positional argument is `backend`.
+    - `shuffle`: a new order each epoch. True shuffles shards in blocks and all else in full. `"full"` or `"blocks"`
+      chooses.
+    - `seed`: picks the order and all of the loader's randomness. None is the global seed, which `manual_seed` sets.
+    - `drop_last`: leave out a short last batch.
+    - `pad_last`: fill a short last batch, so that a jitted step compiles once. Every item is then `(batch, mask)`.
+      `"zeros"` fills with zeros and gives no mask.
+    - `sharding`: a `jax.Device`, `Sharding` or `Mesh` on which batches arrive. Each host reads only its own rows.
+    - `num_workers`: 0 reads in the caller's thread. A number, or `"auto"`, reads in parallel.
+    - `transform`: a function of the NumPy batch, run in the workers, or a `Transform`, run on the device.
+
+    **Which rows make a batch**
+
+    - `weights`: a weight for each row, or `"balanced"`. An epoch is then as many draws as rows, with replacement.
+    - `buckets`: a `Buckets`, to batch rows of similar length and pad them to a few fixed shapes.
+    - `collate_fn`: makes a batch from a list of rows.
+    - `sampler`, `batch_sampler`: an iterable of row numbers, or of lists of them, as in PyTorch.
+    - `shuffle_lanes`: how many blocks a shuffle in blocks keeps open. None chooses from the data.
+    - `shuffle_buffer`: rows held to shuffle a stream.
+    - `generator`: a `Generator`, JAX key or `torch.Generator` to take the seed from.
+
+    **Speed and memory**
+
+    - `worker_type`: `"thread"` or `"process"`. `"auto"` takes threads for our decoders and processes for your Python.
+    - `prefetch_factor`: batches ready ahead, for each worker.
+    - `memory_limit`: bytes, `"2GB"` or a shared `MemoryManager`. It bounds what prefetching and caches hold.
+    - `worker_init_fn`: called in each worker, with its number, before it reads.
+
+    **Errors, progress and saved state**
+
+    - `on_error`: `"skip"` gives a bad row's slot to another row, and lists it in `loader.skipped`.
+    - `max_errors`: how many rows one process may skip before it raises.
+    - `timeout`: seconds to wait for one batch before an error names its rows.
+    - `progress`: show a progress bar for each epoch.
+    - `dataset_id`: names the data in saved state, in place of its structure and file names.
+
+    **Other ways to give the data and the options**
+
+    - `config`: a `DataLoaderConfig`, which may also be the first argument. An option comes from the keywords, then from
+      the config, then from the defaults. A config with a `data_path` names the data too.
+    - `data`, `labels`: arrays that share their rows. Batches are `(data, labels)`.
+    - `loader`: a file loader, such as a `CSVLoader`. Only its rows are used, not its options.
+      Batches of files are `jax.Array`s, with or without `sharding`.
+
+    **For programs written for other loaders**
+
+    - `backend`: changes no batch. Under `"pytorch"`, `prefetch_factor=None` and `timeout=0` mean the defaults.
+    - `pin_memory`, `persistent_workers`: have no effect. JAX manages its transfer buffers, and workers always last.
+    """
+
+    _files: FileLoader | None = None  # A copy of the file loader that the rows come from
+
+    @_filled_from_config
     def __init__(
         self,
-        dataset: object = None,  # Anything that `to_jax_dataset` takes, or a `DataLoaderConfig`
-        backend: Literal["jax", "pytorch", "tensorflow"] = "jax",  # Whose keywords to accept
-        batch_size: int | None = 1,  # Rows in a batch, across all hosts. None gives each row as it is
-        shuffle: Shuffle = False,  # A new order each epoch
-        drop_last: bool = False,  # Leave out a short last batch
-        generator: Seeder = None,  # A `Generator`, JAX key or `torch.Generator` to take the seed from
+        dataset: object = None,
+        backend: Literal["jax", "pytorch", "tensorflow"] = "jax",
+        batch_size: BatchSize = 1,
+        shuffle: Shuffle = False,
+        drop_last: bool = False,
+        generator: Seeder = None,
         *,
-        config: DataLoaderConfig | None = None,  # Further arguments, and its defaults in place of those above
-        data: object = None,  # Another name for `dataset`
-        labels: object = None,  # An array to go with an array of `data`: batches are `(data, labels)`
-        loader: BaseLoader | None = None,  # A file loader to take the data from. It is copied, not changed
-        **options: Unpack[DataLoaderOptions],  # See `Options`
+        seed: int | None = None,
+        pad_last: bool | Literal["zeros"] = False,
+        sharding: jax.Device | Sharding | Mesh | None = None,
+        num_workers: Workers = 0,
+        transform: Callable[..., Any] | None = None,
+        weights: Any = None,
+        buckets: Buckets | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        shuffle_lanes: int | None = None,
+        shuffle_buffer: int = 10_000,
+        worker_type: Literal["auto", "thread", "process"] = "auto",
+        prefetch_factor: int | None = 2,
+        memory_limit: float | str | MemoryManager | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int = 100,
+        timeout: float | None = None,
+        progress: bool = False,
+        dataset_id: str | None = None,
+        config: DataLoaderConfig | None = None,
+        data: object = None,
+        labels: object = None,
+        loader: BaseLoader | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = True,
     ) -> None:
-        further, given = _for_backend(backend, dict(options)), self._given()
-        del self._call
-        if isinstance(dataset, DataLoaderConfig) and config is None:
-            dataset, config = None, dataset
-        elif isinstance(dataset, BaseLoader) and loader is None:
-            dataset, loader = None, dataset
-        for name, value, cls in [("config", config, DataLoaderConfig), ("loader", loader, BaseLoader)]:
-            if value is not None and not isinstance(value, cls):
-                raise ArgumentError(f"{name} must be a {cls.__name__}, got {type(value).__name__}")
-        self.backend, self.config = backend, config
-        arguments = further.copy()
-        arguments.update(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, generator=generator)
-        if config is not None or loader is not None:
-            explicit = _chosen(arguments, given | further, defaults_of(DataLoader))
-            arguments = _merge({"the config": {} if config is None else _config_values(config), "the call": explicit})
-        path = arguments.get("data_path") if config is not None and loader is None else None
-        sources = {"dataset": dataset, "data": data, "loader": loader, "the config's data_path": path}
-        present = [name for name, source in sources.items() if source is not None]
-        if not present:
-            raise DataLoaderError("There is no data. Give a dataset, data=, loader=, or a config with a data_path.")
-        if len(present) > 1:
-            raise ConfigurationError(f"Both {present[0]} and {present[1]} are given. Give the data in one way.")
-        if loader is None and path is None:
-            dataset = sources[present[0]]
-            check_keywords(arguments, [*ENGINE_KEYWORDS, *defaults_of(DataLoader)])
-            defaults = {} if config is None else defaults_of(BaseLoader)
+        options = {name: value for name, value in locals().items() if name in _KEYWORDS}
+        if isinstance(backend, int):
+            raise ArgumentError(f"The second argument is backend, not the batch size. Pass batch_size={backend}.")
+        self.backend, self.config = check_choice("backend", backend, ["jax", "pytorch", "tensorflow"]), config
+        if backend == "pytorch":
+            options.update(timeout=timeout or None, prefetch_factor=2 if prefetch_factor is None else prefetch_factor)
+        rows = _the_data({"dataset": dataset, "data": data, "loader": loader}, config, options)
+        if isinstance(rows, FileLoader):
             if labels is not None:
-                dataset = ArrayDataset(_rows("data", dataset), _rows("labels", labels))
-            super().__init__(dataset, **defaults | sampler_defaults(arguments) | arguments)
+                raise ConfigurationError("labels= goes with data=. A file loader's labels come from its files.")
+            if rows.transform is not None and transform is None:
+                raise ConfigurationError("A loader gives only its rows, not its transform. Pass transform= here.")
+            # The files are opened before the copy is made, so that the two loaders share one source.
+            rows, self._files = rows.dataset, copy.copy(rows)
+        elif loader is not None or isinstance(rows, BaseLoader):
+            raise ArgumentError(
+                f"A {type(rows).__name__} is no file loader, so it has no rows to batch. If it makes its own batches, "
+                "loop over it directly. If it is a dataset, pass it as the first argument."
+            )
         elif labels is not None:
-            raise ConfigurationError(f"labels= goes with data=. With {present[0]}, the labels come from the files.")
-        elif loader is not None:
-            self._join(_with_arguments(loader, arguments))
-        elif config is not None:
-            self._join(build_loader(arguments.pop("loader_type", config.loader_type), arguments))
-
-    def _join(self, files: BaseLoader) -> None:
-        self._files, self._session = files, files._session
-        vars(self).update(
-            {name: vars(files)[name] for name in ENGINE_KEYWORDS & vars(files).keys() if files._makes_batches}
-        )
-
-    def __copy__(self) -> Self:
-        twin = super().__copy__()
-        if self._files is not None:
-            twin._join(copy.copy(self._files))
-        return twin
+            rows = ArrayDataset(_rows("data", rows), _rows("labels", labels))
+        super().__init__(rows, **options)
 
     def _build_engine(self) -> Engine:
-        return super()._build_engine() if self._files is None else self._files._build_engine()
+        if self._files is None:
+            return super()._build_engine()
+        self._files._options, self._files._place = self._options, None
+        return self._files._build_engine()
 
-    def _iterates_plainly(self) -> bool:
-        return type(self).__iter__ is DataLoader.__iter__ and (self._files is None or self._files._iterates_plainly())
+    def __getattr__(self, name: str) -> Any:
+        of_files = name in ("classes", "feature_names", "categories") and self._files is not None
+        return object.__getattribute__(self._files if of_files else self, name)
 
-    def __iter__(self) -> Iterator[Any]:
-        return super().__iter__() if self._files is None else iter(self._files)
-
-    def __len__(self) -> int:
-        return super().__len__() if self._files is None else len(self._files)
-
-    @property
-    def dataset(self) -> Any:
-        "The data, as one of our datasets."
-        return self._dataset if self._files is None else self._files.dataset
-
-    @property
-    def epoch(self) -> int:
-        "The epoch in progress or about to start."
-        return super().epoch if self._files is None else int(self._files.epoch)
-
-    def __getattr__(self, name: str) -> Any:  # A file loader's `classes`, `image_size`, `load` and the like
-        return object.__getattribute__(self if self._files is None or name.startswith("_") else self._files, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        files, ours = self._files, name.startswith("_") or hasattr(type(self), name) or name in ("backend", "config")
-        if files is not None and not ours and (name in ENGINE_KEYWORDS or name in dir(files)):
-            setattr(files, name, value)
-            self._join(files)
-        else:
-            super().__setattr__(name, value)
-
-# %% ../../nbs/api/loaders/dataloader.ipynb #1eae5ee4
-def _ask_files(name: str) -> Any:
-    "The method `name` of a `DataLoader`, which the loader that it was given may do in its own way."
-    inherited = getattr(DataLoaderJAX, name)
-    return functools.wraps(inherited)(
-        lambda self: inherited(self) if self._files is None else getattr(self._files, name)()
-    )
-
-
-for _name in ["reset", "get_metadata", "get_progress", "get_memory_usage", "optimize_memory"]:
-    setattr(DataLoader, _name, _ask_files(_name))
+    def get_metadata(self) -> dict[str, Any]:
+        "The main options and `num_samples`. For files, also what their loader adds, such as `classes`."
+        return super().get_metadata() if self._files is None else self._files.get_metadata()

@@ -8,57 +8,44 @@ __all__ = []
 # %% ../../nbs/api/loaders/files.ipynb #68d8ff50
 import abc
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence, Set
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Mapping, Set
+from typing import Any
 
 from ..checks import check_classes, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..engine.plans.base import Bookmark
-from .base import BaseDataLoader, Computed
-from .keywords import FileOptions, Shuffle, Workers, defaults_of
-from .own import BaseLoader, on_features
+from .base import BaseDataLoader
+from .keywords import arguments_of, under_sampler
+from .own import BaseLoader
 from ..source import HoldsSource, Source
-from ..utils import resolve_seed
 
-# %% ../../nbs/api/loaders/files.ipynb #8d5936f0
-class FileLoader(BaseLoader, HoldsSource):
+# %% ../../nbs/api/loaders/files.ipynb #b4ee8a13
+def on_features(fn: Callable[[Any], Any], batch: Any) -> Any:
+    "`batch` with `fn` applied to its features: the first entry of `(features, labels)`, or else all of it."
+    return (fn(batch[0]), *batch[1:]) if isinstance(batch, tuple) else fn(batch)
+
+# %% ../../nbs/api/loaders/files.ipynb #574a119a
+class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     "A loader that the engine runs, over `data_path`."
 
     _STEP_ARGUMENTS: Set[str] = frozenset()  # Setting one of these keeps the source
     _ROW_ARGUMENTS: Set[str] = frozenset()  # With another value a row has another number, so the epoch starts again
-    _makes_batches = False
-
-    # The engine does again what `BaseLoader` leaves to a subclass.
-    __getattribute__ = object.__getattribute__
-    __len__, __iter__, reset = BaseDataLoader.__len__, BaseDataLoader.__iter__, BaseDataLoader.reset
-    epoch, skipped, get_progress = BaseDataLoader.epoch, BaseDataLoader.skipped, BaseDataLoader.get_progress
-    get_memory_usage, optimize_memory = BaseDataLoader.get_memory_usage, BaseDataLoader.optimize_memory
+    _arguments: Set[str] = frozenset()  # What it takes besides the options
 
     def __init__(
         self,
-        data_path: Any,
-        batch_size: int = 32,
-        shuffle: Shuffle = True,
-        seed: int | None = None,
-        num_workers: Workers = 0,
-        prefetch_factor: int = 2,
-        *,
-        classes: Iterable[Any] | None = None,  # The names by id, or a mapping from name to id
-        **options: Unpack[FileOptions],
+        call: Mapping[str, Any],  # The `locals()` of the subclass's `__init__`
     ) -> None:
-        check_keywords(options, [*OPTION_NAMES, "generator", *(self._arguments() - options.keys())])
-        super().__init__(batch_size, shuffle, seed, num_workers, prefetch_factor, **options)
-        self.data_path, self.classes = data_path, classes
-
-    @classmethod
-    @functools.cache
-    def _arguments(cls) -> Set[str]:
-        "What our loader takes besides the options. A user's subclass may take more, and acts on that itself."
-        ours = [each for each in cls.__mro__ if each.__module__ in (cls._check.__module__, FileLoader.__module__)]
-        return {name for each in ours for name in defaults_of(each)} - set(OPTION_NAMES)
+        self._arguments = call.keys() - {"self", "__class__", "options", *OPTION_NAMES}
+        options = arguments_of(call)
+        check_keywords(options, [*OPTION_NAMES, "generator", *self._arguments])
+        own = {name: options.pop(name) for name in self._arguments}
+        super().__init__(**under_sampler(options))
+        for name, value in own.items():
+            setattr(self, name, value)
+        self._check()
 
     @abc.abstractmethod
     def _check(self) -> None:
@@ -84,32 +71,24 @@ class FileLoader(BaseLoader, HoldsSource):
     def _build_engine(self) -> Engine:
         return Engine(self._source, self._options, on_device=True, host_steps=self._host_steps())
 
-    @Computed
+    @property
     def dataset(self) -> Source:
         "The rows as a source, with `preprocess` applied."
         return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), self._source)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (name in self._arguments() or name == "preprocess") and "_session" in vars(self):
-            session, engine = self._session, self._session.engine
-            if engine is not None:
-                session.place = engine.upcoming() if session.iterator is None else engine.position()
+        if name in self._arguments or name == "preprocess":
+            if (engine := self._built) is not None:
+                self._place = engine.upcoming() if self._stepping is None else engine.position()
                 engine.close()
             if name == "data_path":
-                session.place = None
-            elif name in self._ROW_ARGUMENTS and session.place is not None:
-                session.place = Bookmark(session.place[0].epoch), {}
-            session.engine = session.iterator = None
+                self._place = None
+            elif name in self._ROW_ARGUMENTS and self._place is not None:
+                self._place = Bookmark(self._place[0].epoch), {}
+            self._built = self._stepping = None
             if name not in {"preprocess", *self._STEP_ARGUMENTS}:
                 vars(self).pop("_source", None)
         super().__setattr__(name, value)
-
-    def _set_option(self, name: str, value: Any) -> None:
-        if name != "seed":
-            BaseDataLoader._set_option(self, name, value)
-        elif value != vars(self).get("seed"):
-            BaseDataLoader._set_option(self, name, resolve_seed(value))
-            vars(self)["seed"] = value  # As it was given
 
     def _switch(self, data_path: Any) -> None:
         "Go to the start of `data_path`. If it cannot be opened, nothing changes."
@@ -120,39 +99,16 @@ class FileLoader(BaseLoader, HoldsSource):
         self.data_path = data_path
         self._source = source
 
-    def _used_by_init(self) -> Set[str]:
-        cls = next(cls for cls in type(self).__mro__ if "__init__" in vars(cls))
-        return set() if cls.__module__ == self._check.__module__ else defaults_of(cls).keys() - set(OPTION_NAMES)
-
-    def _built_again(self, changes: dict[str, Any]) -> Self:
-        twin = super()._built_again(({"data_path": self.data_path} if "data_path" in self._given() else {}) | changes)
-        twin._session.place = copy.copy(self._session).place
-        return twin
-
-    def _with(self, changes: dict[str, Any]) -> Self:
-        check_keywords(changes, [*self._arguments(), *OPTION_NAMES])
-        twin, options = copy.copy(self), {name: changes[name] for name in changes.keys() & set(OPTION_NAMES)}
-        twin._session.options = dataclasses.replace(self._options, **options)
-        vars(twin)["seed"] = changes.get("seed", self.seed)
-        for name in changes.keys() - options.keys():
-            setattr(twin, name, changes[name])
-        twin._check()
-        return twin
-
     @property
     def classes(self) -> list[Any] | None:
         "The name of each label id, or None if the labels are numbers."
-        names = self._found_classes() if self._classes is None else self._classes
+        names = self._source.display_hints().get("classes") if self._classes is None else self._classes
         return None if names is None else list(names)
 
     @classes.setter
     def classes(self, names: Any) -> None:
         self._classes = None if names is None else check_classes("classes", names)
 
-    def _found_classes(self) -> Sequence[Any] | None:
-        "The classes in the data, when none were given."
-        return self._source.display_hints().get("classes")
-
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples` and `classes`."
-        return BaseDataLoader.get_metadata(self) | {"classes": self.classes}
+        return super().get_metadata() | {"classes": self.classes}

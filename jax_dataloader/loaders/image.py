@@ -24,10 +24,8 @@ from ..images.decode import decode_images
 from ..images.finish import Finish, ImagePairs, check_dtype, unit_dtype
 from ..images.folder import ImageFolder
 from ..images.windows import RESIZES, Framing, check_size
-from .base import Computed
-from .files import FileLoader
+from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
-from .own import on_features
 from ..source import Source
 from ..transforms.core import Transform
 from ..trees import collate
@@ -68,11 +66,10 @@ class ImageLoader(FileLoader):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
         **options: Unpack[FileOptions],
     ) -> None:
-        super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
-        self.image_size, self.normalize, self.resize = image_size, normalize, resize
-        self.cache, self.cache_dir, self.dtype, self.label_dtype = cache, cache_dir, dtype, label_dtype
-        self.augment_options, self._augments, self.storage_options = augment_options, augment, storage_options
-        self._check()
+        self._augments = augment
+        # A subclass may have a method named `augment`, which the flag must not hide.
+        super().__init__({name: value for name, value in locals().items() if name != "augment"})
+        self._arguments |= {"augment"}
 
     @property
     def augment(self) -> Augmentation:
@@ -145,7 +142,7 @@ class ImageLoader(FileLoader):
         own += [self.preprocess] if self._preprocess_steps(ImageLoader.preprocess) else []
         return [functools.partial(on_features, functools.partial(_each_image, fn)) for fn in own]
 
-    @Computed
+    @property
     def dataset(self) -> Source:
         "The rows as a source of `(image, label)`: resized, augmented and normalised as in a batch."
         pairs = self._pairs(self._finish())

@@ -15,38 +15,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_int
-from ..adapters.convert import to_jax_dataset
+from ..adapters.convert import as_source, to_jax_dataset
 from ..engine.core import Engine
 from ..exceptions import DataLoaderError
 from .base import BaseDataLoader
-from .keywords import DatasetOptions, Seeder, Shuffle, Workers
+from .keywords import BatchSize, DatasetOptions, Seeder, Shuffle, Workers, arguments_of
 from ..ordering import Ids
 
 _all_ = ["to_jax_dataset"]
 
 # %% ../../nbs/api/loaders/jax.ipynb #6cdf5821
 class DataLoaderJAX(BaseDataLoader):
-    "Batches of any dataset, as NumPy arrays, or as `jax.Array`s if `sharding` is given."
+    """`DataLoader` with the positional order of PyPI's jax-dataloader, and with no `backend`, config or file loader.
+
+    `help(DataLoader)` explains every option.
+
+        loader = DataLoaderJAX((features, labels), 32, shuffle=True)
+    """
 
     def __init__(
         self,
         dataset: object,  # Anything that `to_jax_dataset` takes
-        batch_size: int | None = 1,  # Rows in a batch, across all hosts. None gives each row as it is
+        batch_size: BatchSize = 1,  # Rows in a batch, across all hosts. None gives each row as it is
         shuffle: Shuffle = False,  # A new order each epoch
         num_workers: Workers = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
         drop_last: bool = False,  # Leave out a short last batch
         generator: Seeder = None,  # A `Generator`, JAX key or `torch.Generator` to take the seed from
         **options: Unpack[DatasetOptions],  # See `Options`
     ) -> None:
-        named: Any = {"batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "drop_last": drop_last}
-        super().__init__(generator=generator, **named, **options)
+        arguments = arguments_of(locals())
+        del arguments["dataset"]
+        super().__init__(**arguments)
         if dataset is None:
             raise DataLoaderError("There is no data: dataset is None")
         self._dataset = to_jax_dataset(dataset)
-        self._session.engine = self._build_engine()
+        self._built = self._build_engine()
 
     def _build_engine(self) -> Engine:
-        return Engine(self._dataset, self._options)
+        return Engine(as_source(self._dataset), self._options)
 
     @property
     def dataset(self) -> Any:

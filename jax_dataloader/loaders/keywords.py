@@ -6,11 +6,9 @@
 __all__ = ['LoaderOptions']
 
 # %% ../../nbs/api/loaders/keywords.ipynb #f0cf8a2b
-import functools
-import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import jax
 import numpy as np
@@ -27,6 +25,7 @@ class TorchGenerator(Protocol):
 
 
 Seeder: TypeAlias = Generator | jax.Array | NDArray[Any] | TorchGenerator | None
+BatchSize: TypeAlias = int | np.integer[Any] | Mapping[int, int] | None
 Shuffle: TypeAlias = bool | np.bool_ | Literal["full", "blocks"] | None
 Workers: TypeAlias = int | np.integer[Any] | Literal["auto"]
 
@@ -34,7 +33,7 @@ Workers: TypeAlias = int | np.integer[Any] | Literal["auto"]
 class SharedOptions(TypedDict, total=False):
     "The options that no signature names."
 
-    pad_last: bool
+    pad_last: bool | Literal["zeros"]
     sharding: jax.Device | jax.sharding.Sharding | jax.sharding.Mesh | None
     worker_type: Literal["auto", "thread", "process"]
     memory_limit: float | str | MemoryManager | None
@@ -72,12 +71,16 @@ class DatasetOptions(SharedOptions, total=False):
 class LoaderOptions(DatasetOptions, FileOptions, total=False):
     "Every keyword that all loaders take."
 
-    batch_size: int | None
+    batch_size: BatchSize
     shuffle: Shuffle
     num_workers: Workers
 
 # %% ../../nbs/api/loaders/keywords.ipynb #3d7ada6c
-class FileArguments(TypedDict, total=False):
+class ConfigOptions(SharedOptions, total=False):
+    "The `**options` of `DataLoaderConfig`."
+
+    drop_last: bool
+    generator: Seeder
     target_column: str | int | None
     feature_columns: Iterable[str | int] | None
     data_key: str | Iterable[str] | None
@@ -105,24 +108,6 @@ class FileArguments(TypedDict, total=False):
     cache: Literal["memory", "disk"] | None
     storage_options: Mapping[str, Any] | None
 
-# %% ../../nbs/api/loaders/keywords.ipynb #1d478be6
-class ConfigOptions(SharedOptions, FileArguments, total=False):
-    "The `**options` of `DataLoaderConfig`."
-
-    drop_last: bool
-    generator: Seeder
-
-
-class DataLoaderOptions(SharedOptions, FileArguments, total=False):
-    "The `**options` of `DataLoader`."
-
-    seed: int | None
-    num_workers: Workers
-    prefetch_factor: int | None
-    transform: Callable[..., Any] | None
-    pin_memory: bool
-    persistent_workers: bool
-
 # %% ../../nbs/api/loaders/keywords.ipynb #14983a98
 class DisplayOptions(TypedDict, total=False):
     "The keywords of `show_batch`."
@@ -135,33 +120,18 @@ class DisplayOptions(TypedDict, total=False):
     box_field: str | int | Sequence[Hashable] | None
     decode: Callable[[list[int]], str] | None
 
-# %% ../../nbs/api/loaders/keywords.ipynb #d7619b1b
-@functools.cache
-def defaults_of(cls: type) -> dict[str, Any]:
-    "The named arguments of `cls`, each with its default, or None."
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
-    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    return {each.name: None if each.default is each.empty else each.default for each in named}
+# %% ../../nbs/api/loaders/keywords.ipynb #176fbe7f
+def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
+    "The arguments of an `__init__` by name, with its `**options` among them. `call` is its `locals()`."
+    arguments = {name: value for name, value in call.items() if name not in ("self", "__class__")}
+    return {**arguments.pop("options", {}), **arguments}
 
-
-class RemembersCall:
-    "Knows which arguments it was built with."
-
-    _call: tuple[tuple[Any, ...], dict[str, Any]]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        vars(self)["_call"] = args, kwargs
-        return self
-
-    def _given(self) -> dict[str, Any]:
-        "The arguments of the call, by name."
-        cls: type = type(self)
-        return dict(zip(defaults_of(cls), self._call[0], strict=False)) | self._call[1]
-
-# %% ../../nbs/api/loaders/keywords.ipynb #b1bed38d
-def sampler_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    "What a sampler among `options` puts in place of the defaults that it conflicts with."
-    if options.get("batch_sampler") is not None:
-        return {"shuffle": False, "batch_size": 1}
-    return {} if options.get("sampler") is None else {"shuffle": False}
+# %% ../../nbs/api/loaders/keywords.ipynb #b463141b
+def under_sampler(options: Mapping[str, Any]) -> dict[str, Any]:
+    "`options`, with `shuffle=True` and `batch_size=32` switched off if a sampler decides them."
+    options, batches = dict(options), options.get("batch_sampler") is not None
+    if batches and options.get("batch_size") == 32:
+        options["batch_size"] = 1
+    if (batches or options.get("sampler") is not None) and options.get("shuffle") is True:
+        options["shuffle"] = False
+    return options

@@ -5,198 +5,41 @@
 # %% auto #0
 __all__ = ['BaseLoader']
 
-# %% ../../nbs/api/loaders/own.ipynb #5d2e9b55
+# %% ../../nbs/api/loaders/own.ipynb #a56b5444
 import abc
-import copy
-import dataclasses
-import functools
-import inspect
-import itertools
-import math
-import threading
-import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Set
-from typing import Any, Self, Unpack
+from collections.abc import Iterator
+from typing import Any, Unpack
 
-from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES, Options
-from ..exceptions import ArgumentError, ConfigurationError
-from .base import BaseDataLoader, Computed, Session
-from .keywords import FileOptions, RemembersCall, Shuffle, Workers, defaults_of, sampler_defaults
-from .watch import Watch
+from .base import Epochs
+from .keywords import FileOptions, Shuffle, Workers, arguments_of, under_sampler
 
-# %% ../../nbs/api/loaders/own.ipynb #66190b69
-def on_features(fn: Callable[[Any], Any], batch: Any) -> Any:
-    "`batch` with `fn` applied to its features: a tuple's first entry, or else all of it."
-    if not isinstance(batch, tuple):
-        return fn(batch)
-    entries = (fn(batch[0]), *batch[1:])
-    return batch._make(entries) if hasattr(batch, "_make") else entries
+# %% ../../nbs/api/loaders/own.ipynb #716ddbff
+class BaseLoader(Epochs, abc.ABC):
+    """The base of a loader that makes its own batches. Subclass it with `__len__` and `__iter__`.
 
-# %% ../../nbs/api/loaders/own.ipynb #d92909ca
-def _watched(method: Any, name: str) -> Any:
-    "A user's `method`, known to the loader's `Watch` while it runs. Each batch goes through `_hand_over` once."
+    The arguments are checked and kept as attributes for your code to use. Nothing else acts on them, and only your
+    code calls `preprocess`. `next(loader)`, `repeat` and `reset` work through your `__iter__`.
 
-    @functools.wraps(method)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outermost = self._makes_batches and getattr(type(self), name) is wrapper  # Else `super()` is calling
-        if outermost and name == "__next__":
-            return self._hand_over(functools.partial(method, self))
-        with self._watch.working(name, vars(self)):
-            result = method(self, *args, **kwargs)
-        if not outermost or name != "__iter__":
-            return result
-        if not self._is_making_batch():
-            self._handed_over = None
-        if result is not self:
-            return map(self._hand_over, itertools.repeat(functools.partial(next, result)))
-        if type(self).__next__ is BaseDataLoader.__next__:
-            raise ArgumentError(f"{type(self).__name__}.__iter__ returns self, so the class needs a __next__")
-        return self
+        class Ones(BaseLoader):
+            def __len__(self):
+                return 1
 
-    return wrapper
-
-# %% ../../nbs/api/loaders/own.ipynb #f2e8d980
-class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
-    "Subclass it with `__len__` and `__iter__`."
-
-    applies_preprocess: bool | None = None  # Whether your own code applies `preprocess`. None finds out
-    epoch: Any = Computed(lambda self: 0)  # Both are yours to set
-    skipped: Any = Computed(lambda self: self._engine)
-
-    _makes_batches = True  # With its own `__iter__`, and no engine
-    _lists_rows = False  # It has yielded a list that is no pair
-    _to_read: Mapping[str, bool] = {}  # Options that must be read: by the first batch if true, else within an epoch
-    _handed_over: tuple[int, float, bool] | None = None  # The newest epoch: batches, start time, is it over
-    _watch = functools.cached_property(lambda self: Watch())
-    # For a subclass that does not call `super().__init__`
-    _session: Any = functools.cached_property(lambda self: Session(Options.from_keywords(batch_size=32, shuffle=True)))
+            def __iter__(self):
+                yield np.ones(self.batch_size)
+    """
 
     def __init__(
         self,
-        batch_size: int = 32,  # Rows in a batch, across all hosts
-        shuffle: Shuffle = True,  # A new order each epoch
-        seed: int | None = None,  # None is the global seed
-        num_workers: Workers = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
-        prefetch_factor: int = 2,  # Batches ready ahead, for each worker
-        **options: Unpack[FileOptions],  # See `Options`
+        batch_size: int = 32,  # Rows in a batch
+        shuffle: Shuffle = True,  # Whether to give a new order each epoch
+        seed: int | None = None,  # None becomes the global seed
+        num_workers: Workers = 0,  # How many workers to read with
+        prefetch_factor: int = 2,  # Batches to have ready ahead
+        **options: Unpack[FileOptions],  # Any other of the `Options`
     ) -> None:
-        common: Any = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "num_workers": num_workers}
-        common |= {name: value for name, value in sampler_defaults(options).items() if name not in self._given()}
-        super().__init__(**common, prefetch_factor=prefetch_factor, **options)
-        vars(self)["seed"] = seed  # As it was given
-        self._to_read = {n: False for n in OPTION_NAMES if n in options and options.get(n) is not getattr(Options, n)}
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        if cls._makes_batches:
-            iterating = [
-                name for name in ["__iter__", "__next__"] if getattr(cls, name) is not getattr(BaseLoader, name)
-            ]
-            for name in [*iterating, *vars(cls).keys() & {"__init__", "__post_init__", "load", "__len__"}]:
-                if inspect.isfunction(inspect.getattr_static(cls, name)):
-                    setattr(cls, name, _watched(getattr(cls, name), name))
-
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, name)
-        if name == "preprocess":
-            return self._watch.using(value, vars(self))
-        if name not in vars(BaseLoader) and not name.startswith("__") and name not in self._watch.read:
-            self._watch.read |= {name}
-        return value
-
-    def __copy__(self) -> Self:
-        twin = super().__copy__()
-        twin._watch = copy.copy(self._watch)
-        return twin
-
-    def _set_option(self, name: str, value: Any) -> None:
-        vars(self)[name] = value
-
-    def _with(self, changes: dict[str, Any]) -> Self:
-        "A copy with these options changed."
-        if idle := changes.keys() - defaults_of(BaseLoader).keys():
-            raise ConfigurationError(
-                f"{type(self).__name__} makes its own batches, so {min(idle)} would have no effect"
-            )
-        twin = copy.copy(self)
-        twin._session.options = dataclasses.replace(self._options, **changes)
-        vars(twin).update(changes)
-        twin._watch.read -= changes.keys()
-        twin._to_read = {**self._to_read, **{n: True for n, value in changes.items() if value is not False}}
-        return twin
-
-    def _used_by_init(self) -> Set[str]:
-        "The arguments that a user's `__init__` may have acted on, and that a copy therefore cannot change."
-        cls: type = type(self)
-        named = {} if type(self).__init__ is BaseLoader.__init__ else defaults_of(cls)
-        return (named.keys() | self._watch.read_in_init) & defaults_of(BaseLoader).keys()
-
-    def _built_again(self, changes: dict[str, Any]) -> Self:
-        "A new loader from this one's arguments, with `changes`."
-        cls: type = type(self)
-        (args, kwargs), named = self._call, list(defaults_of(cls))
-        args = (*(changes.get(name, value) for name, value in zip(named, args, strict=False)), *args[len(named) :])
-        kwargs = kwargs | {name: value for name, value in changes.items() if name not in named[: len(args)]}
-        try:
-            inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
-        except TypeError as error:
-            raise ConfigurationError(
-                f"{cls.__name__}.__init__ has already used {min(changes)}, and does not take it as an argument. "
-                "Have it pass **options on to super().__init__."
-            ) from error
-        return type(self)(*args, **kwargs)
-
-    def _is_making_batch(self) -> bool:
-        return (threading.get_ident(), "batch") in self._watch.at_work
-
-    def _hand_over(self, make: Callable[[], Any]) -> Any:
-        "The batch that `make` returns, counted and preprocessed, unless it is for the loader's own use."
-        if self._is_making_batch():
-            return make()
-        ongoing = self._handed_over
-        count, began, _ = ongoing if ongoing and not ongoing[2] else (0, time.monotonic(), False)
-        try:
-            with self._watch.working("batch", vars(self)):
-                batch = make()
-        except StopIteration:
-            if count:
-                self._handed_over = count, began, True
-                self._warn_of_unread(list(self._to_read))
-            raise
-        self._handed_over, self._watch.delivered = (count + 1, began, False), True
-        self._warn_of_unread([name for name, at_once in self._to_read.items() if at_once])
-        if type(self).preprocess is BaseLoader.preprocess or self._applies_itself():
-            return batch
-        if isinstance(batch, list) and not self._lists_rows:
-            if len(batch) == 2 and all(getattr(part, "ndim", 0) for part in batch) and len(batch[0]) == len(batch[1]):
-                return [object.__getattribute__(self, "preprocess")(batch[0]), batch[1]]
-            self._lists_rows = True
-        return on_features(object.__getattribute__(self, "preprocess"), batch)
-
-    def _applies_itself(self) -> bool:
-        watch = self._watch
-        if self.applies_preprocess is not None:
-            return self.applies_preprocess
-        stored, watch.stored = watch.stored & watch.read, frozenset()
-        if stored and not watch.applies:
-            watch.applies = True
-            warnings.warn(
-                f"self.{min(stored)} was set after a call of preprocess, so its rows are taken to be preprocessed. "
-                f"Set applies_preprocess = True on {type(self).__name__} if they are, and False if they are not.",
-                stacklevel=3,
-            )
-        return watch.applies
-
-    def _warn_of_unread(self, due: list[str]) -> None:
-        self._to_read = {name: when for name, when in self._to_read.items() if name not in due}
-        if unread := [name for name in due if name not in self._watch.read]:
-            warnings.warn(
-                f"{', '.join(unread)} had no effect: {type(self).__name__} makes its own batches, and did not read "
-                f"self.{unread[0]}. Use it in __iter__, or write a Dataset and give it to a DataLoader.",
-                stacklevel=3,
-            )
+        checked = Options.from_keywords(**under_sampler(arguments_of(locals())))
+        vars(self).update({name: getattr(checked, name) for name in OPTION_NAMES}, batch_size=batch_size)
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -217,37 +60,10 @@ class BaseLoader(BaseDataLoader, RemembersCall, abc.ABC):
         self,
         data: Any,  # The features of a batch
     ) -> Any:
-        "`data` as it is. Override this to change the features of every batch."
+        "`data` as it is. A file loader applies an override to every batch. In your own `__iter__`, call it yourself."
         return data
 
     def get_metadata(self) -> dict[str, Any]:
-        "The main options, with the seed in use, and `num_samples`, which is that attribute if there is one."
-        values = {name: vars(self).get(name) for name in defaults_of(BaseLoader)}
-        values = {name: getattr(self._options, name) if value is None else value for name, value in values.items()}
-        return values | {"num_samples": getattr(self, "num_samples", None)}
-
-    def get_progress(self) -> dict[str, Any]:
-        "`current_batch`, `total_batches`, `progress` from 0 to 1, and `eta` in seconds, for the newest epoch."
-        (done, began, over), total = self._handed_over or (0, 0.0, False), len(self)
-        if over or done >= total:
-            return {"current_batch": done, "total_batches": total, "progress": 1.0, "eta": 0.0}
-        eta = (time.monotonic() - began) / done * (total - done) if done else math.inf
-        return {"current_batch": done, "total_batches": total, "progress": done / total, "eta": eta}
-
-    def get_memory_usage(self) -> dict[str, int]:
-        "Bytes set aside for prefetching and held by the package's caches. Your own `__iter__` has neither."
-        return {"current_usage": 0, "peak_usage": 0}
-
-    def optimize_memory(self) -> int:
-        "Empty the package's caches in memory, and return the bytes freed. Override it to empty your own."
-        return 0
-
-    def reset(self) -> None:
-        "Have `next(loader)` start the epoch again."
-        self._session.iterator = self._handed_over = None
-
-    def _build_engine(self) -> Engine:
-        raise NotImplementedError(
-            f"{type(self).__name__} has its own __iter__, so it cannot be resumed, looked into or measured. "
-            "For that, write a Dataset and give it to a DataLoader."
-        )
+        "The main options and `num_samples`, from the attributes of those names. One that is not set is None."
+        names = ["batch_size", "shuffle", "seed", "num_workers", "prefetch_factor", "num_samples"]
+        return {name: getattr(self, name, None) for name in names}

@@ -21,9 +21,8 @@ from ..exceptions import ArgumentError
 from ..tables.dataset import TableRows, check_storing
 from ..tables.files import check_paths, find_files
 from ..tables.options import Column, TableOptions, check_column, check_columns, table_options
-from .files import FileLoader
-from .keywords import FileOptions, Shuffle, Workers
-from .own import on_features
+from .files import FileLoader, on_features
+from .keywords import BatchSize, FileOptions, Shuffle, Workers
 from ..storage.objects import Paths
 from ..trees import narrow
 
@@ -35,17 +34,14 @@ class TableLoader(FileLoader):
     _STEP_ARGUMENTS = frozenset({"preprocess_fn"})
     _FORMAT: str
     _source: TableRows
-    chunk_size: int | None
-    cache_dir: str | os.PathLike[str] | None
-    storage_options: Mapping[str, Any] | None
 
     def _columns(self) -> dict[str, Any]:
-        target, features = vars(self)["target_column"], vars(self)["feature_columns"]
+        target, features = self.target_column, self.feature_columns
         features = None if features is None else check_columns("feature_columns", features)
         return {"target": None if target is None else check_column("target_column", target), "features": features}
 
     def _table_options(self) -> TableOptions:
-        names = {*TableOptions._fields, "categorical_columns"} & self._arguments() - {"classes"}
+        names = {*TableOptions._fields, "categorical_columns"} & self._arguments - {"classes"}
         max_errors = self._options.max_errors if self._options.on_error == "skip" else 0
         given = {name: getattr(self, name) for name in names} | self._columns()
         return table_options(self._FORMAT, classes=self._classes, max_errors=max_errors, **given)
@@ -103,7 +99,14 @@ class TableLoader(FileLoader):
 
 # %% ../../nbs/api/loaders/tables.ipynb #921a523b
 class CSVLoader(TableLoader):
-    "Batches of a file of separated values, plain or compressed."
+    """Batches of `(features, labels)` on the device, from a file of separated values, plain or compressed.
+
+    `target_column` names the label, and the other columns make one float32 matrix. Text labels become ids, whose names
+    are in `classes`. The separator, encoding and header are detected. It also takes the options of `DataLoader`.
+
+        for features, labels in CSVLoader("pets.csv", "kind", batch_size=64):
+            ...
+    """
 
     _FORMAT = "csv"
 
@@ -114,7 +117,7 @@ class CSVLoader(TableLoader):
         feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
         chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         dtype: DTypeLike | None = None,  # Of the features. None is float32
-        batch_size: int = 32,  # Rows in a batch, across all hosts
+        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
         num_workers: Workers = 0,  # Workers for `transform` and `preprocess`. Parsing uses every core anyway
@@ -135,17 +138,16 @@ class CSVLoader(TableLoader):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
-        super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
-        self.target_column, self.feature_columns, self.encoding = target_column, feature_columns, encoding
-        self.delimiter, self.decimal, self.thousands = delimiter, decimal, thousands
-        self.header, self.skip_rows, self.totals_row = header, skip_rows, totals_row
-        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
-        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
-        self._check()
+        super().__init__(locals())
 
 # %% ../../nbs/api/loaders/tables.ipynb #73fafc9e
 class ParquetLoader(TableLoader):
-    "Batches of a Parquet file. It works as `CSVLoader` does, and a column of lists counts as that many features."
+    """Batches of `(features, labels)` on the device, from Parquet files.
+
+    It works as `CSVLoader` does, and a column of lists counts as that many features.
+
+        loader = ParquetLoader("sales/", "price", feature_columns=["age", "embedding"])
+    """
 
     _FORMAT = "parquet"
 
@@ -156,7 +158,7 @@ class ParquetLoader(TableLoader):
         feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
         chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         dtype: DTypeLike | None = None,  # Of the features. None is float32
-        batch_size: int = 32,  # Rows in a batch, across all hosts
+        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
         num_workers: Workers = 0,  # Workers for `transform` and `preprocess`
@@ -170,15 +172,17 @@ class ParquetLoader(TableLoader):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
-        super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
-        self.target_column, self.feature_columns = target_column, feature_columns
-        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
-        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
-        self._check()
+        super().__init__(locals())
 
 # %% ../../nbs/api/loaders/tables.ipynb #05ba0382
 class JSONLoader(TableLoader):
-    "Batches of an object of parallel arrays, a list of records, or JSON Lines."
+    """Batches of `(features, labels)` on the device, from JSON or JSON Lines.
+
+    A JSON file holds an object of parallel arrays, or a list of records.
+    `data_key` names the features and `label_key` the label. In all else it works as `CSVLoader` does.
+
+        loader = JSONLoader("pets.jsonl", data_key=["weight", "height"], label_key="kind")
+    """
 
     _FORMAT = "json"
 
@@ -189,7 +193,7 @@ class JSONLoader(TableLoader):
         label_key: str | None = "labels",  # The label's key. None gives features alone
         preprocess_fn: Callable[[Any], Any] | None = None,  # Applied to each batch's NumPy features
         dtype: DTypeLike | None = None,  # Of the features. None is float32
-        batch_size: int = 32,  # Rows in a batch, across all hosts
+        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
         shuffle: Shuffle = True,  # A new order each epoch
         seed: int | None = None,  # None is the global seed
         num_workers: Workers = 0,  # Workers for `transform` and `preprocess_fn`
@@ -205,11 +209,7 @@ class JSONLoader(TableLoader):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
-        super().__init__(data_path, batch_size, shuffle, seed, num_workers, prefetch_factor, classes=classes, **options)
-        self.data_key, self.label_key, self.preprocess_fn, self.encoding = data_key, label_key, preprocess_fn, encoding
-        self.dtype, self.label_dtype, self.fill_value, self.chunk_size = dtype, label_dtype, fill_value, chunk_size
-        self.categorical_columns, self.cache_dir, self.storage_options = categorical_columns, cache_dir, storage_options
-        self._check()
+        super().__init__(locals())
 
     def preprocess(
         self,
