@@ -8,7 +8,7 @@ __all__ = ['Field', 'Fields', 'KeyPath', 'find_field', 'value_at', 'replace_at',
 
 # %% ../nbs/api/fields.ipynb #e4c46e0c
 import copy
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -95,7 +95,9 @@ def leaves_in(row: Any, above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 # %% ../nbs/api/fields.ipynb #2dcbc7c0
 def as_fields(option: str, fields: object) -> tuple[Field, ...]:
     "One field, or a list of them, as a tuple without repeats. None is no field."
-    given = () if fields is None else fields if isinstance(fields, list | tuple) else [fields]
+    if fields is None:
+        return ()
+    given = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str | bytes) else [fields]
     if not all(isinstance(field, str | int | np.integer) and not isinstance(field, bool) for field in given):
         raise ArgumentError(f"{option} must be a key, a position, a path or a list of them, got {fields!r}")
     return tuple(dict.fromkeys(int(field) if isinstance(field, np.integer) else field for field in given))

@@ -88,7 +88,8 @@ def _as_columns(tree: Any) -> Any:
     return jax.tree_util.tree_map_with_path(convert, tree, is_leaf=_is_list if _lists_are_rows(tree) else is_field)
 
 # %% ../../nbs/api/adapters/arrays.ipynb #deabe78a
-def _count_rows(tree: Any) -> int:
+def count_rows(tree: Any) -> int:
+    "The number of rows that all arrays in `tree` must have."
     shapes = {field_name(path): np.shape(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
     if not shapes:
         raise ConfigurationError("A dataset needs at least one array")
@@ -120,7 +121,7 @@ class TreeDataset(Source):
         tree: Any,  # Its arrays have a row for each example, and are not copied
     ) -> None:
         self.tree = _as_columns(tree)
-        self._count = _count_rows(self.tree)
+        self._count = count_rows(self.tree)
 
     def __len__(self) -> int:
         return self._count
@@ -220,7 +221,7 @@ class ArrayDataset(TreeDataset):
 
     @arrays.setter
     def arrays(self, arrays: tuple[Any, ...]) -> None:
-        self._count, self.tree = _count_rows(tuple(arrays)), tuple(arrays)
+        self._count, self.tree = count_rows(tuple(arrays)), tuple(arrays)
 
     def asnumpy(self) -> None:
         "Convert the stored arrays to NumPy, in place."

@@ -9,7 +9,7 @@ __all__ = ['ArrowColumn']
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -106,15 +106,18 @@ class ArrowColumn:
         "The column as one NumPy array, if that needs no copy."
         return self._views[0] if len(self._views) == 1 else None
 
+    def _places(self, ids: Ids, chunks: list[Any]) -> Iterator[tuple[Any, int]]:
+        "For each row, the entry of `chunks` that holds it and its number there."
+        which = self._starts.searchsorted(ids, "right") - 1
+        return zip(map(chunks.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True)
+
     def select(self, ids: Ids) -> Any:
         "The rows `ids` as one Arrow array."
         import pyarrow as pa
 
         if not len(ids):
             return pa.array([], self.column.type)
-        which = self._starts.searchsorted(ids, "right") - 1
-        places = zip(which.tolist(), (ids - self._starts[which]).tolist(), strict=True)
-        return pa.concat_arrays([self._chunks[chunk].slice(row, 1) for chunk, row in places])
+        return pa.concat_arrays([chunk.slice(row, 1) for chunk, row in self._places(ids, self._chunks)])
 
     @functools.cached_property
     def _lists(self) -> list[tuple[Any, memoryview]]:
@@ -131,9 +134,7 @@ class ArrowColumn:
         return found
 
     def _slices(self, ids: Ids) -> list[Any]:
-        which = self._starts.searchsorted(ids, "right") - 1
-        places = zip(map(self._lists.__getitem__, which.tolist()), (ids - self._starts[which]).tolist(), strict=True)
-        return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in places]
+        return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in self._places(ids, self._lists)]
 
     @functools.cached_property
     def borrow(self) -> Callable[[Ids], Any] | None:

@@ -15,14 +15,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_dataloader.private_apis.jax import forget_failed_callbacks, is_tracing, ordered_callback, outside_trace
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.pipeline.elements import Stacker, move_axis, with_keys
 from jax_dataloader.pipeline.stages import Stage, calls
-from jax_dataloader.trees import narrow, take_rows
+from jax_dataloader.trees import concatenate, narrow, take_rows
 
 # %% ../../nbs/api/pipeline/boundary.ipynb #c8a7462d
 _inlets: "weakref.WeakValueDictionary[int, Inlet]" = weakref.WeakValueDictionary()
@@ -88,9 +87,7 @@ class Inlet(Stage):
             block, found = self._source.block(count - self._held_count, self._stack)
             if found:
                 block = narrow(block)
-                if self._held_count:
-                    block = jax.tree.map(lambda *parts: np.concatenate(parts), self._held, block)
-                self._held = block
+                self._held = concatenate([self._held, block]) if self._held_count else block
                 self._held_count += found
                 if self._like is None:
                     self._like = jax.tree.map(lambda leaf: leaf[:0].copy(), block)

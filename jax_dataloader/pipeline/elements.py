@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_dataloader.exceptions import ConfigurationError, LengthMismatchError
-from jax_dataloader.trees import field_name, is_field, join_arrays, map_fields, narrow
+from jax_dataloader.adapters.arrays import count_rows, row_taker
+from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.trees import describe, field_name, is_field, join_arrays, map_fields, narrow
 from jax_dataloader.utils import asnumpy
 
 # %% ../../nbs/api/pipeline/elements.ipynb #15fec50d
@@ -44,12 +45,18 @@ def with_keys(block: Any) -> Any:
 
     return jax.tree.map(wrap, block, is_leaf=lambda node: isinstance(node, _KeyData))
 
-# %% ../../nbs/api/pipeline/elements.ipynb #0f9d74ef
+# %% ../../nbs/api/pipeline/elements.ipynb #527e6e67
 def _own(leaf: Any, on_host: bool) -> Any:
     "`leaf` as an array that its maker cannot write to."
     if isinstance(leaf, jax.Array):
         return leaf if leaf.committed and not on_host else np.asarray(leaf)
     return np.array(asnumpy(leaf))
+
+
+def _stacked(path: Any, *column: Any) -> Any:
+    if any(isinstance(leaf, jax.Array) for leaf in column):
+        return jax.numpy.stack(narrow(column))
+    return join_arrays(column, field_name(path))
 
 
 class Stacker:
@@ -62,50 +69,30 @@ class Stacker:
     ) -> None:
         self.on_host, self._same_dtypes = on_host, same_dtypes
         self.shardings: list[Any] = []  # Of each leaf of the first element, or None where it is not committed
-        self._first: tuple[Any, list[Any], list[Any]] | None = None
+        self._first: dict[str, Any] = {}
 
     def __call__(self, elements: Iterable[Any]) -> tuple[Any, int]:
         "The block of `elements`, and how many they were."
-        rows = [self._leaves(element) for element in elements]
-        if not rows or self._first is None:
-            return None, 0
-        structure = self._first[0]
-        paths = jax.tree_util.tree_leaves_with_path(structure.unflatten(rows[0]))
-        columns = [
-            jax.numpy.stack(narrow(column))
-            if any(isinstance(leaf, jax.Array) for leaf in column)
-            else join_arrays(column, field_name(path))
-            for (path, _), column in zip(paths, zip(*rows, strict=True), strict=True)
-        ]
-        return structure.unflatten(columns), len(rows)
+        rows = list(map(self._checked_copy, elements))
+        return jax.tree.map_with_path(_stacked, *rows) if rows else None, len(rows)
 
-    def _leaves(self, element: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(element)
-        if any(map(_is_key, leaves)):
-            leaves, structure = jax.tree.flatten(_without_keys(element))
-        if self._first is None:
-            self.shardings = [
-                leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None for leaf in leaves
-            ]
-        leaves = [_own(leaf, self.on_host) for leaf in leaves]
-        found = structure, [leaf.shape for leaf in leaves], [leaf.dtype for leaf in leaves]
-        first = self._first = self._first or found
-        if found[:2] != first[:2] or (self._same_dtypes and found[2] != first[2]):
-            what = "structure" if found[0] != first[0] else "shape" if found[1] != first[1] else "dtype"
-            raise ConfigurationError(
-                f"The elements of this dataset differ in {what}: the first was {_show(*first)}, and a later one is "
-                f"{_show(*found)}. Make them alike with a map before this step."
-            )
-        return leaves
-
-
-class _Unquoted(str):
-    __repr__ = str.__str__
-
-
-def _show(structure: Any, shapes: list[Any], dtypes: list[Any]) -> str:
-    leaves = [_Unquoted(f"<{dtype} of shape {shape}>") for shape, dtype in zip(shapes, dtypes, strict=True)]
-    return repr(structure.unflatten(leaves))
+    def _checked_copy(self, element: Any) -> Any:
+        given, structure = jax.tree.flatten(_without_keys(element))
+        leaves = [_own(leaf, self.on_host) for leaf in given]
+        found = {"structure": structure, "shape": [leaf.shape for leaf in leaves]}
+        if self._same_dtypes:
+            found["dtype"] = [leaf.dtype for leaf in leaves]
+        if not self._first:
+            self._first = found
+            self.shardings = [leaf.sharding if getattr(leaf, "committed", False) else None for leaf in given]
+        for what, first in self._first.items():
+            if found[what] != first:
+                raise ConfigurationError(
+                    f"The elements of this dataset differ in {what}: the first had {first}, and a later one has "
+                    f"{found[what]}, in {', '.join(describe(_without_keys(element)))}. "
+                    "Make them alike with a map before this step."
+                )
+        return jax.tree.unflatten(structure, leaves)
 
 
 def move_axis(tree: Any, source: int, destination: int) -> Any:
@@ -128,14 +115,9 @@ class Slices:
             lambda leaf: leaf if leaf is None or _is_key(leaf) else asnumpy(leaf), tree, is_leaf=is_field
         )
         tree = move_axis(tree, axis, 0)
-        lengths = {field_name(path): len(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
-        if not lengths:
-            raise ConfigurationError(f"There is no array to slice in {tree!r}")
-        if len(set(lengths.values())) > 1:
-            raise LengthMismatchError(f"The arrays must have one length along axis {axis}, but have {lengths}")
         self.has_keys = any(map(_is_key, jax.tree.leaves(tree)))
-        self._leaves, self._structure = jax.tree.flatten(_without_keys(tree) if self.has_keys else tree)
-        self.length = len(self._leaves[0])
+        self._leaves, self._structure = jax.tree.flatten(_without_keys(tree))
+        self.length = count_rows(tree)
         self.row_bytes = sum(leaf.nbytes for leaf in self._leaves) // max(self.length, 1)
 
     def row(self, index: int) -> Any:
@@ -146,11 +128,5 @@ class Slices:
 
     def block(self, index: Any) -> Any:
         "The elements of a slice or an index array."
-        return jax.tree.unflatten(self._structure, [_gather(leaf, index) for leaf in self._leaves])
-
-
-def _gather(leaf: Any, index: Any) -> Any:
-    if isinstance(index, slice):
-        return leaf[index].copy()
-    # `take` is the faster, but first copies the whole of an array that is not contiguous.
-    return leaf.take(index, axis=0) if type(leaf) is np.ndarray and leaf.flags.c_contiguous else leaf[index]
+        parts = [leaf[index].copy() if isinstance(index, slice) else row_taker(leaf)(index, 0) for leaf in self._leaves]
+        return jax.tree.unflatten(self._structure, parts)

@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from ..checks import check_choice, check_int
 from .lengths import RowLengths, find_lengths
-from .padding import PaddingView, PadValue, TooLongError, check_value
-from .ragged import Form
+from .padding import Layout, PaddingView, PadValue, TooLongError, check_value
+from .ragged import by_field_in, field_in, sample_rows
 from ..exceptions import ArgumentError, ConfigurationError
+from ..fields import Fields, as_fields
 from ..ordering import Ids
 from ..ordering.widths import choose_widths
 from ..source import Source
@@ -32,8 +33,7 @@ class Buckets:
         widths: int | np.integer[Any] | Iterable[Any],  # Or how many to choose, for the least padding
         *,
         budget: int | np.integer[Any] | None = None,  # Rows times width of a batch. None uses the loader's `batch_size`
-        field: Hashable
-        | list[Hashable] = None,  # Picks the bucket; None is the ragged one. Of a list, the longest does
+        field: Fields = None,  # Picks the bucket; None is the ragged one. Of a list, the longest does
         lengths: ArrayLike | None = None,  # Of that field in every row, or upper bounds, to save finding them
         multiple_of: int = 1,  # The rows that a budget allows are rounded down to a multiple of this
         value: PadValue
@@ -51,7 +51,7 @@ class Buckets:
         self.budget = None if budget is None else check_int("budget", budget, 1)
         self.multiple_of, self.value = check_int("multiple_of", multiple_of, 1), check_value(value)
         self.too_long = check_choice("too_long", too_long, ["raise", "truncate", "drop"])
-        self.fields = field if isinstance(field, list) else [] if field is None else [field]
+        self.fields = as_fields("field", field)
         self.lengths = None if lengths is None else _checked_lengths(lengths)
         self.batch_rows(self.widths[-1] if isinstance(self.widths, list) else 1, self.multiple_of)
 
@@ -111,13 +111,14 @@ class Bucketed(PaddingView):
     "`source` with each row padded to the widths of its bucket."
 
     def __init__(self, source: Source, buckets: Buckets) -> None:
-        super().__init__(source, buckets.value)
+        super().__init__(source)
         if buckets.lengths is not None and len(buckets.lengths) != len(source):
             raise ConfigurationError(f"lengths has {len(buckets.lengths)} entries, and there are {len(source)} rows")
-        named = list(buckets.value) if isinstance(buckets.value, Mapping) else []
-        found = RowLengths(np.zeros(0, np.int64), [], {}, {})
+        found, value = RowLengths(np.zeros(0, np.int64), [], {}, {}), buckets.value
         if len(source):
-            found = find_lengths(source, buckets.fields, buckets.lengths, named)
+            row, *_ = sample_rows(source, 16).values() if buckets.fields or isinstance(value, dict) else [None]
+            fields, value = [field_in(row, name, "field") for name in buckets.fields], by_field_in(row, value, "value")
+            found = find_lengths(source, fields, buckets.lengths, list(value) if isinstance(value, dict) else [])
         self.widths = buckets.widths_for(found.deciding) if len(source) else [1]
         _report_too_long(source, found.deciding, self.widths[-1], buckets.too_long)
         self.fields, self.forms, self._truncates = found.fields, found.forms, buckets.too_long == "truncate"
@@ -129,21 +130,18 @@ class Bucketed(PaddingView):
         longest = {field: np.ones(count + 1, np.int64) for field in found.others}
         for field, lengths in found.others.items():
             np.maximum.at(longest[field], self.bucket_of, lengths)
-        self._field_widths = [
-            dict.fromkeys(self.fields, width) | {field: int(widths[bucket]) for field, widths in longest.items()}
-            for bucket, width in enumerate(self.widths)
-        ]
+        self._layouts = []
+        for bucket, width in enumerate(self.widths):
+            others = {field: int(widths[bucket]) for field, widths in longest.items()}
+            self._layouts.append(Layout(self.forms, dict.fromkeys(self.fields, width) | others, value))
 
     def row_shape(self, bucket: int) -> tuple[int, ...]:
         "The shape of the deciding field in one row of `bucket`."
         example = self.forms[self.fields[0]].example
         return (self.widths[bucket], *(() if example is None else example.shape[1:]))
 
-    def _forms(self, rows: Sequence[Any]) -> Mapping[Hashable, Form]:
-        return self.forms
-
-    def _widths(self, ids: Ids, forms: Mapping[Hashable, Form]) -> Mapping[Hashable, int]:
-        return self._field_widths[min(max(self.bucket_of[ids].tolist()), len(self.widths) - 1)]
+    def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
+        return self._layouts[min(max(self.bucket_of[ids].tolist()), len(self.widths) - 1)]
 
     def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
         if self._truncates and field in self.fields and width == self.widths[-1]:
@@ -156,8 +154,9 @@ class Bucketed(PaddingView):
     def _stacked(self, field: Hashable, values: Sequence[Any]) -> Any:
         example = self.forms[field].example if field in self.forms else None
         if example is not None and (odd := {len(value) for value in values if value is not None} - {len(example)}):
+            name = "/".join(map(str, field)) if isinstance(field, tuple) else field
             raise ConfigurationError(
-                f"The field {field!r} seemed always to have length {len(example)}, but here it has {odd.pop()}. "
-                f"Give Buckets(value={{{field!r}: 0}}) to have it measured and padded."
+                f"The field {name!r} seemed always to have length {len(example)}, but here it has {odd.pop()}. "
+                f"Give Buckets(value={{{name!r}: 0}}) to have it measured and padded."
             )
         return super()._stacked(field, values)

@@ -11,7 +11,7 @@ import functools
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from jax_dataloader.views.ragged import (
     Form,
     as_sequence,
     by_field,
+    by_field_in,
     check_ragged,
     forms_of,
     likely_ragged,
@@ -28,6 +29,7 @@ from jax_dataloader.views.ragged import (
     varies,
 )
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..fields import find_field, value_at
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, View, Work, slowest_work
 from ..trees import collate, join_arrays, object_array, take_rows
@@ -69,23 +71,17 @@ def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDA
     return True
 
 
-def _common_form(arrays: Sequence[NDArray[Any]], example: NDArray[Any] | None, name: str) -> NDArray[Any] | None:
-    "An array with the dtype and further axes that serve `arrays` and `example`. Empty rows have no say."
-    typed = [array for array in arrays if len(array)] + ([] if example is None else [example])
-    if len({(array.dtype, array.shape[1:]) for array in typed}) > 1:
-        return join_arrays(typed, name, stack=False)
-    return typed[0] if typed else None
-
-
 def pad_arrays(
     arrays: Sequence[NDArray[Any]],  # None longer than `width`
     width: int,
     value: PadValue,
-    like: NDArray[Any] | None,  # Gives the dtype and further axes. None takes them from `value`
+    like: NDArray[Any] | None,  # The field in another row. With the arrays that are not empty, it gives the dtype
     name: str,  # What messages call the field
 ) -> NDArray[Any]:
     "`arrays` as one, each filled up to `width` along its first axis."
-    like = np.array([value]) if like is None else like
+    typed = [array for array in arrays if len(array)] + ([] if like is None else [like]) or [np.array([value])]
+    alike = len({(array.dtype, array.shape[1:]) for array in typed}) == 1
+    like = typed[0] if alike else join_arrays(typed, name, stack=False)
     padded = _filled((len(arrays), width, *like.shape[1:]), like.dtype, value, name)
     for row, array in enumerate(arrays):
         if length := len(array):
@@ -99,9 +95,7 @@ def _with_lengths(tree: Any, lengths: Mapping[Hashable, Any]) -> Any:
         *path, key = field if isinstance(field, tuple) else [field]
         holder = tree
         for entry in path:
-            holder = (
-                getattr(holder, entry) if isinstance(entry, str) and not isinstance(holder, dict) else holder[entry]
-            )
+            holder = value_at(holder, find_field(holder, entry))
         if isinstance(holder, dict):
             holder[f"{key}_length"] = found
     return tree
@@ -111,17 +105,21 @@ def _field_name(field: Hashable) -> str:
     return "batch" if field is None else f"batch[{field!r}]"
 
 
+class Layout(NamedTuple):
+    "How a batch is padded."
+
+    forms: Mapping[Hashable, Form]  # Of every field that holds sequences of numbers
+    widths: Mapping[Hashable, int]  # Of those to pad
+    value: Any  # What to fill with, or a dict of that by field
+
+
 class PaddingView(View):
-    "Base of the views that pad. Give it `_widths` and `_forms`."
+    "Base of the views that pad."
 
-    def __init__(self, source: Source, value: dict[Hashable, PadValue] | PadValue) -> None:
-        super().__init__(source)
-        self.value, self._truncated = value, 0
+    _truncated = 0
 
-    def _forms(self, rows: Sequence[Any]) -> Mapping[Hashable, Form]:
-        raise NotImplementedError
-
-    def _widths(self, ids: Ids, forms: Mapping[Hashable, Form]) -> Mapping[Hashable, int]:
+    def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
+        "The layout of the rows `ids`. `rows` is empty if they were read as columns."
         raise NotImplementedError
 
     def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
@@ -131,11 +129,10 @@ class PaddingView(View):
     def _record_error(self, kind: type[RecordError], cause: str, row: int, field: Hashable) -> RecordError:
         return kind(cause, file=self.source.row_origin(row), row=row, column=None if field is None else str(field))
 
-    def _pad_field(
-        self, values: Sequence[Any], ids: Ids, field: Hashable, width: int, like: NDArray[Any] | None
-    ) -> tuple[NDArray[Any], list[int]]:
-        "`values` padded or truncated to `width`, and their lengths before."
-        name, value = _field_name(field), self.value.get(field, 0) if isinstance(self.value, dict) else self.value
+    def _pad_field(self, values: Sequence[Any], ids: Ids, field: Hashable, layout: Layout) -> tuple[Any, list[int]]:
+        "`values` padded or truncated to the width of `field`, and their lengths before."
+        name, width, like = _field_name(field), layout.widths[field], layout.forms[field].example
+        value = layout.value.get(field, 0) if isinstance(layout.value, dict) else layout.value
         if like is not None and like.ndim == 1 and set(map(type, values)) <= {np.ndarray, memoryview}:
             with contextlib.suppress(TypeError):  # An array with no axis has no length
                 lengths, padded = list(map(len, values)), _filled((len(ids) * width,), like.dtype, value, name)
@@ -148,16 +145,15 @@ class PaddingView(View):
                 raise self._record_error(RecordError, cause, row, field)
             if len(array) > width and (reason := self._too_long(row, field, len(array), width)) is not None:
                 raise self._record_error(TooLongError, reason, row, field)
-        like = _common_form(arrays, like, name)
         return pad_arrays([array[:width] for array in arrays], width, value, like, name), list(map(len, arrays))
 
-    def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, forms: Mapping[Hashable, Form]) -> dict[Any, Any]:
+    def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, layout: Layout) -> dict[Any, Any]:
         "Pad the ragged fields among `columns`, in place, and return their lengths."
         lengths, cut = {}, set()
-        for field, width in self._widths(ids, forms).items():
+        for field, width in layout.widths.items():
             if field not in columns:
                 raise self._record_error(RecordError, "This field of other rows is missing", int(ids[0]), field)
-            columns[field], before = self._pad_field(columns[field], ids, field, width, forms[field].example)
+            columns[field], before = self._pad_field(columns[field], ids, field, layout)
             if (name := f"{field}_length") in columns and not np.array_equal(columns[name], before):
                 raise ConfigurationError(f"Padding adds {name!r}, which holds other values here. Rename it.")
             lengths[field] = np.array(before, np.int32)
@@ -172,12 +168,14 @@ class PaddingView(View):
     ) -> tuple[Callable[..., Any], dict[Hashable, Any], dict[Any, Any]]:
         "What puts the fields of the rows `ids` together, the values of each, and the lengths of the padded ones."
         rows = self.source.read_rows(ids, context)
-        forms, (structure, found) = self._forms(rows), by_field(rows)
+        layout, (structure, found) = self._layout(ids, rows), by_field(rows)
         columns: dict[Hashable, Any] = dict(found)
         for field, values in found.items():
-            if field not in forms and any(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
+            if field not in layout.forms and any(
+                isinstance(value, list) or getattr(value, "ndim", 0) for value in values
+            ):
                 columns[field] = object_array(values)  # Words or messages, which stay as they are
-        return structure.unflatten, columns, self._pad_columns(columns, ids, forms)
+        return structure.unflatten, columns, self._pad_columns(columns, ids, layout)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
@@ -185,7 +183,7 @@ class PaddingView(View):
         if (columns := self.source.read_columns(ids, context)) is None:
             unflatten, columns, lengths = self._padded_rows(ids, context)
         else:
-            unflatten, lengths = None, self._pad_columns(columns, ids, self._forms(()))
+            unflatten, lengths = None, self._pad_columns(columns, ids, self._layout(ids, ()))
         for field, values in columns.items():
             if not isinstance(values, np.ndarray):
                 columns[field] = self._stacked(field, values)
@@ -221,34 +219,37 @@ class PaddingView(View):
     def read_counters(self) -> dict[str, float]:
         return {"rows_truncated": self._truncated}
 
-# %% ../../nbs/api/views/padding.ipynb #dcd3c79c
+# %% ../../nbs/api/views/padding.ipynb #9b677949
 class _Padded(PaddingView):
-    def __init__(self, source: Source, step: "_Pad") -> None:
-        super().__init__(source, step.value)
-        self.width, self.too_long, self._warned = step.width, step.too_long, False
+    _warned = False
+
+    def __init__(self, source: Source, width: Any, value: Any, too_long: str) -> None:
+        super().__init__(source)
+        self.width, self.value, self.too_long = width, value, too_long
+
+    def _varies(self, field: Hashable, form: Form) -> bool:
+        return varies(form.lengths) or ((known := self.source.row_lengths(field)) is not None and varies(known))
+
+    def _layout_of(self, rows: Sequence[Any], sampled: bool) -> Layout:
+        "The layout that `rows` show. Unless they are `sampled` once for all batches, their lengths must have no say."
+        forms = forms_of(rows)
+        widths, value = by_field_in(rows[0], self.width, "width"), by_field_in(rows[0], self.value, "value")
+        named = list(value) if isinstance(value, dict) else []
+        check_ragged("value", named, forms)
+        if not isinstance(widths, dict):
+            uneven = [field for field in forms if sampled and len(forms) > 1 and self._varies(field, forms[field])]
+            widths = dict.fromkeys((uneven or likely_ragged(forms)) + named, widths)
+        check_ragged("width", widths, forms)
+        if odd := set(named) - widths.keys():
+            raise ConfigurationError(f"value names {odd.pop()!r}, which has no width")
+        return Layout(forms, widths, value)
 
     @functools.cached_property
-    def _sampled(self) -> Mapping[Hashable, Form]:
-        forms = forms_of(list(sample_rows(self.source, 64).values()))
-        for field, form in forms.items():
-            if isinstance(self.width, int) and len(forms) > 1 and not varies(form.lengths):
-                known = self.source.row_lengths(field)
-                forms[field] = form if known is None else form._replace(lengths=np.array([known.min(), known.max()]))
-        return forms
+    def _sampled(self) -> Layout:
+        return self._layout_of(list(sample_rows(self.source, 64).values()), sampled=True)
 
-    def _forms(self, rows: Sequence[Any]) -> Mapping[Hashable, Form]:
-        if self.inner_stream() is None:
-            return self._sampled
-        return {field: form._replace(lengths=form.lengths[:0]) for field, form in forms_of(rows).items()}
-
-    def _widths(self, ids: Ids, forms: Mapping[Hashable, Form]) -> Mapping[Hashable, int]:
-        named = list(self.value) if isinstance(self.value, Mapping) else []
-        check_ragged("value", named, forms)
-        if isinstance(self.width, Mapping):
-            check_ragged("width", self.width, forms)
-            return self.width
-        ragged = [field for field, form in forms.items() if varies(form.lengths)] or likely_ragged(forms)
-        return dict.fromkeys(ragged + named, self.width)
+    def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
+        return self._sampled if self.inner_stream() is None else self._layout_of(rows, sampled=False)
 
     def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
         if self.too_long == "raise":
@@ -263,18 +264,11 @@ class _Padded(PaddingView):
 
 
 class _Pad(HostStep):
-    def __init__(self, width: Any, value: Any, too_long: Any) -> None:
-        self.width: dict[Hashable, int] | int
-        if isinstance(width, Mapping) and width:
-            self.width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}
-        else:
-            self.width = check_int("width", width, 1)
-        self.value, self.too_long = check_value(value), check_choice("too_long", too_long, ["raise", "truncate"])
-        if isinstance(self.width, dict) and isinstance(self.value, dict) and (odd := self.value.keys() - self.width):
-            raise ConfigurationError(f"value names {odd.pop()!r}, which has no width")
+    def __init__(self, *settings: Any) -> None:
+        self.settings = settings
 
     def view_of(self, source: Source) -> Source:
-        return _Padded(source, self)
+        return _Padded(source, *self.settings)
 
 # %% ../../nbs/api/views/padding.ipynb #b36372a9
 def pad(
@@ -283,5 +277,12 @@ def pad(
     value: PadValue | Mapping[Any, PadValue] = 0,  # What to fill with, or a dict by field, in which the default is 0
     too_long: Literal["raise", "truncate"] = "raise",  # What becomes of a row that is longer
 ) -> HostStep:
-    "A step for `map` that pads ragged fields along their first axis. A dict row gains `<field>_length` for each."
-    return _Pad(width, value, too_long)
+    """A step for `map` that pads ragged fields along their first axis. A dict row gains `<field>_length` for each.
+
+    A field is named by its key, its position or its path, as in `source.map(pad({"prompt/tokens": 128}))`.
+    """
+    if isinstance(width, Mapping) and width:
+        width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}
+    else:
+        width = check_int("width", width, 1)
+    return _Pad(width, check_value(value), check_choice("too_long", too_long, ["raise", "truncate"]))

@@ -7,7 +7,7 @@ __all__ = ['statistics', 'standardize']
 
 # %% ../../nbs/api/views/scaling.ipynb #21c32fcc
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 
 from ..checks import check_int, check_number
 from ..adapters.convert import as_source
-from ..exceptions import ArgumentError, ConfigurationError
+from ..exceptions import ArgumentError, ConfigurationError, FieldError
+from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fields
+from ..memory import tree_size
 from ..ordering import Ids
 from .filter import read_through
 from ..source import Context, HostStep, Source, View, Work, stream_rows
@@ -33,13 +35,8 @@ class _Moments:
         self.high: Any = None
 
     def add(self, values: NDArray[Any]) -> None:
-        values = (
-            values.astype(np.int8)
-            if values.dtype == bool
-            else values
-            if values.dtype.kind in "iu"
-            else values.astype(np.float64)
-        )
+        if values.dtype.kind not in "iu":  # Whole numbers keep their exact extremes
+            values = values.astype(np.int8 if values.dtype == bool else np.float64)
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         self.low, self.high = (low, high) if self.low is None else (np.fmin(low, self.low), np.fmax(high, self.high))
         wide = np.ascontiguousarray(np.moveaxis(values, 0, -1), np.float64)  # NumPy sums the last axis most exactly
@@ -74,22 +71,6 @@ class _Moments:
         return {"count": self.count.tolist(), "missing": (self.cells - self.count).tolist(), **plain}
 
 
-def _is_numeric(value: Any) -> bool:
-    dtype = np.asarray(value).dtype
-    return dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)
-
-
-def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(batch, Mapping | tuple | list):
-        for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-            yield from _leaves(value, (*path, key))
-    elif jax.tree_util.all_leaves([batch]):
-        yield path, batch
-    else:
-        for keys, leaf in jax.tree_util.tree_leaves_with_path(batch):
-            yield (*path, *(jax.tree_util.keystr((key,), simple=True) for key in keys)), leaf
-
-
 def _stacked(rows: list[Any]) -> list[Any]:
     try:
         return [collate(rows)]
@@ -103,8 +84,7 @@ def _batches(source: Source) -> Iterator[Any]:
         rows, size = stream_rows(source, Context()), 1
         while group := list(itertools.islice(rows, size)):
             yield from (batches := _stacked(group))
-            held = sum(np.asarray(leaf).nbytes for _, leaf in _leaves(batches))
-            size = max(1, min(1024, 2**23 * len(group) // max(held, 1)))
+            size = max(1, min(1024, 2**23 * len(group) // max(tree_size(batches), 1)))
         return
     done = 0
     try:
@@ -122,11 +102,12 @@ def statistics(
     axes: int = 1,  # How many of a field's last axes get figures of their own. 0 pools all
 ) -> dict[Any, Any]:
     "The `count`, `missing`, `mean`, `std`, `min` and `max` of each numeric field, from one pass in bounded memory."
-    found: dict[tuple[Any, ...], _Moments] = {}
+    found: dict[KeyPath, _Moments] = {}
     axes = check_int("axes", axes)
     for batch in _batches(as_source(dataset)):
-        for path, leaf in _leaves(batch):
-            if _is_numeric(values := np.asarray(leaf)) and values.size:
+        for path, leaf in leaves_in(batch):
+            values = np.asarray(leaf)
+            if values.size and (values.dtype.kind in "biu" or jax.numpy.issubdtype(values.dtype, np.floating)):
                 shape = values.shape[max(values.ndim - axes, 1) :]
                 known = found.setdefault(path, _Moments(shape))
                 while shape[len(shape) - len(known.shape) :] != known.shape:
@@ -142,54 +123,47 @@ def statistics(
         branch.update(moments.result())
     return tree
 
-# %% ../../nbs/api/views/scaling.ipynb #1c42a88f
-def _is_figures(value: Any) -> bool:
-    return isinstance(value, Mapping) and {"mean", "std"} <= value.keys() and not isinstance(value["mean"], Mapping)
-
-
-def _figures(stats: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Mapping[str, Any]]]:
-    "Each field's figures. Its path is text, as it is after a trip through JSON."
-    if _is_figures(stats):
-        yield path, stats
-    elif isinstance(stats, Mapping):
-        for key, value in stats.items():
-            yield from _figures(value, (*path, str(key)))
+# %% ../../nbs/api/views/scaling.ipynb #cc75d956
+def _figures(stats: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    "Each field's mean and standard deviation. Its path is text, as it is after a trip through JSON."
+    if not isinstance(stats, Mapping):
+        return
+    if {"mean", "std"} <= stats.keys() and not isinstance(stats["mean"], Mapping):
+        yield path, (np.array(stats["mean"], np.float64), np.array(stats["std"], np.float64))
+    for key, value in stats.items():
+        yield from _figures(value, (*path, str(key)))
 
 
 class _Standardize(HostStep):
-    def __init__(self, stats: Mapping[Any, Any], fields: list[str] | None, fill: float | None) -> None:
+    def __init__(self, stats: Mapping[Any, Any], fields: Any, fill: float | None) -> None:
         self.fields, self.fill, self.scales = fields, fill, {}
-        for path, figures in _figures(stats):
-            if fields is None or (path and path[0] in fields):
-                mean, std = np.array(figures["mean"], np.float64), np.array(figures["std"], np.float64)
-                if np.isinf(mean).any() or np.isinf(std).any() or (np.isnan(mean) != np.isnan(std)).any():
-                    raise ConfigurationError(f"{list(path)} has infinite values, so it cannot be standardised")
-                self.scales[path] = np.nan_to_num(mean), np.where(std > 0, std, 1)
-        if absent := [field for field in fields or () if (field,) not in [path[:1] for path in self.scales]]:
-            raise KeyError(f"The statistics have no field {absent[0]!r}. Their fields are {list(stats)}.")
+        for path, (mean, std) in _figures(stats):
+            infinite = np.isinf(mean).any() or np.isinf(std).any() or (np.isnan(mean) != np.isnan(std)).any()
+            self.scales[path] = None if infinite else (np.nan_to_num(mean), np.where(std > 0, std, 1))
         if not self.scales:
             raise ArgumentError("standardize takes what statistics returns")
 
+    def _scaled(self, values: NDArray[Any], name: KeyPath) -> NDArray[Any]:
+        if (scale := self.scales[name]) is None:
+            raise ConfigurationError(f"{list(name)} has infinite values, so it cannot be standardised")
+        mean, std = scale
+        if values.shape[values.ndim - mean.ndim :] != mean.shape:
+            raise ConfigurationError(f"{list(name)} has shape {values.shape}, but its statistics have {mean.shape}")
+        scaled = np.asarray((values - mean) / std, np.float64 if values.dtype == np.float64 else np.float32)
+        return scaled if self.fill is None else np.where(np.isnan(scaled), self.fill, scaled)
+
     def __call__(self, batch: Any) -> Any:
-        done = set()
-
-        def scale(keys: Any, leaf: Any) -> Any:
-            path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-            if path not in self.scales:
-                return leaf
-            done.add(path)
-            values, (mean, std) = np.asarray(leaf), self.scales[path]
-            if self.fields is None and path and values.dtype.kind in "biu":
-                return leaf
-            if values.shape[values.ndim - mean.ndim :] != mean.shape:
-                raise ConfigurationError(f"{list(path)} has shape {values.shape}, but its statistics have {mean.shape}")
-            scaled = np.asarray((values - mean) / std, np.float64 if values.dtype == np.float64 else np.float32)
-            return scaled if self.fill is None else np.where(np.isnan(scaled), self.fill, scaled)
-
-        result = jax.tree_util.tree_map_with_path(scale, batch)
-        if (absent := self.scales.keys() - done) and (self.fields is not None or not done):
-            raise KeyError(f"standardize found no field {list(min(absent))} in the data")
-        return result
+        leaves, chosen = dict(leaves_in(batch)), set()
+        measured = {path: name for path in leaves if (name := tuple(map(str, path))) in self.scales}
+        for root in [find_field(batch, field, "fields") for field in self.fields] if self.fields else [()]:
+            if not (inside := [path for path in measured if path[: len(root)] == root]):
+                raise FieldError(f"There are no statistics for {list(root) or 'this data'}, only {list(self.scales)}.")
+            chosen.update(inside)
+        for path in chosen:
+            values = np.asarray(leaves[path])
+            if self.fields or not path or values.dtype.kind not in "biu":
+                batch = replace_at(batch, path, self._scaled(values, measured[path]))
+        return batch
 
     def view_of(self, source: Source) -> Source:
         return _Standardized(source, self)
@@ -215,11 +189,10 @@ class _Standardized(View):
 # %% ../../nbs/api/views/scaling.ipynb #d107150a
 def standardize(
     stats: Mapping[Any, Any],  # From `statistics`, or its JSON read back
-    fields: Hashable | Iterable[Hashable] = None,  # Keys or positions. None is every field of floats, or a bare array
+    fields: Fields | Iterable[Any] = None,  # Keys, positions or paths. None is every field of floats, or a bare array
     *,
     fill: float | None = None,  # What a missing value becomes afterwards: 0 is the mean. None leaves NaN
 ) -> _Standardize:
     "A step for `map` that subtracts each field's mean and divides by its standard deviation."
-    several = isinstance(fields, Iterable) and not isinstance(fields, str)
-    names = None if fields is None else [str(field) for field in (fields if several else [fields])]  # type: ignore[union-attr]
+    names = some_fields("fields", fields)
     return _Standardize(stats, names, None if fill is None else check_number("fill", fill))
