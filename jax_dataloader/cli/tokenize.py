@@ -13,13 +13,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..text.filling import check_token
+from ..text.ids import check_token
 from ..exceptions import ConfigurationError
-from ..text.inputs import KINDS, split_name
+from ..text.textfiles import ENDINGS, split_name
 from ..text.layouts import RECORD_SUFFIX
-from ..text.outputs import TokenFolder
+from ..text.tokenfolder import TokenFolder
 from ..text.tokenizer import Tokenizer
-from ..progress import ProgressTracker
 from ..storage.access import Storage
 from ..storage.listing import FileKind
 from ..storage.objects import StoredObject, is_url
@@ -33,7 +32,7 @@ def add_command(commands: Any) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob. In plain text each line is a document")
     add("--output", required=True, metavar="FOLDER", help="where the token files go")
     add("--tokenizer", required=True, metavar="NAME", help="a name on the Hugging Face hub, or a folder")
-    add("--column", default="text", help="the key or column of the text (default: text)")
+    add("--column", default="text", help="the key, column or path, such as page/body, of the text (default: text)")
     add("--part", default="0/1", metavar="I/N", help="do only part I of N, numbered from 0 or from 1")
     add("--eod-token-id", type=int, metavar="ID", help="what ends each document (default: the tokenizer's end token)")
 
@@ -63,7 +62,7 @@ def _tokenize(given: argparse.Namespace) -> str:
     part, output = _part(given.part), os.path.abspath(os.path.expanduser(given.output))
     if any(map(is_url, [*given.inputs, given.output])):
         raise ConfigurationError("tokenize reads and writes local files. Copy or mount the data first.")
-    found = Storage().list_objects(given.inputs, FileKind("text file", "|".join(map(re.escape, KINDS))))
+    found = Storage().list_objects(given.inputs, FileKind("text file", ENDINGS))
     files = sorted({file for file in found if not file.address.endswith(RECORD_SUFFIX)})
     jobs = list(zip(files, _output_names(files), strict=True))[part]
     tokenizer = Tokenizer(given.tokenizer)
@@ -71,8 +70,7 @@ def _tokenize(given: argparse.Namespace) -> str:
     if end is None:
         raise ConfigurationError(f"The tokenizer {given.tokenizer} names no end token. Give --eod-token-id.")
     folder = TokenFolder(output, tokenizer, end, given.column)
-    with ProgressTracker(sum(file.size for file, _ in jobs), "Tokenising", " bytes", leave=False) as bar:
-        results = [folder.add(file.address, name, bar.update) for file, name in jobs]
+    results = [folder.add(file.address, name) for file, name in jobs]
     documents, tokens = (sum(record[key] for record, _ in results) for key in ["documents", "tokens"])
     made = sum(worked for _, worked in results)
     return (

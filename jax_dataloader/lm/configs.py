@@ -20,15 +20,15 @@ from numpy.typing import DTypeLike
 
 from ..ordering.batches import BatchSchedule
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
-from ..text.filling import check_token
+from ..text.ids import check_token
 from ..exceptions import ArgumentError, ConfigurationError
 from ..text.hub import hide
 from ..text.huggingface import is_saved_dataset
-from ..text.tokens import check_id_dtype
+from ..text.ids import check_id_dtype
 from ..storage.objects import redact
 from ..utils import check_seed
 
-# %% ../../nbs/api/lm/configs.ipynb #9f3aa1eb
+# %% ../../nbs/api/lm/configs.ipynb #66189a27
 _Path: TypeAlias = str | os.PathLike[str]
 _SECRETS = ("hf_access_token", "storage_options")
 

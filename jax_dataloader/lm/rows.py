@@ -14,11 +14,11 @@ import numpy as np
 
 from ..text.batch import LLMBatch
 from ..text.documents import Documents
-from ..text.rows import ConcatenatedRows, TokenRows
+from ..text.documentrows import ConcatenatedRows, TokenRows
 from ..exceptions import ConfigurationError
 from ..text.huggingface import choose_split, load_split
-from ..text.sources import Corpus, hf_corpus, record_corpus
-from ..text.store import store_tokens
+from ..text.corpus import Corpus, hf_corpus, record_corpus
+from ..text.tokencache import store_tokens
 from ..text.tokenizer import Tokenizer
 from ..text.tokens import TokenDataset
 from jax_dataloader.lm.configs import (
@@ -87,8 +87,7 @@ def _open_documents(config: TextConfig, name: str) -> tuple[Documents, int]:
     end = mark("eos", "Give eod_token_id.") if config.eod_token_id is None else config.eod_token_id
     bos = mark("bos", "Set add_bos=False.") if config.add_bos else None
     eos = mark("eos", "Set add_eos=False.") if config.add_eos else None
-    documents = store_tokens(corpus, tokenizer, bos=bos, eos=eos, name=name)
-    return documents._replace(vocabulary=None if tokenizer is None else tokenizer.vocabulary()), end
+    return store_tokens(corpus, tokenizer, bos=bos, eos=eos, name=name), end
 
 # %% ../../nbs/api/lm/rows.ipynb #1f2663d9
 def _text_rows(config: TextConfig, length: int) -> Source:

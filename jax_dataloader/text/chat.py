@@ -15,13 +15,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .corpus import Corpus
+from ..fields import Field
 from ..checks import check_choice, check_flag, check_int
-from .documents import Chunk
-from .rows import TokenRows
+from .ids import Chunk
+from .documentrows import TokenRows
 from ..exceptions import ConfigurationError, RecordError
-from .conversations import Conversations, open_conversations, read_conversation
+from .conversations import open_conversations, read_conversation
 from .spans import encode_spans
-from .store import stored_documents, write_documents
+from .tokencache import stored_documents, write_documents
 from .template import ChatTemplate, Span
 from .tokenizer import Tokenizer, as_tokenizer
 from ..ordering import Ids
@@ -35,7 +37,7 @@ _VERSION = 1
 _AT_ONCE = 256
 
 
-def _render(row: Any, number: int, field: str, template: ChatTemplate, train_on: str) -> tuple[str, list[Span]]:
+def _render(row: Any, number: int, field: Field, template: ChatTemplate, train_on: str) -> tuple[str, list[Span]]:
     messages, turns, tools = read_conversation(row, number, field, template.knows_role)
     turns = [] if train_on == "all" else turns[-1:] if train_on == "last" else turns
     if not turns and train_on != "all":
@@ -49,10 +51,8 @@ def _render(row: Any, number: int, field: str, template: ChatTemplate, train_on:
     return text, spans
 
 
-def _store(data: Conversations, field: str, tokenizer: Tokenizer, template: ChatTemplate, train_on: str) -> Entry:
+def _store(data: Corpus, field: Field, tokenizer: Tokenizer, template: ChatTemplate, train_on: str) -> Entry:
     def build(writer: Writer) -> None:
-        if not (size := data.size()):
-            raise ConfigurationError("There are no conversations, so there is nothing to learn")
         of_masks = hashlib.sha256()
 
         def chunks() -> Iterator[Chunk]:
@@ -66,8 +66,10 @@ def _store(data: Conversations, field: str, tokenizer: Tokenizer, template: Chat
                 of_masks.update(learnt.data)
                 yield tokens, lengths
 
-        bar = ProgressTracker(size, "Tokenising chats", " conversations")
+        bar = ProgressTracker(data.size, "Tokenising chats", " conversations")
         write_documents(writer, chunks(), tokenizer.largest_id(), bar)
+        if not bar.current:
+            raise ConfigurationError("There are no conversations, so there is nothing to learn")
         writer.meta["checksum"] += of_masks.hexdigest()[:16]
 
     key = [_VERSION, data.key, field, tokenizer.checksum, template.source, repr(template.variables), train_on]
@@ -86,7 +88,7 @@ class ChatDataset(TokenRows):
         tokenizer: str | os.PathLike[str] | object,  # A hub name, a folder, or a loaded Hugging Face tokenizer
         length: int,  # Tokens in a row
         *,
-        field: str = "messages",  # The key of a row's list of {"role", "content"}
+        field: Field = "messages",  # The key, position or path of a row's list of {"role", "content"}
         train_on: Literal["assistant", "last", "all"] = "assistant",  # The assistant's turns, its last, or every token
         pack: bool = True,  # False gives each conversation a row of its own
         too_long: Literal["raise", "truncate", "drop"] = "raise",  # For a conversation that does not fit in a row
@@ -97,19 +99,16 @@ class ChatDataset(TokenRows):
         check_int("length", length, minimum=1)
         check_choice("train_on", train_on, ["assistant", "last", "all"])
         self._policy = check_choice("too_long", too_long, ["raise", "truncate", "drop"])
-        pack, seed, data = check_flag("pack", pack), resolve_seed(seed), open_conversations(conversations)
+        pack, seed = check_flag("pack", pack), resolve_seed(seed)
+        data, locating = open_conversations(conversations)
         self._tokenizer = as_tokenizer(tokenizer)
         template = ChatTemplate(self._tokenizer, chat_template, template_variables)
         long = "drop" if too_long == "drop" else "truncate"
-        try:
+        with locating:
             entry = _store(data, field, self._tokenizer, template, train_on)
             self._first_learnt = entry.arrays["first"]
-            documents = stored_documents(entry)._replace(vocabulary=self._tokenizer.vocabulary())
+            documents = stored_documents(entry, self._tokenizer.vocabulary())
             super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
-        except RecordError as error:
-            if data.locate is None or error.file is not None:
-                raise
-            raise data.locate(error) from error.__cause__
 
     def _target_counts(self) -> Ids:
         counts = super()._target_counts()

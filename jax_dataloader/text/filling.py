@@ -12,20 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import check_int
 from .batch import LLMBatch
-from .documents import MAX_ID, Documents
-from ..exceptions import ConfigurationError
+from .documents import Documents
 from ..ordering import Ids
 
 # %% ../../nbs/api/text/filling.ipynb #a0535103
-def check_token(name: str, value: Any) -> int:
-    "`value` as a token id."
-    if check_int(name, value) > MAX_ID:
-        raise ConfigurationError(f"{name} must fit in int32, got {value}")
-    return int(value)
-
-
 def _empty_fields(cells: int) -> NDArray[np.int32]:
     "Six flat arrays that each start on a 64-byte boundary, which lets a CPU device use them without a copy."
     stride = -(-cells // 16) * 16
@@ -38,37 +29,35 @@ def _empty_fields(cells: int) -> NDArray[np.int32]:
 def _ramp(cells: int) -> NDArray[np.int32]:
     return np.arange(cells, dtype=np.int32)
 
-# %% ../../nbs/api/text/filling.ipynb #0ea1f370
+# %% ../../nbs/api/text/filling.ipynb #d5115146
 class Pieces(NamedTuple):
     "The pieces of a batch's rows, in order."
 
     counts: NDArray[Any]  # How many each row has, at least one
-    starts: Ids  # Where a piece's first target is among the tokens
-    sizes: Ids  # Its targets. One more than `remaining` means that it has the end mark
-    remaining: Ids  # The tokens from its start to the end of its document
-    continued: NDArray[np.bool_]  # Whether its first input is the token before, and not the end mark
-
-
-def _fetch(documents: Documents, pieces: Pieces) -> tuple[NDArray[Any], Ids]:
-    "An array that holds the tokens of `pieces`, and where each starts in it."
-    tokens, starts = documents.tokens, pieces.starts
-    if not isinstance(tokens, np.ndarray):
-        sizes = np.minimum(pieces.sizes, pieces.remaining) + pieces.continued
-        tokens, starts = tokens.read_runs(starts - pieces.continued, sizes), sizes.cumsum() - sizes + pieces.continued
-    return np.asarray(tokens) if len(tokens) else np.zeros(1, np.int32), starts  # `take` needs something to read
+    documents: NDArray[Any]  # The document of each piece
+    before: Ids  # The tokens of that document before the piece's first target
+    room: Ids | int  # The most targets that the piece may have
 
 # %% ../../nbs/api/text/filling.ipynb #e032a3d1
-def fill_rows(documents: Documents, pieces: Pieces, length: int, eod_token_id: int) -> LLMBatch:
+def fill_rows(documents: Documents, pieces: Pieces, length: int, eod_token_id: int, add_eod: bool) -> LLMBatch:
     "Rows of `length` that hold `pieces`, and then padding."
-    counts, (tokens, starts) = pieces.counts, _fetch(documents, pieces)
+    counts, offsets = pieces.counts, np.asarray(documents.offsets)
+    stored_starts = offsets[pieces.documents] + pieces.before
+    remaining = offsets[1:][pieces.documents] - stored_starts  # The tokens up to the end of each piece's document
+    piece_sizes = np.minimum(remaining + add_eod, pieces.room)
+    continued = pieces.before > 0  # Whether its first input is the token before, and not the end mark
+    tokens, starts = documents.fetch(stored_starts - continued, np.minimum(piece_sizes, remaining) + continued)
+    starts += continued
+    if not len(tokens):  # `take` needs something to read
+        tokens = np.zeros(1, np.int32)
     firsts, rows = counts.cumsum() - counts, np.arange(len(counts)).repeat(counts)
     runs = np.arange(len(rows)) + rows
     sizes, segments = np.zeros((2, len(rows) + len(counts)), np.int64)
-    sizes[runs], segments[runs] = pieces.sizes, np.arange(1, len(rows) + 1) - firsts[rows]
-    sizes[segments == 0] = length - np.add.reduceat(pieces.sizes, firsts)
+    sizes[runs], segments[runs] = piece_sizes, np.arange(1, len(rows) + 1) - firsts[rows]
+    sizes[segments == 0] = length - np.add.reduceat(piece_sizes, firsts)
     run_cells = sizes.cumsum() - sizes
-    first_cells, ending = run_cells[runs], pieces.remaining < pieces.sizes
-    end_cells = (first_cells + pieces.remaining)[ending]
+    first_cells, ending = run_cells[runs], remaining < piece_sizes
+    end_cells = (first_cells + remaining)[ending]
 
     def places(piece_starts: Ids) -> Ids:
         run_starts = np.zeros_like(sizes)
@@ -88,13 +77,13 @@ def fill_rows(documents: Documents, pieces: Pieces, length: int, eod_token_id: i
     targets[:] = tokens.take(places(starts), mode="clip")
     targets[end_cells] = eod_token_id
     inputs[1:] = targets[:-1]
-    inputs[first_cells] = np.where(pieces.continued, tokens.take(starts - 1, mode="clip"), np.int32(eod_token_id))
+    inputs[first_cells] = np.where(continued, tokens.take(starts - 1, mode="clip"), np.int32(eod_token_id))
     inputs[blank] = targets[blank] = 0
     if documents.learnt is not None:
         masks = np.asarray(documents.learnt) if len(documents.learnt) else np.zeros(1, bool)
-        learnt = masks.take(places(pieces.starts), mode="clip")
-        last = masks.take(pieces.starts + pieces.remaining - 1, mode="clip")
-        learnt[end_cells] = (last & (pieces.continued | (pieces.remaining > 0)))[ending]
+        learnt = masks.take(places(stored_starts), mode="clip")
+        last = masks.take(stored_starts + remaining - 1, mode="clip")
+        learnt[end_cells] = (last & (continued | (remaining > 0)))[ending]
         target_segmentation *= learnt
     return LLMBatch(*fields.reshape(6, len(counts), length))
 

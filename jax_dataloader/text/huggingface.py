@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .corpus import files_of
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
 from ..storage.diskcache import cached
@@ -59,7 +60,7 @@ def _loaded_afresh(path: str, split: str, num_proc: int | None, options: dict[st
         return library.load_dataset(path, split=split, num_proc=num_proc, **options, **mode)
 
     dataset = load()
-    copies = [file["filename"] for file in dataset.cache_files]
+    copies = files_of(dataset)
     if not (copies and (os.path.isdir(path) or options.get("data_files") or dataset.info.builder_name == path)):
         return dataset
     splits = library.load_dataset_builder(path, **options).config.data_files or {}
@@ -70,7 +71,7 @@ def _loaded_afresh(path: str, split: str, num_proc: int | None, options: dict[st
 
     with filelock.FileLock(f"{os.path.dirname(copies[0])}.refresh.lock"):  # One host converts, and the others wait
         dataset = load(download_mode="force_redownload") if _is_stale(copies, sources) else load()
-        _is_stale([file["filename"] for file in dataset.cache_files], sources)  # Notes the new sizes
+        _is_stale(files_of(dataset), sources)  # Notes the new sizes
     return dataset
 
 # %% ../../nbs/api/text/huggingface.ipynb #0f5808ae

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .documents import Chunk
+from .ids import Chunk
 from ..exceptions import RecordError
 from ..ordering import Ids
 from ..storage.access import Storage

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .documents import DocumentSource, as_documents, with_loss_masks
-from .rows import TokenRows
+from .documents import Documents, as_documents, with_loss_masks
+from .documentrows import TokenRows
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/text/packed.ipynb #86767426
@@ -42,7 +42,7 @@ class PackedDataset(TokenRows):
             long_documents=long_documents,
             seed=resolve_seed(seed),
         )
-        checked = add_eod and isinstance(documents, DocumentSource) and len(documents)
+        checked = add_eod and isinstance(documents, Documents) and len(documents)
         if checked and np.array_equal(documents[0][-1:], [eod_token_id]):
             message = f"These documents already end with {eod_token_id}. Pass add_eod=False, or each gets it twice."
             warnings.warn(message, stacklevel=2)

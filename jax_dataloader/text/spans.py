@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .documents import Chunk
+from .ids import Chunk
 from .template import Span
 from .tokenizer import Tokenizer
 

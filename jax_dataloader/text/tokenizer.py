@@ -11,55 +11,69 @@ import hashlib
 import itertools
 import json
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, SupportsInt
 
 import numpy as np
 
+from ..read_ahead import in_order
+from ..utils import get_cpu_count
 from ..checks import import_extra
-from .documents import Chunk
+from .ids import Chunk
 from ..views.vocabulary import Vocabulary
 from ..exceptions import ArgumentError, ConfigurationError
 from .hub import hide, hub_file
 
-# %% ../../nbs/api/text/tokenizer.ipynb #d97ea3fc
+# %% ../../nbs/api/text/tokenizer.ipynb #5c08c3b8
 _USUAL_MARKS = {
     "bos": ["<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]"],
     "eos": ["</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>", "[EOS]", "[SEP]"],
 }
 
 
-@functools.lru_cache(maxsize=8)
-def _compile(text: bytes) -> Any:
-    "The tokenizer of a `tokenizer.json`, ready to encode."
-    spec = json.loads(text) | {"padding": None, "truncation": None}
-    if spec["model"].get("dropout"):
-        spec["model"]["dropout"] = None
-    tokenizer = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(spec))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 0.x has no such step
+class _Compiled:
+    "A `tokenizer.json` that is ready to encode. All that differs between `tokenizers` 0.x and 1.x is here."
+
+    def __init__(self, text: bytes) -> None:
+        spec = json.loads(text) | {"padding": None, "truncation": None}
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        self.backend = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(spec))
+        self._is_new = hasattr(self.backend, "compile")
+        if self._is_new:
+            self.backend = self.backend.compile()
+        added = self.backend.added_tokens if self._is_new else self.backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {number: token.content for number, token in added.items()}  # Never split or merged
+        ids = self.backend.get_vocab()
+        self.checksum = hashlib.sha256(json.dumps(sorted(ids.items())).encode()).hexdigest()[:16]
+        self.largest_id: int = max(ids.values())
+
+    def encode(self, texts: Sequence[str]) -> Chunk:
+        encode = self.backend.encode_batch if self._is_new else self.backend.encode_batch_fast
+        encodings = encode(texts, add_special_tokens=False)
+        lengths = np.fromiter(map(len, encodings), np.int64)
+        if encodings and self._is_new:  # With no Python object for each id
+            return np.concatenate([np.from_dlpack(each.ids_dlpack) for each in encodings], dtype=np.int32), lengths
+        return np.fromiter(itertools.chain.from_iterable(each.ids for each in encodings), np.int32), lengths
+
+    def decode(self, ids: Iterable[SupportsInt]) -> str:
+        return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
 
-@functools.lru_cache(maxsize=8)
-def _summary(text: bytes) -> tuple[str, int]:
-    "A checksum of the vocabulary of a `tokenizer.json`, and its largest id."
-    ids = _compile(text).get_vocab()
-    return hashlib.sha256(json.dumps(sorted(ids.items())).encode()).hexdigest()[:16], int(max(ids.values()))
+_compile = functools.lru_cache(maxsize=8)(_Compiled)
 
-
-@functools.lru_cache(maxsize=8)
-def _decoder(text: bytes) -> Callable[[Iterable[SupportsInt]], str]:
-    return lambda ids: str(_compile(text).decode([int(number) for number in ids], skip_special_tokens=False))
-
-
-def _as_chunk(encodings: Any) -> Chunk:
-    lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-    if encodings and hasattr(encodings[0], "ids_dlpack"):  # From version 1, with no Python object for each id
-        return np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings], dtype=np.int32), lengths
-    ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
-    return np.fromiter(ids, np.int32, int(lengths.sum())), lengths
+# %% ../../nbs/api/text/tokenizer.ipynb #9ca7a4b1
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    "Enough of `texts` at a time to keep every core busy, and few enough to bound the memory."
+    batch, size, enough = [], 0, get_cpu_count() << 19
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + 32) >= enough:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 # %% ../../nbs/api/text/tokenizer.ipynb #6cb2941e
 class Tokenizer:
@@ -94,7 +108,7 @@ class Tokenizer:
             raise ConfigurationError(f"The tokenizer.json of {self.name!r} cannot be loaded: {error!r}") from error
 
     @property
-    def _tokenizer(self) -> Any:
+    def _compiled(self) -> _Compiled:
         return _compile(self._text)
 
     def _fetch(self, file: str) -> bytes | None:
@@ -137,7 +151,7 @@ class Tokenizer:
             value = self.setting(file, key)
             value = value[0] if isinstance(value, list) and value else value
             if value and isinstance(value, str):
-                if (number := self._tokenizer.token_to_id(value)) is None:
+                if (number := self._compiled.backend.token_to_id(value)) is None:
                     raise ConfigurationError(
                         f"The {file} of {self.name!r} names the {key} {value!r}, which its tokenizer.json lacks. "
                         "Correct that file, or give the id yourself."
@@ -145,53 +159,35 @@ class Tokenizer:
                 return int(number)
             if isinstance(value, int) and value >= 0:
                 return value
-        found = [number for number, token in self.added_tokens().items() if token in _USUAL_MARKS[kind]]
+        found = [number for number, token in self._compiled.added.items() if token in _USUAL_MARKS[kind]]
         return found[0] if len(found) == 1 else None
-
-    def added_tokens(self) -> dict[int, str]:
-        "The tokens that are never split or merged, such as the marks, by id."
-        added = self._tokenizer.added_tokens if self._is_new else self._tokenizer.get_added_tokens_decoder()
-        return {int(number): token.content for number, token in added.items()}
 
     def mark_texts(self) -> tuple[str, ...]:
         "The added tokens that are more than white space, longest first."
-        return tuple(sorted(filter(str.strip, self.added_tokens().values()), key=len, reverse=True))
+        return tuple(sorted(filter(str.strip, self._compiled.added.values()), key=len, reverse=True))
 
     def vocabulary(self) -> Vocabulary:
         "What tells this tokenizer's ids from another's."
-        return Vocabulary(self.name, _summary(self._text)[0])
+        return Vocabulary(self.name, self._compiled.checksum)
 
     @property
     def decode(self) -> Callable[[Iterable[SupportsInt]], str]:
         "Gives the text of some ids, with its special tokens. Equal tokenizers share it, so a mix of their sources can."
-        return _decoder(self._text)
-
-    @property
-    def _is_new(self) -> bool:
-        return not hasattr(self._tokenizer, "encode_batch_fast")
+        return self._compiled.decode
 
     def largest_id(self) -> int:
         "The largest id that `encode` can give."
-        return _summary(self._text)[1]
-
-    def _encodings(self, texts: Sequence[str]) -> Any:
-        encode = self._tokenizer.encode_batch if self._is_new else self._tokenizer.encode_batch_fast
-        return encode(texts, add_special_tokens=False)
-
-    def encode_all(self, batches: Iterable[Sequence[str]]) -> Iterator[Chunk]:
-        "`encode` of each of `batches`. The cores work on the next while Python reads and converts."
-        with ThreadPoolExecutor(2) as pool:
-            running: deque[Future[Any]] = deque()
-            for texts in batches:
-                running.append(pool.submit(self._encodings, texts))
-                if len(running) > 2:
-                    yield _as_chunk(running.popleft().result())
-            while running:
-                yield _as_chunk(running.popleft().result())
+        return self._compiled.largest_id
 
     def encode(self, texts: Sequence[str]) -> Chunk:
         "The ids of `texts` end to end, and how many each has. Runs on all cores."
-        return _as_chunk(self._encodings(texts))
+        return self._compiled.encode(texts)
+
+    def encode_all(self, texts: Iterable[str]) -> Iterator[Chunk]:
+        "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."
+        with ThreadPoolExecutor(2) as pool:
+            for chunk, _ in in_order(functools.partial(pool.submit, self.encode), _batches(texts), 2):
+                yield chunk
 
 # %% ../../nbs/api/text/tokenizer.ipynb #e0312424
 def as_tokenizer(

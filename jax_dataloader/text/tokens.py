@@ -19,30 +19,21 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_int
 from .batch import LLMBatch
-from .documents import Documents, DocumentSource
-from .filling import check_token, fill_windows
+from .documents import Documents
+from .filling import fill_windows
+from .ids import check_id_dtype, check_token
 from ..views.vocabulary import Vocabulary
 from ..exceptions import ConfigurationError
 from ..shards.base import ShardedSource
 from ..shards.indexfile import ShardIndex, Survey, join_surveys
 from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layout
 from .megatron import document_ends
-from .stream import TokenStream
+from .tokenstream import TokenStream
 from ..ordering import Blocks, Ids
 from ..source import Context, Work
 from ..storage.blockcache import block_name
 from ..storage.diskcache import Writer, cached
 from ..storage.objects import Paths, Span, StoredObject
-
-# %% ../../nbs/api/text/tokens.ipynb #7591a416
-def check_id_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
-    "`dtype` as an integer dtype, or None."
-    try:
-        if dtype is None or np.dtype(dtype).kind in "iu":
-            return None if dtype is None else np.dtype(dtype)
-    except TypeError:
-        pass
-    raise ConfigurationError(f'dtype must be an integer type such as "uint16", got {dtype!r}')
 
 # %% ../../nbs/api/text/tokens.ipynb #a934046e
 class TokenDataset(ShardedSource):
@@ -155,7 +146,7 @@ class TokenDataset(ShardedSource):
         return super().data_fingerprint() | own
 
     @functools.cached_property
-    def documents(self) -> DocumentSource:
+    def documents(self) -> Documents:
         "The documents of Megatron files, as a source of arrays of ids that `PackedDataset` takes without a copy."
         indexes = []
         for file, layout in zip(self.files, self.layouts, strict=True):
@@ -175,4 +166,4 @@ class TokenDataset(ShardedSource):
         local, folder = [index.address for index in indexes if not index.is_remote], self.storage.cache_dir
         entry = cached("documents", key, build, files=local, folder=folder)
         checksum = self._content() + entry.meta["checksum"]
-        return DocumentSource(Documents(self._stream, entry.arrays["offsets"], checksum, None, folder, self.vocabulary))
+        return Documents(self._stream, entry.arrays["offsets"], checksum, cache=folder, vocabulary=self.vocabulary)
