@@ -16,7 +16,7 @@ from .views.mixed import MixedDataset
 from .text.packed import PackedDataset
 from .views.padding import pad
 from .views.split import random_split
-from .views.zipped import ZipDataset
+from .adapters.zipped import ZipDataset
 from .source import Context, Dataset, JAXDataset, Source, View
 
 _all_ = [

@@ -19,13 +19,13 @@ from .features import HuggingFaceStream
 
 from .arrays import MOST_FIELDS, ArrayDataset, TreeDataset, UnevenColumn, as_dicts
 from .frames import ArrowDataset, ArrowValues, HuggingFaceDataset
-from .streams import StreamDataset
-from .user import UserDataset, with_protocol
-from ..views.zipped import ZipDataset
+from ..source.streams import StreamDataset
+from ..source.user import UserDataset, with_protocol
+from .zipped import ZipDataset
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
 from ..source import Context, Dataset, HoldsSource, Source
-from ..source.base import adapt
+from ..source.base import BUILDERS
 from ..trees import detach, is_field
 from ..utils import asnumpy, is_instance
 
@@ -185,4 +185,4 @@ def as_source(
     return with_protocol(to_jax_dataset(x))
 
 
-adapt.register(object, as_source)
+BUILDERS["as_source"] = as_source

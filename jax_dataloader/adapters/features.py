@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..private_apis.huggingface import is_formatted, read_file
-from .streams import StreamDataset
+from ..source.streams import StreamDataset
 from ..exceptions import RecordError
 from ..ordering import Ids
 from ..fields import check_fields

@@ -17,7 +17,7 @@ from ..private_apis.huggingface import dataset_indices
 from .arrays import as_labels
 from .columns import ArrowColumn
 from .features import FeatureReader, stored_file
-from .user import as_batch
+from ..source.user import as_batch
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..fields import check_fields

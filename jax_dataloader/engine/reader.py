@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import takes_rng
-from ..adapters.user import StackedRows, UserDataset
+from ..source.user import StackedRows, UserDataset
 from .draws import DrawReader, generators
 from .options import Options
 from .plans.base import Step

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jax_dataloader.adapters.streams import shuffled
+from jax_dataloader.source.streams import shuffled
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.workers.prefetch import Prefetcher, jax_settings
 from jax_dataloader.engine.workers.threads import ThreadPool

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     draw: int = 0  # Differs each time that one row is drawn in an epoch
     pulled: Mapping[int, Any] | None = None  # The rows that the loader took from a stream, by number
     on_random: Callable[[], object] | None = None  # Tells the loader that this source's rows depend on `draw`
+    lanes: int = 0  # The order reads from up to this many blocks at a time, so that many are worth keeping open
 
     def child(self, *numbers: int) -> "Context":
         "A context with other random numbers, for one of several sources or steps."
@@ -66,7 +67,8 @@ class UserCalls:
         "The context in which the user's code reads the rows `ids` of a source."
         key = ids.tobytes()
         earlier = self._reads[key] = self._reads.get(key, -1) + 1
-        context = self.context.child(*self._child) if self._child else self.context
+        context = self.context._replace(pulled=None)  # Those rows belong to the loader's own source
+        context = context.child(*self._child) if self._child else context
         context = context.child(Purpose.VIEW, 0, earlier) if earlier else context
         if self._row is None or ids.tolist() == [self._row]:
             return context

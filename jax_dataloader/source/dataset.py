@@ -9,11 +9,14 @@ __all__ = ['JAXDataset', 'Dataset']
 from collections.abc import Iterator
 from typing import Any
 
-# %% ../../nbs/api/source/dataset.ipynb #3e1b8658
+# %% ../../nbs/api/source/dataset.ipynb #fea824b7
 class Dataset:
-    "Base class of datasets: give it `__len__` and `__getitem__`."
+    """Base class of your own datasets: give it `__len__` and `__getitem__`.
 
-    batched: bool | None = None  # True: indexed with a NumPy array per batch. False: an `int` per row. None: find out
+    `__getitem__` gets one row number at a time. Set `batched = True` on the class to get a NumPy array of them instead.
+    """
+
+    batched: bool | None = False
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__")

@@ -7,30 +7,25 @@ __all__ = ['View']
 
 # %% ../../nbs/api/source/view.ipynb #a4feb638
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from ..ordering import Blocks, Ids, Order, OrderRequest
-from .base import Source, Stream, Work, adapt, refuse_lost_order
+from ..ordering import Blocks, Ids
+from .base import Source, Stream, Traits, Work, adapt, rows_of, written_later
 from .context import Context
 from ..trees import collate
 
 # %% ../../nbs/api/source/view.ipynb #e50e2353
-def _collated(self: Source, ids: Ids, context: Context) -> Any:
-    return collate(self.read_rows(ids, context))
-
-
 class View(Source):
-    "Base of sources that wrap one other. It forwards every hook."
+    """Base of sources that wrap one other, which is `self.source`.
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        if cls.read_batch is View.read_batch and cls.read_rows is not View.read_rows:  # Batches must not bypass it
-            for name, method in [("read_rows", cls.read_rows), ("read_batch", _collated)]:
-                setattr(cls, name, method)
-        super().__init_subclass__(**keywords)
+    Override `read_batch` to change values, or `__len__` and `source_rows` to choose rows.
+    """
+
+    keeps_values = False  # True promises that each row is a row of `source`, unchanged
 
     def __init__(
         self,
@@ -46,13 +41,14 @@ class View(Source):
         return ids
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
+        if written_later(type(self), "read_rows", "read_batch"):
+            return collate(self.read_rows(ids, context))
         return self.source.read_batch(self.source_rows(ids), context)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        if written_later(type(self), "read_batch", "read_rows"):
+            return super().read_rows(ids, context)
         return self.source.read_rows(self.source_rows(ids), context)
-
-    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
-        return self.source.read_columns(self.source_rows(ids), context)
 
     def with_source(self, source: Source) -> Self:
         "A copy of this view over `source`, which has the same rows in another form."
@@ -61,10 +57,10 @@ class View(Source):
         return other
 
     def select(self, *fields: Hashable) -> Source:
-        return self.with_source(self.source.select(*fields))
+        return self.with_source(self.source.select(*fields)) if self.keeps_values else super().select(*fields)
 
     def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
+        return self.with_source(self.source.with_undecoded(field)) if self.keeps_values else self
 
     @property
     def _keeps_numbers(self) -> bool:
@@ -89,14 +85,7 @@ class View(Source):
         return self.source.data_fingerprint()
 
     def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
-    def epoch_order(self, request: OrderRequest) -> Order:
-        if not self._keeps_numbers:
-            refuse_lost_order(self, request)
-        elif type(self).row_blocks is View.row_blocks:
-            return self.source.epoch_order(request)
-        return super().epoch_order(request)
+        return self.source.worker_preference() if self.keeps_values else "process"
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()
@@ -105,7 +94,7 @@ class View(Source):
         return blocks.of_rows(self.source_rows(np.arange(len(self)))) if self._knows_rows else None
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
-        lengths: Ids | None = self._renumbered(self.source.row_lengths(field))
+        lengths: Ids | None = self._renumbered(self.source.row_lengths(field)) if self.keeps_values else None
         return lengths
 
     def row_labels(self) -> Any:
@@ -115,24 +104,44 @@ class View(Source):
     def row_origin(self, row: int) -> str | None:
         return self.source.row_origin(int(self.source_rows(np.array([row]))[0])) if self._knows_rows else None
 
-    def read_ahead_rows(self) -> int:
-        return self.source.read_ahead_rows() if self._knows_rows else 0
-
     def read_ahead(self, ids: Ids) -> None:
         if self._knows_rows:
             self.source.read_ahead(self.source_rows(ids))
 
-    def whole_arrays(self) -> Any:
-        return self.source.whole_arrays() if self._keeps_numbers else None
+    def traits(self) -> Traits:
+        return Traits(
+            parts=[self.source],
+            renumbers=not self._keeps_numbers,
+            fixed=self.keeps_values,
+            known=self.keeps_values,
+            notice=None if self._knows_rows else 0,
+        )
 
-    def can_load_whole(self) -> bool:
-        return self.source.can_load_whole()
+    def _stream(self) -> Stream | None:
+        return self.source._stream()
 
-    def inner_sources(self) -> Sequence[Source]:
-        return [self.source]
+# %% ../../nbs/api/source/view.ipynb #de0058a9
+class Rewritten(View):
+    "A source whose class has a `read_batch` or `read_rows` written over one of ours."
 
-    def inner_stream(self) -> Stream | None:
-        return self.source.inner_stream()
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        if written_later(type(self.source), "read_rows", "read_batch"):
+            return collate(self.source.read_rows(ids, context))
+        return self.source.read_batch(ids, context)
 
-    def display_hints(self) -> dict[str, Any]:
-        return self.source.display_hints()
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        return rows_of(self.source, ids, context)
+
+
+def without_stale_claims(source: Source) -> Source:
+    "`source`, in a `Rewritten` if its class changes how a built-in source reads."
+    readers = [
+        base.__module__.startswith("jax_dataloader.")
+        for base in type(source).__mro__
+        if base not in (Source, View) and vars(base).keys() & {"read_batch", "read_rows"}
+    ]
+    if not any(readers) or readers[0]:
+        return source
+    view = Rewritten.__new__(Rewritten)  # The constructor would adapt `source` again
+    view.source = source
+    return view

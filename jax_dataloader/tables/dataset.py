@@ -189,6 +189,8 @@ def _as_frame(data: Any) -> Any:
 class TableDataset(View):
     "A table as dict batches. With `fields` it is read at once; without, at first use, so that `select` can narrow it."
 
+    keeps_values = True
+
     def __init__(
         self,
         data: Any,  # A path, URL, list, glob or folder, or a pandas, Polars or Arrow table

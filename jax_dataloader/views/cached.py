@@ -7,7 +7,7 @@ __all__ = ['CachedDataset']
 
 # %% ../../nbs/api/views/cached.ipynb #5bff449d
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from ..exceptions import ArgumentError
 from ..memory import Cache
 from ..ordering import Ids
-from ..source import Context, Source, View, Work, all_sources, random_access
+from ..source import Context, Source, Traits, View, Work, all_sources, random_access
 from ..trees import collate, detach
 
 # %% ../../nbs/api/views/cached.ipynb #07888c61
@@ -40,7 +40,7 @@ class CachedDataset(View):
 
         rows = {row: self.cache.get(key(row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
-            context = Context(outer.seed, on_random=lambda: setattr(self, "_random", True))
+            context = Context(outer.seed, on_random=lambda: setattr(self, "_random", True), lanes=outer.lanes)
             for row, value in zip(missing, self.dataset.read_rows(np.array(missing), context), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
                 self.cache.put(key(row), rows[row])
@@ -70,12 +70,12 @@ class CachedDataset(View):
     def worker_preference(self) -> Work:
         return self.source.worker_preference()
 
-    def can_load_whole(self) -> bool:
-        return self.source.can_load_whole()
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        return self.source.row_lengths(field)
 
     def read_ahead(self, ids: Ids) -> None:
         if (missing := [row for row in ids.tolist() if (self._token, row) not in self.cache]) and not self._random:
             self.source.read_ahead(np.array(missing))
 
-    def memory_caches(self) -> Sequence[Cache]:
-        return [self.cache]
+    def traits(self) -> Traits:
+        return super().traits().but(fixed=True, known=True, caches=[self.cache])

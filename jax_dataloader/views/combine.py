@@ -17,9 +17,9 @@ from numpy.typing import ArrayLike
 
 from .vocabulary import warn_of_vocabularies
 from ..exceptions import ConfigurationError
-from ..ordering import Blocks, Ids, Order, OrderRequest
+from ..ordering import Blocks, Ids
 from ..ordering.blocks import join_blocks
-from ..source import Context, Source, Work, as_ids, random_access, refuse_lost_order, slowest_work
+from ..source import Context, Source, Traits, Work, as_ids, hints_of, random_access, slowest_work
 from .filter import ChosenRows
 from .map import Mapped
 from ..trees import join_arrays, scatter
@@ -50,10 +50,10 @@ def _named_ids(source: Source) -> Iterator[tuple[str, Sequence[Any]]]:
     "The names behind each kind of id in the rows of `source`. A user's `map` may have renumbered them."
     if isinstance(source, Mapped):
         return
-    if inner := source.inner_sources():
+    if inner := source.traits().parts:
         yield from itertools.chain.from_iterable(map(_named_ids, inner))
         return
-    if (classes := source.display_hints().get("classes")) is not None:
+    if (classes := hints_of(source).get("classes")) is not None:
         yield "the labels", classes
     if isinstance(categories := getattr(source, "categories", None), dict):
         yield from ((f"the column {column!r}", names) for column, names in categories.items())
@@ -135,27 +135,15 @@ class Joined(Source):
         own = super().row_labels()
         return self._for_each_row(lambda dataset: dataset.row_labels(), "the labels") if own is None else own
 
-    def display_hints(self) -> dict[str, Any]:
-        first, *others = [dataset.display_hints() for dataset in self.datasets]
-        return {
-            key: hint for key, hint in first.items() if all(np.array_equal(hint, each.get(key, ())) for each in others)
-        }
-
-    def inner_sources(self) -> Sequence[Source]:
-        return self.datasets
+    def traits(self) -> Traits:
+        return Traits(parts=self.datasets, fixed=True, known=True)
 
     def worker_preference(self) -> Work:
         return slowest_work(*(dataset.worker_preference() for dataset in self.datasets))
 
-    def can_load_whole(self) -> bool:
-        return all(dataset.can_load_whole() for dataset in self.datasets)
-
     def row_origin(self, row: int) -> str | None:
         (source,), (own,) = self._locate(np.array([row]))
         return self.datasets[int(source)].row_origin(int(own))
-
-    def read_ahead_rows(self) -> int:
-        return max(dataset.read_ahead_rows() for dataset in self.datasets)
 
     def read_ahead(self, ids: Ids) -> None:
         for dataset, rows, _, _ in self._groups(ids, Context()):
@@ -183,10 +171,6 @@ class ConcatDataset(Joined):
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         sources = self._starts.searchsorted(ids, "right") - 1
         return sources, ids - self._starts[sources]
-
-    def epoch_order(self, request: OrderRequest) -> Order:
-        refuse_lost_order(self, request)
-        return super().epoch_order(request)
 
     def row_blocks(self) -> Blocks | None:
         "A dataset that has no blocks is cut into runs as long as those of the others."

@@ -6,28 +6,34 @@
 __all__ = ['read_through']
 
 # %% ../../nbs/api/views/filter.ipynb #8b08623d
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_flag
+from ..conversion import to_numpy
 from ..exceptions import ConfigurationError
+from ..fields import as_fields
 from ..memory import tree_size
 from ..ordering import Ids, digest
 from ..progress import ProgressTracker
-from ..source.base import Source, Stream, stream_rows
+from ..source.base import BUILDERS, Source, Stream, Traits, stream_rows
 from ..source.context import Context
+from ..source.facts import known_length, notice_of, stream_of
 from ..source.view import View
-from ..trees import collate, detach
+from ..trees import collate, concatenate, detach
 from ..utils import asnumpy
 
 # %% ../../nbs/api/views/filter.ipynb #4bfd7d96
 def hint_ahead(source: Source, hinted: int, stop: int) -> int:
     "Tell `source`, which has heard of the rows before `hinted`, what follows `stop`. Returns the new `hinted`."
-    if (early := source.read_ahead_rows()) and hinted < len(source):
+    if (early := notice_of(source)) and hinted < len(source):
         source.read_ahead(np.arange(hinted, hinted := min(stop + early, len(source))))
     return hinted
 
@@ -50,6 +56,33 @@ def read_through(
             size = max(1, min(4 * size, 2**23 // max(row_bytes, 1), 1024 if by_row else 65_536))
             yield ids, batch
             progress.update(len(ids))
+
+# %% ../../nbs/api/views/filter.ipynb #6c4cf3af
+def _ranks(option: str, values: Any, count: int) -> Ids:
+    array = np.array(values, object) if isinstance(values, list) else np.asarray(to_numpy(values, option))
+    if array.shape != (count,):
+        raise ConfigurationError(f"{option} needs one value for each of the {count} rows, got shape {array.shape}")
+    with contextlib.suppress(TypeError):  # They cannot be compared
+        distinct, ranks = np.unique(array, return_inverse=True)
+        if not (distinct != distinct).any():
+            return ranks.astype(np.int64)
+    raise ConfigurationError(
+        f"{option} has missing values, or values of several kinds. Give each row a number or name."
+    )
+
+
+def one_per_row(option: str, given: Any, source: Source) -> Ids:
+    "The values that `given` holds or names for the rows of `source`, as ranks among the distinct ones."
+    count = len(source)
+    several = isinstance(given, list) and len(given) != count and {type(name) for name in given} == {str}
+    if not (several or isinstance(given, str | int | np.integer)):
+        return _ranks(option, given, count)
+    if not count:
+        return np.arange(0)
+    chosen = source.select(*as_fields(option, given))
+    columns = jax.tree.leaves(concatenate([batch for _, batch in read_through(chosen, f"Reading {option}")]))
+    ranks = [_ranks(option, column, count) for column in columns]
+    return functools.reduce(lambda first, second: _ranks(option, first * count + second, count), ranks)
 
 # %% ../../nbs/api/views/filter.ipynb #bb1356f2
 def _as_mask(value: Any, count: int | None, what: str) -> NDArray[np.bool_]:
@@ -83,6 +116,8 @@ def _run(keep: Callable[[Any], Any], source: Source, batched: bool) -> NDArray[n
 class ChosenRows(View):
     "The rows `indices` of `source`."
 
+    keeps_values = True
+
     def __init__(self, source: Source, indices: Ids) -> None:
         super().__init__(source)
         self.indices = indices
@@ -104,16 +139,16 @@ class FilteredStream(Stream):
     "The rows of a stream, or of views on one, that `keep` lets through."
 
     def __init__(self, source: Source, keep: Any, batched: bool) -> None:
-        stream = source.inner_stream()
+        stream = stream_of(source)
         assert stream is not None
         self.source, self.by_batch, self.one_shot = source, batched, stream.one_shot
-        self.keep = keep if callable(keep) else _as_mask(keep, stream.known_length(), "The mask")
+        self.keep = keep if callable(keep) else _as_mask(keep, known_length(stream), "The mask")
 
-    def known_length(self) -> int | None:
-        return None if callable(self.keep) else int(self.keep.sum())
+    def __len__(self) -> int:
+        return super().__len__() if callable(self.keep) else int(self.keep.sum())
 
-    def inner_sources(self) -> Sequence[Source]:
-        return [self.source]
+    def traits(self) -> Traits:
+        return Traits(parts=[self.source])
 
     def _by_mask(self, rows: Iterator[Any]) -> Iterator[Any]:
         end = object()
@@ -141,7 +176,10 @@ def filter_source(source: Source, keep: Any, batched: bool) -> Source:
     "What `Source.filter` returns."
     if check_flag("batched", batched) and not callable(keep):
         raise ConfigurationError("batched=True describes a function. Leave it out for a mask.")
-    if source.inner_stream() is not None:
+    if stream_of(source) is not None:
         return FilteredStream(source, keep, batched)
     mask = _run(keep, source, batched) if callable(keep) else _as_mask(keep, len(source), "The mask")
     return ChosenRows(source, np.flatnonzero(mask))
+
+
+BUILDERS["filter"] = filter_source

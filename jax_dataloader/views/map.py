@@ -6,72 +6,21 @@
 __all__ = []
 
 # %% ../../nbs/api/views/map.ipynb #89751bec
-import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..checks import check_callable, check_flag, takes_rng
-from ..conversion import to_numpy
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
-from ..source.base import Source, all_sources
+from ..source.base import BUILDERS, Source, Traits, all_sources
 from ..source.context import Context, UserCalls
+from ..source.user import as_batch, as_rows
 from ..source.view import View
-from ..trees import collate, detach, field_name
-
-# %% ../../nbs/api/views/map.ipynb #d5788638
-def _holders(arrays: list[Any]) -> list[tuple[int, int]]:
-    return [(sys.getrefcount(array), sys.getrefcount(array.base)) for array in arrays]
-
-
-((_ONE_HOLDER, _ONE_VIEW),) = _holders([np.empty(1)[:]])
-
-
-def _unshared(arrays: list[Any]) -> list[Any]:
-    "`arrays`, with a copy in place of each whose memory can be reached other than through this list."
-    for number, (holders, views) in enumerate(_holders(arrays)):
-        array = arrays[number]
-        base = array.base
-        own = base is None or (views == _ONE_VIEW and type(base) is np.ndarray and base.base is None)
-        if holders > _ONE_HOLDER or not own or not array.flags.writeable:
-            arrays[number] = array.copy()
-    return arrays
-
-# %% ../../nbs/api/views/map.ipynb #a1f8ec24
-_is_list = list.__instancecheck__  # JAX calls it for every node, and this form runs no Python
-
-
-def _are_arrays(leaves: list[Any], count: int) -> bool:
-    for leaf in leaves:
-        if type(leaf) is not np.ndarray or not leaf.ndim or len(leaf) != count:
-            return False
-    return bool(leaves)
-
-
-def _could_be_fields(value: Any, count: int) -> bool:
-    return all(getattr(entry, "shape", ())[:1] == (count,) for entry in value)
-
-
-def _is_column(value: Any, count: int) -> bool:
-    "Whether `value` is a list of rows, as opposed to a list of whole fields."
-    return _is_list(value) and not (value and _could_be_fields(value, count))
-
-
-def _as_column(name: str, value: Any, count: int) -> Any:
-    column = detach(list(value)) if _is_list(value) else np.array(to_numpy(value, name))
-    found = (len(column),) if type(column) is list else column.shape
-    if found[:1] != (count,):
-        raise ConfigurationError(
-            f"Given {count} rows, the function in map returned shape {found} for {name}. Return one row for each row: "
-            "use filter to drop rows, and leave out batched=True if the function takes one row."
-        )
-    return column
+from ..trees import collate, detach
 
 # %% ../../nbs/api/views/map.ipynb #4b98e056
 _NO_RESULT = "The function in map returned None. It must return the row or batch."
+_OTHER_ROWS = "Use filter to drop rows, and leave out batched=True in map if the function takes one row."
 
 
 class Mapped(View):
@@ -103,57 +52,35 @@ class Mapped(View):
                 rows.append(detach(result))
         return rows
 
-    def row_lengths(self, field: Hashable = None) -> None:
-        return None
+    def traits(self) -> Traits:
+        return super().traits().but(hints={})
 
-    def display_hints(self) -> dict[str, Any]:
-        return {}
-
-# %% ../../nbs/api/views/map.ipynb #e97bc604
+# %% ../../nbs/api/views/map.ipynb #2ba704ec
 class BatchMapped(Mapped):
     "`source` with `fn` applied to each batch."
 
     def _call(self, ids: Ids, context: Context) -> Any:
         batch = self.source.read_batch(ids, context)
         with UserCalls(context, *self._for_calls):
-            if not self._random:
-                return self.fn(batch)
-            own = context.child(Purpose.VIEW, self._depth)
-            return self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
-
-    def _columns(self, result: Any, ids: Ids, context: Context) -> tuple[list[Any], Any]:
-        "The fields of `result`, each an array or a list of rows, and its structure."
+            if self._random:
+                own = context.child(Purpose.VIEW, self._depth)
+                result = self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
+            else:
+                result = self.fn(batch)
         if result is None:
             raise ConfigurationError(_NO_RESULT)
-        model, count = result, len(ids)
-        lists = filter(_is_list, jax.tree.leaves(_plain(result), is_leaf=_is_list))
-        if any(len(value) == count and _could_be_fields(value, count) for value in lists):
-            result = detach(_plain(result))
-            model, count = self._call(np.append(ids, ids[:1]), context), count + 1  # One more row tells which it is
-        paths, structure = jax.tree_util.tree_flatten_with_path(_plain(model), lambda value: _is_column(value, count))
-        values = zip(paths, structure.flatten_up_to(_plain(result)), strict=True)  # type: ignore[attr-defined]
-        return [_as_column(field_name(path), value, len(ids)) for (path, _), value in values], structure
+        return result
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        leaves, structure = jax.tree_util.tree_flatten(self._call(ids, context), _is_list)
-        if _are_arrays(leaves, len(ids)):
-            return jax.tree.unflatten(structure, _unshared(leaves))
-        columns, structure = self._columns(jax.tree.unflatten(structure, leaves), ids, context)
-        paths = jax.tree.leaves_with_path(structure.unflatten(range(len(columns))))
-        return structure.unflatten(
-            [collate(columns[n], field_name(path)) if _is_list(columns[n]) else columns[n] for path, n in paths]
-        )
+        return as_batch(self._call(ids, context), len(ids), _OTHER_ROWS)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        columns, structure = self._columns(self._call(ids, context), ids, context)
-        return [structure.unflatten([column[row] for column in columns]) for row in range(len(ids))]
-
-
-def _plain(result: Any) -> Any:
-    "A mapping that JAX does not know, such as a tokenizer's output, as a dict."
-    return dict(result) if isinstance(result, Mapping) and jax.tree_util.all_leaves([result]) else result
+        return as_rows(self._call(ids, context), len(ids), _OTHER_ROWS)
 
 
 def map_source(source: Source, fn: Callable[..., Any], batched: bool) -> Source:
     "What `Source.map` returns for a function."
     return (BatchMapped if check_flag("batched", batched) else Mapped)(source, fn)
+
+
+BUILDERS["map"] = map_source

@@ -17,7 +17,10 @@ from ..checks import check_number
 from .combine import Subset
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose, derive_key, permute
-from ..source import all_sources, one_per_row, random_access
+from ..fields import Fields
+from ..source import random_access
+from .filter import one_per_row
+from .mixed import mixes_in
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/views/split.ipynb #fcdd149f
@@ -79,20 +82,23 @@ def random_split(
     fractions: Sequence[float],  # Shares that add up to 1, or row counts that add up to the length
     seed: int | None = None,  # None is the global seed
     *,
-    stratify: ArrayLike | None = None,  # A class for each row. Every part gets its share of each class
-    groups: ArrayLike | None = None,  # A value for each row. Rows with the same one stay in one part
+    stratify: ArrayLike | Fields = None,  # A field, or a class for each row. Every part gets its share of each
+    groups: ArrayLike | Fields = None,  # A field, or a value for each row. Rows with the same one stay in one part
 ) -> list[Subset]:
-    "Split `ds` at random. Every row is in exactly one part, and stays there."
+    """Split `ds` at random. Every row is in exactly one part, and stays there.
+
+    For example, `train, test = random_split(ds, [0.8, 0.2], stratify="label", groups="patient")`.
+    """
     dataset = random_access(ds, "random_split")
-    if any(source.repeats_rows() for source in all_sources(dataset)):
+    if mixes_in(dataset):
         raise ConfigurationError(
             "A mix repeats rows, which would land on both sides. Split its sources, then mix them."
         )
     count, key = len(dataset), derive_key(resolve_seed(seed), 0, Purpose.SPLIT)
     sizes, rows = _part_sizes(fractions, count), _shuffled(count, key)
-    classes = np.zeros(count, np.int64) if stratify is None else one_per_row("stratify", stratify, count)[rows]
+    classes = np.zeros(count, np.int64) if stratify is None else one_per_row("stratify", stratify, dataset)[rows]
     if groups is not None and count:
-        parts = _by_group(one_per_row("groups", groups, count)[rows], classes, sizes, derive_key(key, 1))
+        parts = _by_group(one_per_row("groups", groups, dataset)[rows], classes, sizes, derive_key(key, 1))
     elif stratify is not None and count:
         parts = _by_class(classes, sizes, derive_key(key, 1))
     else:

@@ -15,9 +15,11 @@ import numpy as np
 from ..checks import check_int
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids, digest
-from ..source.base import Source, Work, one_per_row, random_access
+from ..source.base import BUILDERS, Source, Traits, Work, random_access
 from ..source.context import Context
+from ..source.facts import notice_of
 from ..source.view import View
+from .filter import one_per_row
 
 # %% ../../nbs/api/views/windows.ipynb #311f7266
 class Windows(View):
@@ -27,7 +29,7 @@ class Windows(View):
         super().__init__(random_access(source, "windows"))
         self.size, self.stride = check_int("size", size, minimum=1), check_int("stride", stride, minimum=1)
         count = len(self.source)
-        changes: Any = [] if groups is None else np.flatnonzero(np.diff(one_per_row("groups", groups, count))) + 1
+        changes: Any = [] if groups is None else np.flatnonzero(np.diff(one_per_row("groups", groups, self.source))) + 1
         self._firsts = np.append(0, changes).astype(np.int64)  # Each group's first row
         lengths = np.diff(self._firsts, append=count)
         self._before = np.append(0, np.maximum((lengths - size) // stride + 1, 0).cumsum())  # Windows before each
@@ -65,20 +67,14 @@ class Windows(View):
         started = self._before[groups] - (self._firsts[groups] - blocks.bounds) // self.stride
         return blocks._replace(bounds=np.unique(np.minimum(started, self._before[groups + 1])))
 
-    def read_ahead_rows(self) -> int:
-        return -(-self.source.read_ahead_rows() // self.size)
+    def traits(self) -> Traits:
+        return super().traits().but(notice=-(-notice_of(self.source) // self.size), hints={})
 
     def read_ahead(self, ids: Ids) -> None:
         self.source.read_ahead(self._covered(ids))
 
-    def row_lengths(self, field: Hashable = None) -> None:
-        return None
-
     def row_labels(self) -> Any:
         return Source.row_labels(self)
-
-    def display_hints(self) -> dict[str, Any]:
-        return {}
 
     def worker_preference(self) -> Work:
         return self.source.worker_preference()
@@ -86,3 +82,6 @@ class Windows(View):
     def data_fingerprint(self) -> dict[str, Any]:
         layout = {"size": self.size, "stride": self.stride, "groups": digest(self._firsts)}
         return {"windows": layout, "of": self.source.data_fingerprint()}
+
+
+BUILDERS["windows"] = Windows

@@ -16,8 +16,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...adapters.streams import StreamDataset
-from ...adapters.user import UserDataset, undoing_draws
+from ...source.streams import StreamDataset
+from ...source.user import UserDataset, undoing_draws
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, Step, no_such_step

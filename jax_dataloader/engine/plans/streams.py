@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...private_apis.torch import as_worker
-from ...adapters.streams import StreamDataset, shuffled
+from ...source.streams import StreamDataset, shuffled
 from ..options import Options
 from ..placement import Placement
 from .base import Step

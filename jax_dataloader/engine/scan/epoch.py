@@ -23,7 +23,7 @@ from .resident import Gather, Resident, is_out_of_memory, row_stretches, version
 from ...exceptions import ConfigurationError
 from ...progress import ProgressTracker
 
-# %% ../../../nbs/api/engine/scan/epoch.ipynb #437cab71
+# %% ../../../nbs/api/engine/scan/epoch.ipynb #24e89c9a
 def _as_it_is(data: None, entry: Any) -> Any:
     return entry
 

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ...source import Work, all_sources
-from ...adapters.user import UserDataset
+from ...source.user import UserDataset
 from ..options import Options
 from .processes import Processes, Startups
 from ..reader import Reader

@@ -21,7 +21,7 @@ from typing import Any
 
 import jax
 
-from ...adapters.user import UserDataset
+from ...source.user import UserDataset
 from ..plans.base import Step
 from ..plans.streams import iterable_behind
 from ..reader import TRIAL, Loaded, Reader, name_rows
