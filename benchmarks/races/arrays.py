@@ -146,7 +146,7 @@ def stats_cost_ours() -> dict[str, float]:
         """`Batches.__next__` without its statistics."""
         with self._turn:
             items = self._items
-            item, step = self._open(0.0) if items is None or self._forks != len(_FORKS) else next(items)
+            item, step = self._open(time.perf_counter()) if items is None or self._forks != len(_FORKS) else next(items)
             own = self._pass
             if step.epoch != own.start.epoch:
                 raise AssertionError("Only `repeat` crosses epochs")

@@ -119,8 +119,8 @@ class Engine:
 
     def repeat(self, steps: int | None = None) -> Batches:
         "An iterator over that many batches, or for ever, from the place after the last one handed over."
-        count = None if steps is None else check_int("steps", steps)
-        self._iterators.add(iterator := Repeats(self.cursor, self.feed, self.begin_epoch, count))
+        self._iterators.add(iterator := Repeats(self.cursor, self.feed, self.begin_epoch))
+        iterator.left = None if steps is None else check_int("steps", steps)
         return iterator
 
     def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
@@ -146,12 +146,10 @@ class Engine:
 
     def stats(self) -> Stats:
         "The rows, times and counters so far."
-        stats, counted = self.feed.meter.report(), read_counters(self.feed.source)
+        meter, counted = self.feed.meter, read_counters(self.feed.source)
         counted.subtract(self._counted_before)
-        counted.update(self.feed.meter.counted)
-        stats.update(counted)
-        stats.update(self.plan.counts)
-        return stats
+        counted.update(meter.counted)
+        return Stats({**meter.report(), **counted, **self.plan.counts})
 
     def begin_epoch(self) -> None:
         "What must happen before an epoch's first read."

@@ -14,7 +14,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -22,21 +22,21 @@ import numpy as np
 from .feed import Feed
 from .gather import items_of
 from .plans.base import Bookmark, Plan, Step
-from .stats import Meter, Tally
 from ..exceptions import DataLoaderError
 from ..progress import ProgressTracker
 from ..read_ahead import drawing_ahead
 from ..trees import field_name
 
-# %% ../../nbs/api/engine/cursor.ipynb #84915906
-class Pass(Tally):
+# %% ../../nbs/api/engine/cursor.ipynb #37b508b2
+class Pass:
     "One iterator's way through an epoch. It outlives the iterator, since `get_state` may follow a `break`."
 
     def __init__(self, plan: Plan, start: Bookmark) -> None:
-        super().__init__()
         self.plan, self.start = plan, start
         self.place = start  # After the last batch handed over
-        self.live = True
+        self.handed = 0  # Batches
+        self.began = self.latest = 0.0  # When the first was asked for, and when the last was handed over
+        self.iterator: Callable[[], object] = bool  # Gives the iterator, until that ends or is dropped
         self.repeats = False  # Whether `repeat` made it, so that the epoch is in progress until its last batch
         self.drawn_ahead = False  # Whether that batch went into a buffer, and not to the user
 
@@ -45,11 +45,10 @@ class Pass(Tally):
         "Whether the epoch's last batch has been handed over."
         return self.place.epoch > self.start.epoch
 
-    def end(self, meter: Meter) -> None:
-        "No more batches will be handed over."
-        if self.live:
-            self.live = False
-            meter.add(self)
+    def bar(self) -> ProgressTracker:
+        "A progress bar for the rest of the epoch, which is shown if the loader has `progress=True`."
+        epoch, shown = self.start.epoch, self.plan.options.progress
+        return ProgressTracker(self.plan.count(epoch), f"Epoch {epoch}", "batch", initial=self.place.step, show=shown)
 
 # %% ../../nbs/api/engine/cursor.ipynb #c3975736
 _T = TypeVar("_T")
@@ -61,7 +60,6 @@ class Cursor:
     def __init__(self, plan: Plan) -> None:
         self.upcoming: tuple[Plan, Bookmark] = plan, Bookmark(0)
         self.current: Pass | None = None
-        self.has_begun = False  # Whether any batch has been handed over
 
     def move(self, place: Bookmark, plan: Plan | None = None) -> None:
         "Have the next iterator start at `place`."
@@ -71,7 +69,7 @@ class Cursor:
     def claim(self, claimed: Pass) -> None:
         "Follow `claimed`, whose epoch is now used up."
         self.move(Bookmark(claimed.start.epoch + 1), claimed.plan.afresh())
-        self.current, self.has_begun = claimed, True
+        self.current = claimed
 
     def open(self, start: Callable[[Plan, Bookmark], Iterator[_T]]) -> tuple[Pass, Iterator[_T]]:
         "The next epoch that has batches left, not yet claimed, and what `start` makes of it."
@@ -91,7 +89,7 @@ class Cursor:
 
     def active(self) -> tuple[Plan, int]:
         "The epoch in progress or about to start, with its plan."
-        if (own := self.current) is not None and (own.live or (own.repeats and not own.finished)):
+        if (own := self.current) is not None and (own.iterator() or (own.repeats and not own.finished)):
             return own.plan, own.start.epoch
         return self.upcoming[0], self.upcoming[1].epoch
 
@@ -123,6 +121,7 @@ def _warn_of_wide_integers(item: Any) -> None:
                 return
 
 # %% ../../nbs/api/engine/cursor.ipynb #475552c4
+_Items: TypeAlias = Iterator[tuple[Any, Step]]
 _FORKS: list[None] = []  # An entry for each fork that led to this process. Asking for its id would slow every step
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
@@ -135,48 +134,49 @@ class Batches:
         self,
         cursor: Cursor,
         feed: Feed,
-        prepare: Callable[[], object] = int,  # Called before the first read
+        prepare: Callable[[], object],  # Called before the first read
     ) -> None:
-        self._cursor, self._feed, self._prepare = cursor, feed, prepare
-        self._items: Iterator[tuple[Any, Step]] | None = None
-        self._pass: Pass | None = None
+        self._cursor, self._feed, self._prepare, self._meter = cursor, feed, prepare, feed.meter
+        self._items: _Items | None = None
+        self._pass: Any = None  # A `Pass`, from the first batch on
         self._bar: ProgressTracker | None = None
         self._ended, self._turn, self._forks = False, threading.RLock(), len(_FORKS)
 
-    def __iter__(self) -> "Batches":
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         with self._turn:  # Threads that share an iterator get each batch once
-            asked = perf_counter()
+            asked, items, meter = perf_counter(), self._items, self._meter
             try:
-                items = self._items
                 item, step = self._open(asked) if items is None or self._forks != len(_FORKS) else next(items)
-            except StopIteration:
-                self._end(asked)
-                raise
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, StopIteration):
+                    self._end(asked)
                 self.pause()
                 raise
-            own: Pass = self._pass  # type: ignore[assignment]
+            own = self._pass
             if step.epoch != own.start.epoch:
-                own = self._follow(Pass(own.plan.afresh(), Bookmark(step.epoch)), asked)
+                own = self._follow(Pass(own.plan.afresh(), Bookmark(step.epoch)), own.latest)
             own.place, own.drawn_ahead = step.after, drawing_ahead.get()
             own.handed += 1
-            own.rows += step.real
-            own.latest = now = perf_counter()
-            own.waited += now - asked
+            now = perf_counter()
+            meter.batches += 1
+            meter.rows += step.real
+            meter.waited += now - asked
+            meter.seconds += now - own.latest
+            own.latest = now
             if self._bar is not None:
                 self._bar.update()
             return item
 
-    def _start(self, plan: Plan, place: Bookmark) -> Iterator[tuple[Any, Step]]:
+    def _start(self, plan: Plan, place: Bookmark) -> _Items:
         return items_of(self._feed, plan, plan.steps(place))
 
-    def _begin(self) -> tuple[Pass, Iterator[tuple[Any, Step]]]:
+    def _begin(self) -> tuple[Pass, _Items]:
         return self._cursor.open(self._start)
 
-    def _go_on(self, own: Pass) -> Iterator[tuple[Any, Step]]:
+    def _go_on(self, own: Pass) -> _Items:
         return iter(()) if own.finished else self._start(own.plan, own.place)
 
     def _open(self, asked: float) -> tuple[Any, Step]:
@@ -192,21 +192,16 @@ class Batches:
         self._prepare()
         own, self._items = self._begin()
         first = next(self._items)
-        if not self._cursor.has_begun:
+        if not self._meter.batches:
             _warn_of_wide_integers(first[0])
         self._follow(own, asked)
         return first
 
-    def _follow(self, own: Pass, asked: float) -> Pass:
+    def _follow(self, own: Pass, began: float) -> Pass:
         "Claim the epoch of `own`, in place of any that this iterator had."
-        meter = self._feed.meter
-        if self._pass is not None:
-            self._pass.latest = asked
-            self._finalizer()
-        self._pass, self._finalizer = own, weakref.finalize(self, own.end, meter)
-        own.began = own.latest = asked
+        self._pass, own.iterator = own, weakref.ref(self)
+        own.began = own.latest = began
         self._cursor.claim(own)
-        meter.open.add(own)
         self._show(own)
         return own
 
@@ -215,8 +210,7 @@ class Batches:
         if bar is not None:
             bar.close()
         if own is not None and self._feed.options.progress and not own.finished:
-            epoch = own.start.epoch
-            self._bar = ProgressTracker(own.plan.count(epoch), f"Epoch {epoch}", "batch", initial=own.place.step)
+            self._bar = own.bar()
 
     def pause(self) -> None:
         "Drop what was read ahead. The next call goes on from the same place."
@@ -225,47 +219,36 @@ class Batches:
 
     def _end(self, asked: float) -> None:
         if self._pass is not None and not self._ended:
-            self._pass.latest = asked
-            self._finalizer()
+            self._meter.seconds += asked - self._pass.latest
+            self._pass.iterator = bool
         self._ended = True
-        self.pause()
-
-    _finalizer: Callable[[], object] = int  # Ends the pass, at the latest when this iterator is dropped
 
 # %% ../../nbs/api/engine/cursor.ipynb #50788b05
 class Repeats(Batches):
     "An iterator from the loader's place, across epochs."
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        feed: Feed,
-        prepare: Callable[[], object],
-        steps: int | None,  # How many batches. None is for ever
-    ) -> None:
-        super().__init__(cursor, feed, prepare)
-        self._left = steps
+    left: int | None = None  # How many more batches. None is for ever
 
     def __next__(self) -> Any:
         with self._turn:
             item = super().__next__()
-            self._left = self._left and self._left - 1
+            self.left = self.left and self.left - 1
             return item
 
-    def _start(self, plan: Plan, place: Bookmark) -> Iterator[tuple[Any, Step]]:
-        return items_of(self._feed, plan, itertools.islice(_endless(plan, place), self._left))
+    def _start(self, plan: Plan, place: Bookmark) -> _Items:
+        return items_of(self._feed, plan, itertools.islice(_endless(plan, place), self.left))
 
-    def _begin(self) -> tuple[Pass, Iterator[tuple[Any, Step]]]:
+    def _begin(self) -> tuple[Pass, _Items]:
         current = self._cursor.current
         own = Pass(*self._cursor.upcoming if current is None or current.finished else self._cursor.position())
-        return own, self._start(own.plan, own.start)
+        return own, self._go_on(own)
 
-    def _go_on(self, own: Pass) -> Iterator[tuple[Any, Step]]:
+    def _go_on(self, own: Pass) -> _Items:
         return self._start(own.plan.afresh() if own.finished else own.plan, own.place)
 
-    def _follow(self, own: Pass, asked: float) -> Pass:
+    def _follow(self, own: Pass, began: float) -> Pass:
         own.repeats = True
-        return super()._follow(own, asked)
+        return super()._follow(own, began)
 
 
 def _endless(plan: Plan, place: Bookmark) -> Iterator[Step]:

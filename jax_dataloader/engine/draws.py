@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/engine/draws.ipynb #cb5b617a
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,36 +15,26 @@ from ..ordering import Ids
 from ..source import Context, Source
 from ..trees import scatter
 
-# %% ../../nbs/api/engine/draws.ipynb #e8d009f6
+# %% ../../nbs/api/engine/draws.ipynb #93a99ba5
 class DrawReader:
     "Reads rows that have different draw numbers."
 
     is_random = False  # Until a read shows otherwise
 
-    def _parts(self, read: Callable[..., Any], ids: Ids, draws: Ids, context: Context) -> tuple[list[Any], list[Ids]]:
-        numbers = np.unique(draws).tolist()
-        if len(numbers) > 1 and not self.is_random:
+    def read(self, source: Source, ids: Ids, draws: Ids | None, context: Context, as_rows: bool) -> Any:
+        "`source.read_batch`, or `source.read_rows` with `as_rows`, with a draw number for each of `ids`."
+        read = source.read_rows if as_rows else source.read_batch
+        numbers = [0] if draws is None else np.unique(draws).tolist()
+        if len(numbers) == 1:
+            return read(ids, context._replace(draw=numbers[0]))
+        if not self.is_random:
             whole = read(ids, context._replace(on_random=functools.partial(setattr, self, "is_random", True)))
             if not self.is_random:
-                return [whole], [np.arange(len(ids))]
+                return whole
         groups = [np.flatnonzero(draws == number) for number in numbers]
-        return [read(ids[slots], context._replace(draw=n)) for n, slots in zip(numbers, groups, strict=True)], groups
-
-    def batch(self, source: Source, ids: Ids, draws: Ids | None, context: Context) -> Any:
-        "`source.read_batch`, with a draw number for each of `ids`."
-        if draws is None:
-            return source.read_batch(ids, context)
-        parts, groups = self._parts(source.read_batch, ids, draws, context)
-        return parts[0] if len(parts) == 1 else scatter(parts, groups)
-
-    def rows(self, source: Source, ids: Ids, draws: Ids | None, context: Context) -> list[Any]:
-        "`source.read_rows`, with a draw number for each of `ids`."
-        if draws is None:
-            return source.read_rows(ids, context)
-        parts, groups = self._parts(source.read_rows, ids, draws, context)
-        if len(parts) == 1:
-            rows: list[Any] = parts[0]
-            return rows
+        parts = [read(ids[slots], context._replace(draw=n)) for n, slots in zip(numbers, groups, strict=True)]
+        if not as_rows:
+            return scatter(parts, groups)
         rows = [row for part in parts for row in part]
         return [rows[place] for place in np.argsort(np.concatenate(groups)).tolist()]
 

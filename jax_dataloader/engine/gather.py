@@ -45,8 +45,8 @@ def _gather_groups(feed: Feed, plan: Plan, steps: Iterator[Step]) -> Generator[t
         leaves, structure = jax.tree.flatten(narrow(whole))
         rows = zip(*(leaf.reshape(GROUP, size, *leaf.shape[1:]) for leaf in leaves), strict=True)
         batches = plan.placement.put_together([jax.tree.unflatten(structure, row) for row in rows])
-        feed.meter.read += read - started
-        feed.meter.transfer += perf_counter() - read
+        feed.meter.stages["read"] += read - started
+        feed.meter.stages["transfer"] += perf_counter() - read
         return batches
 
     while group := list(itertools.islice(steps, GROUP)):

@@ -32,15 +32,16 @@ from ..trees import as_arrays, collate, copy_leaf, detach
 
 # %% ../../nbs/api/engine/reader.ipynb #87bd0b60
 class Loaded(NamedTuple):
-    "A step that has been read."
+    "A step that has been read. A `Stager` may then have sent it on to the device."
 
     batch: Any
     ids: Ids  # The rows in `batch`, with stand-ins in place of bad ones
-    mask: NDArray[np.bool_] | None
+    mask: Any
     skipped: Sequence[RecordError]
-    read_seconds: float
-    transform_seconds: float
+    seconds: dict[str, float]  # By stage
     counted: Mapping[str, float] | None = None  # From a worker process: by how much its sources' counters rose
+    key_data: Any = None  # For device steps
+    size: int = 0  # Bytes on the host
 
 
 def name_rows(ids: Ids) -> str:
@@ -195,11 +196,9 @@ class Reader:
                 return fn(batch)
             return fn(batch, rng=generators(context.child(Purpose.VIEW, -1 - number), ids, draws))
 
-        if self.collate_fn is None:
-            batch = self._draws.batch(source, ids, draws, context)
-        else:
-            rows = self._draws.rows(source, ids, draws, context)
-            batch = call(0, self.collate_fn, rows.batch if isinstance(rows, StackedRows) else rows)
+        batch = self._draws.read(source, ids, draws, context, as_rows=self.collate_fn is not None)
+        if self.collate_fn is not None:
+            batch = call(0, self.collate_fn, batch.batch if isinstance(batch, StackedRows) else batch)
         if batch is None:
             raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
         read, steps = perf_counter(), self.host_steps if transform else ()
@@ -214,7 +213,8 @@ class Reader:
         if step.mask is not None and (self.host_steps or self.collate_fn):
             _check_rows_kept(batch, len(ids))
         mask = copy.copy(step.mask)  # Steps share theirs
-        return Loaded(batch, ids, mask, (), read - started, perf_counter() - read if self.host_steps else 0.0)
+        seconds = {"read": read - started, "transform": perf_counter() - read if steps else 0.0}
+        return Loaded(batch, ids, mask, (), seconds)
 
     def _try_alone(self, step: Step, row: int, announce: Announce | None, transform: bool = True) -> Exception | None:
         fault, slots = None, np.flatnonzero(step.ids == row)[:1]

@@ -10,12 +10,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..checks import check_int
 from .plans.base import Bookmark
 from ..exceptions import ArgumentError, ConfigurationError
-from ..ordering.saved import match_sources
 
 # %% ../../nbs/api/engine/state.ipynb #f39ffda0
 STATE_VERSION = 1
@@ -28,12 +28,29 @@ def encode_state(place: Bookmark, fingerprint: Mapping[str, Any], order: Mapping
     return dict(json.loads(json.dumps({**state, "fingerprint": fingerprint, **extras})))
 
 
+def _plain(value: Any) -> Any:
+    "`value` in plain lists and numbers, since a checkpointer may hand those back as arrays."
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
+
+
+def _by_name(side: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    "A mix's fingerprint. If `other` names its sources too, each list becomes a dict of the sources that both have."
+    side = dict(side)
+    names, others = side.pop("source_names", None), other.get("source_names")
+    for key, values in side.items():
+        if all(isinstance(each, list) for each in [names, others, values]):
+            side[key] = {name: value for name, value in zip(names, values, strict=False) if name in (others or ())}
+    return side
+
+
 def differences(saved: Any, own: Any, name: str = "") -> Iterator[str]:
     "Where two fingerprints differ. None is a fact that could not be had, and matches anything."
-    if hasattr(saved, "tolist"):  # A checkpointer may hand numbers back as arrays
-        saved = saved.tolist()
-    if isinstance(saved, Mapping) and isinstance(own, Mapping):
-        saved, own = match_sources(saved, own)
+    if isinstance(saved, dict) and isinstance(own, dict):
+        saved, own = _by_name(saved, own), _by_name(own, saved)
         for key in dict.fromkeys([*saved, *own]):
             yield from differences(saved.get(key, "absent"), own.get(key, "absent"), f"{name} {key}".strip())
     elif isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
@@ -47,6 +64,7 @@ def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Bookmark, 
     "The place in `state` and what the order saved, if the state belongs to a loader with this `fingerprint`."
     if not isinstance(state, Mapping):
         raise ArgumentError(f"The state must be the dict that get_state returned, got {type(state).__name__}")
+    state = _plain(state)
     if state.get("version", STATE_VERSION) != STATE_VERSION:
         raise ConfigurationError(
             f"The state has format version {state['version']!r}, and this release reads version {STATE_VERSION}. "
@@ -60,7 +78,7 @@ def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Bookmark, 
             f"The state was saved by a different loader: {'; '.join(found[:8])}. "
             "Build the loader as it was, or start an epoch afresh with set_epoch."
         )
-    epoch, row, step = (check_int(f"The state's {key}", np.asarray(state[key])[()]) for key in ["epoch", "row", "step"])
+    epoch, row, step = (check_int(f"The state's {key}", state[key]) for key in ["epoch", "row", "step"])
     if not isinstance(order := state.get("order", {}), Mapping) or not isinstance(state.get("check"), str | None):
         raise ConfigurationError("The state is damaged: its order must be a dict, and its check text")
     return Bookmark(epoch, row, step, state.get("check")), order

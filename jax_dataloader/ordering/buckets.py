@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .recent import Recent
 from ..exceptions import ConfigurationError
 from .dealing import Dealer
 from .keys import Ids, derive_key, digest
@@ -56,11 +57,8 @@ class _Walk:
     def __init__(self, order: "BucketOrder", epoch: int, first: _Mark) -> None:
         self.inner, self.bucket_of, self.sizes = order.inner, order.bucket_of, order.sizes
         self.epoch, self.marks, self.end, self.drop_last = epoch, [first], order.inner.size(epoch), order.drop_last
-        self._dealer, self._common = (
-            Dealer(self.inner, epoch, self.bucket_of),
-            np.array(order.members) > order.count >> 8,
-        )
-        self._recent: dict[int, _Stretch] = {}
+        self._dealer, self._stretches = Dealer(self.inner, epoch, self.bucket_of), Recent[_Stretch]()
+        self._common = np.array(order.members) > order.count >> 8  # Rarer buckets are not dealt
 
     def _rows(self, positions: Ids, dealt: NDArray[np.bool_]) -> list[Any]:
         "The rows, draws and places of `positions`."
@@ -69,7 +67,9 @@ class _Walk:
             positions[dealt] = self._dealer.swap(positions[dealt])
         return [find(self.epoch, positions) for find in [self.inner.rows, self.inner.draws, self.inner.places]]
 
-    def _cut(self, mark: _Mark) -> tuple[_Stretch, _Mark]:
+    def _cut(self, number: int) -> _Stretch:
+        "The stretch after mark `number`. The mark at its end is added to `marks`."
+        mark = self.marks[number]
         stop = min(mark.position + _STRETCH, self.end)
         positions = np.concatenate([mark.waiting, np.arange(mark.position, stop)])
         buckets = self.bucket_of[self.inner.rows(self.epoch, positions)]
@@ -92,16 +92,12 @@ class _Walk:
             batches.append(BucketBatch(bucket, own[0], own[1], own[2], row, last))
             row, cursors[bucket] = row + end - begin, last + 1
         after = _Mark(row, mark.step + len(batches), stop, np.sort(positions[~leaving]), cursors)
-        return _Stretch(batches, positions, buckets), after
+        self.marks[number + 1 : number + 2] = [after]
+        return _Stretch(batches, positions, buckets)
 
     def stretch(self, number: int) -> _Stretch:
         "What happens between mark `number` and the next. The last few are kept, for those who are behind the reader."
-        recent = self._recent
-        if number not in recent:
-            stretch, after = self._cut(self.marks[number])
-            self.marks[number + 1 : number + 2] = [after]
-            recent = self._recent = dict([*list(recent.items())[-2:], (number, stretch)])
-        return recent[number]
+        return self._stretches.get_or_make(number, self._cut)
 
     def find(self, by: str, value: int) -> int:
         "The number of the stretch in which the count `by`, 'row' or 'step', passes `value`; or else the last."
@@ -141,20 +137,17 @@ class BucketOrder(Order):
         self.inner, self.bucket_of, self.sizes, self.drop_last = inner, bucket_of, list(sizes), drop_last
         self.members: list[int] = np.bincount(bucket_of, minlength=len(sizes))[: len(sizes)].tolist()
         self.each_row_once = not inner.count or inner.draws(0, np.zeros(1, np.int64)) is None
-        self._walks: dict[int, _Walk] = {}
+        self._walks = Recent[_Walk]()
         self._resumed: _Walk | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_walks": {}, "_resumed": None}
+        return vars(self) | {"_walks": Recent(), "_resumed": None}
 
     def _walk(self, epoch: int, row: int = 0) -> _Walk:
         if self._resumed is not None and self._resumed.epoch == epoch and row >= self._resumed.marks[0].row:
             return self._resumed
-        walks = self._walks
-        if epoch not in walks:
-            walk = _Walk(self, epoch, _Mark(0, 0, 0, np.zeros(0, np.int64), [0] * len(self.sizes)))
-            walks = self._walks = dict([*list(walks.items())[-2:], (epoch, walk)])
-        return walks[epoch]
+        start = _Mark(0, 0, 0, np.zeros(0, np.int64), [0] * len(self.sizes))
+        return self._walks.get_or_make(epoch, lambda epoch: _Walk(self, epoch, start))
 
     def batches(self, epoch: int, row: int = 0) -> Iterator[BucketBatch]:
         "The batches of `epoch` after its first `row` rows."
@@ -171,10 +164,10 @@ class BucketOrder(Order):
         if not self.each_row_once:
             walk = self._walk(epoch)
             return walk.marks[walk.find("step", 2**62) + 1][:2]
-        pairs = list(zip(self.members, self.sizes, strict=True))
+        full, left = np.divmod(self.members, self.sizes)
         if self.drop_last:
-            return sum(rows - rows % size for rows, size in pairs), sum(rows // size for rows, size in pairs)
-        return sum(self.members), sum(-(-rows // size) for rows, size in pairs)
+            return int(full @ self.sizes), int(full.sum())
+        return sum(self.members), int(full.sum() + np.count_nonzero(left))
 
     def size(self, epoch: int) -> int:
         return self.totals(epoch)[0]
@@ -185,10 +178,8 @@ class BucketOrder(Order):
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         "The inner order's choice, but from the bucket of `row`, so that the batch keeps its shape."
         for number in range(64):
-            if (
-                self.bucket_of[other := self.inner.stand_in(row, derive_key(key, number), attempt)]
-                == self.bucket_of[row]
-            ):
+            other = self.inner.stand_in(row, derive_key(key, number), attempt)
+            if self.bucket_of[other] == self.bucket_of[row]:
                 return other
         if self.each_row_once:
             alike = np.flatnonzero(self.bucket_of == self.bucket_of[row])
@@ -214,10 +205,8 @@ class BucketOrder(Order):
                 cursors[batch.bucket] = batch.last + 1
             earliest = min((cursor for cursor, rows in zip(cursors, self.members, strict=True) if rows), default=0)
             since = min(max(earliest, max(cursors) - _LOOK_BACK), walk.marks[number + 1].position)
-            early = np.flatnonzero(stretch.queued < since)
-            waiting = np.sort(
-                stretch.queued[early][stretch.queued[early] >= np.take(cursors, stretch.buckets[early])]
-            ).tolist()
+            is_waiting = (stretch.queued < since) & (stretch.queued >= np.take(cursors, stretch.buckets))
+            waiting = np.sort(stretch.queued[is_waiting]).tolist()
         saved = {"version": BUCKETS_VERSION, "buckets": self._checksum, "cursors": cursors, "since": since}
         return saved | {"waiting": waiting, "inner": self.inner.save(epoch, max(cursors))}
 

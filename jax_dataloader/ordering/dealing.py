@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .recent import Recent
 from .keys import Ids, Purpose, derive_key, hash_each
 from .orders import Order, earlier_equals
 
@@ -24,10 +25,10 @@ class Dealer:
 
     def __init__(self, order: Order, epoch: int, bucket_of: NDArray[np.unsignedinteger[Any]]) -> None:
         self.order, self.epoch, self.bucket_of = order, epoch, bucket_of
-        self._recent: dict[int, Ids] = {}
+        self._dealt = Recent[Ids]()
 
-    def _deal(self, first: int) -> Ids:
-        order, epoch = self.order, self.epoch
+    def _deal(self, window: int) -> Ids:
+        order, epoch, first = self.order, self.epoch, window * _WINDOW
         positions = np.arange(first, min(first + _WINDOW, order.size(epoch)))
         buckets = self.bucket_of[order.rows(epoch, positions)].astype(np.int64)
         ties = hash_each(derive_key(order.seed, epoch, Purpose.BUCKETS), positions)
@@ -41,8 +42,6 @@ class Dealer:
         "For each of `positions`, the position whose row comes there instead."
         windows, swapped = positions // _WINDOW, np.empty_like(positions)
         for window in np.unique(windows).tolist():
-            recent, inside = self._recent, windows == window
-            if window not in recent:
-                recent = self._recent = dict([*list(recent.items())[-2:], (window, self._deal(window * _WINDOW))])
-            swapped[inside] = recent[window][positions[inside] % _WINDOW]
+            inside = windows == window
+            swapped[inside] = self._dealt.get_or_make(window, self._deal)[positions[inside] % _WINDOW]
         return swapped

@@ -7,10 +7,10 @@ __all__ = ['BlockShuffle', 'in_lane_order']
 
 # %% ../../nbs/api/ordering/lanes.ipynb #7becc624
 import functools
-from typing import Any
 
 import numpy as np
 
+from .recent import Recent
 from .keys import Ids, derive_key, hash_each
 from .permutation import permute, permute_each
 
@@ -24,19 +24,13 @@ class BlockShuffle:
         members: Ids | None = None,  # If blocks are not runs: all rows, block by block
     ) -> None:
         self.bounds, self.members, self.count = bounds, members, int(bounds[-1])
-        self._recent: dict[int, tuple[Ids, Ids]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.bounds, self.members)
+        self._sequences = Recent[tuple[Ids, Ids]]()
 
     def _sequence(self, key: int) -> tuple[Ids, Ids]:
-        "The shuffled blocks, and their bounds in that sequence. Two are kept, since reading ahead crosses epochs."
-        recent = self._recent
-        if key not in recent:
-            blocks = permute(np.arange(len(self.bounds) - 1), len(self.bounds) - 1, key)
-            found = blocks, np.append(0, np.diff(self.bounds)[blocks].cumsum())
-            recent = self._recent = dict([*list(recent.items())[-1:], (key, found)])
-        return recent[key]
+        "The shuffled blocks, and their bounds in that sequence."
+        sizes = np.diff(self.bounds)
+        blocks = permute(np.arange(len(sizes)), len(sizes), key)
+        return blocks, np.append(0, sizes[blocks].cumsum())
 
     def rows(
         self,
@@ -47,7 +41,7 @@ class BlockShuffle:
         "The row of each of `turns`. Every `count` turns from 0 give every row once."
         if not len(turns):
             return turns
-        blocks, bounds = self._sequence(key)
+        blocks, bounds = self._sequences.get_or_make(key, self._sequence)
         passes = turns // self.count
         places = self._places(key, turns, passes, stretches, bounds)
         ranks = bounds.searchsorted(places, "right") - 1

@@ -7,6 +7,7 @@ __all__ = ['permute', 'permute_each']
 
 # %% ../../nbs/api/ordering/permutation.ipynb #d67596c6
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,15 @@ def _round(digits: NDArray[np.uint32], key: Any, modulus: Any) -> NDArray[np.uin
     return mixed
 
 
+def _rounds(left: Any, right: Any, keys: Iterable[Any], moduli: Iterable[Any]) -> tuple[Any, Any]:
+    "The two digits of each position, after a round for each of `keys`."
+    left, right = left.astype(np.uint32), right.astype(np.uint32)
+    for key, modulus in zip(keys, moduli, strict=True):
+        left += _round(right, key, modulus)
+        left, right = right, np.minimum(left, left - modulus)  # The difference wraps round if it is negative
+    return left.astype(np.int64), right
+
+
 def _feistel(values: Ids, size: int, round_keys: NDArray[np.uint32]) -> Ids:
     base = math.isqrt(size - 1) + 1
     moduli = [-(-size // base), base] * (len(round_keys) // 2)
@@ -48,11 +58,8 @@ def _feistel(values: Ids, size: int, round_keys: NDArray[np.uint32]) -> Ids:
         (reduced[0] * base).take(left, out=spare, mode="wrap")
         spare += reduced[1].take(right, out=left, mode="wrap")
         return np.asarray(spare)
-    left, right = left.astype(np.uint32), right.astype(np.uint32)
-    for key, modulus in zip(round_keys, moduli, strict=True):
-        left += _round(right, key, modulus)
-        left, right = right, np.minimum(left, left - modulus)  # The difference wraps round if it is negative
-    return np.asarray(left.astype(np.int64) * base + right)
+    left, right = _rounds(left, right, round_keys, moduli)
+    return np.asarray(left * base + right)
 
 
 def permute(
@@ -79,11 +86,10 @@ def permute(
 def permute_each(positions: Ids, sizes: Ids, keys: NDArray[np.uint64]) -> Ids:
     "For each of `positions`, the item there in a random permutation of its own size, picked by its own key."
     bases = np.ceil(np.sqrt(sizes)).astype(np.int64)
-    moduli = [(-(-sizes // bases)).astype(np.uint32), bases.astype(np.uint32)]
-    left, right = (digits.astype(np.uint32) for digits in np.divmod(positions, bases))
-    for number in range(6):
-        left += _round(right, (keys >> 6 * number).astype(np.uint32), moduli[number % 2])
-        left, right = right, np.minimum(left, left - moduli[number % 2])
+    moduli = [*np.array([-(-sizes // bases), bases], np.uint32)] * 3
+    round_keys = ((keys >> shift).astype(np.uint32) for shift in range(0, 36, 6))
+    left, right = np.divmod(positions, bases)
+    left, right = _rounds(left, right, round_keys, moduli)
     items: Ids = left * bases + right
     outside = np.flatnonzero(items >= sizes)
     if outside.size:

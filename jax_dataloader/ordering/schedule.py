@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .recent import Recent
 from ..checks import check_int
 from ..exceptions import ConfigurationError
 from .interleave import Interleave
@@ -86,7 +87,7 @@ class Turns:
         self._changes, self._weights = list(schedule), [(each, Interleave(each)) for each in schedule.values()]
         self._starts = {0: 0}
         self._resumed: dict[int, tuple[list[Stage], int]] = {}
-        self._recent: dict[int, tuple[list[Stage], int]] = {}
+        self._recent = Recent[tuple[list[Stage], int]]()
 
     def stage_at(self, row: int, since: int, cursors: list[int]) -> Stage:
         "A stage with the weights that the schedule has at `row` of the run."
@@ -115,12 +116,9 @@ class Turns:
         return row
 
     def _epoch(self, epoch: int) -> tuple[list[Stage], int]:
-        if epoch in self._resumed:
-            return self._resumed[epoch]
-        recent, key = self._recent, epoch if len(self._changes) > 1 else 0
-        if key not in recent:
-            recent = self._recent = dict([*list(recent.items())[-1:], (key, self._from(self.start(key)))])
-        return recent[key]
+        "The stages and length of `epoch`. Without a change of weights, every epoch is like the first."
+        like = epoch if len(self._changes) > 1 else 0
+        return self._resumed.get(epoch) or self._recent.get_or_make(like, lambda epoch: self._from(self.start(epoch)))
 
     def size(self, epoch: int) -> int:
         "How many positions `epoch` has."
@@ -151,12 +149,12 @@ class Turns:
         stages, size = self._from(start, stage, start + position)
         if stage.since:  # What came before is not known. `batch_at` gets the rows of an unbroken run for it
             stages = [*(each for each in self._from(start)[0] if each.since < stage.since), *stages]
-        turns._starts, turns._resumed, turns._recent = {0: 0, epoch: start}, {epoch: (stages, size)}, {}
+        turns._starts, turns._resumed, turns._recent = {0: 0, epoch: start}, {epoch: (stages, size)}, Recent()
         return turns
 
     def afresh(self) -> "Turns":
         "These turns with every epoch begun at its start. Later epochs stay where the resume put them in the schedule."
         turns = copy.copy(self)
         later = {epoch + 1: self.start(epoch + 1) for epoch in self._resumed}
-        turns._starts, turns._resumed, turns._recent = self._starts | later, {}, {}
+        turns._starts, turns._resumed, turns._recent = self._starts | later, {}, Recent()
         return turns

@@ -8,7 +8,7 @@ __all__ = ['Scanner']
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #2de88f5d
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, cast
+from typing import Any
 
 import jax
 
@@ -21,13 +21,8 @@ from .data import batch_stretches, check_sizes, stretch_placement, with_spec
 from .loop import Loops
 from .resident import Gather, Resident, is_out_of_memory, row_stretches, versions_of
 from ...exceptions import ConfigurationError
-from ...progress import ProgressTracker
 
-# %% ../../../nbs/api/engine/scan/epoch.ipynb #24e89c9a
-def _as_it_is(data: None, entry: Any) -> Any:
-    return entry
-
-
+# %% ../../../nbs/api/engine/scan/epoch.ipynb #437cab71
 def _join(*parts: Any) -> Any:
     return parts[0] if len(parts) == 1 else jax.numpy.concatenate(parts)
 
@@ -73,26 +68,25 @@ class Scanner:
         return self._epoch(fn, carry, None, began)
 
     def _epoch(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any, data: Any, began: float) -> tuple[Any, Any]:
-        feed, make_item, placement = self._feed, cast(Any, _as_it_is), self._batches if data is None else self._rows
-        read = batch_stretches if data is None else row_stretches
+        feed, meter, make_item = self._feed, self._feed.meter, None
+        read, placement = (batch_stretches, self._batches) if data is None else (row_stretches, self._rows)
         own, stretches = self._cursor.open(lambda plan, place: read(feed, plan, place, placement))
         if data is not None:
             make_item = Gather(own.plan.placement, feed.device_steps, versions_of(feed.device_steps))
-        outs, asked, start = list[Any](), began, own.start
-        name, shown = f"Epoch {start.epoch}", feed.options.progress
+        outs, asked, start, rows, waited = list[Any](), began, own.start, 0, 0.0
         try:
-            with ProgressTracker(own.plan.count(start.epoch), name, "batch", initial=start.step, show=shown) as bar:
+            with own.bar() as bar:
                 for stretch in stretches:
                     running = jax.tree.leaves((carry, outs[-1])) if outs else []
                     if all(leaf.is_ready() for leaf in running):  # Reading was not hidden behind the stretch before
-                        own.waited += perf_counter() - asked
+                        waited += perf_counter() - asked
                     jax.block_until_ready(running)
                     bar.update(start.step + own.handed - bar.current)
                     carry, out = self.loops.run(fn, make_item, carry, data, stretch.entries, stretch.steps, bool(outs))
                     outs.append(out)
                     own.place, asked = stretch.after, perf_counter()
                     own.handed += stretch.steps
-                    own.rows += stretch.rows
+                    rows += stretch.rows
                 joined = jax.tree.map(_join, *outs) if outs else None
                 jax.block_until_ready((carry, joined))
                 bar.update(start.step + own.handed - bar.current)
@@ -101,5 +95,8 @@ class Scanner:
         if outs:
             own.began, own.latest = began, perf_counter()
             self._cursor.claim(own)
-            own.end(feed.meter)
+            meter.batches += own.handed
+            meter.rows += rows
+            meter.waited += waited
+            meter.seconds += own.latest - began
         return carry, joined

@@ -79,10 +79,10 @@ def _promote(leaf: Any, result: Any) -> Any:
     return leaf
 
 
-def _compile(fn: Any, make_item: Callable[[Any, Any], Any], carry: Any, data: Any, stretch: Any) -> _Compiled:
+def _compile(fn: Any, make_item: Any, carry: Any, data: Any, stretch: Any) -> _Compiled:
     def step(carry: Any, data: Any, stretch: Any, index: Any) -> Any:
         entry = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False), stretch)
-        result = fn(carry, make_item(data, entry))
+        result = fn(carry, entry if make_item is None else make_item(data, entry))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(f"fn must return a pair (carry, out), where out may be None, got {result!r}")
         return tuple(result)
@@ -124,7 +124,7 @@ class Loops:
     def run(
         self,
         fn: Callable[[Any, Any], Any],  # The user's step
-        make_item: Callable[[Any, Any], Any],  # From `data` and one entry of `stretch`; hashable
+        make_item: Any,  # A hashable function of `data` and one entry of `stretch`. None: each entry is an item
         carry: Any,
         data: Any,  # What every step can see
         stretch: Any,  # Arrays with an entry for each step along the first axis
