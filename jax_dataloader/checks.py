@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 
 def check_int(name: str, value: Any, minimum: int | None = 0) -> int:
     "`value` as an `int` of at least `minimum`. Booleans and floats are refused."
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise ArgumentError(f"{name} must be an integer, got {value!r}")
     if minimum is not None and int(value) < minimum:
         raise ConfigurationError(f"{name} must be at least {minimum}, got {value}")

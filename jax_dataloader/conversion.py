@@ -166,12 +166,12 @@ def to_numpy(
     "`value` as a NumPy array, or a dict of them for a mapping or a struct. A table is one matrix."
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
+        return asnumpy(value)
+    if isinstance(value, Sequence) and not is_instance(value, "pyarrow", "Scalar"):
         return _exact(np.asarray(value), lambda: np.array(value, object), name)
     if is_instance(value, "torch", "Tensor"):
         return asnumpy(value.to_dense())
-    if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
-        return asnumpy(value)
     if isinstance(value, Mapping):
         return {key: to_numpy(item, f"{name}[{key!r}]") for key, item in value.items()}
     if is_instance(value, "pandas", "DataFrame", "Series", "Index"):
@@ -191,6 +191,4 @@ def to_numpy(
             f"{name} is a {type(value).__name__}, which is not an array. Join datasets with ConcatDataset or "
             "ZipDataset. If it is one row, turn it into arrays or pass collate_fn=."
         )
-    return (
-        _exact(asnumpy(value), lambda: np.array(value, object), name) if isinstance(value, Sequence) else asnumpy(value)
-    )
+    return asnumpy(value)

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,8 @@ def parse_size(
     name: str = "size",  # What messages call it
 ) -> int:
     "`size` in bytes."
+    if type(size) is int and size >= 0:  # A budget asks this for every batch
+        return size
     if not isinstance(size, str):
         number = check_number(name, size, low=0)
         if 0 < number < 1:
@@ -80,7 +82,13 @@ def tree_size(
 
 # %% ../nbs/api/memory.ipynb #fb1a4ca0
 class MemoryManager:
-    "Counts bytes against a limit. Thread-safe."
+    """Counts bytes against a limit. Thread-safe.
+
+    Loaders that share one keep what they prefetch and cache within it together:
+
+        budget = MemoryManager("4GB")
+        train, test = (DataLoader(part, batch_size=64, memory_limit=budget) for part in parts)
+    """
 
     def __init__(
         self,
@@ -96,7 +104,7 @@ class MemoryManager:
         size: int,  # Bytes
     ) -> bool:
         "Count `size` more bytes. Returns False, and changes nothing, if that would pass the limit."
-        size = _check_bytes(size)
+        size = parse_size(size)
         with self._lock:
             if self._allocated + size > self.max_memory:
                 return False
@@ -109,9 +117,8 @@ class MemoryManager:
         size: int,  # Bytes
     ) -> None:
         "Count `size` fewer bytes, down to none."
-        size = _check_bytes(size)
         with self._lock:
-            self._allocated = self._allocated - size if size < self._allocated else 0
+            self._allocated = max(self._allocated - parse_size(size), 0)
 
     def free(
         self,
@@ -152,13 +159,18 @@ class MemoryManager:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(max_memory={self.max_memory})"
 
-
-def _check_bytes(size: int) -> int:
-    return size if type(size) is int and size >= 0 else parse_size(size)
-
 # %% ../nbs/api/memory.ipynb #19193a03
 class Cache:
-    "Values by key, within a number of bytes. Thread-safe."
+    """Values by key, within a number of bytes. Thread-safe.
+
+    Give one to `CachedDataset` to keep costly rows, or use it yourself:
+
+        cache = Cache("2GB")
+        cache.put("mean", array)
+        cache.get("mean")  # None once it has been evicted
+    """
+
+    _managers: Sequence[weakref.ref[MemoryManager]] = ()
 
     def __init__(
         self,
@@ -176,7 +188,6 @@ class Cache:
     def _start_empty(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()  # Value and size, next to go first
         self._stored_at: OrderedDict[Hashable, float] = OrderedDict()  # Oldest first; kept only with `max_age`
-        self._managers: list[weakref.ref[MemoryManager]] = []
         self._size = self.hits = self.misses = self.evictions = 0
         self._lock = threading.RLock()
 
@@ -202,9 +213,7 @@ class Cache:
         value: Any,  # Held as it is, not copied
     ) -> None:
         "Store `value`, evicting others to make room. One that could never fit is not stored, and evicts no other key."
-        size = self._estimate_size(value)
-        if type(size) is not int or size < 0:
-            size = check_int("The result of _estimate_size", size)
+        size = check_int("The result of _estimate_size", self._estimate_size(value))
         with self._lock:
             self._expire()
             self._remove(key)  # Even if the new value is not stored: the old one is out of date
@@ -278,7 +287,7 @@ class Cache:
                 self.evictions += self.track_stats * len(self._entries)
                 self.clear()
             else:
-                target = before - _check_bytes(size)
+                target = before - parse_size(size)
                 while self._size > target and self._evict_some():
                     pass
             return before - self._size
@@ -326,8 +335,8 @@ class Cache:
             return key in self._entries
 
     def __del__(self) -> None:
-        if hasattr(self, "_lock"):
-            self._refund(self._size)
+        for manager in self._live_managers():
+            manager.deallocate(self._size)
 
     def __getstate__(self) -> dict[str, Any]:
         local = ("_entries", "_stored_at", "_managers", "_lock")

@@ -30,7 +30,15 @@ def _bar_class() -> Any:
 
 # %% ../nbs/api/progress.ipynb #3bbbd212
 class ProgressTracker:
-    "Counts steps towards a total. Thread-safe."
+    """Counts steps towards a total, draws a bar and tells callbacks. Thread-safe.
+
+    For example:
+
+        with ProgressTracker(len(files), "Files") as tracker:
+            for file in files:
+                convert(file)
+                tracker.update()
+    """
 
     def __init__(
         self,
@@ -80,8 +88,7 @@ class ProgressTracker:
         n: int = 1,  # Steps done since the last call
     ) -> None:
         "Count `n` more steps."
-        if type(n) is not int or n < 0:
-            n = check_int("n", n)
+        n = check_int("n", n)
         with self._lock:
             self.current += n
             due = time.monotonic() - self._reported >= self.update_interval

@@ -9,7 +9,9 @@ __all__ = ['check_seed', 'Config', 'get_config', 'manual_seed', 'is_instance', '
 
 # %% ../nbs/api/utils.ipynb #55c5453c
 import contextlib
+import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -150,51 +152,40 @@ def format_size(
         size /= 1024
     return f"{size:.2f} PB"
 
-# %% ../nbs/api/utils.ipynb #e6e56c86
-def _group_memory(folder: Path, limit: str, usage: str, idle: str) -> Iterator[tuple[int, int]]:
-    "The limit and the room left in one control group, if it has a limit. Idle file cache counts as room."
-    try:
-        allowed = int((folder / limit).read_text())
-    except (OSError, ValueError):  # No such group here, or the word "max"
-        return
-    try:
-        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        used = int((folder / usage).read_text()) - int(counters.get(idle, 0))
-    except (OSError, ValueError):
-        used = 0
-    yield allowed, max(allowed - max(used, 0), 0)
+# %% ../nbs/api/utils.ipynb #877f086e
+def _read(folder: Path, *names: str) -> str:
+    "The text of those of the files `names` that `folder` has."
+    texts = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            texts.append((folder / name).read_text())
+    return "".join(texts).strip()
 
 
-def _control_groups(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
-    "The folder of each control group that may limit this process through `controller`, and whether it is of version 2."
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    "The folder of each control group that may limit this process through `controller`."
+    for line in _read(root, "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
-            yield from ((mount / folder, not controllers) for folder in [group, *group.parents])
+            yield from (mount / folder for folder in [group, *group.parents])
 
-
+# %% ../nbs/api/utils.ipynb #a5b4933f
 def _container_memory(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    "The limit and the room left in each control group that holds this process."
-    for folder, version_2 in _control_groups("memory", root):
-        if version_2:
-            yield from _group_memory(folder, "memory.max", "memory.current", "inactive_file")
-        else:
-            yield from _group_memory(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+    "The limit and the room left in each control group that holds this process. Idle file cache counts as room."
+    for folder in _control_groups("memory", root):
+        if (limit := _read(folder, "memory.max", "memory.limit_in_bytes")).isdigit():
+            used = _read(folder, "memory.current", "memory.usage_in_bytes") or 0
+            # In version 1 the last is total_inactive_file, which includes the groups below.
+            idle = [0, *re.findall(r"inactive_file (\d+)", _read(folder, "memory.stat"))][-1]
+            yield int(limit), max(int(limit) - max(int(used) - int(idle), 0), 0)
 
 
 def _container_cores(root: Path = Path("/")) -> Iterator[int]:
     "The CPU quota of each control group that holds this process, in whole cores."
-    for folder, version_2 in _control_groups("cpu", root):
-        files = ["cpu.max"] if version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        with contextlib.suppress(OSError, ValueError):  # No such group here, or the word "max"
-            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
-            if quota > 0:
-                yield -(-quota // period)
+    for folder in _control_groups("cpu", root):
+        if quota := re.fullmatch(r"(\d+)\s(\d+)", _read(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            yield math.ceil(int(quota[1]) / int(quota[2]))
 
 # %% ../nbs/api/utils.ipynb #cd638c98
 def get_cpu_count() -> int:
