@@ -187,10 +187,7 @@ def test_a_killed_worker_changes_nothing():
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_row_that_kills_its_worker_is_named(on_error):
-    class Deadly(Rows, jdl.Dataset):
-        batched = False if on_error == "skip" else None  # Left unset, row 7 is among those tried both ways
-
-    dataset = Deadly(8, lambda row: os.kill(os.getpid(), signal.SIGKILL) if row == 7 else row)
+    dataset = Rows(8, lambda row: os.kill(os.getpid(), signal.SIGKILL) if row == 7 else row)
     with jdl.DataLoader(dataset, batch_size=4, num_workers=1, pad_last=True, on_error=on_error) as loader:
         next(loader)
         if on_error == "raise":

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -66,11 +66,14 @@ def _columns(result: Any, count: int, fix: str) -> tuple[list[tuple[Any, Any]], 
     return [(path, _as_column(path, value, count, fix)) for path, value in fields], structure
 
 
-def as_batch(result: Any, count: int, fix: str = "") -> Any:
-    "What the user's code returned for `count` rows, as new NumPy arrays. `fix` ends the message if it has other rows."
+def as_batch(result: Any, count: int, fix: str = "", given: Collection[int] = ()) -> Any:
+    """What the user's code returned for `count` rows, as new NumPy arrays.
+
+    `fix` ends the message if it has other rows. `given` holds the `id` of arrays that were made for this call alone.
+    """
     leaves, structure = jax.tree.flatten(result, _is_list)
-    if all(type(leaf) is np.ndarray and leaf.shape[:1] == (count,) for leaf in leaves):
-        return jax.tree.unflatten(structure, [leaf.copy() for leaf in leaves])
+    if leaves and all(type(leaf) is np.ndarray and leaf.shape[:1] == (count,) for leaf in leaves):
+        return jax.tree.unflatten(structure, [leaf if id(leaf) in given else leaf.copy() for leaf in leaves])
     columns, structure = _columns(result, count, fix)
     stacked = [collate(column, field_name(path)) if _is_list(column) else column for path, column in columns]
     return jax.tree.unflatten(structure, stacked)

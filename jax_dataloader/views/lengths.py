@@ -7,10 +7,7 @@ __all__ = ['RowLengths', 'find_lengths']
 
 # %% ../../nbs/api/views/lengths.ipynb #49e4f91b
 import functools
-import inspect
-import itertools
 import time
-import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -31,8 +28,7 @@ from ..ordering import Ids, digest
 from ..progress import ProgressTracker
 from ..source import Source, all_sources
 from .filter import hint_ahead
-from .map import Mapped
-from ..storage.diskcache import Writer, cached, find_cached
+from ..storage.diskcache import cached, find_cached
 
 # %% ../../nbs/api/views/lengths.ipynb #e61c0767
 _ROWS_AT_ONCE, _SLOW_SECONDS = 256, 0.5
@@ -51,77 +47,40 @@ def _lengths_of(source: Source, ids: Ids, fields: Sequence[Hashable]) -> Ids:
 
 
 def _measure(source: Source, fields: Sequence[Hashable]) -> Ids:
-    count, started, bar = len(source), time.monotonic(), None
+    count = len(source)
     lengths, hinted = np.empty((len(fields), count), np.int64), 0
-    try:
+    with ProgressTracker(count, "Measuring rows", "rows", leave=False, show=count > 16 * _ROWS_AT_ONCE) as progress:
         for first in range(0, count, _ROWS_AT_ONCE):
             stop = min(first + _ROWS_AT_ONCE, count)
             hinted = hint_ahead(source, hinted, stop)
             lengths[:, first:stop] = _lengths_of(source, np.arange(first, stop), fields)
-            if bar is not None:
-                bar.update(stop - first)
-            elif time.monotonic() - started > 4 * _SLOW_SECONDS:
-                bar = ProgressTracker(count, "Measuring rows", "row", leave=False, initial=stop)
-    finally:
-        if bar is not None:
-            bar.close()
+            progress.update(stop - first)
     return lengths
 
-# %% ../../nbs/api/views/lengths.ipynb #fc2f38c6
-_LENGTHS_VERSION = 1
-_measured: dict[int, dict[tuple[Hashable, ...], Ids]] = {}
+# %% ../../nbs/api/views/lengths.ipynb #0fdbdcf8
+_LENGTHS_VERSION = 2
 
 
-def _still_right(source: Source, fields: Sequence[Hashable], lengths: Ids) -> bool:
-    extremes = [*lengths.argmin(axis=1), *lengths.argmax(axis=1)]
-    ids = np.unique([*extremes, *np.linspace(0, len(source) - 1, 16).astype(np.int64)])
-    return np.array_equal(_lengths_of(source, ids, fields), lengths[:, ids])
-
-
-def _store(lengths: Ids, writer: Writer) -> None:
-    writer.append("lengths", lengths.astype(np.min_scalar_type(-1 - lengths.max())))
-
-
-def _recipe(fn: object) -> list[object]:
-    "The code of a function for `map` and the numbers and texts that it uses, so that an edit to one is noticed."
-    if isinstance(fn, functools.partial):
-        inner, values = _recipe(fn.func), [*fn.args, *fn.keywords.values()]
-    elif inspect.isfunction(fn):
-        used = inspect.getclosurevars(fn)
-        inner = [fn.__code__.co_code.hex(), *fn.__code__.co_names]
-        values = [*fn.__code__.co_consts, *(fn.__defaults__ or ()), *used.nonlocals.values(), *used.globals.values()]
-    else:
-        inner, values = [], list(getattr(fn, "__dict__", {}).values())
-    return [*inner, *(repr(value) for value in values if isinstance(value, int | float | str))]
-
-
-def _stored_or_measured(source: Source, forms: Mapping[Hashable, Form]) -> Ids:
-    fields, kinds = list(forms), [type(each).__qualname__ for each in all_sources(source)]
-    examples = [
-        None if form.example is None else digest(form.example.ravel().view(np.uint8)) for form in forms.values()
-    ]
-    key: list[object] = [_LENGTHS_VERSION, len(source), source.data_fingerprint(), kinds, repr(fields), examples]
-    key += [_recipe(each.fn) for each in all_sources(source) if isinstance(each, Mapped)]
-    for variant in itertools.count():
-        if (entry := find_cached("lengths", [*key, variant])) is None:
-            break
-        if _still_right(source, fields, lengths := np.array(entry.arrays["lengths"], np.int64)):
-            return lengths
-    started, lengths = time.monotonic(), _measure(source, fields)
-    if lengths.min() >= 0 and (time.monotonic() - started > _SLOW_SECONDS or source.row_blocks() is not None):
-        cached("lengths", [*key, variant], functools.partial(_store, lengths))
-    return lengths
+def _cache_key(source: Source, forms: Mapping[Hashable, Form]) -> list[object] | None:
+    "All that the lengths depend on, or None if some of it is unknown."
+    chain = list(all_sources(source))
+    if not all(part.traits().known for part in chain):
+        return None
+    kinds = [type(part).__qualname__ for part in chain]
+    examples = [digest(form.example.ravel().view(np.uint8)) for form in forms.values() if form.example is not None]
+    return [_LENGTHS_VERSION, len(source), source.data_fingerprint(), kinds, repr(list(forms)), examples]
 
 
 def measured_lengths(source: Source, forms: Mapping[Hashable, Form]) -> dict[Hashable, Ids]:
     "The length of each field of `forms` in every row."
-    if id(source) not in _measured:
-        _measured[id(source)] = {}
-        weakref.finalize(source, _measured.pop, id(source))
-    known, fields = _measured[id(source)], tuple(forms)
-    if fields not in known or not _still_right(source, fields, known[fields]):
-        known[fields] = _stored_or_measured(source, forms)
-    return dict(zip(fields, known[fields], strict=True))
+    key, started = _cache_key(source, forms), time.monotonic()
+    if key and (entry := find_cached("lengths", key)) is not None:
+        return dict(zip(forms, np.array(entry.arrays["lengths"], np.int64), strict=True))
+    lengths = _measure(source, list(forms))
+    if key and lengths.min() >= 0 and (time.monotonic() - started > _SLOW_SECONDS or source.row_blocks() is not None):
+        narrow = lengths.astype(np.min_scalar_type(lengths.max()))
+        cached("lengths", key, lambda writer: writer.append("lengths", narrow))
+    return dict(zip(forms, lengths, strict=True))
 
 # %% ../../nbs/api/views/lengths.ipynb #b58b227b
 class RowLengths(NamedTuple):

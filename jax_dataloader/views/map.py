@@ -9,6 +9,8 @@ __all__ = []
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ..checks import check_callable, check_flag, takes_rng
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
@@ -59,8 +61,7 @@ class Mapped(View):
 class BatchMapped(Mapped):
     "`source` with `fn` applied to each batch."
 
-    def _call(self, ids: Ids, context: Context) -> Any:
-        batch = self.source.read_batch(ids, context)
+    def _call(self, batch: Any, ids: Ids, context: Context) -> Any:
         with UserCalls(context, *self._for_calls):
             if self._random:
                 own = context.child(Purpose.VIEW, self._depth)
@@ -72,10 +73,12 @@ class BatchMapped(Mapped):
         return result
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return as_batch(self._call(ids, context), len(ids), _OTHER_ROWS)
+        batch = self.source.read_batch(ids, context)
+        given = {id(leaf): leaf for leaf in jax.tree_util.tree_leaves(batch)}  # Held, so that no id is used again
+        return as_batch(self._call(batch, ids, context), len(ids), _OTHER_ROWS, given)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return as_rows(self._call(ids, context), len(ids), _OTHER_ROWS)
+        return as_rows(self._call(self.source.read_batch(ids, context), ids, context), len(ids), _OTHER_ROWS)
 
 
 def map_source(source: Source, fn: Callable[..., Any], batched: bool) -> Source:
