@@ -6,12 +6,11 @@
 __all__ = ['LazyArray', 'SparseArray', 'reduce_hdf5', 'StoredArray', 'as_lazy', 'blocks_of']
 
 # %% ../../nbs/api/adapters/lazy.ipynb #d83d6e3c
-import functools
 import math
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -20,10 +19,10 @@ from numpy.typing import NDArray
 
 from ..conversion import is_sparse, is_stored
 from ..exceptions import ConfigurationError, StorageError
-from ..memory import Cache
 from ..ordering import Blocks, Ids
-from ..read_ahead import Inline, Task, in_order
+from ..read_ahead import Inline, in_order
 from ..source import as_ids
+from ..storage.openblocks import OpenBlocks
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/lazy.ipynb #c76ad65e
@@ -116,16 +115,17 @@ def reduce_hdf5(item: Any) -> tuple[Any, ...]:
         item.file.flush()
     return _Address.open, (address,)
 
-# %% ../../nbs/api/adapters/lazy.ipynb #1d790b79
+# %% ../../nbs/api/adapters/lazy.ipynb #59ca6459
 _SMALL, _HELD_WHOLE, _LARGEST_CHUNK = 32 * 2**20, 256 * 2**20, 2**30
 _REQUEST_BYTES, _PLAIN_BLOCK_BYTES, _MOST_CHUNKS = 8 * 2**20, 2**18, 2**18
 
 
-class _OpenChunks(Cache):
-    "Decoded chunks of an array, by number. Hold `lock` around any use."
+class _ChunkPool(OpenBlocks):
+    "The open chunks of `array`. Hold `lock` around any use."
 
     def __init__(self, array: LazyArray) -> None:
-        super().__init__(1, "fifo")
+        total = len(array) * array.row_bytes
+        super().__init__(np.zeros(0, np.int64), total if total <= _SMALL else 0)
         self.lock, self._shape, self._dtype, self._row_bytes = self._lock, array.shape, array.dtype, array.row_bytes
         self.rows = self.room = 0
 
@@ -133,43 +133,29 @@ class _OpenChunks(Cache):
         "Make room for `room` chunks of `rows` rows."
         if (rows, room) != (self.rows, self.room):
             self.rows, self.room, self.max_size = rows, room, rows * room * self._row_bytes
+            self.count_rows(np.arange(self._shape[0] if room else 0, 0, -rows).clip(max=rows))
             self.clear()
 
     def clear(self) -> None:
         with self.lock:
             super().clear()
             self.pool = np.empty((self.room * self.rows, *self._shape[1:]), self._dtype)
-            self.slots = np.full(-(-self._shape[0] // self.rows) if self.room else 0, -1, np.int64)
-            self._seen, self._unread = np.zeros(len(self.pool), bool), np.zeros(self.room, np.int64)
-            self._free = list(range(self.room))[::-1]
+            self.slots, self.free = np.full(len(self._rows), -1), list(range(self.room))[::-1]
 
     def _estimate_size(self, value: Any) -> int:
         return self.rows * self._row_bytes
 
-    def _remove(self, key: Hashable) -> bool:
+    def _remove(self, key: Any) -> bool:
         if removed := super()._remove(key):
-            chunk: Any = key
-            self._free.append(int(self.slots[chunk]))
-            self.slots[chunk] = -1
+            self.free.append(int(self.slots[key]))
+            self.slots[key] = -1
         return removed
 
-    def keep(self, chunk: int, values: NDArray[Any]) -> None:
-        "Hold `values`, if the limits allow."
-        self.put(chunk, True)
-        if chunk in self:
-            slot = self.slots[chunk] = self._free.pop()
-            start, self._unread[slot] = slot * self.rows, len(values)
-            self.pool[start : start + len(values)] = values
-            self._seen[start : start + self.rows] = np.arange(self.rows) >= len(values)
-
-    def note_read(self, chunks: Ids, slots: Ids, places: Ids) -> None:
-        "Count the rows at `places` in the pool as read, and drop the chunks that this finishes."
-        self._seen[places] = True
-        np.subtract.at(self._unread, slots, 1)
-        if not (unread := self._unread.take(slots)).all():
-            for chunk in set(chunks[unread == 0].tolist()):
-                if self._seen[self.slots[chunk] * self.rows :][: self.rows].all():
-                    self.evict(chunk)
+    def keep(self, block: int, content: Any) -> None:
+        super().keep(block, None)
+        if block in self:
+            slot = self.slots[block] = self.free.pop()
+            self.pool[slot * self.rows :][: len(content)] = content
 
 # %% ../../nbs/api/adapters/lazy.ipynb #90cc0559
 def _runs(numbers: list[int], longest: int) -> Iterator[tuple[int, int]]:
@@ -183,14 +169,8 @@ def _runs(numbers: list[int], longest: int) -> Iterator[tuple[int, int]]:
         stop = number + 1
     yield start, stop
 
-# %% ../../nbs/api/adapters/lazy.ipynb #9f088e69
+# %% ../../nbs/api/adapters/lazy.ipynb #99d86ca9
 _AT_ONCE, _MOST_ANNOUNCED = 4, 4096
-
-
-@functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    "The pool that reads Zarr chunks. There is one for each `process` id, since a fork inherits no threads."
-    return ThreadPoolExecutor(_AT_ONCE, "jax_dataloader-zarr")
 
 # %% ../../nbs/api/adapters/lazy.ipynb #c0d89c26
 class StoredArray(LazyArray):
@@ -201,10 +181,9 @@ class StoredArray(LazyArray):
         self._in_hdf5 = is_instance(array, "h5py", "Dataset")
         self._address = _address(array) if self._in_hdf5 else None
         self.chunk_rows: int | None = min(int(array.chunks[0]), len(self) or 1) if array.chunks else None
-        self.cache, self.chunks_read, self._lanes = _OpenChunks(self), 0, (0, 1)
+        self.cache, self.chunks_read, self._lanes = _ChunkPool(self), 0, (0, 1)
         self._epoch, self._decoded, self._wanted, self._warned = 0, 0, 0, False
-        self._coming, self._started = OrderedDict[int, None](), dict[int, Task]()
-        self._process = os.getpid()
+        self._coming = OrderedDict[int, None]()
         self.expect_lanes(lanes, block_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,7 +210,6 @@ class StoredArray(LazyArray):
             room = count if count * size <= _HELD_WHOLE else max(3 * lanes * per_block, _SMALL // size, 2)
             by_row = rows == 1 or size > _LARGEST_CHUNK or (self._in_hdf5 and self.dtype.hasobject)
             self.cache.lay_out(rows, 0 if by_row else min(room, count, _MOST_CHUNKS))
-            self._started.clear()
 
     def read_ahead_rows(self) -> int:
         "How many rows early `read_ahead` should hear of a row."
@@ -239,31 +217,23 @@ class StoredArray(LazyArray):
         return min(2 * _AT_ONCE * self.cache.rows, 2**16) if helps and len(self) * self.row_bytes > _SMALL else 0
 
     def read_ahead(self, ids: Ids) -> None:
-        "Note the chunks of `ids`. The next read starts them, so a process that reads no rows decodes nothing."
+        "Note the chunks of `ids` for a later read, so that a process that reads no rows decodes nothing."
         if self.read_ahead_rows() and len(self._coming) < _MOST_ANNOUNCED:
             chunks = ids // self.cache.rows
             self._coming.update(dict.fromkeys(chunks[self.cache.slots.take(chunks) < 0].tolist()))
 
-    def _request(self, run: tuple[int, int]) -> Task:
-        read, rows = self._open().__getitem__, slice(run[0] * self.cache.rows, run[1] * self.cache.rows)
-        return Inline(read, rows) if self._in_hdf5 else _threads(os.getpid()).submit(read, rows)
-
-    def _fetch(self, chunks: list[int]) -> Iterator[tuple[Any, tuple[int, int]]]:
-        "The values of `chunks`, which are sorted, in runs."
-        if self._process != os.getpid():
-            self._process, self._started = os.getpid(), {}
-        early = {chunk: self._started.pop(chunk) for chunk in chunks if chunk in self._started}
+    def _fetch(self, chunks: set[int]) -> Iterator[tuple[Any, tuple[int, int]]]:
+        "The values of `chunks`, and of a few that are coming, in runs."
+        cache, read = self.cache, self._open().__getitem__
         for chunk in chunks:
             self._coming.pop(chunk, None)
-        while self._coming and len(self._started) < _AT_ONCE:
-            chunk, _ = self._coming.popitem(last=False)
-            if chunk not in self._started and chunk not in self.cache:
-                self._started[chunk] = self._request((chunk, chunk + 1))
-        yield from ((task.result(), (chunk, chunk + 1)) for chunk, task in early.items())
-        if rest := [chunk for chunk in chunks if chunk not in early]:
-            runs = _runs(rest, _REQUEST_BYTES // (self.cache.rows * self.row_bytes))
-            overlaps = not self._in_hdf5 and self.cache.rows * self.row_bytes <= _REQUEST_BYTES
-            yield from in_order(self._request, runs, _AT_ONCE * overlaps)
+        while self._coming and len(chunks) < min(2 * _AT_ONCE, len(cache.free)):
+            chunks.update(cache.missing([self._coming.popitem(last=False)[0]]))
+        longest = _REQUEST_BYTES // (cache.rows * self.row_bytes)
+        with ThreadPoolExecutor(_AT_ONCE, "jax_dataloader-zarr") as pool:
+            start, ahead = (Inline, 0) if self._in_hdf5 or not longest else (pool.submit, _AT_ONCE)
+            runs = _runs(sorted(chunks), longest)
+            yield from in_order(lambda run: start(read, slice(run[0] * cache.rows, run[1] * cache.rows)), runs, ahead)
 
     def take(self, ids: Ids, axis: int = 0) -> NDArray[Any]:
         if not len(ids):
@@ -284,23 +254,19 @@ class StoredArray(LazyArray):
         cache = self.cache
         chunks, offsets = np.divmod(ids, cache.rows)
         slots = cache.slots.take(chunks)
-        places = slots * cache.rows + offsets
-        batch: NDArray[Any] = cache.pool.take(places, 0, mode="clip")
+        batch: NDArray[Any] = cache.pool.take(slots * cache.rows + offsets, 0, mode="clip")
         self._wanted += len(ids)
         if slots.min() < 0:
             self._fill(batch, ids, np.flatnonzero(slots < 0))
-            held = cache.slots.take(chunks) >= 0
-            chunks, slots = chunks[held], cache.slots.take(chunks[held])
-            places = slots * cache.rows + offsets[held]
-        if len(self) * self.row_bytes > _SMALL:
-            cache.note_read(chunks, slots, places)
+        if not cache.kept_bytes:
+            cache.note_read(chunks, offsets)
         return batch
 
     def _fill(self, batch: NDArray[Any], ids: Ids, missing: Ids) -> None:
         "Read the chunks of the rows at the places `missing`, neighbours in one request."
         rows, missing = self.cache.rows, missing[ids[missing].argsort()]
         wanted = ids[missing]
-        for values, (first, stop) in self._fetch(np.unique(wanted // rows).tolist()):
+        for values, (first, stop) in self._fetch(set((wanted // rows).tolist())):
             low, high = wanted.searchsorted([first * rows, stop * rows])
             batch[missing[low:high]] = values[wanted[low:high] - first * rows]
             for chunk in range(first, stop):

@@ -20,7 +20,7 @@ from .listing import list_rows, read_file
 from ..checks import check_classes
 from ..ordering import Ids
 from ..fields import check_fields
-from ..source import Context, Source, View, Work
+from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
 from ..storage.listing import FileKind
 from ..storage.objects import Span
@@ -54,8 +54,8 @@ class _Labels(View):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return {"label": take_rows(self.source.labels, ids)}
 
-    def read_ahead_rows(self) -> int:
-        return 0
+    def traits(self) -> Traits:
+        return super().traits().but(notice=0)
 
     def worker_preference(self) -> Work:
         return "none"
@@ -130,21 +130,17 @@ class FileFolder(Source):
         return {self.field: object_array(self.read_files(ids)), "label": take_rows(self.labels, ids)}
 
     def select(self, *fields: Hashable) -> Source:
-        needs_files = self.field in check_fields(fields, [self.field, "label"])
-        return super().select(*fields) if needs_files else _Labels(self)
+        chosen = check_fields(fields)
+        if any(field not in (self.field, "label") for field in chosen):
+            return select_within(self, fields)
+        return super().select(*fields) if self.field in chosen else _Labels(self)
 
     def _spans(self, ids: Ids) -> list[Span]:
         return [Span(self._objects[row], 0, self._objects[row].size) for row in ids.tolist()]
 
-    def read_ahead_rows(self) -> int:
-        return 512 if self._objects else 0
-
     def read_ahead(self, ids: Ids) -> None:
         if self._objects:
             self._storage.fetch_ahead([span for span in self._spans(ids) if span.stop])
-
-    def read_counters(self) -> dict[str, float]:
-        return self._storage.counters() if self._objects else {}
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {f"{self.kind.noun} names and sizes": self.listing.digest}
@@ -155,5 +151,6 @@ class FileFolder(Source):
     def row_origin(self, row: int) -> str:
         return self.listing.path(row)
 
-    def display_hints(self) -> dict[str, Any]:
-        return {} if self.classes is None else {"classes": self.classes}
+    def traits(self) -> Traits:
+        traits = super().traits().but(known=True, hints={} if self.classes is None else {"classes": self.classes})
+        return traits.but(notice=512, counters=self._storage.counters()) if self._objects else traits

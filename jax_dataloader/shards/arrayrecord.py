@@ -17,11 +17,11 @@ import numpy as np
 
 from ..checks import import_extra
 from ..exceptions import DataLoaderError, StorageError
-from .decoded import DecodedBlock, DecodingSource
+from .decoded import DecodedBlock, DecodingSource, per_process
 from .indexfile import Survey
-from .limits import check_expanded_size
+from .base import check_expanded_size
 from .riegeli import PAGE, footer_chunks, footer_start
-from .sequential import damaged
+from .base import damaged
 from ..storage.access import Storage
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
@@ -35,7 +35,7 @@ def _footer_spans(file: StoredObject, start: int) -> list[Span]:
 class _ShardReader:
     "The library's reader for one shard."
 
-    def __init__(self, storage: Storage, process: int, file: StoredObject, footer: int) -> None:
+    def __init__(self, storage: Storage, file: StoredObject, footer: int) -> None:
         self._storage, self._file, self._lock = storage, file, threading.Lock()
         module = import_extra("array_record.python.array_record_module", "records")
         options = "readahead_buffer_size:0,max_parallelism:0"
@@ -85,10 +85,7 @@ class ArrayRecordDataset(DecodingSource):
     format_name: ClassVar[str] = "arrayrecord"
     file_kind: ClassVar[FileKind] = FileKind("ArrayRecord file", r"\.(a|array[_-]?)record")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_readers"}
-
-    @functools.cached_property
+    @per_process
     def _readers(self) -> Any:
         return functools.lru_cache(128)(functools.partial(_ShardReader, self.storage))
 
@@ -99,7 +96,7 @@ class ArrayRecordDataset(DecodingSource):
             if (footer := footer_start(self.storage.read_span(_footer_spans(file, 0)[1]))) >= file.size - PAGE:
                 raise ValueError("the footer is missing")
             chunks = footer_chunks(self.storage.read_span(_footer_spans(file, footer)[0]), footer)
-            count = _ShardReader(self.storage, 0, file, footer).reader.num_records()
+            count = _ShardReader(self.storage, file, footer).reader.num_records()
         except DataLoaderError:
             raise
         except (ValueError, OSError, RuntimeError) as error:
@@ -127,7 +124,7 @@ class ArrayRecordDataset(DecodingSource):
         before, after = self.bounds[self.first_blocks[number : number + 2]].tolist()
         first, stop = (self.bounds[block : block + 2] - before).tolist()
         try:
-            shard = self._readers(os.getpid(), span.file, footer.start)
+            shard = self._readers(span.file, footer.start)
             sound = shard.reader.num_records() == after - before
         except RuntimeError:
             sound = False

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..exceptions import ConfigurationError, StorageError
+from ..exceptions import ConfigurationError, RecordError, StorageError
 from jax_dataloader.shards.indexfile import (
     VERSION,
     ShardIndex,
@@ -31,7 +31,7 @@ from jax_dataloader.shards.indexfile import (
 from ..memory import parse_size
 from ..ordering import Blocks, Ids
 from ..progress import ProgressTracker
-from ..source.base import Source
+from ..source.base import Source, Traits
 from ..storage.access import Storage
 from ..storage.blockcache import block_name
 from ..storage.diskcache import Entry, Writer, cached
@@ -50,6 +50,31 @@ from ..utils import format_size
 # %% ../../nbs/api/shards/base.ipynb #546974f8
 def _default_block_size(total: int) -> int:
     return 1 << max(20, (total - 1).bit_length() - 22)
+
+# %% ../../nbs/api/shards/base.ipynb #45c21928
+MAX_RECORD_BYTES, MAX_EXPANDED_BYTES = 1 << 30, 4 << 30
+
+
+def damaged(path: str, what: str) -> RecordError:
+    "The error for a shard or record that is not whole."
+    return RecordError(f"{what}. Copy or write the shard again, or leave it out.", file=path)
+
+
+def check_record_size(size: int, path: str) -> None:
+    "Refuse a record of `size` bytes in the shard `path`, if that is too many."
+    if size > MAX_RECORD_BYTES:
+        limit = format_size(MAX_RECORD_BYTES)
+        raise RecordError(f"A record has {format_size(size)}, and the limit is {limit}. Split it up.", file=path)
+
+
+def check_expanded_size(size: int, path: str) -> None:
+    "Refuse a block of the shard `path` that expands to `size` bytes, if that is too many."
+    if size > MAX_EXPANDED_BYTES:
+        raise RecordError(
+            f"A block expands to more than the limit of {format_size(MAX_EXPANDED_BYTES)}. Write smaller shards or "
+            "groups of rows, or leave a tar or TFRecord file uncompressed.",
+            file=path,
+        )
 
 # %% ../../nbs/api/shards/base.ipynb #6b4cf940
 _AHEAD_BYTES, _AHEAD_ROWS, _LISTED_ANYWAY = 64 << 20, 1 << 19, 1024
@@ -231,19 +256,18 @@ class ShardedSource(Source):
     def row_blocks(self) -> Blocks:
         return Blocks(self.bounds, self.block_bytes)
 
-    def read_ahead_rows(self) -> int:
+    def traits(self) -> Traits:
+        traits = super().traits().but(known=True)
         if not self.is_remote:
-            return 0
+            return traits
         blocks = self.row_blocks()
         ahead = min(max(_AHEAD_BYTES, 2 * blocks.block_bytes), self.storage.cache_limit // 8) / blocks.block_bytes
-        return min(_AHEAD_ROWS, 1 + int(ahead * len(self) / max(1, len(blocks.bounds) - 1)))
+        notice = min(_AHEAD_ROWS, 1 + int(ahead * len(self) / max(1, len(blocks.bounds) - 1)))
+        return traits.but(notice=notice, counters=self.storage.counters())
 
     def read_ahead(self, ids: Ids) -> None:
         if self.is_remote:
             self.storage.fetch_ahead(self.spans_of(ids))
-
-    def read_counters(self) -> dict[str, float]:
-        return self.storage.counters() if self.is_remote else {}
 
     def row_origin(self, row: int) -> str | None:
         return self.files[self.file_number(int(self.blocks_of(np.array([row]))[0]))].path

@@ -7,7 +7,8 @@ __all__ = ['parse_example', 'Feature', 'parse_alike']
 
 # %% ../../nbs/api/shards/examples.ipynb #a5a995fb
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,46 +18,50 @@ from ..checks import import_extra
 from ..ordering import Ids
 from ..trees import object_array
 
-# %% ../../nbs/api/shards/examples.ipynb #dee9f7f4
-KINDS = ["bytes", "float32", "int64"]  # In the order of their field numbers, from 1
+# %% ../../nbs/api/shards/examples.ipynb #84e9a5f2
+_MESSAGES = {  # The fields of each, numbered from 1. A star marks a repeated one
+    "Bytes": "*BYTES value",
+    "Floats": "*FLOAT value",
+    "Ints": "*INT64 value",
+    "Feature": "Bytes bytes, Floats float32, Ints int64",
+    "Entry": "STRING key, Feature value",
+    "Features": "*Entry feature",
+    "Example": "Features features, BYTES feature_lists",
+    "JoinedFeature": "Bytes bytes, Bytes float32, Bytes int64",
+    "JoinedEntries": "*BYTES keys, *BYTES values",
+    "JoinedFeatures": "JoinedEntries entries",
+    "JoinedExamples": "JoinedFeatures features",
+}
+
+
+def _described(number: int, field: str) -> dict[str, Any]:
+    kind, name = field.lstrip("*").split()
+    typed = {"type": f"TYPE_{kind}"} if kind.isupper() else {"type": "TYPE_MESSAGE", "type_name": f".{kind}"}
+    return {"name": name, "number": number, "label": "LABEL_REPEATED" if "*" in field else "LABEL_OPTIONAL"} | typed
 
 
 @functools.cache
-def example_class() -> Any:
-    "The message class, in a pool of its own so that it never meets TensorFlow's."
-    descriptions, pools, factory = (
-        import_extra(f"google.protobuf.{name}", "records")
-        for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
-    )
-
-    def message(name: str, *fields: tuple[str, str, str]) -> dict[str, Any]:
-        described = [
-            {"name": field, "number": number, "label": f"LABEL_{label}"}
-            | ({"type": f"TYPE_{kind}"} if kind.isupper() else {"type": "TYPE_MESSAGE", "type_name": f".{kind}"})
-            for number, (label, kind, field) in enumerate(fields, 1)
-        ]
-        return {"name": name, "field": described}
-
+def message_classes() -> Any:
+    "The classes by name, in a pool of their own so that they never meet TensorFlow's."
     messages = [
-        message("Bytes", ("REPEATED", "BYTES", "value")),
-        message("Float32", ("REPEATED", "FLOAT", "value")),
-        message("Int64", ("REPEATED", "INT64", "value")),
-        message("Feature", *(("OPTIONAL", kind.title(), kind) for kind in KINDS)),
-        message("Entry", ("OPTIONAL", "STRING", "key"), ("OPTIONAL", "Feature", "value")),
-        message("Features", ("REPEATED", "Entry", "feature")),
-        message("Example", ("OPTIONAL", "Features", "features"), ("OPTIONAL", "BYTES", "feature_lists")),
+        {"name": name, "field": [_described(*field) for field in enumerate(fields.split(", "), 1)]}
+        for name, fields in _MESSAGES.items()
     ]
-    pool = pools.DescriptorPool()
-    pool.Add(descriptions.FileDescriptorProto(name="example.proto", syntax="proto3", message_type=messages))
-    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    describe = import_extra("google.protobuf.descriptor_pb2", "records").FileDescriptorProto
+    file = describe(name="example.proto", syntax="proto3", message_type=messages)
+    return import_extra("google.protobuf.message_factory", "records").GetMessages([file])
+
+
+def _parsed(message: str, data: bytes) -> Any:
+    try:
+        return message_classes()[message].FromString(data)
+    except import_extra("google.protobuf.message", "records").DecodeError:
+        raise ValueError("The record is not a tf.train.Example") from None
 
 # %% ../../nbs/api/shards/examples.ipynb #834035e5
 def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
     "The features of one example. A `ValueError` says that `record` is none."
-    try:
-        example = example_class().FromString(record)
-    except import_extra("google.protobuf.message", "records").DecodeError:
-        raise ValueError("The record is not a tf.train.Example") from None
+    example = _parsed("Example", record)
     if example.feature_lists or (record and not example.HasField("features")):
         raise ValueError("The record is a SequenceExample or some other message, not a tf.train.Example")
     features = {}
@@ -66,29 +71,19 @@ def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
             features[entry.key] = object_array(items) if field.name == "bytes" else np.array(items, field.name)
     return features
 
-# %% ../../nbs/api/shards/examples.ipynb #9cd29ed2
-class _Unusual(ValueError):
-    "The examples are not laid out alike."
-
-
+# %% ../../nbs/api/shards/examples.ipynb #b8aebe2d
 def _require(condition: Any) -> None:
     if not np.all(condition):
-        raise _Unusual
+        raise ValueError("The examples are not laid out alike")
 
 
-def _field(data: NDArray[np.uint8], at: Ids, tag: int | None) -> tuple[Ids, Ids]:
-    "The start and stop of the content of the length-prefixed field at each of `at`."
-    if tag is not None:
-        _require(data.take(at, mode="clip") == tag)
-    length, at, more = np.zeros(len(at), np.int64), at + 1, np.ones(len(at), bool)
-    for shift in range(0, 35, 7):
-        byte = data.take(at, mode="clip")
-        length |= ((byte & 0x7F) * more).astype(np.int64) << shift
-        at += more
-        more &= byte > 0x7F
-        if not more.any():
-            return at, at + length
-    raise _Unusual
+def _sizes(parts: Sequence[bytes]) -> Ids:
+    return np.fromiter(map(len, parts), np.int64, len(parts))
+
+
+def _framed(sizes: Ids) -> Ids:
+    "What fields with `sizes` bytes of content take, with their tag and their length."
+    return sizes + 2 + np.searchsorted([1 << 7, 1 << 14, 1 << 21, 1 << 28], sizes, "right")
 
 
 def read_varints(payload: NDArray[np.uint8]) -> tuple[NDArray[np.int64], Ids]:
@@ -102,7 +97,7 @@ def read_varints(payload: NDArray[np.uint8]) -> tuple[NDArray[np.int64], Ids]:
         values[longer] = values[longer] << np.uint64(7) | payload[ends[longer] - back] & 0x7F
     return values.view(np.int64), ends
 
-# %% ../../nbs/api/shards/examples.ipynb #f65a3f25
+# %% ../../nbs/api/shards/examples.ipynb #0e0912bd
 class Feature(NamedTuple):
     "One feature of many examples."
 
@@ -110,71 +105,41 @@ class Feature(NamedTuple):
     bounds: Ids  # Example `n` has the values from `bounds[n]` to `bounds[n + 1]`
 
 
-def _feature(block: bytes, data: NDArray[np.uint8], starts: Ids, stops: Ids) -> Feature:
-    "The feature whose message lies from each of `starts` to each of `stops`."
-    tag = int(data.take(starts[0], mode="clip"))
-    _require(tag in (0x0A, 0x12, 0x1A))
-    starts, ends = _field(data, starts, tag)
-    _require(ends == stops)
-    filled = starts < stops
-    starts[filled], ends = _field(data, starts[filled], 0x0A)
-    _require(ends == stops[filled])
-    if tag == 0x0A:
-        spans = zip(starts[filled].tolist(), ends.tolist(), strict=True)
-        return Feature(object_array([block[start:stop] for start, stop in spans]), np.append(0, filled.cumsum()))
-    sizes = stops - starts
-    bounds = np.append(0, sizes.cumsum())
-    if bounds[-1] < 24 * len(sizes):
-        payload = data[np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(sizes)]
-    else:
-        spans = zip(starts.tolist(), stops.tolist(), strict=True)
-        payload = np.frombuffer(b"".join([block[start:stop] for start, stop in spans]), np.uint8)
-    if tag == 0x1A:
-        _require(payload[bounds[bounds > 0] - 1] < 0x80)
-        values, ends = read_varints(payload)
-        return Feature(values, ends.searchsorted(bounds))
-    _require(sizes % 4 == 0)
-    return Feature(payload.view("<f4"), bounds // 4)
-
-
-def _parse_alike(block: bytes, starts: Ids, stops: Ids, wanted: Sequence[str] | None) -> dict[str, Feature]:
-    data, entries = np.frombuffer(block, np.uint8), []
-    at, ends = _field(data, starts, 0x0A)
-    _require(ends == stops)
-    while (at < stops).all():
-        inner, at = _field(data, at, 0x0A)
-        key_starts, key_stops = _field(data, inner, 0x0A)
-        value_starts, ends = _field(data, key_stops, 0x12)
-        _require(ends == at)
-        entries.append([key_starts, key_stops - key_starts, value_starts, ends])
-    _require(bool(entries) and (at == stops).all())
-    keys, key_sizes, value_starts, value_stops = np.array(entries).swapaxes(0, 1)
-    features, records, names = {}, np.arange(len(starts)), set()
-    for entry, (start, size) in enumerate(zip(keys[:, 0].tolist(), key_sizes[:, 0].tolist(), strict=True)):
-        names.add(name := block[start : start + size])
-        # A map has no fixed order, so a name that is not in the same entry of every example is looked for in all.
-        for tried in (slice(entry, entry + 1), slice(0, None)):
-            same = key_sizes[tried] == size
-            same[same] = (data[keys[tried][same][:, None] + np.arange(size)] == data[start : start + size]).all(axis=1)
-            if (same.sum(axis=0) == 1).all():
-                break
-        else:
-            raise _Unusual
-        if wanted is None or name.decode() in wanted:
-            where = same.argmax(axis=0) + tried.start, records
-            features[name.decode()] = _feature(block, data, value_starts[where], value_stops[where])
-    _require(len(names) == len(entries))
-    return features
+def _feature(messages: list[bytes], sizes: Ids) -> Feature:
+    "The feature that has one of `messages` in each example."
+    [(field, lists)] = _parsed("JoinedFeature", b"".join(messages)).ListFields()
+    lengths, filled = _sizes(parts := lists.value[:]), sizes > 2
+    _require(sizes.all() and np.array_equal(sizes[filled], _framed(_framed(lengths))))
+    bounds = np.append(0, filled.cumsum())
+    if field.name == "bytes":
+        return Feature(object_array(parts), bounds)
+    payload, bounds = np.frombuffer(b"".join(parts), np.uint8), np.append(0, lengths.cumsum())[bounds]
+    if field.name == "float32":
+        _require(lengths % 4 == 0)
+        return Feature(payload.view("<f4"), bounds // 4)
+    _require(payload[bounds[bounds > 0] - 1] < 0x80)
+    values, ends = read_varints(payload)
+    return Feature(values, ends.searchsorted(bounds))
 
 
 def parse_alike(
-    block: bytes,
-    starts: Ids,  # Where each example starts in `block`
-    stops: Ids,  # And where it stops
-    wanted: Sequence[str] | None = None,  # The features to decode. None is all
-) -> dict[str, Feature] | None:
-    "The features of many examples, or None if they are not laid out alike."
-    try:
-        return _parse_alike(block, starts, stops, wanted)
-    except ValueError:
-        return None
+    records: Sequence[bytes],
+    wanted: Collection[str] | None = None,  # The features to decode. None is all
+) -> dict[str, Feature]:
+    "The features of many examples. A `ValueError` says that they are not laid out alike."
+    entries = _parsed("JoinedExamples", b"".join(records)).features.entries
+    keys, values = entries.keys[:], entries.values[:]
+    names = keys[: len(keys) // len(records)]
+    # A map has no fixed order, so each example's entries are sorted into the order of the first.
+    numbers = {name: number for number, name in enumerate(names)}
+    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int64).reshape(len(records), len(names))
+    places = found.argsort(axis=1) + len(names) * np.arange(len(records))[:, None]
+    _require(0 < len(keys) == len(values))
+    _require(found.take(places) == np.arange(len(names)))
+    sizes, messages = _sizes(values)[places], object_array(values)[places]
+    _require(_sizes(records) == _framed(_framed(_framed(_sizes(names)) + _framed(sizes)).sum(axis=1)))
+    return {
+        name: _feature(messages[:, number].tolist(), sizes[:, number])
+        for number, name in enumerate(map(bytes.decode, names))
+        if wanted is None or name in wanted
+    }

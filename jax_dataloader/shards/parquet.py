@@ -19,13 +19,14 @@ import numpy as np
 from ..conversion import arrow_to_numpy, is_arrow_list
 from ..adapters.columns import ArrowColumn
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
-from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows
+from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
-from .limits import check_expanded_size, check_record_size
-from .sequential import damaged
+from .base import check_expanded_size, check_record_size
+from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
-from ..source import Source
+from ..source import Source, select_within
+from ..storage.access import Storage
 from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
 from ..storage.listing import in_parallel
@@ -110,6 +111,20 @@ def _parsing(file: StoredObject) -> Iterator[None]:
     except (OSError, pa.ArrowException) as error:
         raise damaged(file.path, f"This is not sound Parquet ({str(error).strip().rstrip('.')})") from None
 
+
+def _read_footer(storage: Storage, file: StoredObject) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    tail = storage.read_span(Span(file, max(0, file.size - _TAIL), file.size))
+    if not tail.endswith(b"PAR1") or (size := int.from_bytes(tail[-8:-4], "little") + 8) > file.size:
+        raise damaged(file.path, "This is truncated, or is not a Parquet file: its footer is missing")
+    check_record_size(size, file.path)
+    if size > len(tail):
+        tail = storage.read_span(Span(file, file.size - size, file.size - len(tail))) + tail
+    with _parsing(file):
+        return pq.read_metadata(pa.BufferReader(tail))
+
 # %% ../../nbs/api/shards/parquet.ipynb #f8a119f9
 class ParquetDataset(DecodingSource):
     "The rows of Parquet files, local or remote."
@@ -141,39 +156,17 @@ class ParquetDataset(DecodingSource):
         )
         self._check_schemas()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_footers", "_hints")}
-
     def default_block_size(self) -> int:
         return 1
 
-    def _read_footer(self, file: StoredObject) -> Any:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        tail = self.storage.read_span(Span(file, max(0, file.size - _TAIL), file.size))
-        if not tail.endswith(b"PAR1") or (size := int.from_bytes(tail[-8:-4], "little") + 8) > file.size:
-            raise damaged(file.path, "This is truncated, or is not a Parquet file: its footer is missing")
-        check_record_size(size, file.path)
-        if size > len(tail):
-            tail = self.storage.read_span(Span(file, file.size - size, file.size - len(tail))) + tail
-        with _parsing(file):
-            return pq.read_metadata(pa.BufferReader(tail))
-
-    @functools.cached_property
-    def _footers(self) -> dict[int, Any]:
-        return {}
-
-    def _footer(self, number: int) -> Any:
-        "The metadata of the file `number`. A few hundred are kept."
-        if (footer := self._footers.get(number)) is None:
-            if len(self._footers) > 512:
-                self._footers.clear()
-            footer = self._footers[number] = self._read_footer(self.files[number])
-        return footer
+    @per_process
+    def _footer(self) -> Any:
+        "Gives the metadata of a file by its number. A few hundred are kept."
+        storage, files = self.storage, self.files
+        return functools.lru_cache(512)(lambda number: _read_footer(storage, files[number]))
 
     def survey(self, file: StoredObject) -> Survey:
-        footer = self._read_footer(file)
+        footer = _read_footer(self.storage, file)
         blocks: list[tuple[int, int, int]] = []
         for group in map(footer.row_group, range(footer.num_row_groups)):
             if rows := group.num_rows:
@@ -256,22 +249,14 @@ class ParquetDataset(DecodingSource):
         for span in self.block_spans(block):
             self.storage.fetch(span)
 
-    @functools.cached_property
-    def _hints(self) -> Fetcher[int]:
-        "Fetches blocks by number in the background, since even finding their bytes may take a request for the footer."
+    @per_process
+    def _fetcher(self) -> Fetcher[int]:
         return Fetcher(self._fetch_block)
 
-    def read_ahead(self, ids: Ids) -> None:
-        if self.is_remote:
-            self._hints.add(self._open.missing(self.blocks_in_order(ids))[: self._room])
-
-    def fetch_blocks(self, blocks: Sequence[int]) -> None:
-        if len(blocks) > 1:
-            self._hints.add(blocks[: self._room], urgent=True)
-
-    @property
-    def _room(self) -> int:
-        return self.storage.cache_limit // 2 // self.block_bytes
+    def fetch_blocks(self, blocks: Sequence[int], urgent: bool) -> None:
+        # They are queued by number, since even finding their bytes may take a request for the footer.
+        if len(blocks) > 1 or not urgent:
+            self._fetcher.add(blocks[: self.storage.cache_limit // 2 // self.block_bytes], urgent)
 
     def _read(self, block: int, columns: Sequence[str]) -> Any:
         import pyarrow.parquet as pq
@@ -308,7 +293,9 @@ class ParquetDataset(DecodingSource):
                     yield from batch.to_pylist()
 
     def select(self, *fields: Hashable) -> Source:
-        return self.with_changes(columns=check_fields(fields, self.columns), block_bytes=self.block_bytes)
+        if any(field not in self.columns for field in check_fields(fields)):
+            return select_within(self, fields)
+        return self.with_changes(columns=check_fields(fields), block_bytes=self.block_bytes)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         import pyarrow as pa

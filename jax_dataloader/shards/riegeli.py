@@ -9,7 +9,7 @@ __all__ = ['footer_start', 'footer_chunks']
 import numpy as np
 
 from .examples import read_varints
-from .limits import MAX_RECORD_BYTES
+from .base import MAX_RECORD_BYTES
 from ..ordering import Ids
 
 # %% ../../nbs/api/shards/riegeli.ipynb #c3ae9b89

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from ..exceptions import RecordError
 from .decoded import DecodingSource
 from .indexfile import Survey
-from .limits import check_expanded_size
+from .base import check_expanded_size
 from ..storage.access import Storage
 from ..storage.compression import codec_of, unpacking
 from ..storage.objects import Span, StoredObject
@@ -23,11 +23,6 @@ from ..storage.objects import Span, StoredObject
 # %% ../../nbs/api/shards/sequential.ipynb #1a877144
 _PIECE = 8 << 20
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The gzip codec reads these too
-
-
-def damaged(path: str, what: str) -> RecordError:
-    "The error for a shard or record that is not whole."
-    return RecordError(f"{what}. Copy or write the shard again, or leave it out.", file=path)
 
 
 def _pieces(file: StoredObject) -> list[Span]:

@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 
 from ..exceptions import RecordError
 from .indexfile import Survey
-from .openblocks import MOST_OPEN_BYTES
+from ..storage.openblocks import MOST_OPEN_BYTES
 from .sequential import SequentialSource, Window
 from .tarheaders import Sample, find_samples, is_header
 from ..fields import check_fields
-from ..source import Source
+from ..source import Source, select_within
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
 
@@ -116,4 +116,6 @@ class TarDataset(SequentialSource):
         return {name: row[name] for name in self._selected}
 
     def select(self, *fields: Hashable) -> Source:
+        if any("/" in str(field) for field in check_fields(fields)):  # No extension holds a slash
+            return select_within(self, fields)
         return self.with_changes(_selected=check_fields(fields, self._selected))

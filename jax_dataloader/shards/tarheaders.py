@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from ..exceptions import RecordError
-from .limits import check_record_size
-from .sequential import damaged
+from .base import check_record_size
+from .base import damaged
 
 # %% ../../nbs/api/shards/tarheaders.ipynb #c7db2b5d
 ReadBytes: TypeAlias = Callable[[int, int], bytes]  # Of a start and a size

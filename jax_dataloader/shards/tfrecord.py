@@ -19,8 +19,9 @@ from ..exceptions import ArgumentError, RecordError
 from .decoded import DecodedBlock, Uneven, cut_rows
 from .examples import Feature, parse_alike, parse_example
 from .indexfile import Survey
-from .limits import check_record_size
-from .sequential import SequentialSource, Window, damaged
+from .base import check_record_size
+from .sequential import SequentialSource, Window
+from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
@@ -53,26 +54,26 @@ def _frame(data: bytes) -> tuple[Ids, Ids]:
     return found[:-1] + 12, found[1:] - 4
 
 
-def _wrong_checksums(data: bytes, starts: Ids, stops: Ids) -> list[int]:
-    crc = _Lengths().crc
-    found = np.array([crc(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+def _records(data: bytes, starts: Ids, stops: Ids) -> tuple[list[Any], list[int]]:
+    "The data of each record, and the numbers of those whose checksum is wrong."
+    records = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    found = np.fromiter(map(_Lengths().crc, records), np.int64)
     stated = np.frombuffer(data, np.uint8)[stops[:, None] + np.arange(4)].view("<u4")[:, 0]
-    wrong: list[int] = np.flatnonzero(_masked(found) != stated).tolist()
-    return wrong
+    return records, np.flatnonzero(_masked(found) != stated).tolist()
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #ed21b73e
-_FEWEST_ALIKE = 32  # With fewer records, protobuf is the quicker
+_FEWEST_ALIKE = 32  # With fewer records, one by one is the quicker
 
 
-def _note_features(data: bytes, starts: Ids, stops: Ids, is_list: dict[str, bool]) -> None:
-    if len(starts) >= _FEWEST_ALIKE and (features := parse_alike(data, starts, stops)) is not None:
-        for name, feature in features.items():
-            is_list[name] = is_list.get(name, False) or bool((np.diff(feature.bounds) != 1).any())
-        return
-    wrong = set(_wrong_checksums(data, starts, stops))
-    for row, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+def _note_features(records: list[bytes], wrong: list[int], is_list: dict[str, bool]) -> None:
+    with contextlib.suppress(ValueError):
+        if len(records) >= _FEWEST_ALIKE and not wrong:
+            for name, feature in parse_alike(records).items():
+                is_list[name] = is_list.get(name, False) or bool((np.diff(feature.bounds) != 1).any())
+            return
+    for row, record in enumerate(records):
         with contextlib.suppress(ValueError):  # The row says so when it is read
-            for name, values in ({} if row in wrong else parse_example(data[start:stop])).items():
+            for name, values in ({} if row in wrong else parse_example(record)).items():
                 is_list[name] = is_list.get(name, False) or len(values) != 1
 
 
@@ -147,7 +148,7 @@ class TFRecordDataset(SequentialSource):
                 starts, stops = _frame(data := window.read(at, max(length + 16, 1 << 20)))
                 if not len(starts):
                     raise damaged(file.path, f"This is truncated: the record at byte {at:,} is not whole")
-                _note_features(data, starts, stops, is_list)
+                _note_features(*_records(data, starts, stops), is_list)
                 yield from zip((at + starts - 12).tolist(), (at + stops + 4).tolist(), strict=True)
                 at += int(stops[-1]) + 4
 
@@ -157,14 +158,13 @@ class TFRecordDataset(SequentialSource):
         starts, stops = _frame(data := self.block_data(block))
         if len(starts) != self.shard_index.rows[block] or stops[-1] + 4 != len(data):
             raise self.stale(block)
-        path, wrong = self.files[self.file_number(block)].path, _wrong_checksums(data, starts, stops)
-        if not (self._raw or wrong) and len(starts) >= _FEWEST_ALIKE:
-            features = parse_alike(data, starts, stops, None if self._all else list(self.shapes))
-            if features is not None and features.keys() == self.shapes.keys():
-                with contextlib.suppress(ValueError):  # One by one, the row with another shape is found
+        path, (records, wrong) = self.files[self.file_number(block)].path, _records(data, starts, stops)
+        if not (self._raw or wrong) and len(records) >= _FEWEST_ALIKE:
+            with contextlib.suppress(ValueError):  # One by one, the unusual row is found
+                features = parse_alike(records, None if self._all else self.shapes)
+                if features.keys() == self.shapes.keys():
                     columns = {name: _column(features[name], shape) for name, shape in self.shapes.items()}
-                    return DecodedBlock(columns, len(starts))
-        records: list[Any] = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+                    return DecodedBlock(columns, len(records))
         for row in wrong:
             records[row] = damaged(path, "The record has a wrong checksum")
         if self._raw:

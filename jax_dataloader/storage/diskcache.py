@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError, DataLoaderError
 from .cachefolder import StrPath, cache_folder, delete_entry, entry_folders, entry_lock, lock_file
@@ -57,7 +57,7 @@ def _stamp(files: Sequence[str]) -> str:
     samples = [_checksum(file, sampled=True) for file in files if len(files) <= 64 and os.path.isfile(file)]
     return _digest([stats, samples])[:16]
 
-# %% ../../nbs/api/storage/diskcache.ipynb #1dcebb5b
+# %% ../../nbs/api/storage/diskcache.ipynb #1f7f5452
 class Entry(NamedTuple):
     "A finished cache entry."
 
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
 
 
 class Writer:
-    "What a builder writes an entry with. Use it from one thread; what `create` returns may be filled from many."
+    "What a builder writes an entry with. Use it from one thread; what `reopen` returns may be filled from many."
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,24 +80,11 @@ class Writer:
         dtype, shape = self._layout.get(name, (rows.dtype, (0, *rows.shape[1:])))
         if (dtype, shape[1:]) != (rows.dtype, rows.shape[1:]):
             raise ConfigurationError(f"{name} has {dtype} rows of {shape[1:]}, not {rows.dtype} of {rows.shape[1:]}")
-        with open(self._declare(name, dtype, (shape[0] + len(rows), *shape[1:])), "ab") as file:
+        if dtype.hasobject or dtype.names or not re.fullmatch(r"\w+", name):
+            raise ConfigurationError(f"The cache holds plain arrays under plain names, not {dtype} as {name!r}")
+        self._layout[name] = dtype, (shape[0] + len(rows), *shape[1:])
+        with open(self.path / f"{name}.bin", "ab") as file:
             file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
-
-    def create(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        "A new array of zeros, to fill in place."
-        shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-        path, size = self._declare(name, dtype, shape), math.prod(shape) * dtype.itemsize
-        # Claim the space now: a full disk found while writing to a memory map kills the process.
-        if size > shutil.disk_usage(self.path).free:
-            raise OSError(errno.ENOSPC, f"No space left for {size:,} bytes")
-        with open(path, "wb") as file:
-            file.truncate(size)
-            if size and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-        if not size:
-            return np.zeros(shape, dtype)
-        self._maps.append(np.memmap(path, dtype, "r+", shape=shape))
-        return self._maps[-1]
 
     def reopen(self, name: str) -> NDArray[Any]:
         "What has been appended to `name`, to change in place."
@@ -111,12 +98,6 @@ class Writer:
         "Forget the array `name`, if there is one."
         if self._layout.pop(name, None):
             (self.path / f"{name}.bin").unlink()
-
-    def _declare(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Path:
-        if dtype.hasobject or dtype.names or not re.fullmatch(r"\w+", name):
-            raise ConfigurationError(f"The cache holds plain arrays under plain names, not {dtype} as {name!r}")
-        self._layout[name] = dtype, shape
-        return self.path / f"{name}.bin"
 
     def _finish(self) -> None:
         while self._maps:

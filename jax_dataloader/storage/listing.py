@@ -71,7 +71,7 @@ class FileKind(NamedTuple):
 
     def has_name(self, name: str) -> bool:
         "Whether `name` is that of a file of this kind."
-        return re.search(self.names, name, re.IGNORECASE) is not None
+        return re.search("(?i)" + self.names, name) is not None
 
     def hides(self, name: str) -> bool:
         "Whether a file or folder called `name` is left out of the folder that holds it."
