@@ -81,7 +81,7 @@ class DataLoaderConfig:
         for name, value in under_sampler(arguments).items():
             setattr(self, name, value)
         # A file loader checks them all. The path and the label's name may be set later.
-        stand_ins = {"target_column": None} if "target_column" in self._defaults() else {}
+        stand_ins: Any = {"target_column": None} if "target_column" in self._defaults() else {}
         build_loader(**stand_ins | self.to_dict() | {"data_path": "data" if data_path == "" else data_path})
 
     def _defaults(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     _STEP_ARGUMENTS: Set[str] = frozenset()  # Setting one of these keeps the source
     _ROW_ARGUMENTS: Set[str] = frozenset()  # With another value a row has another number, so the epoch starts again
     _arguments: Set[str] = frozenset()  # What it takes besides the options
+    data_path: Any
 
     def __init__(
         self,

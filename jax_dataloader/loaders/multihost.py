@@ -9,7 +9,7 @@ __all__ = ['MultiHostDataLoadIterator']
 import contextlib
 import itertools
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -21,31 +21,22 @@ from ..engine.hosts import exchange, fact_hash
 from ..engine.placement import Placement
 from ..engine.workers.prefetch import Prefetcher
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
-from ..trees import describe, map_fields, narrow
-from ..utils import asnumpy
+from ..trees import as_arrays, describe, map_fields, narrow
 
-# %% ../../nbs/api/loaders/multihost.ipynb #f08fbf35
+# %% ../../nbs/api/loaders/multihost.ipynb #81ada15e
 _ENDED, _READY, _FAILED = range(3)
 _NO_LENGTH = 2**31 - 1
 
-
-def _as_arrays(batch: Any) -> Any:
-    """`batch` as NumPy arrays, copied because a device may share their memory and the source may write to it again.
-
-    A list of numbers is one array, and a mapping that JAX does not know is a dict.
-    """
-
-    def convert(leaf: Any) -> Any:
-        return _as_arrays(dict(leaf)) if isinstance(leaf, Mapping) else np.array(asnumpy(leaf))
-
-    def is_numbers(value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(item, int | float) or is_numbers(item) for item in value)
-
-    return jax.tree.map(convert, batch, is_leaf=is_numbers)
-
 # %% ../../nbs/api/loaders/multihost.ipynb #c9e6d6b7
 class MultiHostDataLoadIterator:
-    "Joins the batches of every host into global `jax.Array`s. Each `iter()` is one pass over the wrapped loader."
+    """Joins the batches that each host makes with another library's loader into global `jax.Array`s.
+
+    Each `iter()` is one pass over the wrapped loader, and all hosts stop on the same step. Every host must build it.
+    This package's own loaders need only `sharding=`.
+
+        for batch in MultiHostDataLoadIterator(this_hosts_loader, mesh):
+            ...
+    """
 
     def __init__(
         self,
@@ -111,7 +102,8 @@ class MultiHostDataLoadIterator:
                 batches.close()
 
     def _ahead(self, source: Iterator[Any]) -> Iterator[Any]:
-        batches = map(_as_arrays, source)
+        # Each is copied, because a device may share its memory and the source may write to it again.
+        batches = (jax.tree.map(np.array, as_arrays(batch)) for batch in source)
         return Prefetcher(batches, self.prefetch) if self.prefetch else batches
 
     def _steps(self, batches: Iterator[Any]) -> Generator[Any, None, bool]:
