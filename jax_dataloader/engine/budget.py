@@ -19,7 +19,7 @@ class Budget:
     "A loader's memory: its manager, and the caches of its dataset."
 
     def __init__(self, dataset: Source, limit: MemoryManager | None) -> None:
-        found = (cache for source in all_sources(dataset) for cache in source.memory_caches())
+        found = (cache for source in all_sources(dataset) for cache in source.traits().caches)
         self.limit, self.caches = limit, list(dict.fromkeys(found))
         for cache in self.caches:
             cache.bind(self.manager)

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..views.mixed import epoch_order, mixes_in
 from ..checks import check_int
-from ..adapters.convert import as_source
 from .cursor import Batches, Cursor, Repeats
 from .feed import DeviceStep, Feed
 from .hosts import agree
@@ -34,7 +34,7 @@ from .state import decode_state, encode_state
 from .stats import Stats, read_counters
 from ..exceptions import ConfigurationError
 from ..ordering import Order, OrderRequest, WeightedOrder
-from ..source import Dataset, Source, all_sources
+from ..source import Source, all_sources, stream_of
 from ..transforms.core import Transform
 from ..views.buckets import Bucketed
 
@@ -54,12 +54,11 @@ def _balanced(source: Source) -> NDArray[np.float64]:
 
 def _choose_order(source: Source, options: Options) -> Order:
     if options.weights is None:
-        return source.epoch_order(
-            OrderRequest(options.seed, options.shuffle, options.schedule[0], options.shuffle_lanes)
-        )
+        request = OrderRequest(options.seed, options.shuffle, options.schedule[0], options.shuffle_lanes)
+        return epoch_order(source, request)
     if options.shuffle == "blocks":
         raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
-    if any(each.repeats_rows() and len(each) == len(source) for each in all_sources(source)):
+    if any(len(mix) == len(source) for mix in mixes_in(source)):
         raise ConfigurationError("A mix decides its own order. Give weights to the MixedDataset, not to the loader.")
     weights = _balanced(source) if isinstance(options.weights, str) else options.weights
     return WeightedOrder(len(source), options.seed, weights)
@@ -68,7 +67,7 @@ def _choose_order(source: Source, options: Options) -> Order:
 def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
     "The plan that `options` mean, and the source that its steps are read from."
     placement = Placement(options.sharding)
-    if (stream := source.inner_stream()) is not None:
+    if (stream := stream_of(source)) is not None:
         return source, StreamPlan(stream, options, placement)
     if options.sampler is not None or options.batch_sampler is not None:
         return source, SamplerPlan(source, options, placement)
@@ -84,7 +83,7 @@ class Engine:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Source,
         options: Options,
         *,
         on_device: bool = False,  # Deliver `jax.Array`s even with no sharding
@@ -97,20 +96,14 @@ class Engine:
             host_steps = [*host_steps, options.transform]
         if options.buckets is not None and not options.drop_last:
             options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
-        self.dataset, self.options = as_source(dataset), options
+        self.dataset, self.options = dataset, options
         source, self.plan = _make_plan(self.dataset, options)
         self.cursor = Cursor(self.plan)
         self.feed = Feed(source, self.plan, options, on_device, host_steps, device_steps)
-        unparsed = {id(error): error for each in all_sources(source) for error in each.unparsed_rows()}
+        unparsed = {id(error): error for each in all_sources(source) for error in each.traits().skipped}
         self.feed.note_skipped(list(unparsed.values()), replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._agreed, self._counted_before = False, read_counters(source)
-        self._announce_lanes()
-
-    def _announce_lanes(self) -> None:
-        if (order := self.cursor.upcoming[0].order) is not None and order.lanes:
-            for each in all_sources(self.feed.source):
-                each.expect_lanes(order.lanes)
 
     def batches(self) -> Batches:
         "An iterator over the next epoch."
@@ -155,13 +148,9 @@ class Engine:
         "What must happen before an epoch's first read."
         if self.feed.workers.is_stale():
             self.close()
-        self._check_hosts()
-
-    def _check_hosts(self) -> None:
-        "Before the first batch, and the first after `set_state`: make sure that every host is about to do the same."
+        # Before the first batch, and the first after `set_state`, make sure that all hosts are about to do the same.
         placement, options = self.plan.placement, self.options
         if placement.spans_hosts and not self._agreed:
-            assert placement.sharding is not None
             plan, place = self.cursor.upcoming
             order = plan.fingerprint()
             facts = {name: getattr(options, name) for name in ["seed", "batch_size", "drop_last", "pad_last"]}
@@ -176,7 +165,7 @@ class Engine:
         data: Any
         if self.options.dataset_id is not None:
             data = {"dataset_id": self.options.dataset_id}
-        elif self.dataset.worker_preference() == "process" and self.dataset.inner_stream() is None:
+        elif self.dataset.worker_preference() == "process" and stream_of(self.dataset) is None:
             data = self.feed.wait(self.feed.workers.submit(operator.methodcaller("fingerprint")), "the first row")
         else:
             data = self.feed.reader.fingerprint()
@@ -213,13 +202,15 @@ class Engine:
     def restore(self, place: Bookmark, saved: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `place`, given what the order saved there."
         self.cursor.move(place, self.plan.restored(place, saved))
-        self._announce_lanes()
         self._agreed = False
 
     def set_epoch(self, epoch: int) -> None:
         "Make `epoch` the next, keeping a restored place within it."
         plan, place = self.cursor.upcoming
-        self.cursor.move(*((place, plan) if place.epoch == check_int("epoch", epoch) else (Bookmark(int(epoch)), None)))
+        if place.epoch == check_int("epoch", epoch):
+            self.cursor.move(place, plan)
+        else:
+            self.cursor.move(Bookmark(int(epoch)))
 
     def locate(self, step: int, epoch: int) -> tuple[Step, NDArray[Any]]:
         "One step of any epoch, and its real rows."

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..source.base import rows_of
 from ..ordering import Ids
 from ..source import Context, Source
 from ..trees import scatter
@@ -23,7 +24,7 @@ class DrawReader:
 
     def read(self, source: Source, ids: Ids, draws: Ids | None, context: Context, as_rows: bool) -> Any:
         "`source.read_batch`, or `source.read_rows` with `as_rows`, with a draw number for each of `ids`."
-        read = source.read_rows if as_rows else source.read_batch
+        read = functools.partial(rows_of, source) if as_rows else source.read_batch
         numbers = [0] if draws is None else np.unique(draws).tolist()
         if len(numbers) == 1:
             return read(ids, context._replace(draw=numbers[0]))

@@ -17,8 +17,7 @@ from .budget import Budget, Reservation
 from .hosts import StepCheck
 from .options import Options
 from .placement import Placement
-from .plans.base import Plan, Step
-from .plans.streams import StreamPlan
+from .plans.base import Plan, Step, users_object
 from .reader import Loaded, Reader, name_rows
 from .stats import Meter
 from .supply import announced, pulled, too_late
@@ -28,7 +27,7 @@ from ..exceptions import DataLoaderError, RecordError, WorkerError
 from ..memory import tree_size
 from ..ordering import row_key_data
 from ..read_ahead import Inline, Task, in_order
-from ..source import Source
+from ..source import Source, stream_of
 from ..transforms.core import Transform
 
 # %% ../../nbs/api/engine/feed.ipynb #3a0a5333
@@ -92,7 +91,7 @@ class Feed:
         self.skipped: list[RecordError] = []
         self._skipped_rows: set[int | None] = set()
         self._check = None
-        if plan.placement.sharding is not None and plan.placement.spans_hosts:
+        if plan.placement.spans_hosts:
             not_ours = work == "process" or plan.order is None
             self._check = StepCheck(plan.placement.sharding, not_ours, one_shape=options.buckets is None)
 
@@ -106,10 +105,10 @@ class Feed:
         settings = jax_settings() if self.workers.count else contextlib.nullcontext
         return Stager(self.placement, self.options.seed, self.device_steps, settings)
 
-    def supply(self, plan: Plan, steps: Iterator[Step]) -> Iterator[Step]:
+    def supply(self, steps: Iterator[Step]) -> Iterator[Step]:
         "`steps`, pulled ahead of time if they come from a stream, and else announced to the source."
-        if isinstance(plan, StreamPlan):
-            return pulled(steps, plan.iterable, bool(self.workers.count), self.options.timeout)
+        if stream_of(self.source) is not None:
+            return pulled(steps, users_object(self.source), bool(self.workers.count), self.options.timeout)
         return announced(steps, self.source)
 
     def staged(self, plan: Plan, steps: Iterator[Step], stager: Stager) -> Iterator[tuple[Loaded, Step]]:

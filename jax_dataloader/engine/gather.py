@@ -17,17 +17,17 @@ import numpy as np
 from .feed import Feed
 from .plans.base import Plan, Step
 from .routes import GROUP, Route, choose_route
-from ..source import Context
+from ..source import Context, is_fixed
 from ..trees import narrow
 
 # %% ../../nbs/api/engine/gather.ipynb #e6ed862e
 def _gather(feed: Feed, steps: Iterator[Step]) -> Generator[tuple[Any, Step], None, None]:
     "The host batch of each of `steps`."
-    read, context, never_random = feed.source.read_batch, Context(feed.options.seed), feed.source.can_load_whole()
+    read, context, epoch, never_random = feed.source.read_batch, Context(), -1, is_fixed(feed.source)
     feed.meter.plain = True
     for step in steps:
-        if step.epoch != context.epoch:
-            context = context._replace(epoch=step.epoch)
+        if step.epoch != epoch or step.pulled is not context.pulled:
+            context = Context(feed.options.seed, epoch := step.epoch, pulled=step.pulled, lanes=step.lanes)
         try:
             batch = read(step.ids, context) if never_random or step.draws is None else None
         except Exception as error:
@@ -59,7 +59,7 @@ def _gather_groups(feed: Feed, plan: Plan, steps: Iterator[Step]) -> Generator[t
 # %% ../../nbs/api/engine/gather.ipynb #8c7d8199
 def items_of(feed: Feed, plan: Plan, steps: Iterator[Step]) -> Iterator[tuple[Any, Step]]:
     "The item of each of `steps`, with its step, by the route that suits."
-    route, steps = choose_route(feed, plan), feed.supply(plan, steps)
+    route, steps = choose_route(feed, plan), feed.supply(steps)
     if route is Route.GATHER:
         return _gather(feed, steps)
     if route is Route.GROUPS:

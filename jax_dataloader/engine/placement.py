@@ -21,15 +21,14 @@ from ..ordering import Ids
 from ..trees import map_fields, narrow
 
 # %% ../../nbs/api/engine/placement.ipynb #e6ffc98e
-def as_sharding(target: Any) -> Sharding | None:
+def as_sharding(target: Any) -> Any:
     "A `jax.Device`, `Sharding` or `Mesh` as a sharding. A mesh splits rows over all its axes."
     if target is None or isinstance(target, Sharding):
         return target
     if isinstance(target, Mesh):
         return NamedSharding(target, PartitionSpec(target.axis_names))
     if isinstance(target, jax.Device):
-        single: Sharding = make_single_device_sharding(target)
-        return single
+        return make_single_device_sharding(target)
     raise ArgumentError(f"sharding must be a jax.Device, a jax.sharding.Sharding or a Mesh, got {target!r}")
 
 # %% ../../nbs/api/engine/placement.ipynb #0c7e66f1
@@ -51,7 +50,7 @@ class Placement:
         self,
         sharding: Any = None,  # A `jax.Device`, `Sharding` or `Mesh`; None is JAX's default device, uncommitted
     ) -> None:
-        self.sharding = as_sharding(sharding)
+        self.sharding: Any = as_sharding(sharding)
         self.spans_hosts = self.sharding is not None and not self.sharding.is_fully_addressable
         if self.sharding is not None and not self.sharding.addressable_devices:
             raise ConfigurationError(

@@ -10,6 +10,7 @@ import enum
 
 import jax
 
+from ..source import is_fixed, stream_of, whole_arrays
 from .feed import Feed
 from .plans.base import Plan
 from ..transforms.core import Transform
@@ -39,7 +40,7 @@ GROUP, _GROUP_BYTES = 16, 2**20
 # %% ../../nbs/api/engine/routes.ipynb #2a5c9cbc
 def _suits_groups(feed: Feed, plan: Plan) -> bool:
     "Whether an epoch is many small batches of plain arrays, bound for one CPU device."
-    if plan.order is None or (plan.count(0) or 0) < 4 * GROUP or (arrays := feed.source.whole_arrays()) is None:
+    if plan.order is None or (plan.count(0) or 0) < 4 * GROUP or (arrays := whole_arrays(feed.source)) is None:
         return False
     sharding = plan.placement.sharding
     devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
@@ -52,15 +53,14 @@ def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:
     "The quickest route that gives the batches of the full one."
     source, chosen = feed.source, feed.options.chosen()
     changes_rows = feed.reader.host_steps or feed.options.pad_last == "zeros"
-    if changes_rows or plan.placement.spans_hosts or plan.one_shot or source.inner_stream() is not None:
+    if changes_rows or plan.placement.spans_hosts or plan.one_shot or stream_of(source) is not None:
         return Route.FULL
     if in_scan:
         traceable = all(step.is_traceable for step in feed.device_steps if isinstance(step, Transform))
-        fits = traceable and source.can_load_whole() and len(source) > 0
+        fits = traceable and is_fixed(source) and len(source) > 0
         return Route.RESIDENT if fits and chosen <= _HONOURS[Route.RESIDENT] else Route.FULL
     if feed.device_steps or feed.workers.count:
         return Route.FULL
     if feed.placement is None:
-        own_keys = plan.order is None and not source.can_load_whole()  # A sampler may give keys that are no row numbers
-        return Route.GATHER if chosen <= _HONOURS[Route.GATHER] and not own_keys else Route.FULL
+        return Route.GATHER if chosen <= _HONOURS[Route.GATHER] else Route.FULL
     return Route.GROUPS if chosen <= _HONOURS[Route.GROUPS] and _suits_groups(feed, plan) else Route.FULL

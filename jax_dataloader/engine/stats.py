@@ -39,7 +39,7 @@ def read_counters(source: Source) -> Counter[str]:
     "The counters of `source` and of all that it reads from, in this process."
     totals: Counter[str] = Counter()
     for each in all_sources(source):
-        totals.update(each.read_counters())
+        totals.update(each.traits().counters)
     return totals
 
 # %% ../../nbs/api/engine/stats.ipynb #e3024883

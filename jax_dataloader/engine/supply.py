@@ -17,7 +17,7 @@ from .plans.base import Step
 from .workers.prefetch import Prefetcher
 from ..exceptions import BatchTimeoutError
 from ..read_ahead import Inline, in_order
-from ..source import Source
+from ..source import Source, notice_of
 
 # %% ../../nbs/api/engine/supply.ipynb #1bbc2658
 def too_late(rows: str, timeout: float | None) -> BatchTimeoutError:
@@ -61,7 +61,7 @@ _RUNS_AHEAD = 4
 
 def announced(steps: Iterator[Step], source: Source) -> Iterator[Step]:
     "`steps`, whose rows `source` hears of as early as it wants."
-    if not (distance := source.read_ahead_rows()):
+    if not (distance := notice_of(source)):
         return steps
 
     def runs() -> Iterator[list[Step]]:

@@ -35,12 +35,10 @@ from ..source import Source
 from ..views.mixed import MixedDataset
 
 # %% ../../nbs/api/lm/iterators.ipynb #bc77c89a
-def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Sharding:
+def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Any:
     if not isinstance(mesh, Mesh):
         raise ArgumentError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
-    chosen = as_sharding(mesh if sharding is None else sharding)
-    assert chosen is not None
-    return chosen
+    return as_sharding(mesh if sharding is None else sharding)
 
 
 def _check_source(config: DataConfig, sharding: Sharding) -> None:
@@ -215,5 +213,4 @@ def get_process_loading_data(
     "The sorted indices of the processes that hold rows of a batch. Only those may create an iterator."
     if not isinstance(config, DataConfig):
         raise ArgumentError(f"config must be a DataConfig, got {type(config).__name__}")
-    devices: set[Any] = _choose_sharding(mesh, sharding).device_set
-    return sorted({device.process_index for device in devices})
+    return sorted({device.process_index for device in _choose_sharding(mesh, sharding).device_set})

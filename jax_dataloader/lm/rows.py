@@ -30,7 +30,7 @@ from jax_dataloader.lm.configs import (
     TokenFilesDataConfig,
 )
 from ..ordering import Ids
-from ..source import Context, Source, Work
+from ..source import Context, Source, Traits, Work
 
 # %% ../../nbs/api/lm/rows.ipynb #3eb49de0
 LOGGER = logging.getLogger("jax_dataloader.sharding")
@@ -46,8 +46,8 @@ class _ConstantRows(Source):
     def worker_preference(self) -> Work:
         return "none"
 
-    def can_load_whole(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(fixed=True)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"tokens": "synthetic", "length": self.length}

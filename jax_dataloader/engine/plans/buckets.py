@@ -49,7 +49,8 @@ class BucketPlan(Plan):
             rows, draws = rows[by_lane], None if draws is None else draws[by_lane]
             slots, rest = np.divmod(self.placement.local_rows(size) * real, size)
             mask = None if mask is None else rest < real
-        return Step(rows[slots], size, real, epoch, after, mask, draws=None if draws is None else draws[slots]), rows
+        draws = None if draws is None else draws[slots]
+        return Step(rows[slots], size, real, epoch, after, mask, draws=draws, lanes=self.order.inner.lanes), rows
 
     def steps(self, place: Bookmark) -> Iterator[Step]:
         pairs = itertools.pairwise(itertools.chain(self.order.batches(place.epoch, place.row), [None]))

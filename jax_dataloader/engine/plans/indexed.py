@@ -61,6 +61,7 @@ class IndexedPlan(Plan):
         # they would be faulted in again each time. The memory is never touched.
         np.empty(8 * block_rows, np.int64)
         epoch, runs, new = place.epoch, self._runs(place), tuple.__new__  # Twice as fast as a named tuple's own
+        lanes = self.order.lanes
         for row, step, full_size, real, length in runs:
             slots, size, mask = self._slots(real, full_size)
             per_block = max(min(block_rows // len(slots), 4 * block_rows // real), 1)
@@ -74,10 +75,10 @@ class IndexedPlan(Plan):
                 while True:
                     # Many steps are made at once, because each gather leaves the interpreter's caches cold.
                     made = []
-                    for ids, own_draws in itertools.islice(block, _STEPS_AT_ONCE):
+                    for ids, own in itertools.islice(block, _STEPS_AT_ONCE):
                         row, step = row + real, step + 1
                         after = new(Bookmark, (epoch, row, step, None)) if step < last else Bookmark(epoch + 1)
-                        made.append(new(Step, (ids, size, real, epoch, after, mask, None, None, own_draws, None)))
+                        made.append(new(Step, (ids, size, real, epoch, after, mask, None, None, own, None, lanes)))
                     if not made:
                         break
                     yield from made

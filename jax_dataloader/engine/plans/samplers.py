@@ -17,40 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...source.streams import StreamDataset
-from ...source.user import UserDataset, undoing_draws
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, Step, no_such_step
 from .replay import Entry, ReplayPlan, checksum
 from ...exceptions import ConfigurationError
-from ...source import Context, Source, as_ids
+from ...source import Context, Source, as_ids, known_length, undoing_draws
 from ...trees import object_array
-
-# %% ../../../nbs/api/engine/plans/samplers.ipynb #88c31824
-class _EpochSetter:
-    "Calls `set_epoch` on a sampler, or on the one inside a batch sampler."
-
-    def __init__(self, sampler: Any) -> None:
-        while sampler is not None and not hasattr(sampler, "set_epoch"):
-            sampler = getattr(sampler, "sampler", None)
-        self.sampler, self._epoch, self._left_at = sampler, 0, self._marks(sampler)
-        if any(value for name, value in self._left_at.items() if name.strip("_") == "epoch"):
-            self.sampler = None
-
-    @staticmethod
-    def _marks(sampler: Any) -> dict[str, Any]:
-        "The attributes that `set_epoch` may have set: its epochs, or failing that all its integers."
-        found = {
-            name: each for name, each in getattr(sampler, "__dict__", {}).items() if isinstance(each, int | np.integer)
-        }
-        return {name: value for name, value in found.items() if "epoch" in name} or found
-
-    def set(self, epoch: int) -> None:
-        if self.sampler is not None and self._marks(self.sampler) != self._left_at:
-            self.sampler = None
-        if self.sampler is not None and (epoch or self._epoch):
-            self.sampler.set_epoch(epoch)
-            self._epoch, self._left_at = epoch, self._marks(self.sampler)
 
 # %% ../../../nbs/api/engine/plans/samplers.ipynb #8570763c
 class SamplerPlan(ReplayPlan):
@@ -58,10 +31,20 @@ class SamplerPlan(ReplayPlan):
 
     def __init__(self, source: Source, options: Options, placement: Placement) -> None:
         sampler: Any = options.sampler if options.batch_sampler is None else options.batch_sampler
-        self._keys, self._setter = StreamDataset(sampler), _EpochSetter(sampler)
-        self._owner = source.source if isinstance(source, UserDataset) else None
+        self._keys, self._owner = StreamDataset(sampler), source.traits().wrapped
+        self._epoch: int | None = 0  # What the sampler was last told
         self._rows = len(source) if self._owner is None or isinstance(self._owner, Sized) else 0
         super().__init__(options, placement, type(sampler).__name__, self._keys.one_shot)
+
+    def _set_epoch(self, epoch: int) -> None:
+        sampler = self._keys.source
+        while sampler is not None and not hasattr(sampler, "set_epoch"):
+            sampler = getattr(sampler, "sampler", None)  # As inside a `BatchSampler`
+        if getattr(sampler, "epoch", None) not in (None, self._epoch):
+            self._epoch = None  # The user sets it
+        elif sampler is not None and self._epoch not in (None, epoch):
+            sampler.set_epoch(epoch)
+            self._epoch = epoch
 
     def _number(self, key: Any) -> int | None:
         "The row that `key` means, or None if only the user's dataset can tell."
@@ -85,7 +68,7 @@ class SamplerPlan(ReplayPlan):
             yield from zip(batch, [False] * (len(batch) - 1) + [True], strict=True)
 
     def _entries(self, epoch: int) -> Iterator[Entry]:
-        self._setter.set(epoch)
+        self._set_epoch(epoch)
         given, drawn = self._keys.pull(Context()), dict[int, int]()
 
         def entry(position: int, marked: tuple[Any, bool]) -> Entry:
@@ -102,10 +85,10 @@ class SamplerPlan(ReplayPlan):
         return {entry.number: entry.value for entry in entries if entry.number >= self._rows} or None
 
     def rows_in(self, epoch: int) -> int | None:
-        return self._keys.known_length() if self.options.batch_sampler is None else None
+        return known_length(self._keys) if self.options.batch_sampler is None else None
 
     def count(self, epoch: int) -> int | None:
-        return super().count(epoch) if self.options.batch_sampler is None else self._keys.known_length()
+        return super().count(epoch) if self.options.batch_sampler is None else known_length(self._keys)
 
     @contextlib.contextmanager
     def _on_a_copy(self) -> Iterator[Self]:
@@ -115,7 +98,7 @@ class SamplerPlan(ReplayPlan):
         plan, sampler = copy.copy(self), self._keys.source
         shared = [self._owner, *([sampler] if isinstance(sampler, list | tuple | np.ndarray) else [])]
         try:
-            plan._keys, plan._setter = copy.deepcopy((self._keys, self._setter), {id(each): each for each in shared})
+            plan._keys = copy.deepcopy(self._keys, {id(each): each for each in shared})
         except Exception as error:
             raise ConfigurationError(
                 f"Looking up a step needs a copy of this {self.name}, which failed ({error}). Pass it as a list."

@@ -11,19 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...private_apis.torch import as_worker
-from ...source.streams import StreamDataset, shuffled
+from ...source.streams import shuffled
 from ..options import Options
 from ..placement import Placement
-from .base import Step
+from .base import Step, users_object
 from .replay import Entry, ReplayPlan
 from ...exceptions import ConfigurationError
 from ...ordering import Ids, derive_key
-from ...source import Context, Source, Stream, all_sources
-
-# %% ../../../nbs/api/engine/plans/streams.ipynb #997b1e37
-def iterable_behind(stream: Source) -> object:
-    "The user's object that `stream` pulls from."
-    return next((each.source for each in all_sources(stream) if isinstance(each, StreamDataset)), stream)
+from ...source import Context, Stream, known_length
 
 # %% ../../../nbs/api/engine/plans/streams.ipynb #b98be655
 class StreamPlan(ReplayPlan):
@@ -40,7 +35,7 @@ class StreamPlan(ReplayPlan):
             raise ConfigurationError(
                 f"shuffle={options.shuffle!r} needs random access. For a stream's buffer, pass shuffle=True."
             )
-        self.stream, self.iterable = stream, iterable_behind(stream)
+        self.stream, self.iterable = stream, users_object(stream)
         super().__init__(options, placement, type(self.iterable).__name__, stream.one_shot)
 
     def _pull(self, epoch: int) -> Iterator[Any]:
@@ -63,7 +58,7 @@ class StreamPlan(ReplayPlan):
         return {entry.number: entry.value for entry in entries}
 
     def rows_in(self, epoch: int) -> int | None:
-        return self.stream.known_length()
+        return known_length(self.stream)
 
     def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
         raise ConfigurationError("batch_at and indices_at need random access, and this is a stream. Iterate instead.")

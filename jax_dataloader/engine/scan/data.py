@@ -59,13 +59,11 @@ def check_sizes(sizes: Iterable[int], options: Options) -> None:
 _STRETCH_BYTES = 32 * 2**20
 
 
-@jax.jit
-def _stack_on_device(*leaves: Any) -> Any:
-    return jax.numpy.stack(leaves)
+_stack_on_device = jax.jit(jax.numpy.stack)
 
 
 def _stack(*leaves: Any) -> Any:
-    return _stack_on_device(*leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
+    return _stack_on_device(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
 
 
 def _fields(item: Any) -> dict[str, Any]:
@@ -94,7 +92,7 @@ def batch_stretches(feed: Feed, plan: Plan, place: Bookmark, placement: Placemen
     stager, budget = feed.stager(), feed.budget
     one_by_one = bool(feed.device_steps) or plan.placement.spans_hosts  # Otherwise a stretch is one transfer
     staged = feed.staged(
-        plan, feed.supply(plan, plan.steps(place)), stager if one_by_one else stager._replace(placement=None)
+        plan, feed.supply(plan.steps(place)), stager if one_by_one else stager._replace(placement=None)
     )
     items = _like_the_first(((feed.finish(ready), step) for ready, step in staged), feed.options)
     share = 0 if budget.limit is None else min(budget.limit.max_memory // 2, 3 * _STRETCH_BYTES)

@@ -25,7 +25,7 @@ from jax_dataloader.engine.scan.data import Stretch, check_sizes, with_spec
 from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
 from jax_dataloader.ordering import row_key_data
-from jax_dataloader.source import Context
+from jax_dataloader.source import Context, whole_arrays
 from jax_dataloader.transforms.core import Transform
 from jax_dataloader.transforms.cpu import apart
 from jax_dataloader.trees import map_fields, narrow
@@ -83,7 +83,7 @@ class Resident(Cache):
         "All rows on the device, or None if batches have to be made on the host."
         if self._ran_out:
             return None
-        source, arrays, count = feed.source, feed.source.whole_arrays(), len(feed.source)
+        source, arrays, count = feed.source, whole_arrays(feed.source), len(feed.source)
         # A row that cannot be read or held is an error only if it is delivered, which the full route sees to.
         with contextlib.suppress(DataLoaderError):
             rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS)).astype(np.int64)

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ...source import Work, all_sources
-from ...source.user import UserDataset
+from ...source import Stream, Work, all_sources
 from ..options import Options
 from .processes import Processes, Startups
 from ..reader import Reader
@@ -60,7 +59,9 @@ class Workers:
         return pool.submit(task, reader, *args)
 
     def _attributes(self) -> list[dict[str, Any]]:
-        return [part.attributes() for part in all_sources(self._reader.source) if isinstance(part, UserDataset)]
+        "Those of each dataset of the user's that the processes get a copy of. A stream stays here."
+        sent = (part for part in all_sources(self._reader.source) if not isinstance(part, Stream))
+        return [dict(getattr(part.traits().wrapped, "__dict__", {})) for part in sent]
 
     @property
     def inherited(self) -> bool:

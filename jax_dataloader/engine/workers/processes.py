@@ -21,15 +21,13 @@ from typing import Any
 
 import jax
 
-from ...source.user import UserDataset
-from ..plans.base import Step
-from ..plans.streams import iterable_behind
-from ..reader import TRIAL, Loaded, Reader, name_rows
+from ..plans.base import Step, users_object
+from ..reader import Loaded, Reader, name_rows
 from .child import RemoteCache
 from .wire import Channel, MappedFiles, dumps, loads, shared_file, write_buffers
 from ...exceptions import ConfigurationError, RecordError, WorkerError
 from ...memory import Cache
-from ...source import Source, Stream, all_sources
+from ...source import Source, Stream, stream_of
 from ...utils import is_instance
 
 # %% ../../../nbs/api/engine/workers/processes.ipynb #3bc02567
@@ -50,10 +48,11 @@ class _Died(Exception):
 
 def _users_dataset(source: Source, initialise: Callable[[int], object] | None) -> object:
     "What PyTorch's `get_worker_info().dataset` should be."
-    if (stream := source.inner_stream()) is None:
-        return next((each.source for each in all_sources(source) if isinstance(each, UserDataset)), source)
-    iterable = iterable_behind(stream)
-    return iterable if initialise and is_instance(iterable, "torch.utils.data", "IterableDataset") else None
+    dataset = users_object(source)
+    is_needed = stream_of(source) is None or (
+        initialise and is_instance(dataset, "torch.utils.data", "IterableDataset")
+    )
+    return dataset if is_needed else None
 
 
 def _environment() -> dict[str, str]:
@@ -234,9 +233,7 @@ class Processes:
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
         payload = _Payload(reader, initialise, count)
         self._workers = [_Worker(number, payload, frugal, startups or Startups()) for number in range(count)]
-        self._known: dict[
-            int, RecordError
-        ] = {}  # Rows that kill a worker, so that later epochs need not find out again
+        self._known: dict[int, RecordError] = {}  # Rows that kill a worker, kept for later epochs
         self._own, self._skip, self._parent = threading.local(), reader.skip, os.getpid()
 
     @contextlib.contextmanager
@@ -268,8 +265,8 @@ class Processes:
                     f"A worker process dies ({cause}) each time it reads {name_rows(step.ids)} together. "
                     "If it runs out of memory, lower batch_size or num_workers."
                 )
-            if row is not None and deaths[row] == (1 if row == TRIAL else _DEATHS_PER_ROW):
-                if row != TRIAL and not self._skip:
+            if row is not None and deaths[row] == _DEATHS_PER_ROW:
+                if not self._skip:
                     raise WorkerError(
                         f"A worker process dies ({cause}) each time it reads row {row}. "
                         'Mend that row, or pass on_error="skip".'
