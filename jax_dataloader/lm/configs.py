@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, Literal, Self, TypeAlias, get_args
@@ -20,13 +21,34 @@ from numpy.typing import DTypeLike
 
 from ..ordering.batches import BatchSchedule
 from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
-from ..text.ids import check_token
+from ..text.ids import check_id_dtype, check_token
 from ..exceptions import ArgumentError, ConfigurationError
-from ..text.hub import hide
 from ..text.huggingface import is_saved_dataset
-from ..text.ids import check_id_dtype
 from ..storage.objects import redact
 from ..utils import check_seed
+
+# %% ../../nbs/api/lm/configs.ipynb #c5ffe089
+class _Hidden:
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _HiddenText(_Hidden, str):
+    pass
+
+
+class _HiddenOptions(_Hidden, UserDict[str, Any]):
+    pass
+
+
+def _hide(secret: Any) -> Any:
+    "Text or a mapping that will not be shown or saved. Anything else is returned as it is."
+    if isinstance(secret, str):
+        return _HiddenText(secret)
+    return _HiddenOptions(secret) if isinstance(secret, Mapping) else secret
 
 # %% ../../nbs/api/lm/configs.ipynb #66189a27
 _Path: TypeAlias = str | os.PathLike[str]
@@ -70,7 +92,7 @@ class DataConfig:
         return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, hide(value) if name in _SECRETS else value)
+        super().__setattr__(name, _hide(value) if name in _SECRETS else value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         "A copy stays in memory, so it keeps the secrets that a pickle loses."

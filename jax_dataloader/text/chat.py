@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..source import Traits
 from .corpus import Corpus
 from ..fields import Field
 from ..checks import check_choice, check_flag, check_int
@@ -78,7 +79,14 @@ def _store(data: Corpus, field: Field, tokenizer: Tokenizer, template: ChatTempl
 
 # %% ../../nbs/api/text/chat.ipynb #d35b4781
 class ChatDataset(TokenRows):
-    "Rows of whole conversations, whose `targets_segmentation` is 0 wherever a target is not to be learnt."
+    """Whole conversations as `LLMBatch` rows of `length`, for fine-tuning.
+
+    Each is rendered by the chat template of `tokenizer`, and tokenised once into the disk cache. `train_on` chooses
+    what is learnt, and `targets_segmentation` is 0 everywhere else.
+
+        chats = [[{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]]
+        rows = jdl.ChatDataset(chats, "HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
+    """
 
     _skipped = 1
 
@@ -141,5 +149,5 @@ class ChatDataset(TokenRows):
                 stacklevel=4,
             )
 
-    def display_hints(self) -> dict[str, Any]:
-        return {"decode": self._tokenizer.decode}
+    def traits(self) -> Traits:
+        return super().traits().but(hints={"decode": self._tokenizer.decode})

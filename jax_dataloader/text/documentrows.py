@@ -16,10 +16,11 @@ from .batch import LLMBatch
 from .documents import Documents
 from .filling import Pieces, fill_rows
 from .ids import check_token
-from .planning import Packing, count_within, plan_rows
+from .planning import Packing, plan_rows
+from .tokenstream import cut_runs
 from ..storage.diskcache import Writer, cached
 from ..ordering import Ids
-from ..source import Context, Source, Work
+from ..source import Context, Source, Traits, Work
 
 # %% ../../nbs/api/text/documentrows.ipynb #a3994372
 class _DocumentRows(Source):
@@ -42,8 +43,8 @@ class _DocumentRows(Source):
     def worker_preference(self) -> Work:
         return "none" if isinstance(self._documents.tokens, np.ndarray) else "thread"
 
-    def can_load_whole(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits().but(fixed=True)
 
     def data_fingerprint(self) -> dict[str, Any]:
         facts = {"length": self.length, "eod_token_id": self.eod_token_id, "add_eod": self._add_eod}
@@ -117,37 +118,30 @@ class TokenRows(_DocumentRows):
         facts = {"long_documents": self.long_documents, "packing seed": self.seed if self._pack else None}
         return super().data_fingerprint() | facts
 
-# %% ../../nbs/api/text/documentrows.ipynb #d578e74f
+# %% ../../nbs/api/text/documentrows.ipynb #102e58b0
 class ConcatenatedRows(_DocumentRows):
     "Documents joined end to end, and cut into rows wherever those end."
 
-    @property
-    def _targets(self) -> int:
-        return int(self._documents.offsets[-1]) + len(self._documents) * self._add_eod
-
-    def __len__(self) -> int:
-        return -(-self._targets // self.length)
+    def _start_of(self, documents: Any) -> Any:
+        "Where each of `documents` starts in the stream of targets."
+        return np.asarray(self._documents.offsets)[documents] + documents * self._add_eod
 
     def _document_at(self, places: Ids) -> Ids:
         "The document of each of `places` in the stream of targets."
-        offsets, found = np.asarray(self._documents.offsets), np.zeros_like(places)
-        for bit in reversed(range(len(self._documents).bit_length())):
-            tried = np.minimum(found + (1 << bit), len(self._documents))
-            found = np.where(offsets[tried] + tried * self._add_eod <= places, tried, found)
+        count, found = len(self._documents), np.zeros_like(places)
+        for bit in reversed(range(count.bit_length())):
+            tried = np.minimum(found + (1 << bit), count)
+            found = np.where(self._start_of(tried) <= places, tried, found)
         return found
 
+    def __len__(self) -> int:
+        return -(-int(self._start_of(len(self._documents))) // self.length)
+
     def _pieces(self, ids: Ids) -> Pieces:
-        offsets, begins = np.asarray(self._documents.offsets), ids * np.int64(self.length)
-        ends = np.minimum(begins + self.length, self._targets)
-        firsts, lasts = self._document_at(np.stack([begins, ends - 1]))
-        counts = lasts - firsts + 1
-        rows, documents = np.arange(len(ids)).repeat(counts), firsts.repeat(counts) + count_within(counts)
-        if not self._add_eod:  # Then an empty document has no target
-            kept = offsets[documents + 1] > offsets[documents]
-            rows, documents = rows[kept], documents[kept]
-        places = offsets[documents] + documents * self._add_eod
-        starts = np.maximum(begins[rows], places)
-        return Pieces(np.bincount(rows), documents, starts - places, ends[rows] - starts)
+        begins = ids * np.int64(self.length)
+        ends = np.minimum(begins + self.length, self._start_of(len(self._documents)))
+        rows, documents, (starts, stops) = cut_runs(begins, ends, self._document_at, self._start_of)
+        return Pieces(np.bincount(rows), documents, starts - self._start_of(documents), stops - starts)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return super().data_fingerprint() | {"packing": "concat"}

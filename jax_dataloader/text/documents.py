@@ -72,9 +72,10 @@ def as_documents(
         chunks = [arrow_chunk(documents)]
     elif isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable | Sized):
         raise ArgumentError(f"documents must be a sequence of token id lists, got {type(documents).__name__}")
+    elif isinstance(documents, Iterable):
+        chunks = list(id_chunks(documents))
     else:
-        rows = documents if isinstance(documents, Iterable) else map(documents.__getitem__, range(len(documents)))
-        chunks = list(id_chunks(rows))
+        chunks = list(id_chunks(documents[row] for row in range(len(documents))))  # type: ignore[index]
     tokens = np.concatenate([np.zeros(0, np.int32), *(ids for ids, _ in chunks)])
     offsets = np.concatenate([[0], *(lengths for _, lengths in chunks)]).cumsum(dtype=np.int64)
     return Documents(tokens, offsets, digest(tokens) + digest(offsets))

@@ -16,18 +16,21 @@ from .batch import LLMBatch
 from .documents import Documents
 from ..ordering import Ids
 
-# %% ../../nbs/api/text/filling.ipynb #a0535103
-def _empty_fields(cells: int) -> NDArray[np.int32]:
-    "Six flat arrays that each start on a 64-byte boundary, which lets a CPU device use them without a copy."
-    stride = -(-cells // 16) * 16
-    block = np.empty(6 * stride + 16, np.int32)
-    start = -block.ctypes.data % 64 // 4
-    return block[start : start + 6 * stride].reshape(6, stride)[:, :cells]
-
-
+# %% ../../nbs/api/text/filling.ipynb #fea1f9aa
 @functools.lru_cache(maxsize=4)
 def _ramp(cells: int) -> NDArray[np.int32]:
     return np.arange(cells, dtype=np.int32)
+
+
+def _numbered_fields(cells: int, firsts: NDArray[Any], sizes: NDArray[Any], segments: Ids) -> NDArray[np.int32]:
+    "Six flat arrays for runs of `sizes` cells from `firsts`. Both segmentations and the inputs' positions are filled."
+    stride = -(-cells // 16) * 16  # A CPU device uses an array without a copy if it starts on a 64-byte boundary
+    block = np.empty(6 * stride + 16, np.int32)
+    start = -block.ctypes.data % 64 // 4
+    fields = block[start : start + 6 * stride].reshape(6, stride)[:, :cells]
+    fields[4:] = segments.astype(np.int32).repeat(sizes)
+    np.subtract(_ramp(cells), firsts.astype(np.int32).repeat(sizes), out=fields[2])
+    return fields
 
 # %% ../../nbs/api/text/filling.ipynb #d5115146
 class Pieces(NamedTuple):
@@ -67,11 +70,9 @@ def fill_rows(documents: Documents, pieces: Pieces, length: int, eod_token_id: i
         return found
 
     # Each array is finished while it is still in the processor's cache.
-    fields = _empty_fields(len(counts) * length)
+    fields = _numbered_fields(len(counts) * length, run_cells, sizes, segments)
     inputs, targets, positions, target_positions, segmentation, target_segmentation = fields
-    segmentation[:] = target_segmentation[:] = segments.astype(np.int32).repeat(sizes)
     blank = (segmentation == 0).nonzero()[0]
-    np.subtract(_ramp(len(positions)), run_cells.astype(np.int32).repeat(sizes), out=positions)
     positions[blank] = 0
     target_positions[:] = positions
     targets[:] = tokens.take(places(starts), mode="clip")
@@ -93,16 +94,12 @@ def fill_windows(
     eod_token_id: int | None,  # A segment starts at each input that is this
 ) -> LLMBatch:
     "Rows whose inputs are all but the last of each window, and whose targets are all but the first."
-    shape = len(windows), windows.shape[1] - 1
-    fields = _empty_fields(shape[0] * shape[1])
-    batch = LLMBatch(*fields.reshape(6, *shape))
-    batch.inputs[:], batch.targets[:] = windows[:, :-1], windows[:, 1:]
-    opens = np.zeros(shape, bool) if eod_token_id is None else batch.inputs == eod_token_id
+    inputs, length = windows[:, :-1], windows.shape[1] - 1
+    opens = np.zeros(inputs.shape, bool) if eod_token_id is None else inputs == eod_token_id
     opens[:, 0] = True
-    cells = np.flatnonzero(opens).astype(np.int32)
+    cells = np.flatnonzero(opens)
     sizes = np.append(cells[1:], opens.size)[: len(cells)] - cells
-    segments = np.arange(1, len(cells) + 1) - cells.searchsorted(cells - cells % shape[1])
-    np.subtract(_ramp(opens.size), cells.repeat(sizes), out=fields[2])
-    fields[3] = fields[2]
-    fields[4:] = segments.astype(np.int32).repeat(sizes)
-    return batch
+    segments = np.arange(1, len(cells) + 1) - cells.searchsorted(cells - cells % length)
+    fields = _numbered_fields(opens.size, cells, sizes, segments).reshape(6, *opens.shape)
+    fields[0], fields[1], fields[3] = inputs, windows[:, 1:], fields[2]
+    return LLMBatch(*fields)

@@ -9,6 +9,7 @@ __all__ = ['find_token_files', 'Layout', 'read_layout', 'dtype_of']
 import contextlib
 import io
 import json
+import math
 import re
 import struct
 import zlib
@@ -73,28 +74,18 @@ _LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_BYTES = 1024
 
 
-def _npy(storage: Storage, file: StoredObject, head: bytes) -> tuple[np.dtype[Any], int, int]:
-    read, width = (
-        (np.lib.format.read_array_header_1_0, 2) if head[6:7] == b"\1" else (np.lib.format.read_array_header_2_0, 4)
-    )
-    start = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
+def _npy(storage: Storage, file: StoredObject) -> tuple[np.dtype[Any], int, int]:
+    head, npy = io.BytesIO(storage.read(file, 0, 1 << 14)), np.lib.format  # NumPy reads no longer header
     try:
-        shape, fortran, dtype = read(io.BytesIO(head[8:] if start <= len(head) else storage.read(file, 8, start)))
+        read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read(head)
     except ValueError as error:
         raise RecordError(f"The NumPy header is damaged: {error}", file=file.path) from None
     if dtype.kind not in "iu":
         raise RecordError(f"The array has the dtype {dtype}, and token ids must be integers", file=file.path)
     if fortran and sum(size > 1 for size in shape) > 1:
         raise RecordError("The array is in Fortran order. Save np.ascontiguousarray of it.", file=file.path)
-    return dtype, start, int(np.prod(shape))
-
-
-def _llmc(file: StoredObject, magic: int, version: int, count: int) -> tuple[np.dtype[Any], int, int]:
-    if magic == 20240522:
-        raise RecordError("This is an llm.c evaluation file, which holds questions and no stream", file=file.path)
-    if (magic, version) not in _LLMC:
-        raise RecordError(f"The llm.c header has the unknown magic {magic} with version {version}", file=file.path)
-    return np.dtype(_LLMC[magic, version]), _LLMC_BYTES, count
+    return dtype, head.tell(), math.prod(shape)
 
 
 def _megatron_index(storage: Storage, file: StoredObject) -> StoredObject | None:
@@ -136,9 +127,15 @@ def read_layout(storage: Storage, file: StoredObject) -> Layout:
     # A wrong magic is known by the rest of the header: zeros, and a count that fits the size.
     fits = count and not any(head[12:]) and file.size - _LLMC_BYTES in (2 * count, 4 * count)
     if head.startswith(b"\x93NUMPY"):
-        kind, (dtype, start, count) = "NumPy", _npy(storage, file, head)
+        kind, (dtype, start, count) = "NumPy", _npy(storage, file)
+    elif (magic, version) in _LLMC:
+        kind, dtype, start = "llm.c", np.dtype(_LLMC[magic, version]), _LLMC_BYTES
     elif fits or (magic in (20240520, 20240522, 20240801) and version < 256):
-        kind, (dtype, start, count) = "llm.c", _llmc(file, magic, version, count)
+        raise RecordError(
+            f"The llm.c header has the unknown magic {magic} with version {version}. It may be an evaluation file, "
+            "which holds questions and no stream.",
+            file=file.path,
+        )
     elif index := _megatron_index(storage, file):
         header = read_header(storage, index, file.size)
         return Layout("Megatron", header.dtype, 0, zlib.crc32(head), header.bounds - 1, **_recorded(storage, file))

@@ -6,7 +6,9 @@
 __all__ = ['IndexHeader', 'read_header', 'document_ends', 'write_megatron']
 
 # %% ../../nbs/api/text/megatron.ipynb #5418d119
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -82,18 +84,19 @@ def document_ends(storage: Storage, index: StoredObject, data_bytes: int) -> Ids
 def write_megatron(chunks: Iterable[Chunk], dtype: str, data_path: Path, index_path: Path) -> tuple[int, int]:
     "Write documents as `dtype`, and return how many documents and tokens there were."
     count = total = 0
-    with open(data_path, "wb") as data, open(index_path, "wb") as index:
+    with (
+        open(data_path, "wb") as data,
+        open(index_path, "wb") as index,
+        tempfile.TemporaryFile(dir=index_path.parent) as starts,
+    ):
         index.seek(_HEADER.size)
         for tokens, lengths in chunks:
             data.write(tokens.astype(dtype).data)
             index.write(lengths.astype("<i4").data)
-            count += len(lengths)
-        index.flush()
-        for first in range(0, count, _AT_ONCE):
-            sizes = np.fromfile(index_path, "<i4", min(_AT_ONCE, count - first), offset=_HEADER.size + 4 * first)
-            ends = total + sizes.cumsum(dtype=np.int64)
-            index.write(((ends - sizes) * np.dtype(dtype).itemsize).astype("<i8").data)
-            total = int(ends[-1])
+            starts.write(((total + lengths.cumsum() - lengths) * np.dtype(dtype).itemsize).astype("<i8").data)
+            count, total = count + len(lengths), total + len(tokens)
+        starts.seek(0)
+        shutil.copyfileobj(starts, index)
         for first in range(0, count + 1, _AT_ONCE):
             index.write(np.arange(first, min(first + _AT_ONCE, count + 1), dtype="<i8").data)
         index.seek(0)

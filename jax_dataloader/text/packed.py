@@ -13,13 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .documents import Documents, as_documents, with_loss_masks
+from .documents import as_documents, with_loss_masks
 from .documentrows import TokenRows
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/text/packed.ipynb #86767426
 class PackedDataset(TokenRows):
-    "Documents packed into rows of one length. Each document is followed by an end mark, and no token is left out."
+    """Documents of token ids, packed into `LLMBatch` rows of `length`, with `eod_token_id` after each.
+
+    A document that fits in a row is never cut, and `long_documents` says what becomes of the others. `loss_masks`
+    marks the tokens to be learnt.
+
+        rows = jdl.PackedDataset([[1, 2, 3], [4, 5]], length=8, eod_token_id=99)
+        rows[0].targets  # [1, 2, 3, 99, 4, 5, 99, 0]
+    """
 
     def __init__(
         self,
@@ -42,7 +49,6 @@ class PackedDataset(TokenRows):
             long_documents=long_documents,
             seed=resolve_seed(seed),
         )
-        checked = add_eod and isinstance(documents, Documents) and len(documents)
-        if checked and np.array_equal(documents[0][-1:], [eod_token_id]):
+        if add_eod and stored is documents and len(stored) and np.array_equal(stored[0][-1:], [eod_token_id]):
             message = f"These documents already end with {eod_token_id}. Pass add_eod=False, or each gets it twice."
             warnings.warn(message, stacklevel=2)

@@ -24,7 +24,7 @@ from ..checks import import_extra
 from .ids import Chunk
 from ..views.vocabulary import Vocabulary
 from ..exceptions import ArgumentError, ConfigurationError
-from .hub import hide, hub_file
+from .hub import hub_file
 
 # %% ../../nbs/api/text/tokenizer.ipynb #5c08c3b8
 _USUAL_MARKS = {
@@ -84,14 +84,14 @@ class Tokenizer:
         path: str | os.PathLike[str],  # A hub name, a folder, or a `tokenizer.json`
         *,
         cache_dir: str | os.PathLike[str] | None = None,  # Where downloads are kept
-        token: str | None = None,  # For a private or gated repository
+        token: str | None = None,  # For a private or gated repository. A config's token is never pickled
         files: Mapping[str, bytes] | None = None,  # Its files by name, if they are at hand. `path` is then only a name
     ) -> None:
         import_extra("tokenizers", "hf")
-        self.name, self._cache_dir = os.fspath(path), os.fspath(cache_dir) if cache_dir else None
-        self._token, self._files = hide(token), files
+        self.name, self._token, self._files = os.fspath(path), token, files
+        self._cache_dir = os.fspath(cache_dir) if cache_dir else None
         local = Path(path).expanduser()
-        self._folder = local.parent if local.is_file() else local if local.is_dir() else None
+        self._folder = local.parent if local.is_file() else local
         try:
             text = local.read_bytes() if local.is_file() and not files else self._fetch("tokenizer.json")
             if text is None:
@@ -114,7 +114,7 @@ class Tokenizer:
     def _fetch(self, file: str) -> bytes | None:
         if self._files is not None:
             return self._files.get(file)
-        if self._folder is None:
+        if not self._folder.is_dir():
             return hub_file(self.name, file, self._cache_dir, self._token and str(self._token))
         return (self._folder / file).read_bytes() if os.path.lexists(self._folder / file) else None
 
@@ -186,7 +186,7 @@ class Tokenizer:
     def encode_all(self, texts: Iterable[str]) -> Iterator[Chunk]:
         "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."
         with ThreadPoolExecutor(2) as pool:
-            for chunk, _ in in_order(functools.partial(pool.submit, self.encode), _batches(texts), 2):
+            for chunk, _ in in_order(lambda batch: pool.submit(self.encode, batch), _batches(texts), 2):
                 yield chunk
 
 # %% ../../nbs/api/text/tokenizer.ipynb #e0312424

@@ -37,7 +37,15 @@ from ..storage.objects import Paths, Span, StoredObject
 
 # %% ../../nbs/api/text/tokens.ipynb #a934046e
 class TokenDataset(ShardedSource):
-    "`LLMBatch` rows that are cut from the stream of tokens in some files. `num_tokens` is its length."
+    """`LLMBatch` rows that are cut from the stream of tokens in Megatron, llm.c, NumPy or raw files.
+
+    The files are read where they lie, on disk or at URLs. Each row has `length` inputs, and each target is the next
+    token. `eod_token_id` starts a new segment after each document, and raw files need `dtype`. The attribute
+    `num_tokens` is the length of the stream.
+
+        rows = jdl.TokenDataset("tokens", 2048, eod_token_id=50256)
+        loader = jdl.DataLoader(rows, batch_size=32, shuffle=True)
+    """
 
     format_name = "token"
 
@@ -56,12 +64,18 @@ class TokenDataset(ShardedSource):
     ) -> None:
         self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
         self.eod_token_id = None if eod_token_id is None else check_token("eod_token_id", eod_token_id)
-        shared = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_limit": cache_limit}
-        super().__init__(paths, block_size=block_size, index=index, **shared)  # type: ignore[arg-type]
+        super().__init__(
+            paths,
+            storage_options=storage_options,
+            cache_dir=cache_dir,
+            cache_limit=cache_limit,
+            block_size=block_size,
+            index=index,
+        )
         self.layouts = [Layout(**facts) for facts in self.shard_index.facts]
         dtypes = [dtype_of(file, layout, self._dtype) for file, layout in zip(self.files, self.layouts, strict=True)]
-        self._stream = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
-        self.num_tokens = int(self._stream.firsts[-1])
+        self._tokens = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
+        self.num_tokens = int(self._tokens.firsts[-1])
         self._row_bytes = self.length * max(each.itemsize for each in dtypes)
         self._block_rows = max(1, self.block_size // self._row_bytes)
         self.vocabulary = self._recorded_vocabulary()
@@ -108,7 +122,7 @@ class TokenDataset(ShardedSource):
 
     def _spans_by_file(self, blocks: Ids) -> list[dict[int, Span]]:
         size = np.int64(self._block_rows * self.length)
-        return self._stream.spans(blocks * size, np.minimum((blocks + 1) * size + 1, self.num_tokens))
+        return self._tokens.spans(blocks * size, np.minimum((blocks + 1) * size + 1, self.num_tokens))
 
     def block_spans(self, block: int) -> list[Span]:
         return list(self._spans_by_file(np.array([block]))[0].values())
@@ -117,11 +131,8 @@ class TokenDataset(ShardedSource):
         blocks = np.array(self.blocks_in_order(ids), np.int64)
         return [span for spans in self._spans_by_file(blocks) for span in spans.values()]
 
-    def read_ahead_rows(self) -> int:
-        return 1 + min(64 << 20, self.storage.cache_limit // 8) // self._row_bytes if self.is_remote else 0
-
     def row_origin(self, row: int) -> str:
-        return self.files[int(self._stream.file_at(np.array([row * self.length]))[0])].path
+        return self.files[int(self._tokens.file_at(np.array([row * self.length]))[0])].path
 
     def worker_preference(self) -> Work:
         return "thread"
@@ -131,12 +142,12 @@ class TokenDataset(ShardedSource):
         if self.is_remote:
             self.fetch_now(self.spans_of(ids))
             blocks = self._spans_by_file(self.blocks_of(ids))
-        tokens = self._stream.read_runs(ids * np.int64(self.length), np.full(len(ids), self.length + 1), blocks)
+        tokens = self._tokens.read_runs(ids * np.int64(self.length), np.full(len(ids), self.length + 1), blocks)
         return fill_windows(tokens.reshape(len(ids), self.length + 1), self.eod_token_id)
 
     def _content(self) -> str:
         facts = [
-            [kind.str, each.start, each.sample] for kind, each in zip(self._stream.dtypes, self.layouts, strict=True)
+            [kind.str, each.start, each.sample] for kind, each in zip(self._tokens.dtypes, self.layouts, strict=True)
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
@@ -157,7 +168,7 @@ class TokenDataset(ShardedSource):
         def build(writer: Writer) -> None:
             checksum = hashlib.sha256()
             writer.append("offsets", np.zeros(1, np.int64))
-            for file, index, first in zip(self.files, indexes, self._stream.firsts, strict=False):
+            for file, index, first in zip(self.files, indexes, self._tokens.firsts, strict=False):
                 writer.append("offsets", ends := first + document_ends(self.storage, index, file.size))
                 checksum.update(ends.astype("<i8", copy=False).data)
             writer.meta["checksum"] = checksum.hexdigest()[:16]
@@ -166,4 +177,4 @@ class TokenDataset(ShardedSource):
         local, folder = [index.address for index in indexes if not index.is_remote], self.storage.cache_dir
         entry = cached("documents", key, build, files=local, folder=folder)
         checksum = self._content() + entry.meta["checksum"]
-        return Documents(self._stream, entry.arrays["offsets"], checksum, cache=folder, vocabulary=self.vocabulary)
+        return Documents(self._tokens, entry.arrays["offsets"], checksum, cache=folder, vocabulary=self.vocabulary)
