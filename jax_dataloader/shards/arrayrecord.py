@@ -131,14 +131,8 @@ class ArrayRecordDataset(DecodingSource):
         if not sound:
             raise self.stale(block)
         try:
-            return DecodedBlock({"": object_array(shard.read(span, first, stop))}, stop - first)
+            return DecodedBlock({None: object_array(shard.read(span, first, stop))}, stop - first)
         except RuntimeError as error:
             self._readers.cache_clear()  # A reader that has failed stays failed
             why = str(error).partition(";")[0]
             raise damaged(span.file.path, f"A chunk has a wrong checksum or cannot be decoded ({why})") from None
-
-    def read_row(self, content: DecodedBlock, place: int) -> Any:
-        return content.row(place)[""]
-
-    def as_batch(self, columns: dict[str, Any]) -> Any:
-        return columns[""]

@@ -55,9 +55,9 @@ def _memory(leaf: NDArray[Any] | Uneven) -> int:
 
 # %% ../../nbs/api/shards/decoded.ipynb #8cfcc116
 class DecodedBlock:
-    "The columns of one block."
+    "The columns of one block. One that has the key None is the whole row, which is then no dict."
 
-    def __init__(self, columns: Mapping[str, Any], count: int) -> None:
+    def __init__(self, columns: Mapping[Any, Any], count: int) -> None:
         self.keys = list(columns)
         leaves, self.structure = jax.tree.flatten(list(columns.values()))
         self.size = sum(map(_memory, leaves))
@@ -74,7 +74,7 @@ class DecodedBlock:
         uneven = any(isinstance(leaf, Uneven) for leaf in leaves)
         self.layout = None if uneven else f"{self.keys}{self.structure}{[(a.dtype, a.shape[1:]) for a in leaves]}"
 
-    def row(self, place: int) -> dict[str, Any]:
+    def row(self, place: int) -> Any:
         "The row at `place`."
         values = [leaf.rows[place] if isinstance(leaf, Uneven) else leaf[place] for leaf in self.leaves]
         for value in values:
@@ -82,14 +82,15 @@ class DecodedBlock:
                 raise copy.copy(value)
         own = [value.copy() if isinstance(value, np.ndarray) else _unshared(value) for value in values]
         pairs = zip(self.keys, jax.tree.unflatten(self.structure, own), strict=True)
-        return {key: value for key, value in pairs if value is not ...}
+        row = {key: value for key, value in pairs if value is not ...}
+        return row.get(None, row)
 
 
 def _unshared(value: Any) -> Any:
     return detach(value) if isinstance(value, dict | list) else value
 
 
-def gather(blocks: Sequence[DecodedBlock], places: Sequence[int]) -> dict[str, Any]:
+def gather(blocks: Sequence[DecodedBlock], places: Sequence[int]) -> Any:
     "The batch that has, for each of `blocks`, the row at its place. They must have one layout."
     first, pairs, leaves = blocks[0], list(zip(blocks, places, strict=True)), []
     width = first.dtype.itemsize
@@ -101,7 +102,8 @@ def gather(blocks: Sequence[DecodedBlock], places: Sequence[int]) -> dict[str, A
         else:
             cells = [block.leaves[n][place] for block, place in pairs]
             leaves.append(object_array(cells) if leaf.ndim == 1 else np.stack(cells))
-    return dict(zip(first.keys, jax.tree.unflatten(first.structure, leaves), strict=True))
+    batch = dict(zip(first.keys, jax.tree.unflatten(first.structure, leaves), strict=True))
+    return batch.get(None, batch)
 
 # %% ../../nbs/api/shards/decoded.ipynb #67bacc18
 class _Made(dict[Any, Any]):
@@ -123,7 +125,7 @@ class DecodingSource(ShardedSource):
     "Base of sharded sources that decode a block once and then read rows from it. Give it `open_block`."
 
     def open_block(self, block: int) -> Any:
-        "The content of `block`, whose attribute `size` is the memory that it takes."
+        "The content of `block`, with a `size` in memory and a `layout`, as a `DecodedBlock` has."
         raise NotImplementedError(f"{type(self).__name__} must define open_block")
 
     @per_process
@@ -172,18 +174,13 @@ class DecodingSource(ShardedSource):
         if not len(ids):
             return jax.tree.map(lambda leaf: leaf[:0], self.read_batch(np.zeros(1, np.int64), context))
         slots, contents, places = group = next(groups := self.located(ids))
-        if len(slots) == len(ids) and isinstance(contents[0], DecodedBlock):
-            layouts = {content.layout for content in contents}
-            if len(layouts) == 1 and None not in layouts:
-                return self.as_batch(gather(contents, places))
+        layouts = {content.layout for content in contents}
+        if len(slots) == len(ids) and len(layouts) == 1 and None not in layouts:
+            return gather(contents, places)
         return collate(self._rows(ids, itertools.chain([group], groups)))
 
     def worker_preference(self) -> Work:
         return "thread"  # They share the open blocks
-
-    def as_batch(self, columns: dict[str, Any]) -> Any:
-        "The batch for gathered `columns`."
-        return columns
 
     def with_changes(self, **attributes: Any) -> Self:
         "A copy with other `attributes`, and open blocks and counters of its own."

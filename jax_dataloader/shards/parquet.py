@@ -9,7 +9,6 @@ __all__ = ['ParquetDataset']
 import contextlib
 import functools
 import hashlib
-import io
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -31,15 +30,15 @@ from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
 from ..storage.listing import in_parallel
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, Span, StoredObject
+from ..storage.objects import Paths, Span, SpanFile, StoredObject
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
 def _decode(array: Any, name: str) -> Any:
     with contextlib.suppress(ConfigurationError):
         return arrow_to_numpy(array, name)
     if array.null_count:
-        present = DecodedBlock({"": _decode(array.drop_null(), name)}, len(array) - array.null_count)
-        values = (present.row(place)[""] for place in range(len(array)))
+        present = DecodedBlock({None: _decode(array.drop_null(), name)}, len(array) - array.null_count)
+        values = (present.row(place) for place in range(len(array)))
         return Uneven([next(values) if valid else None for valid in array.is_valid().to_pylist()], present.size)
     if is_arrow_list(array):
         with contextlib.suppress(ConfigurationError):
@@ -53,30 +52,6 @@ def _decode(array: Any, name: str) -> Any:
 
 # %% ../../nbs/api/shards/parquet.ipynb #e1f20c2d
 _TAIL = 1 << 16
-
-
-class _Fetched(io.RawIOBase):
-    "A file of which only `spans` can be read."
-
-    def __init__(self, spans: Mapping[Span, bytes]) -> None:
-        self._spans, self._at = spans, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + [0, self._at, next(iter(self._spans)).file.size][whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        for span, data in self._spans.items():
-            if span.start <= self._at < span.stop:
-                start, self._at = self._at - span.start, min(self._at + size, span.stop)
-                return data[start : start + size]
-        return b""
 
 
 def _chunks(group: Any, columns: Sequence[str] | None = None) -> list[Any]:
@@ -264,7 +239,7 @@ class ParquetDataset(DecodingSource):
         (footer, groups), spans = self._groups(block), self._spans(block, columns)
         if len(spans) > 1 and self.is_remote:
             self.fetch_now(spans)
-        fetched = _Fetched({span: self.storage.read_span(span) for span in spans})
+        fetched = SpanFile(spans, {span: self.storage.read_span(span) for span in spans}.__getitem__)
         with _parsing(spans[0].file):
             file = pq.ParquetFile(fetched, metadata=footer, pre_buffer=False, page_checksum_verification=True)
             table = file.read_row_groups(groups, list(columns), use_threads=False)

@@ -18,7 +18,7 @@ from .indexfile import Survey
 from .base import check_expanded_size
 from ..storage.access import Storage
 from ..storage.compression import codec_of, unpacking
-from ..storage.objects import Span, StoredObject
+from ..storage.objects import Span, SpanFile, StoredObject
 
 # %% ../../nbs/api/shards/sequential.ipynb #1a877144
 _PIECE = 8 << 20
@@ -29,24 +29,9 @@ def _pieces(file: StoredObject) -> list[Span]:
     return [Span(file, start, min(start + _PIECE, file.size)) for start in range(0, file.size, _PIECE)]
 
 
-class _Pieces(io.RawIOBase):
-    "A file object that reads a shard through the cache."
-
-    def __init__(self, storage: Storage, file: StoredObject) -> None:
-        self._pieces, self._piece = map(storage.read_span, _pieces(file)), io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        if not (data := self._piece.read(size)):
-            self._piece = io.BytesIO(next(self._pieces, b""))
-        return data or self._piece.read(size)
-
-
 def _expand(storage: Storage, file: StoredObject, codec: str) -> Iterator[bytes]:
     size = 0
-    with unpacking(_Pieces(storage, file), file.path, codec) as stream:
+    with unpacking(SpanFile(_pieces(file), functools.lru_cache(1)(storage.read_span)), file.path, codec) as stream:
         while data := stream.read(1 << 20):
             check_expanded_size(size := size + len(data), file.path)
             yield data

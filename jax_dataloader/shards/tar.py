@@ -61,6 +61,7 @@ class _TarBlock(NamedTuple):
     span: Span
     data: bytes | None
     size: int
+    layout: None = None  # Its rows are read one by one
 
 # %% ../../nbs/api/shards/tar.ipynb #4558c097
 class TarDataset(SequentialSource):

@@ -168,7 +168,7 @@ class TFRecordDataset(SequentialSource):
         for row in wrong:
             records[row] = damaged(path, "The record has a wrong checksum")
         if self._raw:
-            return DecodedBlock({"": Uneven(records, len(data)) if wrong else object_array(records)}, len(records))
+            return DecodedBlock({None: Uneven(records, len(data)) if wrong else object_array(records)}, len(records))
         rows = [record if isinstance(record, RecordError) else self._parse(record, path) for record in records]
         names, share = list(self.shapes) or [""], len(data) // max(1, len(self.shapes))
         cells = {name: [row if isinstance(row, RecordError) else row.get(name, ...) for row in rows] for name in names}
@@ -191,12 +191,6 @@ class TFRecordDataset(SequentialSource):
             elif not self._all:
                 return RecordError("The record lacks this feature. Pass on_error='skip'.", file=path, column=name)
         return row
-
-    def read_row(self, content: DecodedBlock, place: int) -> Any:
-        return self.as_batch(content.row(place))
-
-    def as_batch(self, columns: dict[str, Any]) -> Any:
-        return columns[""] if self._raw else columns
 
     def select(self, *fields: Hashable) -> Source:
         if self._raw:

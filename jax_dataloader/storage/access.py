@@ -48,7 +48,6 @@ def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]])
 
 # %% ../../nbs/api/storage/access.ipynb #524d1003
 _REQUEST_BYTES = 8 << 20
-COUNTERS = ["bytes_fetched", "requests", "retries", "cache_hits", "network_wait_seconds"]
 
 
 class _Session:
@@ -89,14 +88,14 @@ class _Session:
 
     def read(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
         if (found := self.cache.get(name := self.name(span), parts)) is not None:
-            self.remote.counters.add(cache_hits=1)
+            self.remote.count(cache_hits=1)
             return found
         began = time.perf_counter()
         with self.cache.locked(name):
             if (found := self.cache.get(name, parts)) is None:
                 self.cache.put(name, data := self.download(*span), span.file.path)
                 found = [bytes(data[start:stop]) for start, stop in parts]
-        self.remote.counters.add(network_wait_seconds=time.perf_counter() - began)
+        self.remote.count(network_wait_seconds=time.perf_counter() - began)
         return found
 
 # %% ../../nbs/api/storage/access.ipynb #d09b2d51
@@ -211,4 +210,4 @@ class Storage:
 
     def counters(self) -> dict[str, float]:
         "What this process has fetched, and how long its reads have waited for that."
-        return {name: self._session.remote.counters[name] for name in COUNTERS}
+        return dict(self._session.remote.counters)

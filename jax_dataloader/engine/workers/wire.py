@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...private_apis.jax import pytree_registration
-from ...adapters.lazy import reduce_hdf5
+from ...storage.hdf5 import reduce_hdf5
 from ...utils import is_instance
 
 # %% ../../../nbs/api/engine/workers/wire.ipynb #497508d5
