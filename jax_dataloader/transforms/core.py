@@ -7,8 +7,7 @@ __all__ = ['Transform']
 
 # %% ../../nbs/api/transforms/core.ipynb #2121ca18
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -76,21 +75,30 @@ def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:
     )
 
 
-def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _own_step(kind: Any, fn: Callable[..., Any]) -> Operation:
+    "The operation that calls a user's function."
+    name = getattr(fn, "__name__", type(fn).__name__)
     try:
         hash(fn)
     except TypeError:
-        return functools.partial(fn)  # Which is hashed by identity
-    return fn
+        fn = functools.partial(fn)  # Which is hashed by identity
+    return Operation(name, kind, fn, random=kind == "example")
 
 # %% ../../nbs/api/transforms/core.ipynb #18b673fa
 class Transform:
-    "Steps that run in order on the features of a batch."
+    """Steps that run in order on the features of a batch. Give it to a loader as `transform=`.
+
+    The features are a bare array, a tuple's first entry, or what `field` names: a key, a position, a path such as
+    `"observation/image"`, or a list of them. Masks and boxes that you name follow the pixels.
+
+    ```python
+    augment = jdl.Transform(field="image").add(jdl.random_flip()).add(jdl.normalize(128, 64))
+    loader = jdl.DataLoader(data, batch_size=64, transform=augment)
+    ```
+    """
 
     _steps: tuple[Operation, ...] = ()
-    _field: tuple[Hashable, ...] | None = None
-    _mask_field: tuple[Hashable, ...] | None = None
-    _box_field: tuple[Hashable, ...] | None = None
+    _named_fields: Mapping[str, Any] = {}  # Those of `field`, `mask_field` and `box_field` that were given
     _mask_fill = 0
 
     def __init__(
@@ -101,17 +109,18 @@ class Transform:
         box_field: Fields = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
         mask_fill: int = 0,  # The class id of what comes into a mask from outside the picture
     ) -> None:
-        self._field, self._mask_field = some_fields("field", field), some_fields("mask_field", mask_field)
-        self._box_field, self._mask_fill = some_fields("box_field", box_field), check_int("mask_fill", mask_fill, None)
+        given = {"field": field, "mask_field": mask_field, "box_field": box_field}
+        self._named_fields = {option: some_fields(option, each) for option, each in given.items() if each is not None}
+        self._mask_fill = check_int("mask_fill", mask_fill, None)
         if mask_fill and mask_field is None:
             raise ConfigurationError("mask_fill is for masks. Say where they are, with mask_field.")
 
     def _with_fields(self, step: Operation) -> Operation:
         "`step` on this transform's fields, unless the two name different features."
-        if self._field and step.field not in (None, self._field):
+        fields = {option: getattr(step, option) or own for option, own in self._named_fields.items()}
+        if fields.get("field") != self._named_fields.get("field"):
             return step
-        step = step._replace(field=step.field or self._field, box_field=step.box_field or self._box_field)
-        return step if step.mask_field else step._replace(mask_field=self._mask_field, mask_fill=self._mask_fill)
+        return step._replace(**fields, mask_fill=step.mask_fill if step.mask_field else self._mask_fill)
 
     def _append(self, *steps: Operation) -> Self:
         self._steps += tuple(map(self._with_fields, steps))
@@ -122,7 +131,7 @@ class Transform:
         if type(self).apply is Transform.apply and type(self).__call__ is Transform.__call__:
             return self._steps
         own = self.apply if type(self).__call__ is Transform.__call__ else self
-        return (Operation(type(self).__name__, "plain", own, field=self._field),)
+        return (Operation(type(self).__name__, "plain", own, field=self._named_fields.get("field")),)
 
     def add(
         self,
@@ -133,8 +142,7 @@ class Transform:
             return self._append(*transform._as_steps())
         if str(getattr(transform, "__module__", "")).startswith(f"{__package__}.") and hasattr(transform, "__code__"):
             raise ArgumentError(f"{transform.__name__} makes a step. Call it first: add({transform.__name__}(...)).")
-        name = getattr(check_callable("transform", transform), "__name__", type(transform).__name__)
-        return self._append(Operation(name, "plain", _hashable(transform)))
+        return self._append(_own_step("plain", check_callable("transform", transform)))
 
     def add_random(
         self,
@@ -143,8 +151,7 @@ class Transform:
         "Append `fn` in place, to run on each row with that row's key, and return this `Transform`."
         if isinstance(fn, Transform):
             return self.add(fn)
-        name = getattr(check_callable("fn", fn), "__name__", type(fn).__name__)
-        return self._append(Operation(name, "example", _hashable(fn), random=True))
+        return self._append(_own_step("example", check_callable("fn", fn)))
 
     def compose(
         self,
@@ -158,10 +165,8 @@ class Transform:
         *transforms: Callable[[Any], Any],  # Anything that `add` takes
     ) -> "Transform":
         "A new `Transform`: these steps, then each of `transforms`."
-        chained = Transform(
-            field=self._field, mask_field=self._mask_field, box_field=self._box_field, mask_fill=self._mask_fill
-        ).add(self)
-        for transform in transforms:
+        chained = Transform(**self._named_fields, mask_fill=self._mask_fill)
+        for transform in (self, *transforms):
             chained.add(transform)
         return chained
 
@@ -177,8 +182,9 @@ class Transform:
             for step in self._steps:
                 data = step.fn(data)
             return data
-        if key is None and (names := [step.name for step in self._steps if step.random]):
-            raise ArgumentError(f"{names[0]} is random. Outside a loader it needs a key: pass key=jax.random.key(0).")
+        for step in self._steps:
+            if step.random and key is None:
+                raise ArgumentError(f"{step.name} is random. Outside a loader it needs a key: key=jax.random.key(0).")
         if batched is not None:
             batched = check_flag("batched", batched)
         elif not any(step.needs_images for step in self._steps) or any(step.kind == "pairs" for step in self._steps):
@@ -227,22 +233,20 @@ class Transform:
 
     def display_hints(self) -> dict[str, Any]:
         "The keywords that tell `show_batch` where the masks and boxes are."
-        hints = {"mask_field": self._mask_field, "box_field": self._box_field}
-        for step in self._steps:
-            hints = {name: keys or getattr(step, name) for name, keys in hints.items()}
-        return {name: keys for name, keys in hints.items() if keys}
+        named = [*(step._asdict() for step in reversed(self._steps)), self._named_fields]
+        return {option: each[option] for each in named for option in ("mask_field", "box_field") if each.get(option)}
 
     def __repr__(self) -> str:
         return f"Transform({', '.join(step.name for step in self._steps)})"
 
 # %% ../../nbs/api/transforms/core.ipynb #bf107c00
 def _run_compiled(
-    steps: Iterable[tuple[Operation, int]], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
+    steps: Sequence[Operation], drawn: int, batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
-    "`batch` after `steps`, which run as one jitted function."
+    "`batch` after `steps`, which run as one jitted function. `drawn` random steps came before them."
     places: dict[KeyPath, int] = {}
     program = []
-    for step, number in steps:
+    for step in steps:
         paths = paths_of(step, batch, in_loader)
         for what, part in paths._asdict().items() if step.kind != "example" else []:
             for value in [value_at(batch, path) for path in part if path not in places]:
@@ -254,38 +258,41 @@ def _run_compiled(
             if step.random and (step.move or step.name == "rand_augment"):
                 warn_of_left_behind(step, batch, paths)
         numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
-        program.append(Instruction(step, number, numbers, batched))
+        program.append(Instruction(step, drawn, numbers, batched))
+        drawn += step.random
     values = [_narrow_at(value_at(batch, path), path) for path in places]
-    key_data = key_data if any(instruction.step.random for instruction in program) else None
-    mask = mask if any(instruction.step.kind == "pairs" for instruction in program) else None
+    key_data = key_data if any(step.random for step in steps) else None
+    mask = mask if any(step.kind == "pairs" for step in steps) else None
     results = compile_program(tuple(program))(*in_device_memory((values, key_data, mask)))
     for path, value, result in zip(places, values, results, strict=True):
         batch = replace_at(batch, path, _keep_place(result, value, path))
     return batch
 
 
-def _runs(steps: Sequence[Operation]) -> list[list[tuple[Operation, int]]]:
-    "`steps` in the runs that are compiled together, each with the number of random steps before it."
-    runs: list[list[tuple[Operation, int]]] = []
+def _runs(steps: Sequence[Operation]) -> list[list[Operation]]:
+    "`steps` in the runs that are compiled together."
+    runs: list[list[Operation]] = []
     last = None
-    for step, number in zip(steps, itertools.accumulate((step.random for step in steps), initial=0), strict=False):
+    for step in steps:
         group = (step.kind == "plain", step.kind == "pairs", step.field)
         # A cast joins the mixing before it, which saves writing the whole batch once more.
         if group != last and not (step.name == "cast" and step.kind == "array" and last == (False, True, step.field)):
             runs.append([])
             last = group
-        runs[-1].append((step, number))
+        runs[-1].append(step)
     return runs
 
 
 def _run(
     steps: Sequence[Operation], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
 ) -> Any:
+    drawn = 0
     for run in _runs(steps):
-        if run[0][0].kind != "plain":
-            batch = _run_compiled(run, batch, key_data, mask, batched, in_loader)
+        if run[0].kind != "plain":
+            batch = _run_compiled(run, drawn, batch, key_data, mask, batched, in_loader)
+            drawn += sum(step.random for step in run)
             continue
-        for step, _ in run:
+        for step in run:
             for path in paths_of(step, batch, in_loader).features:
                 features = value_at(batch, path)
                 result = step.fn(in_device_memory(features) if isinstance(features, jax.Array) else features)

@@ -36,6 +36,13 @@ def _smoothed(labels: jax.Array, smoothing: float) -> jax.Array:
 def _smooth_one_hot(labels: jax.Array, num_classes: int, smoothing: float) -> jax.Array:
     return _smoothed(_one_hot(labels, num_classes), smoothing)
 
+
+def _on_labels(name: str, kind: Any, fn: Any, classes: Any, smoothing: Any, field: Any, *more: Any) -> Operation:
+    "An operation whose `fn` gets `more`, the number of classes and the smoothing."
+    count = check_int("num_classes", classes, 1)
+    settings = (*more, count, check_number("label_smoothing", smoothing, 0, 1))
+    return Operation(name, kind, fn, settings, random=kind == "pairs", label_field=field, classes=count)
+
 # %% ../../nbs/api/transforms/labels.ipynb #cdbb0849
 def one_hot(
     num_classes: int,  # Labels run from 0 to one below this
@@ -44,9 +51,7 @@ def one_hot(
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that turns class ids into float32 rows of zeros with a single one."
-    count = check_int("num_classes", num_classes, 1)
-    settings = (count, check_number("label_smoothing", label_smoothing, 0, 1))
-    return ready_made(Operation("one_hot", "labels", _smooth_one_hot, settings, label_field=label_field, classes=count))
+    return ready_made(_on_labels("one_hot", "labels", _smooth_one_hot, num_classes, label_smoothing, label_field))
 
 # %% ../../nbs/api/transforms/labels.ipynb #f135a11d
 def soft_labels(name: str, labels: jax.Array, num_classes: int) -> jax.Array:
@@ -92,12 +97,6 @@ def _mixup(
     labels = [_smoothed(mix(soft_labels("mixup", labels, num_classes)), smoothing) for labels in scene.labels]
     return Scene(jax.tree.map(mix, scene.features), [], [], labels)
 
-
-def _mixing(name: str, fn: Any, alpha: Any, num_classes: Any, smoothing: Any, label_field: Any) -> Operation:
-    count = check_int("num_classes", num_classes, 1)
-    settings = (check_number("alpha", alpha, 0), count, check_number("label_smoothing", smoothing, 0, 1))
-    return Operation(name, "pairs", fn, settings, random=True, label_field=label_field, classes=count)
-
 # %% ../../nbs/api/transforms/labels.ipynb #6ba8b13b
 def mixup(
     alpha: float,  # Each row's share of another is drawn from Beta(alpha, alpha); 0 mixes nothing
@@ -107,7 +106,8 @@ def mixup(
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that blends each row, and its one-hot label, with another row of the batch."
-    return ready_made(_mixing("mixup", _mixup, alpha, num_classes, label_smoothing, label_field))
+    alpha = check_number("alpha", alpha, 0)
+    return ready_made(_on_labels("mixup", "pairs", _mixup, num_classes, label_smoothing, label_field, alpha))
 
 # %% ../../nbs/api/transforms/labels.ipynb #383a8cbd
 def _cutmix_shares(alpha: float, keys: jax.Array) -> jax.Array:
@@ -149,5 +149,6 @@ def cutmix(
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
     "A step that pastes a window of another image of the batch into each, and mixes their labels by area."
-    step = _mixing("cutmix", _cutmix, alpha, num_classes, label_smoothing, label_field)
+    alpha = check_number("alpha", alpha, 0)
+    step = _on_labels("cutmix", "pairs", _cutmix, num_classes, label_smoothing, label_field, alpha)
     return ready_made(step._replace(takes_images=True))

@@ -47,12 +47,12 @@ Size: TypeAlias = int | np.integer[Any] | Sequence[int]
 Range: TypeAlias = Sequence[float] | NDArray[Any]
 
 
-def check_size(size: Any) -> tuple[int, int]:
-    "`size` as (height, width)."
-    sides = size if isinstance(size, tuple | list) else (size, size)
+def check_size(size: Any, name: str = "size") -> tuple[int, int]:
+    "`size` as (height, width). One number is a square."
+    sides = size if isinstance(size, tuple | list) or np.ndim(size) == 1 else (size, size)
     if len(sides) != 2:
-        raise ConfigurationError(f"size must be an integer or (height, width), got {size!r}")
-    return check_int("size", sides[0], 1), check_int("size", sides[1], 1)
+        raise ArgumentError(f"{name} must be an integer or (height, width), got {size!r}")
+    return check_int(name, sides[0], 1), check_int(name, sides[1], 1)
 
 
 def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> tuple[float, float]:

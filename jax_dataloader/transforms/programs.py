@@ -8,17 +8,16 @@ __all__ = []
 # %% ../../nbs/api/transforms/programs.ipynb #fa59ef01
 import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.private_apis.jax import is_tracing
 from jax_dataloader.transforms.cpu import LARGE_BYTES, allocator, group_size, in_groups, is_large, is_on_one_cpu
 from jax_dataloader.transforms.operations import Operation, step_keys
 from jax_dataloader.transforms.scenes import Scene, check_images, run_operation
@@ -91,18 +90,14 @@ def _rank_of_rows(program: Program) -> int:
 def _run_in_groups(program: Program, values: Sequence[Any], key_data: Any, mask: Any, out: Any) -> list[Any]:
     "Run `program` a few rows at a time, if it would otherwise make large intermediate arrays on a CPU."
     leaves, steps = jax.tree.leaves(values), [instruction.step for instruction in program]
-    lengths = {len(leaf) if leaf.ndim >= _rank_of_rows(program) else 0 for leaf in leaves}
+    rows, *others = {len(leaf) if leaf.ndim >= _rank_of_rows(program) else 0 for leaf in leaves} or {0}
+    size = group_size(rows, sum(leaf.size for leaf in leaves))
     chained = len(steps) > 1 and any(step.needs_images for step in steps) and any(map(is_large, leaves))
-    if any(step.kind == "pairs" for step in steps):
+    gains = size < rows and (chained or any(step.resamples for step in steps)) and is_on_one_cpu(leaves)
+    if not gains or others or any(step.kind == "pairs" for step in steps):
         return _run_program(program, values, key_data, mask)
-    if (chained or any(step.resamples for step in steps)) and len(lengths) == 1 and is_on_one_cpu(leaves):
-        (rows,) = lengths
-        if (size := group_size(rows, sum(leaf.size for leaf in leaves))) < rows:
-            keys = None if key_data is None else _row_keys(key_data, values, True, "Transform")
-            return list(
-                in_groups(lambda group: _run_program(program, group[0], group[1], None), (values, keys), size, out)
-            )
-    return _run_program(program, values, key_data, mask)
+    keys = None if key_data is None else _row_keys(key_data, values, True, "Transform")
+    return list(in_groups(lambda group: _run_program(program, group[0], group[1], None), (values, keys), size, out))
 
 
 def _trace_program(program: Program, values: Sequence[Any], key_data: Any, mask: Any, out: Any) -> list[Any]:
@@ -122,11 +117,7 @@ class CompiledProgram:
     "The jitted function of `(values, key_data, mask)` that runs a program."
 
     def __init__(self, program: Program) -> None:
-        def transform(values: Sequence[Any], key_data: Any, mask: Any, out: Any = None) -> list[Any]:
-            return _trace_program(program, values, key_data, mask, out)
-
-        self._run = jax.jit(transform)
-        self._run_into = jax.jit(transform, donate_argnums=3, keep_unused=True)
+        self._run = jax.jit(functools.partial(_trace_program, program), donate_argnums=3, keep_unused=True)
         self._ready_made = all(instruction.step.kind != "example" for instruction in program)
         self._allocators: dict[Hashable, Callable[[], list[jax.Array]] | None] = {}
 
@@ -137,12 +128,12 @@ class CompiledProgram:
         if sum(value.size for value in values) < LARGE_BYTES // 8:
             return None
         leaves = jax.tree.leaves((values, key_data, mask))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in [*leaves, jax.lax.iota(np.int32, 1)]):
-            return None  # Inside the caller's own `jit`, where even a constant is traced
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or is_tracing():
+            return None  # Inside the caller's own `jit`, `vmap` or `grad`
         placed = [leaf.sharding for leaf in leaves if getattr(leaf, "committed", False)]
         case = (*map(jax.typeof, leaves), *placed)
         if case not in self._allocators:
-            shapes = jax.eval_shape(self._run, values, key_data, mask)
+            shapes = jax.eval_shape(self._run, values, key_data, mask, None)
             wanted = is_on_one_cpu(leaves) and any(map(is_large, shapes))
             shardings = [_fit(placed[0], shape.shape) if placed else None for shape in shapes]
             self._allocators[case] = allocator(shapes, shardings) if wanted else None
@@ -150,15 +141,10 @@ class CompiledProgram:
 
     def __call__(self, values: Sequence[Any], key_data: Any, mask: Any) -> list[Any]:
         allocate = self._allocator(values, key_data, mask)
-        return list(
-            self._run_into(values, key_data, mask, allocate()) if allocate else self._run(values, key_data, mask)
-        )
+        return list(self._run(values, key_data, mask, allocate() if allocate else None))
 
 
-@functools.lru_cache(maxsize=256)
-def compile_program(program: Program) -> CompiledProgram:
-    "The one `CompiledProgram` for all programs equal to `program`."
-    return CompiledProgram(program)
+compile_program = functools.lru_cache(maxsize=256)(CompiledProgram)  # One for all programs that are equal
 
 # %% ../../nbs/api/transforms/programs.ipynb #73174d46
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
@@ -180,9 +166,7 @@ def in_device_memory(tree: Any) -> Any:
         traced = isinstance(leaf, jax.core.Tracer)
         return jax.device_put(leaf, jax.memory.Space.Device if traced else leaf.sharding.with_memory_kind("device"))
 
-    leaves = jax.tree.leaves(tree)
-    results = list(map(moved, leaves))
-    return tree if all(map(operator.is_, leaves, results)) else jax.tree.unflatten(jax.tree.structure(tree), results)
+    return jax.tree.map(moved, tree)
 
 
 def place_like(result: Any, original: Any) -> Any:
