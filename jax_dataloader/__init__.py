@@ -53,8 +53,9 @@ from jax_dataloader.datasets import (
 )
 from .views.scaling import standardize, statistics
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
-from .audio.folder import AudioFolder, decode_audio
-from .images.decode import decode_images
+from .audio.decode_audio import decode_audio
+from .audio.folder import AudioFolder
+from .images.decode_images import decode_images
 from .images.folder import ImageFolder
 from .shards.arrayrecord import ArrayRecordDataset
 from .shards.parquet import ParquetDataset

@@ -8,11 +8,8 @@ __all__ = ['stored_file', 'FeatureReader', 'HuggingFaceStream']
 # %% ../../nbs/api/adapters/features.ipynb #041b641f
 import contextlib
 import dataclasses
-import io
-import warnings
-from collections.abc import Hashable, Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,7 +19,6 @@ from ..exceptions import RecordError
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Context, Source, View, Work
-from ..trees import collate
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/features.ipynb #ca59903a
@@ -52,9 +48,12 @@ def _as_declared(feature: Any, value: Any) -> Any:
         return pa.array([value], feature.pa_type).to_numpy(zero_copy_only=False)[0]
     return value
 
-# %% ../../nbs/api/adapters/features.ipynb #58f4e961
+# %% ../../nbs/api/adapters/features.ipynb #fc39df58
 class FeatureReader:
     "Turns the values of one column into what a batch is made of."
+
+    # Makes the reader of a column's pictures from its name. Images are a layer above this one, and set it themselves.
+    picture_reader: ClassVar[Callable[[str], Callable[[Any, Any], Any]]]
 
     def __init__(
         self,
@@ -62,7 +61,8 @@ class FeatureReader:
         name: str,  # What messages call the column
         stored: bool,  # Whether values come as they are stored, or decoded by `datasets`
     ) -> None:
-        self.feature, self.name, self.stored, self._may_warn = feature, name, stored, True
+        self.feature, self.name, self.stored = feature, name, stored
+        self._picture = FeatureReader.picture_reader(name)
 
     def __call__(self, value: Any) -> Any:
         return self._read(self.feature, value)
@@ -80,40 +80,6 @@ class FeatureReader:
             return [self._read(inner, item) for item in value]
         return value
 
-    def _note_mode(self, mode: str) -> None:
-        if self._may_warn and mode[0] in "PIF":
-            self._may_warn = False
-            warnings.warn(
-                f"{self.name} has images of mode {mode!r}, which are delivered as 8-bit RGB. If they hold class "
-                f"numbers or measurements, cast the column to datasets.Image(mode={mode[0]!r}). If they are pictures, "
-                "mode='RGB' confirms it.",
-                stacklevel=2,
-            )
-
-    def _picture(self, feature: Any, value: Any) -> Any:
-        from PIL import Image
-
-        from jax_dataloader.images.decoder import decode_image, from_pillow
-
-        mode = getattr(feature, "mode", None)
-        if value is None:
-            raise RecordError("the image is missing", column=self.name)
-        if mode not in (None, "RGB"):
-            return np.array(feature.decode_example(value) if isinstance(value, dict) else value)
-        if not isinstance(value, dict):
-            self._note_mode(mode or value.mode)
-            return from_pillow(value).pixels().copy()
-        data = stored_file(value, self.name)
-        data = Path(data).read_bytes() if isinstance(data, str) else data
-        try:
-            pixels = decode_image(data)
-        except RecordError as error:
-            error.file = value["path"]
-            raise
-        if self._may_warn and mode is None and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
-            self._note_mode(Image.open(io.BytesIO(data)).mode)
-        return pixels
-
 # %% ../../nbs/api/adapters/features.ipynb #42cdc56f
 class _Rows(StreamDataset):
     "The rows of an `IterableDataset`. A copy is read only where one is needed, since the user's own holds its place."
@@ -122,8 +88,8 @@ class _Rows(StreamDataset):
         super().__init__(source)
         self.columns, self.undecoded = columns, undecoded
 
-    def _iterable(self) -> Iterable[Any]:
-        given: Any = self.source
+    def _iterable(self) -> Any:
+        given = self.source
         stream = given.with_format(None) if given.features is not None and is_formatted(given) else given
         for name in self.undecoded:
             stream = stream.cast_column(name, dataclasses.replace(given.features[name], decode=False))
@@ -131,8 +97,7 @@ class _Rows(StreamDataset):
             stream = stream.select_columns(self.columns)
         if stream is not given:
             stream.set_epoch(given.epoch)
-        rows: Iterable[Any] = stream
-        return rows
+        return stream
 
 # %% ../../nbs/api/adapters/features.ipynb #746c88ba
 class HuggingFaceStream(View):
@@ -155,9 +120,6 @@ class HuggingFaceStream(View):
             self._readers[key] = FeatureReader(self._features.get(key), f"batch[{key!r}]", stored=False)
         return stored_file(value, self._readers[key].name) if key in self._undecoded else self._readers[key](value)
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return collate(self.read_rows(ids, context))
-
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         rows = self.source.read_rows(ids, context)
         return [{key: self._read(key, row[key]) for key in row} if type(row) is dict else row for row in rows]
@@ -166,7 +128,7 @@ class HuggingFaceStream(View):
         return "thread"
 
     def select(self, *fields: Hashable) -> Source:
-        if not self._features:
+        if not self._features or any("/" in str(field) and field not in self._features for field in fields):
             return Source.select(self, *fields)
         columns = check_fields(fields, self.source.columns or self._features)
         return HuggingFaceStream(self.source.source, columns, self._undecoded)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_dataloader.exceptions import RecordError
-from jax_dataloader.images.decode import decode_images
+from jax_dataloader.images.decode_images import decode_images
 from jax_dataloader.ordering import permute
 from jax_dataloader.storage.listing import in_parallel
 from jax_dataloader.utils import format_size, get_cpu_count

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/images/resize.ipynb #59878142
-import functools
 import io
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .decoder import Decoded, Pixels, decode_other, upright
+from .formats import Decoded, Pixels, decode_other, upright
 from .jpeg import COARSE_COLOUR_FROM, Jpeg, decode_jpeg, read_header, shrink_for
-from .windows import Framing, Window
+from .crops import Window
 
 # %% ../../nbs/api/images/resize.ipynb #536d0ebe
 _Box: TypeAlias = tuple[float, float, float, float]  # Left, top, width and height
@@ -167,19 +166,11 @@ class Fitter:
             images.append(raw)
         return images
 
-# %% ../../nbs/api/images/resize.ipynb #67d58db7
-def place_image(image: bytes | memoryview, window: Window | None, out: Pixels) -> None:
+# %% ../../nbs/api/images/resize.ipynb #f9ced7ee
+def place_image(image: bytes | memoryview, window: Window, out: Pixels) -> None:
     "Write `image` in `out`, between black bars if its `window` is smaller."
-    if window is None or len(image) == out.size:
+    if len(image) == out.size:
         out.data.cast("B")[:] = image
     else:
         out[...] = 0
         out[window.place_in(out.shape)] = np.ndarray((window.rows, window.columns, out.shape[2]), np.uint8, image)
-
-
-def fit_one(picture: bytes | Decoded, framing: Framing) -> Pixels:
-    "One RGB image, by a `framing` that is not random."
-    fitter, out = Fitter(), np.empty((*framing.size, 3), np.uint8)
-    _, (window,), (image,) = fitter.run(fitter.prepare(picture, functools.partial(framing.windows, ())))
-    place_image(image, window, out)
-    return out

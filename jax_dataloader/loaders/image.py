@@ -8,6 +8,7 @@ __all__ = ['ImageLoader']
 # %% ../../nbs/api/loaders/image.ipynb #c8613ec5
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -16,27 +17,69 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..checks import check_choice, check_flag
+from ..adapters.convert import as_source
+from ..checks import check_flag
 from ..engine.core import Engine
-from ..exceptions import ArgumentError
-from ..images.augment import Augmentation
-from ..images.decode import decode_images
-from ..images.finish import Finish, ImagePairs, check_dtype, unit_dtype
+from ..exceptions import ArgumentError, ConfigurationError
+from ..images.decode_images import decode_images
+from .augment_options import Augmentation
 from ..images.folder import ImageFolder
-from ..images.windows import RESIZES, Framing, check_size
+from ..images.crops import check_size
 from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
-from ..source import Source
-from ..transforms.core import Transform
-from ..trees import collate
+from ..ordering import Ids
+from ..source import Context, HostStep, Source, View, Work
+from ..tables.options import check_dtype
+from ..transforms.core import Transform, ready_made
+from ..transforms.operations import Operation
+from ..trees import collate, object_array
 
-# %% ../../nbs/api/loaders/image.ipynb #86eceb7e
+# %% ../../nbs/api/loaders/image.ipynb #3b660555
+def _to_unit(images: Any, dtype: np.dtype[Any] | None) -> Any:
+    return images if dtype is None else (images * np.float32(1 / 255)).astype(dtype, copy=False)
+
+
+def _normalising(transform: Transform, dtype: np.dtype[Any]) -> Transform:
+    "`transform` on normalised images. Its first steps that only move pixels run earlier, on uint8, which is faster."
+    given, only_move = transform.operations, {"center_crop", "random_crop", "random_flip", "cutout"}
+    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in only_move, given))
+    to_unit = Operation("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
+    return ready_made(*moves, to_unit, *given[len(moves) :])
+
+# %% ../../nbs/api/loaders/image.ipynb #38d8e708
+@dataclasses.dataclass(eq=False, repr=False)
+class _Pairs(View):
+    "A decoded `ImageFolder` with rows of `(image, label)`."
+
+    source: Source
+    label_dtype: str
+    dtype: np.dtype[Any] | None = None
+    augment: Augmentation | None = None
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        batch = self.source.read_batch(ids, context)
+        images = batch["image"]
+        if self.augment is not None:
+            with jax.set_mesh(None):  # These rows are this host's own
+                images = np.array(self.augment.on_batch(images, context.key_data(ids), None))
+        return _to_unit(images, self.dtype), batch["label"].astype(self.label_dtype, copy=False)
+
+    def worker_preference(self) -> Work:
+        return "thread"
+
+# %% ../../nbs/api/loaders/image.ipynb #6ea28b82
 def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
     return collate([fn(image) for image in images], "the images that an override returns")
 
 # %% ../../nbs/api/loaders/image.ipynb #e72b93c2
 class ImageLoader(FileLoader):
-    "Batches of the images below a folder, labelled by the top folder that each is in."
+    """Batches of `(images, labels)` from the images below a folder, labelled by the top folder that each is in.
+
+    For masks, boxes or labels from a table, give `ImageFolder` with `decode_images` to a `DataLoader`.
+
+        for images, labels in ImageLoader("train", image_size=224, augment=True, num_workers="auto"):
+            ...
+    """
 
     _STEP_ARGUMENTS = frozenset(
         {"image_size", "normalize", "augment", "augment_options", "resize", "cache", "dtype", "label_dtype"}
@@ -98,8 +141,12 @@ class ImageLoader(FileLoader):
         data: Any,  # A path, a Pillow image, or a channels-last array: uint8, or floats from 0 to 1
     ) -> Any:
         "One image as a batch would hold it, with nothing random. NumPy gives NumPy, and all else a `jax.Array`."
-        framing = Framing(check_size("image_size", self.image_size), self.resize.replace("random", "crop"))
-        image = Finish(unit_dtype(self.normalize, self.dtype)).one_image(data, framing)
+        size, dtype = check_size("image_size", self.image_size), self._unit_dtype()
+        alike = isinstance(data, np.ndarray) and (data.shape, data.dtype) == ((*size, 3), dtype or "u1")
+        if alike and (dtype is None or 0 <= data.min() <= data.max() <= 1):  # It is finished already
+            return data.copy()
+        step = decode_images(size, field=None, resize=self.resize.replace("random", "crop"))
+        image = _to_unit(as_source(object_array([data])).map(step)[0], dtype)
         return image if isinstance(data, np.ndarray) else jax.device_put(image)
 
     def get_metadata(self) -> dict[str, Any]:
@@ -112,47 +159,66 @@ class ImageLoader(FileLoader):
         for name in ["data_path"] + ["cache_dir"] * (self.cache_dir is not None):
             if not isinstance(path := getattr(self, name), str | os.PathLike) or not os.fspath(path):
                 raise ArgumentError(f"{name} must be the path of a folder, got {path!r}")
-        check_size("image_size", self.image_size)
-        check_choice("resize", self.resize, RESIZES)
-        check_choice("cache", self.cache, [None, "memory", "disk"])
-        unit_dtype(self.normalize, self.dtype)
-        if self.label_dtype is not None:
-            check_dtype("label_dtype", self.label_dtype, np.number, "int32 or float32")
+        self._decoding()
+        self._unit_dtype()
+        self._label_dtype()
         Augmentation(self._augments, self.augment_options, 0)
+
+    def _decoding(self) -> HostStep:
+        size, folder = check_size("image_size", self.image_size), self.cache_dir if self.cache == "disk" else None
+        return decode_images(size, resize=self.resize, cache=self.cache, cache_dir=folder)
+
+    def _unit_dtype(self) -> np.dtype[Any] | None:
+        "The type of normalised images, or None if they stay uint8."
+        usual, kind = ("float32", np.floating) if check_flag("normalize", self.normalize) else ("uint8", np.uint8)
+        dtype = np.dtype(check_dtype("dtype", usual if self.dtype is None else self.dtype))
+        if not jax.numpy.issubdtype(dtype, kind):
+            raise ArgumentError(f"With normalize={self.normalize}, dtype must be a type such as {usual}, got {dtype}")
+        return dtype if self.normalize else None
+
+    def _label_dtype(self) -> str:
+        return check_dtype("label_dtype", "int32" if self.label_dtype is None else self.label_dtype)
 
     def _open(self) -> ImageFolder:
         path, store = self.data_path, self.storage_options
         return ImageFolder(path, classes=self._classes, storage_options=store, cache_dir=self.cache_dir)
 
-    def _finish(self) -> Finish:
-        self._check()
-        ours = self._augments and isinstance(self.augment, Augmentation)
-        return Finish(unit_dtype(self.normalize, self.dtype), self.augment if ours else None)
+    def _built_in_augment(self) -> Augmentation | None:
+        "None if it is off, or if a subclass has its own `augment` method."
+        return self.augment if self._augments and isinstance(self.augment, Augmentation) else None
 
-    def _pairs(self, finish: Finish) -> Source:
-        folder = self.cache_dir if self.cache == "disk" else None
-        step = decode_images(self.image_size, resize=self.resize, cache=self.cache, cache_dir=folder)
-        decoded = self._source.map(step)
-        for cache in decoded.memory_caches():
-            cache.max_size = self._options.memory.max_memory if self._options.memory else cache.max_size
-        return ImagePairs(decoded, np.dtype(np.int32 if self.label_dtype is None else self.label_dtype), finish)
+    def _pairs(self, dtype: np.dtype[Any] | None = None, augment: Augmentation | None = None) -> Source:
+        self._check()
+        decoded, ids, label_dtype = self._source.map(self._decoding()), self._source.labels, self._label_dtype()
+        if (ids.astype(label_dtype) != ids).any():
+            raise ConfigurationError(
+                f"label_dtype={label_dtype} cannot hold class ids up to {ids.max()}. Use a wider type."
+            )
+        for cache in decoded.traits().caches if self._options.memory else []:
+            cache.max_size = self._options.memory.max_memory
+        return _Pairs(decoded, label_dtype, dtype, augment)
 
     def _host_steps(self) -> list[Callable[[Any], Any]]:
-        own: list[Any] = [self.augment] if self._augments and self._finish().augment is None else []
+        own: list[Any] = [self.augment] if self._augments and self._built_in_augment() is None else []
         own += [self.preprocess] if self._preprocess_steps(ImageLoader.preprocess) else []
         return [functools.partial(on_features, functools.partial(_each_image, fn)) for fn in own]
 
     @property
     def dataset(self) -> Source:
         "The rows as a source of `(image, label)`: resized, augmented and normalised as in a batch."
-        pairs = self._pairs(self._finish())
+        pairs = self._pairs(self._unit_dtype(), self._built_in_augment())
         return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), pairs)
 
     def _build_engine(self) -> Engine:
         "Images are finished on the device, unless the user's Python is to see them in the workers."
-        options, finish, host_steps = self._options, self._finish(), self._host_steps()
-        if host_steps or options.collate_fn or not isinstance(options.transform, Transform | None):
-            return Engine(self._pairs(finish), options, on_device=True, host_steps=host_steps)
-        steps, transform = finish.on_device(options.transform)
+        options, dtype, augment = self._options, self._unit_dtype(), self._built_in_augment()
+        transform, host_steps = options.transform, self._host_steps()
+        if host_steps or options.collate_fn or not isinstance(transform, Transform | None):
+            return Engine(self._pairs(dtype, augment), options, on_device=True, host_steps=host_steps)
+        steps = [] if augment is None else [augment.on_batch]
+        if dtype is not None and type(transform) is Transform:
+            transform = _normalising(transform, dtype)
+        elif dtype is not None:
+            steps.append(_normalising(Transform(), dtype).apply_to_batch)
         options = dataclasses.replace(options, transform=transform, memory_limit=options.memory)
-        return Engine(self._pairs(Finish()), options, on_device=True, device_steps=steps)
+        return Engine(self._pairs(), options, on_device=True, device_steps=steps)

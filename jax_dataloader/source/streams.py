@@ -47,10 +47,14 @@ class StreamDataset(Stream):
     def traits(self) -> Traits:
         return Traits(wrapped=self.source)
 
+    def _iterable(self) -> Any:
+        "What one epoch iterates over."
+        is_tensorflow = is_instance(self.source, "tensorflow.data", "Dataset")
+        return self.source.as_numpy_iterator() if is_tensorflow else self.source
+
     def pull(self, context: Context) -> Iterator[Any]:
         with UserCalls(context) as calls:
-            is_tensorflow = is_instance(self.source, "tensorflow.data", "Dataset")
-            given = iter(self.source.as_numpy_iterator() if is_tensorflow else self.source)
+            given = iter(self._iterable())
         rows = map(functools.partial(_next_row, given, calls), itertools.count())
         first = [] if self._started and self.one_shot else list(itertools.islice(rows, 1))
         if not first and (self.one_shot or self._started):
