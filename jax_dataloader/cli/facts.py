@@ -82,12 +82,14 @@ def image_facts(folder: Any) -> Facts:
         except RecordError as error:
             errors.append(str(error))
 
-    rows, started = permute(np.arange(min(len(folder), 10_000)), len(folder), 0).tolist(), time.perf_counter()
+    first, *rows = permute(np.arange(min(len(folder), 10_000)), len(folder), 0).tolist()
+    look(first)  # Importing the decoders is no part of the speed
+    started = time.perf_counter()
     in_parallel(look, rows, get_cpu_count())
     sizes.sort(key=math.prod)
     return [
         *folder_facts(folder),
-        f"Decoded: {len(rows):,} files, {len(rows) / (time.perf_counter() - started):,.0f} a second",
+        f"Decoded: {len(rows) + 1:,} files, {len(rows) / (time.perf_counter() - started):,.0f} a second",
         *([f"Height and width: from {sizes[0]} to {sizes[-1]}, median {sizes[len(sizes) // 2]}"] if sizes else []),
         f"Unreadable files: {len(errors) or 'none'}",
         *_first_few(sorted(errors)),

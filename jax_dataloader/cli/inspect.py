@@ -66,7 +66,7 @@ def _inspect(given: argparse.Namespace) -> str:
     if not kinds:
         raise ConfigurationError(f"No such source takes all of the options {list(options)}. Leave some out.")
     paths, files = given.paths, list_files(given.paths)
-    kind = kind_of([file.path for file in files], kinds) or kinds[-1]
+    kind = kind_of([file.path for file in files], kinds) or kinds[-1]  # A table is told by its content too
     files = [file for file in files if kind.has(file.path)] or files
     size = sum(file.size for file in files)
     in_part = kind.scans and size > _MOST_SCANNED

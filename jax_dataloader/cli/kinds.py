@@ -48,7 +48,7 @@ KINDS = {
     "images": Kind(ImageFolder, ImageFolder.kind.names, image_facts),
     "audio": Kind(AudioFolder, AudioFolder.kind.names, folder_facts),
     "tokens": Kind(TokenDataset, r"\.(bin|idx|npy)$", token_facts, required={"length": 8}),
-    "table": Kind(TableDataset, "", table_facts, votes=0.01),
+    "table": Kind(TableDataset, r"\.(csv|tsv|jsonl|ndjson)\b[^/]*$", table_facts, votes=0.5),
 }
 
 # %% ../../nbs/api/cli/kinds.ipynb #44a01782
