@@ -21,6 +21,7 @@ from ..engine.plans.base import Bookmark
 from ..engine.stats import Stats
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .keywords import DisplayOptions
+from ..source import hints_of, known_length
 from ..transforms.core import Transform
 
 # %% ../../nbs/api/loaders/base.ipynb #d8fe24b4
@@ -194,13 +195,10 @@ class BaseDataLoader(Epochs):
 
         check_keywords(display, DisplayOptions.__annotations__)
         own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
-        hints: dict[str, Any] = self._engine.dataset.display_hints() | {
-            name: own[name] for name in own if own[name] is not None
-        }
+        hints = hints_of(self._engine.dataset) | {name: own[name] for name in own if own[name] is not None}
         if isinstance(transform := self._engine.options.transform, Transform):
             hints |= transform.display_hints()
-        hints.update(display)
-        show_batch(self._engine.first_batch(self.epoch), **hints)
+        show_batch(self._engine.first_batch(self.epoch), **hints | display)
 
     @property
     def shapes(self) -> Any:
@@ -232,14 +230,7 @@ class BaseDataLoader(Epochs):
     def get_metadata(self) -> dict[str, Any]:
         "The main options, and `num_samples`, which is None for a stream of unknown length."
         names = ["batch_size", "shuffle", "seed", "num_workers", "prefetch_factor", "drop_last", "pad_last"]
-        source = self._engine.dataset
-        try:
-            count = len(source)
-        except TypeError:
-            if source.inner_stream() is None:
-                raise
-            count = None
-        return {name: getattr(self._options, name) for name in names} | {"num_samples": count}
+        return {name: getattr(self, name) for name in names} | {"num_samples": known_length(self._engine.dataset)}
 
     def close(self) -> None:
         "Stop the workers. The loader keeps its place, and starts them again if it is used."

@@ -19,7 +19,7 @@ from ..engine.plans.base import Bookmark
 from .base import BaseDataLoader
 from .keywords import arguments_of, under_sampler
 from .own import BaseLoader
-from ..source import HoldsSource, Source
+from ..source import HoldsSource, Source, hints_of
 
 # %% ../../nbs/api/loaders/files.ipynb #b4ee8a13
 def on_features(fn: Callable[[Any], Any], batch: Any) -> Any:
@@ -103,7 +103,7 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     @property
     def classes(self) -> list[Any] | None:
         "The name of each label id, or None if the labels are numbers."
-        names = self._source.display_hints().get("classes") if self._classes is None else self._classes
+        names = hints_of(self._source).get("classes") if self._classes is None else self._classes
         return None if names is None else list(names)
 
     @classes.setter

@@ -7,7 +7,7 @@ __all__ = ['LoaderOptions']
 
 # %% ../../nbs/api/loaders/keywords.ipynb #f0cf8a2b
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import jax
@@ -116,8 +116,8 @@ class DisplayOptions(TypedDict, total=False):
     names: Any
     count: int
     path: str | os.PathLike[str] | None
-    mask_field: str | int | Sequence[Hashable] | None
-    box_field: str | int | Sequence[Hashable] | None
+    mask_field: object
+    box_field: object
     decode: Callable[[list[int]], str] | None
 
 # %% ../../nbs/api/loaders/keywords.ipynb #176fbe7f
