@@ -31,7 +31,7 @@ def read_lines(
             try:
                 if b"\0" in line:
                     raise ValueError("it holds a NUL, as UTF-16 does")
-                yield number, line.decode("utf-8-sig")
+                yield number, line.decode().removeprefix("\ufeff")
             except ValueError as error:
                 cause = f"This is not UTF-8 text ({error}). Convert the file, as iconv can."
                 raise RecordError(cause, file=path, line=number) from None
@@ -56,6 +56,8 @@ def read_json(
     may_be_list: bool = False,  # Whether a file that starts with "[" is one list of values, which is read whole
 ) -> Iterator[Record]:
     "The value on each line of `stream` that is not blank."
+    import orjson
+
     lines = read_lines(stream, path)
     for number, line in lines:
         if may_be_list and line.lstrip().startswith("["):
@@ -63,4 +65,8 @@ def read_json(
                 yield value, {"file": path, "row": row}
         elif line.strip():
             may_be_list = False
-            yield _parsed(line, path, number), {"file": path, "line": number}
+            try:
+                value = orjson.loads(line)
+            except ValueError:  # Python's slower parser takes NaN too, and names each fault
+                value = _parsed(line, path, number)
+            yield value, {"file": path, "line": number}
