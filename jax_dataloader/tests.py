@@ -24,7 +24,8 @@ from .adapters.convert import as_source
 from .exceptions import ArgumentError, ConfigurationError
 from .loaders.jax import DataLoaderJAX
 from .ordering import Ids, OrderRequest
-from .source import Context, Source, all_sources, stream_rows
+from .source import Context, Source, is_fixed, notice_of, stream_of, stream_rows, whole_arrays
+from .views.mixed import epoch_order, mixes_in
 from .trees import collate, describe, detach, is_field, split_rows, take_rows
 from .utils import Generator, asnumpy, get_config, manual_seed
 
@@ -105,11 +106,11 @@ def _lengths_in(value: Any) -> list[int] | None:
 
 def _check_hooks(source: Source, ids: Ids, rows: list[Any]) -> None:
     count, first = len(source), rows[0]
-    with _keeping("epoch_order gives every row once, and row_blocks covers them all") as require:
+    with _keeping("row_blocks covers every row once") as require:
         blocks = source.row_blocks()
         for shuffle in [False, True, *["blocks"] * (blocks is not None)] * (count <= 10**6):
-            if not any(part.repeats_rows() for part in all_sources(source)):
-                order = source.epoch_order(OrderRequest(7, shuffle, 4))  # type: ignore[arg-type]
+            if not mixes_in(source):
+                order = epoch_order(source, OrderRequest(7, shuffle, 4))  # type: ignore[arg-type]
                 require(np.array_equal(np.sort(order.rows(0, np.arange(order.size(0)))), np.arange(count)))
     with _keeping("row_lengths has the length of every row") as require:
         for field in [None, *(first if isinstance(first, dict) else range(len(first)) if type(first) is tuple else ())]:
@@ -122,13 +123,13 @@ def _check_hooks(source: Source, ids: Ids, rows: list[Any]) -> None:
     with _keeping("row_origin gives text or None, and worker_preference 'none', 'thread' or 'process'") as require:
         require(isinstance(source.row_origin(count - 1), str | None))
         require(source.worker_preference() in ("none", "thread", "process"))
-    with _keeping("whole_arrays holds the rows that read_batch gives") as require:
-        arrays = source.whole_arrays()
+    with _keeping("the trait arrays holds the rows that read_batch gives") as require:
+        arrays = whole_arrays(source)
         require(arrays is None or _same_rows(split_rows(take_rows(arrays, ids), len(ids)), rows))
-    with _keeping("with can_load_whole, no context changes a row") as require:
-        require(not source.can_load_whole() or _same_rows(source.read_rows(ids.copy(), Context(1, 2, 3)), rows))
+    with _keeping("with the trait fixed, no context changes a row") as require:
+        require(not is_fixed(source) or _same_rows(source.read_rows(ids.copy(), Context(1, 2, 3)), rows))
     with _keeping("read_ahead changes no row") as require:
-        require(source.read_ahead_rows() >= 0)
+        require(notice_of(source) >= 0)
         source.read_ahead(ids[::-1].copy())
         require(_same_rows(source.read_rows(ids.copy(), _CONTEXT), rows))
     with _keeping("select gives the chosen field as it is, and leaves the source whole") as require:
@@ -176,7 +177,7 @@ def test_source(
 ) -> None:
     "Raise an `AssertionError` that names the first promise that `source` breaks."
     checked = as_source(source)
-    if (stream := checked.inner_stream()) is not None and stream.one_shot:
+    if (stream := stream_of(checked)) is not None and stream.one_shot:
         raise ArgumentError("The check would use up this iterator. Pass an object whose __iter__ starts again.")
     facts = _fingerprint(checked)
     if stream is not None:

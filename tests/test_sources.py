@@ -46,11 +46,11 @@ class Noise(jdl.Source):
 
 
 class Wrapper:
-    def __init__(self, inner, length=None):
-        self.inner, self.length = inner, length or len(inner)
+    def __init__(self, inner):
+        self.inner = inner
 
     def __len__(self):
-        return self.length
+        return len(self.inner)
 
     def __getitem__(self, row):
         return self.inner[row]
@@ -62,20 +62,26 @@ class Iterates:
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True, "seed": 3}, {"sampler": [4, 4, 9]}])
-def test_a_wrapper_keeps_the_randomness_and_the_order(options):
-    assert epoch(Wrapper(Noise()), **options) == epoch(Noise(), **options)
-    assert epoch(torch.utils.data.Subset(Noise(), range(64)), **options) == epoch(Noise(), **options)
+def test_a_wrapper_keeps_the_randomness_and_a_view_the_order_too(options):
+    assert epoch(jdl.View(Noise()), **options) == epoch(Noise(), **options)
+    in_full = options | {"shuffle": "full"} if "shuffle" in options else options
+    for wrapper in [Wrapper(Noise()), torch.utils.data.Subset(Noise(), range(64))]:
+        assert epoch(wrapper, **options) == epoch(Noise(), **in_full)
 
 
 def test_a_generator_around_a_source_keeps_the_randomness():
     assert epoch(Iterates(), seed=1) == epoch(Noise(), seed=1) != epoch(Iterates(), seed=2)
 
 
-def test_a_wrapper_that_cannot_keep_the_order_is_refused():
-    for data in [Wrapper(Noise(), 60), Wrapper(jdl.MixedDataset([Y[:4], Y[:9]]))]:
-        with pytest.raises(ValueError, match='shuffle="full"'):
-            epoch(data, shuffle=True)
-        assert len(epoch(data, shuffle="full")) == len(epoch(data)) == len(data)
+def test_a_view_that_cannot_keep_the_order_of_a_mix_is_refused():
+    class Reversed(jdl.View):
+        def source_rows(self, ids):
+            return len(self) - 1 - ids
+
+    data = Reversed(jdl.MixedDataset([Y[:4], Y[:9]]))
+    with pytest.raises(ValueError, match='shuffle="full"'):
+        epoch(data, shuffle=True)
+    assert len(epoch(data, shuffle="full")) == len(epoch(data)) == len(data)
     with pytest.raises(ValueError, match="both sides"):
         jdl.random_split(data, [0.5, 0.5])
 
@@ -218,7 +224,7 @@ def test_requests_are_sorted_and_merged(tmp_path, requests):
 )
 def test_each_chunk_is_decoded_once_an_epoch_and_few_are_held(kind, options, tmp_path, requests, large):
     source = jdl.as_source((store(kind, tmp_path), Y))
-    (cache,) = source.memory_caches()
+    (cache,) = source.traits().caches
     with jdl.DataLoader(source, **{"batch_size": 8, "shuffle": "blocks"} | options) as loader:
         for _ in range(2):
             requests.clear()

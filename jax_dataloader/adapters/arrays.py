@@ -6,7 +6,8 @@
 __all__ = ['TreeDataset', 'ArrayDataset']
 
 # %% ../../nbs/api/adapters/arrays.ipynb #8974154f
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -18,10 +19,9 @@ from ..checks import check_flag
 from ..conversion import is_arrow_column, rows_in, to_numpy
 from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
-from ..memory import Cache
 from ..ordering import Blocks, Ids
 from ..fields import check_fields
-from ..source import Context, Source, Work, as_ids
+from ..source import Traits, pick_fields, Context, Source, Work, as_ids
 from ..trees import collate, describe, field_name, is_field
 from ..utils import is_instance
 
@@ -133,6 +133,7 @@ class TreeDataset(Source):
             self._lazy_leaves = {number: lazy for number, lazy in found if lazy is not None}
             self._stored_leaves = [lazy for lazy in self._lazy_leaves.values() if isinstance(lazy, StoredArray)]
             self._takers: Any = None
+            self._lanes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_takers": None}
@@ -147,6 +148,8 @@ class TreeDataset(Source):
         if self._takers is None:
             takers = self._map_leaves(lambda leaf: leaf.take if isinstance(leaf, LazyArray) else row_taker(leaf))
             self._takers = jax.tree.flatten(takers)
+        if context.lanes > self._lanes:
+            self._make_room(context.lanes)
         for array in self._stored_leaves:
             array.note_epoch(context.epoch)
         takers, structure = self._takers
@@ -155,7 +158,9 @@ class TreeDataset(Source):
     def select(self, *fields: Hashable) -> Source:
         if not isinstance(self.tree, dict):
             return Source.select(self, *fields)
-        return TreeDataset({field: self.tree[field] for field in check_fields(fields, self.tree)})
+        chosen = copy.copy(self)
+        chosen.tree = pick_fields(self.tree, check_fields(fields))
+        return chosen
 
     def row_labels(self) -> Any:
         "The attribute `labels`, the field `label` or `labels` of a dict, or the second of a pair."
@@ -169,35 +174,30 @@ class TreeDataset(Source):
     def worker_preference(self) -> Work:
         return "thread" if self._stored_leaves else "none"
 
-    def can_load_whole(self) -> bool:
-        return not self._lazy_leaves
-
-    def whole_arrays(self) -> Any:
-        if self._lazy_leaves:
-            return None
-        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else to_numpy(leaf), self.tree)
+    def traits(self) -> Traits:
+        if not self._lazy_leaves:
+            arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else to_numpy(leaf), self.tree)
+            return Traits(fixed=True, arrays=arrays)
+        stored = self._stored_leaves
+        return Traits(
+            notice=max((array.read_ahead_rows() for array in stored), default=0),
+            caches=[array.cache for array in stored],
+            counters={"chunks_read": sum(array.chunks_read for array in stored)} if stored else {},
+        )
 
     def row_blocks(self) -> Blocks | None:
         return blocks_of(self._stored_leaves) if self._stored_leaves else None
 
-    def expect_lanes(self, lanes: int) -> None:
+    def _make_room(self, lanes: int) -> None:
         if self._stored_leaves and self._count:
             block_rows = int(blocks_of(self._stored_leaves).bounds[1])
             for array in self._stored_leaves:
                 array.expect_lanes(lanes, block_rows)
-
-    def read_ahead_rows(self) -> int:
-        return max((array.read_ahead_rows() for array in self._stored_leaves), default=0)
+        self._lanes = lanes
 
     def read_ahead(self, ids: Ids) -> None:
         for array in self._stored_leaves:
             array.read_ahead(ids)
-
-    def memory_caches(self) -> Sequence[Cache]:
-        return [array.cache for array in self._stored_leaves]
-
-    def read_counters(self) -> dict[str, float]:
-        return {"chunks_read": sum(array.chunks_read for array in self._stored_leaves)} if self._stored_leaves else {}
 
     def data_fingerprint(self) -> dict[str, Any]:
         tree = self._map_leaves(lambda leaf: leaf if isinstance(leaf, jax.Array | LazyArray) else to_numpy(leaf))

@@ -21,7 +21,7 @@ from ..source.user import as_batch
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..fields import check_fields
-from ..source import Context, Source, Work
+from ..source import Traits, select_within, Context, Source, Work
 from ..trees import collate, object_array, only_ragged
 from ..utils import is_instance
 
@@ -68,7 +68,9 @@ class ArrowDataset(Source):
         return {key: column.borrow(ids) for key, column in self._columns.items()}
 
     def select(self, *fields: Hashable) -> Source:
-        keys = check_fields(fields, self.keys)
+        if any(key not in self.keys for key in check_fields(fields)):
+            return select_within(self, fields)
+        keys = check_fields(fields)
         return ArrowDataset(self.table.select([self.keys.index(key) for key in keys]), keys)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
@@ -89,12 +91,8 @@ class ArrowDataset(Source):
     def worker_preference(self) -> Work:
         return "none"
 
-    def can_load_whole(self) -> bool:
-        return True
-
-    def whole_arrays(self) -> Any:
-        arrays = {key: column.whole() for key, column in self._columns.items()}
-        return None if any(array is None for array in arrays.values()) else self._pack(arrays)
+    def traits(self) -> Traits:
+        return Traits(fixed=self.worker_preference() == "none")
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"structure": {str(key): column.describe() for key, column in self._columns.items()}}
@@ -129,9 +127,6 @@ class _DecodedColumn:
 
     def take(self, ids: Ids) -> Any:
         return object_array(self.rows(ids)) if self.kind == "file" else collate(self.rows(ids), self.stored.name)
-
-    def whole(self) -> None:
-        return None
 
     def lengths(self) -> Ids | None:
         return self.stored.lengths()
@@ -178,7 +173,9 @@ class HuggingFaceDataset(ArrowDataset):
     def select(self, *fields: Hashable) -> Source:
         if self.dataset.format["type"] == "custom":
             return Source.select(self, *fields)
-        chosen = self.dataset.select_columns(check_fields(fields, self.keys))
+        if any(key not in self.keys for key in check_fields(fields)):
+            return select_within(self, fields)
+        chosen = self.dataset.select_columns(check_fields(fields))
         return HuggingFaceDataset(chosen, undecoded=self._undecoded)
 
     def with_undecoded(self, field: Hashable) -> Source:
@@ -227,12 +224,6 @@ class HuggingFaceDataset(ArrowDataset):
         if self._by_datasets or not all(is_instance(each, "datasets", "Image") for each in self._encoded.values()):
             return "process"
         return "thread" if self._encoded or self._undecoded else "none"
-
-    def can_load_whole(self) -> bool:
-        return self.worker_preference() == "none"
-
-    def whole_arrays(self) -> Any:
-        return None if self._by_datasets or self._mapping is not None else super().whole_arrays()
 
     def data_fingerprint(self) -> dict[str, Any]:
         sample = self._stored(np.arange(0, len(self), len(self) // 1024 + 1))

@@ -29,12 +29,10 @@ from jax_dataloader.source import (
     whole_arrays,
 )
 
-# %% ../../nbs/api/adapters/zipped.ipynb #ada3e5eb
-def _as_labels(part: Source) -> Any:
-    "The rows of `part`, if each is one class and they are cheap to read."
-    return (
-        as_labels(part[:]) if is_fixed(part) and len(part) and np.isscalar(part[0]) else as_labels(whole_arrays(part))
-    )
+# %% ../../nbs/api/adapters/zipped.ipynb #bba868fb
+def _holds_scalars(part: Source) -> bool:
+    "Whether each row of `part` is a single value that is cheap to read."
+    return is_fixed(part) and len(part) > 0 and bool(np.isscalar(part[0]))
 
 # %% ../../nbs/api/adapters/zipped.ipynb #7e0dc1cc
 class ZipDataset(Source):
@@ -86,14 +84,8 @@ class ZipDataset(Source):
         return chosen
 
     def traits(self) -> Traits:
-        hints, arrays = self._known(lambda part: hints_of(part) or None), self._known(whole_arrays)
-        return Traits(
-            parts=list(self._parts.values()),
-            fixed=True,
-            known=True,
-            arrays=self._pack(arrays) if len(arrays) == len(self._parts) else None,
-            hints=hints[0] if len(hints) == 1 else {},
-        )
+        hints = self._known(lambda part: hints_of(part) or None)
+        return Traits(list(self._parts.values()), fixed=True, known=True, hints=hints[0] if len(hints) == 1 else {})
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"zipped": {str(key): part.data_fingerprint() for key, part in self._parts.items()}}
@@ -112,7 +104,7 @@ class ZipDataset(Source):
         if field is not None:
             key, _, inner = str(field).partition("/")
             return self._parts[key].row_lengths(inner) if inner and key in self._parts else None
-        ragged = [part for part in self._parts.values() if whole_arrays(part) is None]
+        ragged = [part for part in self._parts.values() if whole_arrays(part) is None and not _holds_scalars(part)]
         return ragged[0].row_lengths() if len(ragged) == 1 else None
 
     def row_labels(self) -> Any:
@@ -120,7 +112,8 @@ class ZipDataset(Source):
             return own
         known = self._known(lambda part: part.row_labels())
         for key in ["label", "labels"] if self._named else [1] * (len(self._parts) == 2):
-            if key in self._parts and (labels := _as_labels(self._parts[key])) is not None:
+            part = self._parts.get(key)
+            if part and _holds_scalars(part) and (labels := as_labels(part[:])) is not None:
                 return labels
         return known[0] if len(known) == 1 else None
 

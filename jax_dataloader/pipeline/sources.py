@@ -17,7 +17,7 @@ from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.loaders.base import BaseDataLoader
 from jax_dataloader.pipeline.elements import Slices, Stacker
 from jax_dataloader.pipeline.stages import Counters, Stage
-from jax_dataloader.source import Dataset, Source
+from jax_dataloader.source import stream_of, Dataset, Source
 
 # %% ../../nbs/api/pipeline/sources.ipynb #eb8cd0e8
 class Iterated(Stage):
@@ -91,7 +91,7 @@ def _is_indexed(data: Any) -> bool:
     "Whether iterating over `data` gives `data[0]`, `data[1]` and so on."
     iterate = getattr(type(data), "__iter__", None)
     if iterate is Source.__iter__:
-        return data.inner_stream() is None
+        return stream_of(data) is None
     by_index = iterate in (None, Dataset.__iter__) and isinstance(data, Sized)
     return by_index or isinstance(data, Sequence | np.ndarray | jax.Array)
 

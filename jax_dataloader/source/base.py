@@ -139,52 +139,6 @@ class Source(Dataset):
         "The rarer facts about this source. It is asked often, so it must be cheap."
         return Traits()
 
-    # BRIDGE
-    def inner_stream(self) -> Any:
-        return self._stream()
-
-    def inner_sources(self) -> Any:
-        return self.traits().parts
-
-    def read_columns(self, ids: Ids, context: Context) -> Any:
-        return None
-
-    def epoch_order(self, request: Any) -> Any:
-        return BUILDERS["order"](self, request)
-
-    def repeats_rows(self) -> bool:
-        return False
-
-    def expect_lanes(self, lanes: int) -> None:
-        pass
-
-    def read_ahead_rows(self) -> int:
-        own = self.traits()
-        return max((p.read_ahead_rows() for p in own.parts), default=0) if own.notice is None else own.notice
-
-    def whole_arrays(self) -> Any:
-        return self.traits().arrays
-
-    def can_load_whole(self) -> bool:
-        return self.traits().fixed and all(p.can_load_whole() for p in self.traits().parts)
-
-    def display_hints(self) -> Any:
-        own = self.traits()
-        if own.hints is not None or not own.parts:
-            return dict(own.hints or {})
-        first, *others = [p.display_hints() for p in own.parts]
-        return {k: h for k, h in first.items() if all(np.array_equal(h, o.get(k, ())) for o in others)}
-
-    def memory_caches(self) -> Any:
-        return self.traits().caches
-
-    def read_counters(self) -> Any:
-        return self.traits().counters
-
-    def unparsed_rows(self) -> Any:
-        return self.traits().skipped
-
-    # END BRIDGE
     def map(
         self,
         fn: "Callable[..., Any] | HostStep",  # Of a row or a batch, and of `rng` if it has that parameter
@@ -223,11 +177,11 @@ class Source(Dataset):
     def __getitem__(self, index: Any) -> Any:
         return self._select(index)
 
-    def _stream(self) -> "Stream | None":
+    def _stream_beneath(self) -> "Stream | None":
         return None
 
     def _select(self, index: Any) -> Any:
-        if self._stream() is not None:
+        if self._stream_beneath() is not None:
             raise ArgumentError(
                 "A stream cannot be indexed. Iterate over it, or read it into a list or an array first."
             )
@@ -238,10 +192,12 @@ class Source(Dataset):
         return rows_of(self, ids, indexing_context(ids))[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return super().__iter__() if self._stream() is None else stream_rows(self, indexing_context(np.arange(0)))
+        return (
+            super().__iter__() if self._stream_beneath() is None else stream_rows(self, indexing_context(np.arange(0)))
+        )
 
     def __bool__(self) -> bool:
-        return self._stream() is not None or len(self) > 0
+        return self._stream_beneath() is not None or len(self) > 0
 
 # %% ../../nbs/api/source/base.ipynb #7ecaefac
 class Stream(Source):
@@ -253,12 +209,6 @@ class Stream(Source):
         "The rows of one epoch. Nothing may write to a row once it has been yielded."
         raise NotImplementedError(f"{type(self).__name__} must define pull")
 
-    def known_length(self) -> Any:  # BRIDGE
-        try:
-            return len(self)
-        except TypeError:
-            return None
-
     def __len__(self) -> int:
         raise ArgumentError("This stream has no length, because what it reads from has none")
 
@@ -269,7 +219,7 @@ class Stream(Source):
         assert context.pulled is not None
         return [detach(context.pulled[row]) for row in ids.tolist()]
 
-    def _stream(self) -> "Stream":
+    def _stream_beneath(self) -> "Stream":
         return self
 
     def worker_preference(self) -> Work:
@@ -303,7 +253,7 @@ def all_sources(source: Source) -> Iterator[Source]:
         if id(part := waiting.pop()) not in seen:
             seen[id(part)] = part
             yield part
-            waiting.extend(reversed(part.inner_sources()))
+            waiting.extend(reversed(part.traits().parts))
 
 # %% ../../nbs/api/source/base.ipynb #b3108823
 def slowest_work(*kinds: Work) -> Work:
@@ -313,7 +263,7 @@ def slowest_work(*kinds: Work) -> Work:
 
 def stream_rows(source: Source, context: Context) -> Iterator[Any]:
     "The rows of a stream, or of views on one."
-    stream = source._stream()
+    stream = source._stream_beneath()
     assert stream is not None
     rows = stream.pull(context)
     if source is stream:
@@ -333,6 +283,6 @@ def rows_of(source: Source, ids: Ids, context: Context) -> list[Any]:
 
 def random_access(dataset: object, user: str) -> Source:
     "`dataset` as a source for `user`, which cannot take a stream."
-    if (source := adapt(dataset))._stream() is not None:
+    if (source := adapt(dataset))._stream_beneath() is not None:
         raise ArgumentError(f"{user} needs random access, and this is a stream. Read it into a list first.")
     return source

@@ -8,15 +8,17 @@ __all__ = ['stream_of', 'known_length', 'is_fixed', 'beneath', 'whole_arrays', '
 # %% ../../nbs/api/source/facts.ipynb #48454e7e
 from typing import Any
 
+import numpy as np
+
 
 from ..ordering import Ids
-from .base import Source, Stream
+from .base import Source, Stream, all_sources
 from .view import View
 
 # %% ../../nbs/api/source/facts.ipynb #10d2a022
 def stream_of(source: Source) -> Stream | None:
     "The stream that the rows of `source` are pulled from, or None if there is random access."
-    return source._stream()
+    return source._stream_beneath()
 
 
 def known_length(source: Source) -> int | None:
@@ -29,7 +31,7 @@ def known_length(source: Source) -> int | None:
 # %% ../../nbs/api/source/facts.ipynb #49626e2c
 def is_fixed(source: Source) -> bool:
     "Whether all rows may be read once and kept, because they are cheap and no context changes them."
-    return source.can_load_whole()  # BRIDGE
+    return all(part.traits().fixed for part in all_sources(source))
 
 
 def beneath(source: Source, ids: Ids) -> tuple[Source, Ids]:
@@ -43,14 +45,19 @@ def whole_arrays(source: Source) -> Any:
     "A pytree of whole arrays if a batch is just their rows, else None."
     while isinstance(source, View) and source.keeps_values and not source.traits().renumbers:
         source = source.source
-    return source.whole_arrays()  # BRIDGE
+    return source.traits().arrays
 
-# %% ../../nbs/api/source/facts.ipynb #7862b984
+# %% ../../nbs/api/source/facts.ipynb #a8356379
 def notice_of(source: Source) -> int:
     "How many rows early `source.read_ahead` should hear of a row. 0 is never."
-    return source.read_ahead_rows()  # BRIDGE
+    own = source.traits()
+    return max(map(notice_of, own.parts), default=0) if own.notice is None else own.notice
 
 
 def hints_of(source: Source) -> dict[str, Any]:
     "Keywords for `show_batch`: the source's own, or else those on which its parts agree."
-    return source.display_hints()  # BRIDGE
+    own = source.traits()
+    if own.hints is not None or not own.parts:
+        return dict(own.hints or {})
+    first, *others = map(hints_of, own.parts)
+    return {key: hint for key, hint in first.items() if all(np.array_equal(hint, each.get(key, ())) for each in others)}

@@ -197,19 +197,6 @@ class UserDataset(Source):
         with undoing_draws(self.source):
             return super().data_fingerprint()
 
-    # BRIDGE
-    together = property(lambda self: self._together)
-
-    def read_together(self, keys: Any, context: Any) -> Any:
-        return self._read_together(keys, context)
-
-    def settle(self, by_row: bool = False) -> None:
-        pass
-
-    def attributes(self) -> Any:
-        return dict(getattr(self.source, "__dict__", {}))
-
-    # END BRIDGE
     def _calls(self, context: Context) -> UserCalls:
         return UserCalls(context, Purpose.VIEW) if self._takes_rng else UserCalls(context)
 

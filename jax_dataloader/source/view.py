@@ -117,8 +117,8 @@ class View(Source):
             notice=None if self._knows_rows else 0,
         )
 
-    def _stream(self) -> Stream | None:
-        return self.source._stream()
+    def _stream_beneath(self) -> Stream | None:
+        return self.source._stream_beneath()
 
 # %% ../../nbs/api/source/view.ipynb #de0058a9
 class Rewritten(View):
@@ -134,13 +134,14 @@ class Rewritten(View):
 
 
 def without_stale_claims(source: Source) -> Source:
-    "`source`, in a `Rewritten` if its class changes how a built-in source reads."
-    readers = [
-        base.__module__.startswith("jax_dataloader.")
-        for base in type(source).__mro__
-        if base not in (Source, View) and vars(base).keys() & {"read_batch", "read_rows"}
-    ]
-    if not any(readers) or readers[0]:
+    "`source`, in a `Rewritten` if its class changes the reading of a built-in source, or of a view that keeps values."
+    kind, reading = type(source), {"read_batch", "read_rows"}
+    readers = [base for base in kind.__mro__ if base not in (Source, View) and vars(base).keys() & reading]
+    ours = [base.__module__.startswith("jax_dataloader.") for base in readers]
+    over_ours = any(ours) and not ours[0]
+    promised = isinstance(source, View) and source.keeps_values
+    over_a_promise = promised and any(written_later(kind, name, "keeps_values") for name in reading)
+    if not (over_ours or over_a_promise):
         return source
     view = Rewritten.__new__(Rewritten)  # The constructor would adapt `source` again
     view.source = source

@@ -34,7 +34,7 @@ from jax_dataloader.tables.options import (
     table_options,
 )
 from ..fields import check_fields
-from ..source import Source, View
+from ..source import Traits, Source, View
 from ..storage.access import Storage
 from ..storage.objects import is_url
 from ..utils import is_instance
@@ -108,17 +108,13 @@ class TableRows(TreeDataset):
         columns = self.table.meta["columns"]
         return [[each["name"] for each in columns if each.get("key") == key] for key in self.table.arrays]
 
-    def can_load_whole(self) -> bool:
-        return not any(isinstance(array, np.memmap) for array in self.table.arrays.values())
+    def traits(self) -> Traits:
+        in_memory = not any(isinstance(array, np.memmap) for array in self.table.arrays.values())
+        hints = {} if self.table.meta["classes"] is None else {"classes": self.table.meta["classes"]}
+        return super().traits().but(fixed=in_memory, skipped=self._skipped, hints=hints)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return super().data_fingerprint() | self._facts
-
-    def unparsed_rows(self) -> Sequence[RecordError]:
-        return self._skipped
-
-    def display_hints(self) -> dict[str, Any]:
-        return {} if self.table.meta["classes"] is None else {"classes": self.table.meta["classes"]}
 
 # %% ../../nbs/api/tables/dataset.ipynb #96e23282
 _UNITS = {"days": "D", "hours": "h", "minutes": "m", "seconds": "s"}
@@ -286,7 +282,7 @@ class TableDataset(View):
     @property
     def skipped(self) -> list[RecordError]:
         "The rows that `on_error='skip'` left out."
-        return list(self.source.unparsed_rows())
+        return list(self.source.traits().skipped)
 
     @functools.cached_property
     def labels(self) -> NDArray[Any] | None:

@@ -16,7 +16,6 @@ from ..ordering import Ids, Order, OrderRequest, choose_order
 from ..ordering.mix import Mix, MixOrder
 from ..ordering.schedule import Weights, parse_weights
 from ..source import Source, Traits, Work, all_sources
-from ..source.base import BUILDERS  # BRIDGE
 
 # %% ../../nbs/api/views/mixed.ipynb #7e11bda6
 class _Unopened(Source):
@@ -80,9 +79,6 @@ class MixedDataset(Joined):
         sources = [None if size is None else {"rows": size, "data": each.data_fingerprint()} for each, size in sizes]
         return {"sources": sources} | ({"source_names": self.names} if self.names else {})
 
-    def repeats_rows(self) -> bool:
-        return True
-
     def traits(self) -> Traits:
         return super().traits().but(fixed=False)
 
@@ -106,7 +102,3 @@ def epoch_order(source: Source, request: OrderRequest) -> Order:
             'anyway, pass shuffle="full".'
         )
     return choose_order(len(source), source.row_blocks(), request)
-
-
-if __name__ != "__main__":  # BRIDGE
-    BUILDERS["order"] = epoch_order

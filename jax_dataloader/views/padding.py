@@ -31,7 +31,9 @@ from jax_dataloader.views.ragged import (
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import find_field, value_at
 from ..ordering import Ids
-from ..source import Context, HostStep, Source, View, Work, slowest_work
+from ..adapters.frames import ArrowDataset
+from ..source.user import UserDataset
+from ..source import Traits, beneath, stream_of, Context, HostStep, Source, View, Work, slowest_work
 from ..trees import collate, join_arrays, object_array, take_rows
 
 # %% ../../nbs/api/views/padding.ipynb #da291b90
@@ -180,7 +182,9 @@ class PaddingView(View):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
-        if (columns := self.source.read_columns(ids, context)) is None:
+        stored, rows = beneath(self.source, ids)
+        columns = stored.read_columns(rows, context) if isinstance(stored, ArrowDataset | UserDataset) else None
+        if columns is None:
             unflatten, columns, lengths = self._padded_rows(ids, context)
         else:
             unflatten, lengths = None, self._pad_columns(columns, ids, self._layout(ids, ()))
@@ -210,14 +214,11 @@ class PaddingView(View):
     def worker_preference(self) -> Work:
         return slowest_work("thread", self.source.worker_preference())
 
-    def can_load_whole(self) -> bool:
-        return self.source.can_load_whole()
-
     def row_lengths(self, field: Hashable = None) -> None:
         return None
 
-    def read_counters(self) -> dict[str, float]:
-        return {"rows_truncated": self._truncated}
+    def traits(self) -> Traits:
+        return super().traits().but(fixed=True, counters={"rows_truncated": self._truncated})
 
 # %% ../../nbs/api/views/padding.ipynb #9b677949
 class _Padded(PaddingView):
@@ -249,7 +250,7 @@ class _Padded(PaddingView):
         return self._layout_of(list(sample_rows(self.source, 64).values()), sampled=True)
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
-        return self._sampled if self.inner_stream() is None else self._layout_of(rows, sampled=False)
+        return self._sampled if stream_of(self) is None else self._layout_of(rows, sampled=False)
 
     def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
         if self.too_long == "raise":

@@ -7,7 +7,7 @@ __all__ = ['statistics', 'standardize']
 
 # %% ../../nbs/api/views/scaling.ipynb #21c32fcc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fi
 from ..memory import tree_size
 from ..ordering import Ids
 from .filter import read_through
-from ..source import Context, HostStep, Source, View, Work, stream_rows
+from ..source import Traits, stream_of, Context, HostStep, Source, View, Work, stream_rows
 from ..trees import collate
 
 # %% ../../nbs/api/views/scaling.ipynb #4608cd98
@@ -80,7 +80,7 @@ def _stacked(rows: list[Any]) -> list[Any]:
 
 def _batches(source: Source) -> Iterator[Any]:
     "All rows, a few megabytes at a time. Rows that cannot be stacked come one by one."
-    if source.inner_stream() is not None:
+    if stream_of(source) is not None:
         rows, size = stream_rows(source, Context()), 1
         while group := list(itertools.islice(rows, size)):
             yield from (batches := _stacked(group))
@@ -183,8 +183,11 @@ class _Standardized(View):
     def worker_preference(self) -> Work:
         return self.source.worker_preference()
 
-    def can_load_whole(self) -> bool:
-        return self.source.can_load_whole()
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        return self.source.row_lengths(field)
+
+    def traits(self) -> Traits:
+        return super().traits().but(fixed=True)
 
 # %% ../../nbs/api/views/scaling.ipynb #d107150a
 def standardize(
