@@ -1,9 +1,13 @@
 """A field has the same names wherever an option names one."""
 
+import io
+import wave
 from collections import namedtuple
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import jax_dataloader as jdl
 
@@ -50,3 +54,32 @@ def test_statistics_and_standardize(naming):
     source = rows_of(make, [1.0, 5.0])
     stats = jdl.statistics(source)
     assert get(stats)["mean"] == 3 and get(source.map(jdl.standardize(stats, name))[:]).tolist() == [-1, 1]
+
+
+def test_select(naming):
+    make, name, _ = naming
+    assert [leaf.tolist() for leaf in jax.tree.leaves(rows_of(make, [3, 4]).select(name)[:])] == [[3, 4]]
+
+
+def test_groups_and_stratify(naming):
+    make, name, get = naming
+    source = rows_of(make, [5, 5, 6, 6])
+    assert get(source.windows(2, groups=name)[:]).tolist() == [[5, 5], [6, 6]]
+    for option, expected in [("groups", [[5, 5], [6, 6]]), ("stratify", [[5, 6], [5, 6]])]:
+        parts = jdl.random_split(source, [0.5, 0.5], **{option: name})
+        assert sorted(sorted(get(part[:]).tolist()) for part in parts) == expected
+
+
+def test_decode_images(naming):
+    make, name, get = naming
+    Image.new("RGB", (4, 4), (9, 9, 9)).save(file := io.BytesIO(), "PNG")
+    images = get(rows_of(make, [file.getvalue()]).map(jdl.decode_images(2, field=name))[:])
+    assert np.array_equal(images, np.full((1, 2, 2, 3), 9))
+
+
+def test_decode_audio(naming):
+    make, name, get = naming
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(np.int16([2**14] * 3).tobytes())
+    assert get(rows_of(make, [file.getvalue()]).map(jdl.decode_audio(8000, field=name))[:]).tolist() == [[0.5] * 3]

@@ -13,20 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import check_int
 from ..exceptions import ArgumentError, RecordError
 from ..ordering import hash_each
 
 # %% ../../nbs/api/images/crops.ipynb #0dec25be
 RESIZES = ["stretch", "crop", "pad", "random"]
-
-
-def check_size(name: str, size: Any) -> tuple[int, int]:
-    "`size` as (height, width). One number is a square."
-    sides = tuple(size) if isinstance(size, tuple | list) or np.ndim(size) == 1 else (size, size)
-    if len(sides) != 2:
-        raise ArgumentError(f"{name} must be (height, width), got {size!r}")
-    return check_int(name, sides[0], 1), check_int(name, sides[1], 1)
 
 
 class Window(NamedTuple):

@@ -14,7 +14,8 @@ from typing import Any
 from ..checks import check_choice, check_int, check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .view import DecodeImages
-from .crops import RESIZES, Framing, check_size
+from .crops import RESIZES, Framing
+from ..transforms.operations import check_size
 from ..source import HostStep
 from ..transforms.operations import check_range
 
@@ -74,7 +75,7 @@ def decode_images(
     if check_number("crop_fraction", crop_fraction, 0, 1) == 0:
         raise ConfigurationError("crop_fraction must be above 0")
     framing = Framing(
-        check_size("size", size),
+        check_size(size),
         check_choice("resize", resize, RESIZES),
         _check_range("area", area, 1),
         _check_range("ratio", ratio, math.inf),

@@ -24,7 +24,7 @@ from ..exceptions import ArgumentError, ConfigurationError
 from ..images.decode_images import decode_images
 from .augment_options import Augmentation
 from ..images.folder import ImageFolder
-from ..images.crops import check_size
+from ..transforms.operations import check_size
 from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
 from ..ordering import Ids
@@ -141,7 +141,7 @@ class ImageLoader(FileLoader):
         data: Any,  # A path, a Pillow image, or a channels-last array: uint8, or floats from 0 to 1
     ) -> Any:
         "One image as a batch would hold it, with nothing random. NumPy gives NumPy, and all else a `jax.Array`."
-        size, dtype = check_size("image_size", self.image_size), self._unit_dtype()
+        size, dtype = check_size(self.image_size, "image_size"), self._unit_dtype()
         alike = isinstance(data, np.ndarray) and (data.shape, data.dtype) == ((*size, 3), dtype or "u1")
         if alike and (dtype is None or 0 <= data.min() <= data.max() <= 1):  # It is finished already
             return data.copy()
@@ -151,7 +151,7 @@ class ImageLoader(FileLoader):
 
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples`, `classes`, `num_classes`, `image_size`, `normalize`, `augment` and `resize`."
-        facts = super().get_metadata() | {"image_size": check_size("image_size", self.image_size)}
+        facts = super().get_metadata() | {"image_size": check_size(self.image_size, "image_size")}
         facts |= {"normalize": self.normalize, "augment": bool(self._augments), "resize": self.resize}
         return facts | {"num_classes": len(facts["classes"])}
 
@@ -165,7 +165,7 @@ class ImageLoader(FileLoader):
         Augmentation(self._augments, self.augment_options, 0)
 
     def _decoding(self) -> HostStep:
-        size, folder = check_size("image_size", self.image_size), self.cache_dir if self.cache == "disk" else None
+        size, folder = check_size(self.image_size, "image_size"), self.cache_dir if self.cache == "disk" else None
         return decode_images(size, resize=self.resize, cache=self.cache, cache_dir=folder)
 
     def _unit_dtype(self) -> np.dtype[Any] | None:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.fields import KeyPath, find_field, replace_at, value_at  # noqa: F401
+from jax_dataloader.fields import KeyPath, find_field, value_at
 from jax_dataloader.transforms.operations import Operation
 from jax_dataloader.transforms.scenes import Scene
 
