@@ -58,7 +58,8 @@ def test_statistics_and_standardize(naming):
 
 def test_select(naming):
     make, name, _ = naming
-    assert [leaf.tolist() for leaf in jax.tree.leaves(rows_of(make, [3, 4]).select(name)[:])] == [[3, 4]]
+    for source in [rows_of(make, [3, 4]), jdl.as_source(make(np.array([3, 4]), np.zeros(2)))]:
+        assert [leaf.tolist() for leaf in jax.tree.leaves(source.select(name)[:])] == [[3, 4]]
 
 
 def test_groups_and_stratify(naming):

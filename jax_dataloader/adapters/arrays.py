@@ -103,6 +103,8 @@ def count_rows(tree: Any) -> int:
 
 def row_taker(array: Any) -> Callable[[Ids, int], Any]:
     "The quickest way to gather rows of `array`: `take`, unless that would first copy the whole array."
+    if isinstance(array, LazyArray):
+        return array.take
     array = to_numpy(array)
     return array.take if array.flags.c_contiguous and array.flags.aligned else lambda ids, axis: array[ids]
 
@@ -121,33 +123,36 @@ class TreeDataset(Source):
         tree: Any,  # Its arrays have a row for each example, and are not copied
     ) -> None:
         self.tree = _as_columns(tree)
-        self._count = count_rows(self.tree)
 
     def __len__(self) -> int:
         return self._count
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "tree":
-            found = enumerate(map(as_lazy, jax.tree.leaves(value)))
-            self._lazy_leaves = {number: lazy for number, lazy in found if lazy is not None}
-            self._stored_leaves = [lazy for lazy in self._lazy_leaves.values() if isinstance(lazy, StoredArray)]
-            self._takers: Any = None
-            self._lanes = 0
+    @property
+    def tree(self) -> Any:
+        "The stored arrays."
+        return self._tree
+
+    @tree.setter
+    def tree(self, tree: Any) -> None:
+        self._count, self._tree, self._lanes = count_rows(tree), tree, 0
+        # The same tree, with a `LazyArray` for each array that is read lazily
+        self._readable = jax.tree.map(lambda leaf: leaf if (lazy := as_lazy(leaf)) is None else lazy, tree)
+        self._lazy_leaves = [leaf for leaf in jax.tree.leaves(self._readable) if isinstance(leaf, LazyArray)]
+        self._stored_leaves = [leaf for leaf in self._lazy_leaves if isinstance(leaf, StoredArray)]
+        self._takers: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_takers": None}
 
-    def _map_leaves(self, fn: Callable[[Any], Any]) -> Any:
-        "`fn` of each leaf, where one that is read lazily is its `LazyArray`."
-        leaves, structure = jax.tree.flatten(self.tree)
-        mapped = [fn(self._lazy_leaves.get(number, leaf)) for number, leaf in enumerate(leaves)]
-        return jax.tree.unflatten(structure, mapped)
+    def _as_arrays(self) -> Any:
+        "The tree with NumPy in place of all but JAX's arrays and those that are read lazily."
+        return jax.tree.map(
+            lambda leaf: leaf if isinstance(leaf, jax.Array | LazyArray) else to_numpy(leaf), self._readable
+        )
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:
-            takers = self._map_leaves(lambda leaf: leaf.take if isinstance(leaf, LazyArray) else row_taker(leaf))
-            self._takers = jax.tree.flatten(takers)
+            self._takers = jax.tree.flatten(jax.tree.map(row_taker, self._readable))
         if context.lanes > self._lanes:
             self._make_room(context.lanes)
         for array in self._stored_leaves:
@@ -166,7 +171,7 @@ class TreeDataset(Source):
         "The attribute `labels`, the field `label` or `labels` of a dict, or the second of a pair."
         if (own := super().row_labels()) is not None:
             return own
-        tree = self._map_leaves(lambda leaf: leaf)
+        tree = self._readable
         if isinstance(tree, dict):
             return as_labels(tree.get("label", tree.get("labels")))
         return as_labels(tree[1]) if isinstance(tree, tuple | list) and len(tree) == 2 else None
@@ -176,8 +181,7 @@ class TreeDataset(Source):
 
     def traits(self) -> Traits:
         if not self._lazy_leaves:
-            arrays = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else to_numpy(leaf), self.tree)
-            return Traits(fixed=True, arrays=arrays)
+            return Traits(fixed=True, arrays=self._as_arrays())
         stored = self._stored_leaves
         return Traits(
             notice=max((array.read_ahead_rows() for array in stored), default=0),
@@ -200,7 +204,7 @@ class TreeDataset(Source):
             array.read_ahead(ids)
 
     def data_fingerprint(self) -> dict[str, Any]:
-        tree = self._map_leaves(lambda leaf: leaf if isinstance(leaf, jax.Array | LazyArray) else to_numpy(leaf))
+        tree = self._as_arrays()
         return {"structure": describe(tree, shapes=not isinstance(tree, StoredArray))}  # As saved states have it
 
 # %% ../../nbs/api/adapters/arrays.ipynb #c3b90991
@@ -221,7 +225,7 @@ class ArrayDataset(TreeDataset):
 
     @arrays.setter
     def arrays(self, arrays: tuple[Any, ...]) -> None:
-        self._count, self.tree = count_rows(tuple(arrays)), tuple(arrays)
+        self.tree = tuple(arrays)
 
     def asnumpy(self) -> None:
         "Convert the stored arrays to NumPy, in place."
@@ -234,4 +238,4 @@ class ArrayDataset(TreeDataset):
             return super()._select(index)
         many = isinstance(index, slice) or np.ndim(index)
         ids = as_ids(index, len(self)) if many else as_ids([index], len(self))[0]
-        return self._map_leaves(lambda leaf: leaf[ids])
+        return jax.tree.map(lambda leaf: leaf[ids], self._readable)

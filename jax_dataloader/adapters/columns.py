@@ -96,15 +96,10 @@ class ArrowColumn:
     @functools.cached_property
     def take(self) -> Callable[[Ids], Any]:
         "A function from row numbers, none negative, to a batch of this column."
-        whole = self.whole()
-        if whole is not None and whole.flags.aligned:
-            return functools.partial(whole.take, axis=0)
+        if len(self._views) == 1 and self._views[0].flags.aligned:
+            return functools.partial(self._views[0].take, axis=0)
         quick = _gather_across(self._views, self._starts) if self._views else None
         return quick or (lambda ids: arrow_to_numpy(self.select(ids), self.name))
-
-    def whole(self) -> NDArray[Any] | None:
-        "The column as one NumPy array, if that needs no copy."
-        return self._views[0] if len(self._views) == 1 else None
 
     def _places(self, ids: Ids, chunks: list[Any]) -> Iterator[tuple[Any, int]]:
         "For each row, the entry of `chunks` that holds it and its number there."

@@ -46,9 +46,6 @@ class ArrowDataset(Source):
 
     @functools.cached_property
     def _columns(self) -> dict[Any, Any]:
-        return self._open_columns()
-
-    def _open_columns(self) -> dict[Any, Any]:
         pairs = zip(self.keys, self.table.columns, strict=True)
         return {key: ArrowColumn(column, f"batch[{key!r}]") for key, column in pairs}
 
@@ -152,13 +149,15 @@ class HuggingFaceDataset(ArrowDataset):
         self._undecoded = undecoded.intersection(self.keys)
         features = {name: dataset.features[name] for name in self.keys if name not in undecoded}
         self._encoded = {name: feature for name, feature in features.items() if require_decoding(feature)}
-        self._by_datasets = bool(form["type"] == "custom" or form["format_kwargs"])
+        self._transformed = form["type"] == "custom"
+        self._by_datasets = self._transformed or bool(form["format_kwargs"])
         self.dataset = copy.copy(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def _open_columns(self) -> dict[Any, Any]:
+    @functools.cached_property
+    def _columns(self) -> dict[Any, Any]:
         columns: dict[Any, Any] = {
             name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
         }
@@ -171,7 +170,7 @@ class HuggingFaceDataset(ArrowDataset):
         return columns
 
     def select(self, *fields: Hashable) -> Source:
-        if self.dataset.format["type"] == "custom":
+        if self._transformed:
             return Source.select(self, *fields)
         if any(key not in self.keys for key in check_fields(fields)):
             return select_within(self, fields)
@@ -180,16 +179,12 @@ class HuggingFaceDataset(ArrowDataset):
 
     def with_undecoded(self, field: Hashable) -> Source:
         is_file = field in self.keys and is_instance(self.dataset.features[field], "datasets", "Image", "Audio")
-        if not is_file or self.dataset.format["type"] == "custom":
+        if not is_file or self._transformed:
             return self
         return HuggingFaceDataset(self.dataset, undecoded=self._undecoded | {field})
 
     def _for_each_row(self, stored: Any) -> Any:
         return None if stored is None or self._transformed else stored[self._stored(np.arange(len(self)))]
-
-    @property
-    def _transformed(self) -> bool:
-        return bool(self.dataset.format["type"] == "custom")
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         lengths: Ids | None = self._for_each_row(super().row_lengths(field))
