@@ -42,11 +42,13 @@ def as_ids(index: Any, count: int) -> Ids:
     return np.where(ids < 0, ids + count, ids)
 
 # %% ../../nbs/api/source/base.ipynb #c47c9f66
-@functools.lru_cache(maxsize=1024)
-def written_later(kind: type, name: str, other: str) -> bool:
+def _written_later(kind: type, name: str, other: str) -> bool:
     "Whether `kind` overrides the method `name` below the class that gave it the method `other`."
     writer = next(base for base in kind.__mro__ if name in vars(base) or other in vars(base))
     return other not in vars(writer)
+
+
+written_later: Callable[[type, str, str], bool] = functools.lru_cache(maxsize=1024)(_written_later)
 
 # %% ../../nbs/api/source/base.ipynb #0150a03f
 BUILDERS: dict[str, Callable[..., "Source"]] = {}

@@ -37,7 +37,7 @@ def is_fixed(source: Source) -> bool:
 def beneath(source: Source, ids: Ids) -> tuple[Source, Ids]:
     "The innermost source that has the rows `ids` just as `source` gives them, and their numbers there."
     while isinstance(source, View) and source.keeps_values:
-        source, ids = source.source, source.source_rows(ids)
+        ids, source = source.source_rows(ids), source.source
     return source, ids
 
 

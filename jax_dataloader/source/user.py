@@ -41,7 +41,7 @@ def _could_be_fields(values: Sequence[Any], count: int) -> bool:
 def _as_column(path: Any, value: Any, count: int, fix: str) -> Any:
     "A copy of one field of a batch, as an array or a list of rows."
     is_list, name = _is_list(value), field_name(path)
-    column = detach(list(value)) if is_list else np.array(to_numpy(value, name))
+    column: Any = detach(list(value)) if is_list else np.array(to_numpy(value, name))
     found = (len(column),) if is_list else column.shape
     if found[:1] != (count,):
         raise ConfigurationError(
@@ -62,7 +62,7 @@ def _columns(result: Any, count: int, fix: str) -> tuple[list[tuple[Any, Any]], 
     fields, structure = jax.tree_util.tree_flatten_with_path(result, _is_list)
     if any(isinstance(value, Mapping) for _, value in fields):  # Unknown to JAX, as a tokenizer's output is
         plain = [dict(value) if isinstance(value, Mapping) else value for _, value in fields]
-        return _columns(structure.unflatten(plain), count, fix)
+        return _columns(jax.tree.unflatten(structure, plain), count, fix)
     return [(path, _as_column(path, value, count, fix)) for path, value in fields], structure
 
 
