@@ -198,7 +198,8 @@ class BaseDataLoader(Epochs):
         hints = hints_of(self._engine.dataset) | {name: own[name] for name in own if own[name] is not None}
         if isinstance(transform := self._engine.options.transform, Transform):
             hints |= transform.display_hints()
-        show_batch(self._engine.first_batch(self.epoch), **hints | display)
+        hints.update(display)
+        show_batch(self._engine.first_batch(self.epoch), **hints)
 
     @property
     def shapes(self) -> Any:
