@@ -157,6 +157,17 @@ def five_rows():
 
 
 @case
+def batch_schedule():
+    """Nine steps through three epochs and three batch sizes, with a resume after the fourth."""
+    first, second = (
+        DataLoaderJAX(np.arange(40), {0: 8, 2: 16, 6: 24}, shuffle=True, pad_last=True, sharding=MESH) for _ in range(2)
+    )
+    steps = received(first.repeat(4))
+    second.set_state(json.loads(json.dumps(first.get_state())))
+    return steps + received(second.repeat(5))
+
+
+@case
 def one_row_over():
     rows = np.arange(4097)
     return {

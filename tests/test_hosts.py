@@ -211,6 +211,14 @@ def test_five_rows_are_padded_to_equal_steps(clusters, hosts):
 
 
 @on_any_hosts
+def test_a_schedule_of_batch_sizes(clusters, hosts):
+    steps = global_batches(clusters, hosts, "batch_schedule")
+    rows, mask = columns(steps)
+    assert len(steps) == 9 and len(rows) == 2 * 8 + 4 * 16 + 3 * 24
+    assert [sorted(epoch) for epoch in rows[mask][:120].reshape(3, 40).tolist()] == [list(range(40))] * 3
+
+
+@on_any_hosts
 def test_one_row_more_than_whole_batches(clusters, hosts):
     rows, mask = columns(global_batches(clusters, hosts, "one_row_over", "padded"))
     assert len(rows) == 5 * 1024 and sorted(rows[mask]) == list(range(4097))

@@ -83,6 +83,15 @@ def test_modules_form_no_cycle(graph):
     assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
 
 
+def test_the_engine_names_no_adapter(graph):
+    """It knows data by the protocol alone. A sampler is wrapped in the stream that any iterable gets."""
+    kinds = {"adapters", "tables", "images", "video", "audio", "text", "shards", "folders"}
+    engine = [module for module in graph if top_name(module) == "engine"]
+    assert engine and {other for module in engine for other in graph[module] if top_name(other) in kinds} == set()
+    asks = re.compile(r"\bUserDataset\b|isinstance\([^()]*\w+Dataset\b")
+    assert [module for module in engine if asks.search(FILES[module].read_text(encoding="utf-8"))] == []
+
+
 def test_only_private_apis_reaches_into_other_libraries():
     unstable = re.compile(
         r"\bjax\.(_src|experimental|extend|interpreters|lib\b|core\.(?!Tracer))|jaxlib|torch[\w.]*\._"

@@ -52,6 +52,13 @@ def test_version_1_goes_on_with_the_same_rows(name, sample):
     assert [next(loader).tolist() for _ in sample["batches"]] == sample["batches"]
 
 
+def test_a_state_under_a_schedule_goes_on_with_the_same_batches():
+    sample = json.loads((SAMPLES / "state-v1-schedule.json").read_text())
+    loader = jdl.DataLoader(np.arange(10), batch_size={0: 2, 11: 3}, shuffle=True, seed=5)
+    loader.set_state(sample["state"])
+    assert [batch.tolist() for batch in loader.repeat(6)] == sample["batches"]
+
+
 class Noisy(jdl.Dataset):
     def __len__(self):
         return 40

@@ -42,7 +42,7 @@ from ..views.buckets import Bucketed
 def _balanced(source: Source) -> NDArray[np.float64]:
     "A weight for each row that makes every class equally likely."
     found = source.row_labels()
-    labels = np.asarray(found if hasattr(found, "__len__") and not isinstance(found, Mapping) else ())
+    labels = np.asarray(() if isinstance(found, Mapping) else found)
     if labels.shape not in [(len(source),), (len(source), 1)] or (labels.dtype.kind == "f" and (labels % 1).any()):
         raise ConfigurationError(
             "weights='balanced' needs a source whose `labels` holds one class for each row. Set that attribute, or "

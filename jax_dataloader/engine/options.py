@@ -152,8 +152,8 @@ class Options:
 
     def chosen(self) -> set[str]:
         "The names of the options that are not at their defaults."
-        pairs = {name: (getattr(self, name), getattr(Options, name)) for name in OPTION_NAMES}
-        return {name for name, (own, usual) in pairs.items() if type(own) is not type(usual) or own != usual}
+        pairs = ((name, getattr(self, name), getattr(Options, name)) for name in OPTION_NAMES)
+        return {name for name, own, usual in pairs if type(own) is not type(usual) or own != usual}
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -104,13 +104,8 @@ def _open_tracks(mix: Mix, blocks: Sequence[Blocks | None], request: OrderReques
 MIX_VERSION = 2
 
 
-class _SavedMix(NamedTuple):
-    stage: Stage  # In force at the saved position
-    start: int | None  # Rows of the run before this epoch
-    tracks: list[_Track]
-
-
-def _read_state(saved: Any, position: int) -> _SavedMix:
+def _read_state(saved: Any, position: int) -> tuple[Stage, int | None, list[_Track]]:
+    "The stage in force at `position`, the rows of the run before this epoch if they were saved, and the tracks."
     cursors = saved_list(saved, "cursors", int)
     count, since = len(cursors), saved_int(saved, "since", high=position)
     weights = [float(weight) for weight in saved_list(saved, "weights", float, count)]
@@ -124,14 +119,14 @@ def _read_state(saved: Any, position: int) -> _SavedMix:
         raise damaged(f"the 'cursors' {cursors} cannot come from the 'weights' {weights}, used 'since' row {since}")
     stage = Stage(since, weights, before, interleave)
     if set(saved) == {"weights", "since", "cursors"}:
-        return _SavedMix(stage, None, [_Track("")] * count)
+        return stage, None, [_Track("")] * count
     check_version(saved, "a mix's order", MIX_VERSION)
     names, checksums = (saved_list(saved, entry, str, count) for entry in ["names", "blocks"])
     lanes = saved_list(saved, "lanes", int, count)
     if max(lanes) > MAX_LANES or (any(names) and len(set(names) - {""}) < count):
         raise damaged(f"'names' must differ and 'lanes' be at most {MAX_LANES}, got {names} and {lanes}")
     tracks = [_Track(name, lanes=n, checksum=own) for name, n, own in zip(names, lanes, checksums, strict=True)]
-    return _SavedMix(stage, saved_int(saved, "start"), tracks)
+    return stage, saved_int(saved, "start"), tracks
 
 # %% ../../nbs/api/ordering/mix.ipynb #135a3a8b
 def _continued(track: _Track, saved: _Track, cursor: int, asked: int | None) -> _Track:

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ...source import Stream, known_length
 from ..options import Options
 from ..placement import Placement
-from .base import Bookmark, Plan, Step
+from .base import Bookmark, Plan, Step, users_object
 from ...exceptions import ConfigurationError, DataLoaderError
 from ...ordering import digest
 from ...utils import asnumpy
@@ -30,7 +31,7 @@ class Entry(NamedTuple):
     number: int
     value: Any  # The row itself, or the sampler's key
     draw: int = 0
-    ends_batch: bool = False  # For a `batch_sampler`
+    more: int = 0  # With a `batch_sampler`: how many entries follow it in its batch
 
 
 def checksum(row: Any) -> str:
@@ -72,7 +73,8 @@ class _Tape:
                 "give that loader this one's get_state()."
             )
         if entry is not None:
-            self._held |= {self._pulled: entry} if keep else {}
+            if keep:
+                self._held[self._pulled] = entry
             self._pulled += 1
         self._failed = False
         return entry is not None
@@ -90,26 +92,27 @@ _SPARES = 128
 class ReplayPlan(Plan):
     "Steps through a sequence of entries."
 
-    def __init__(self, options: Options, placement: Placement, name: str, one_shot: bool) -> None:
+    def __init__(
+        self,
+        stream: Stream,  # Of rows, of a sampler's keys, or of a batch sampler's lists
+        options: Options,
+        placement: Placement,
+    ) -> None:
         super().__init__(options, placement)
-        self.name, self.one_shot = name, one_shot
+        self.stream, self.one_shot, self.name = stream, stream.one_shot, type(users_object(stream)).__name__
         self._tape: _Tape | None = None
         self._spares = _SPARES if options.on_error == "skip" else 0
         self._size = options.schedule[0]
         if options.batch_sampler is None:
             placement.check(*self.sizes(Bookmark(0)))
-            if not (options.drop_last or options.pad_last) and placement.parts > 1 and self.rows_in(0) is None:
+            if not (options.drop_last or options.pad_last) and placement.parts > 1 and known_length(stream) is None:
                 raise ConfigurationError(
                     f"A source of unknown length may end in a batch that cannot be split {placement.parts} ways. "
                     "Give drop_last=True or pad_last=True."
                 )
 
-    def rows_in(self, epoch: int) -> int | None:
-        "How many rows `epoch` has, if that can be known."
-        raise NotImplementedError
-
     def sizes(self, place: Bookmark) -> list[int]:
-        rows = None if self.options.drop_last or self.options.pad_last else self.rows_in(place.epoch)
+        rows = None if self.options.drop_last or self.options.pad_last else known_length(self.stream)
         return [self._size, ((rows or place.row) - place.row) % self._size or self._size]
 
     def _entries(self, epoch: int) -> Iterator[Entry]:
@@ -121,7 +124,7 @@ class ReplayPlan(Plan):
         raise NotImplementedError
 
     def count(self, epoch: int) -> int | None:
-        rows, size = self.rows_in(epoch), self._size
+        rows, size = known_length(self.stream), self._size
         return None if rows is None else rows // size if self.options.drop_last else -(-rows // size)
 
     def peek(self, epoch: int) -> Step | None:
@@ -151,15 +154,10 @@ class ReplayPlan(Plan):
             )
 
     def _next_batch(self, entries: Iterator[Entry]) -> list[Entry]:
-        if self.options.batch_sampler is None:
-            batch = list(itertools.islice(entries, self._size))
-            return [] if self.options.drop_last and len(batch) < self._size else batch
-        batch = []
-        for entry in entries:
-            batch.append(entry)
-            if entry.ends_batch:
-                break
-        return batch
+        batch = list(itertools.islice(entries, self._size))
+        if batch:
+            batch += itertools.islice(entries, batch[0].more)
+        return [] if self.options.drop_last and len(batch) < self._size else batch
 
     def steps(self, place: Bookmark) -> Iterator[Step]:
         epoch, row, step, _ = place

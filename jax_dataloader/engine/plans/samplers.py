@@ -10,7 +10,7 @@ import contextlib
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -22,22 +22,30 @@ from ..placement import Placement
 from .base import Bookmark, Step, no_such_step
 from .replay import Entry, ReplayPlan, checksum
 from ...exceptions import ConfigurationError
-from ...source import Context, Source, as_ids, known_length, undoing_draws
+from ...source import Context, Source, as_ids, undoing_draws
 from ...trees import object_array
 
 # %% ../../../nbs/api/engine/plans/samplers.ipynb #8570763c
+def _counted_down(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+    "Each key of a `batch_sampler`, with the number of keys that follow it in its batch."
+    for batch in map(list, batches):
+        if not batch:
+            raise ConfigurationError("The batch_sampler gave an empty batch")
+        yield from zip(batch, reversed(range(len(batch))), strict=True)
+
+
 class SamplerPlan(ReplayPlan):
     "Steps through the keys of a `sampler` or `batch_sampler`."
 
     def __init__(self, source: Source, options: Options, placement: Placement) -> None:
         sampler: Any = options.sampler if options.batch_sampler is None else options.batch_sampler
-        self._keys, self._owner = StreamDataset(sampler), source.traits().wrapped
+        self._sampler, self._owner = sampler, source.traits().wrapped
         self._epoch: int | None = 0  # What the sampler was last told
         self._rows = len(source) if self._owner is None or isinstance(self._owner, Sized) else 0
-        super().__init__(options, placement, type(sampler).__name__, self._keys.one_shot)
+        super().__init__(StreamDataset(sampler), options, placement)
 
     def _set_epoch(self, epoch: int) -> None:
-        sampler = self._keys.source
+        sampler = self._sampler
         while sampler is not None and not hasattr(sampler, "set_epoch"):
             sampler = getattr(sampler, "sampler", None)  # As inside a `BatchSampler`
         if getattr(sampler, "epoch", None) not in (None, self._epoch):
@@ -61,44 +69,32 @@ class SamplerPlan(ReplayPlan):
             )
         return None
 
-    def _marked(self, batches: Iterable[Iterable[Any]]) -> Iterator[tuple[Any, bool]]:
-        for batch in map(list, batches):
-            if not batch:
-                raise ConfigurationError("The batch_sampler gave an empty batch")
-            yield from zip(batch, [False] * (len(batch) - 1) + [True], strict=True)
-
     def _entries(self, epoch: int) -> Iterator[Entry]:
         self._set_epoch(epoch)
-        given, drawn = self._keys.pull(Context()), dict[int, int]()
+        given, drawn = self.stream.pull(Context()), dict[int, int]()
 
-        def entry(position: int, marked: tuple[Any, bool]) -> Entry:
-            key, last = marked
+        def entry(position: int, counted: tuple[Any, int]) -> Entry:
+            key, more = counted
             if (row := key if type(key) is int and 0 <= key < self._rows else self._number(key)) is None:
-                return Entry(self._rows + position, key, 0, last)
+                return Entry(self._rows + position, key, 0, more)
             draw = drawn[row] = drawn.get(row, -1) + 1
-            return Entry(row, row, draw, last)
+            return Entry(row, row, draw, more)
 
-        keys = zip(given, itertools.repeat(False)) if self.options.batch_sampler is None else self._marked(given)
+        keys = zip(given, itertools.repeat(0)) if self.options.batch_sampler is None else _counted_down(given)
         return map(entry, itertools.count(), keys)
 
     def _carried(self, entries: list[Entry]) -> dict[int, Any] | None:
         return {entry.number: entry.value for entry in entries if entry.number >= self._rows} or None
-
-    def rows_in(self, epoch: int) -> int | None:
-        return known_length(self._keys) if self.options.batch_sampler is None else None
-
-    def count(self, epoch: int) -> int | None:
-        return super().count(epoch) if self.options.batch_sampler is None else known_length(self._keys)
 
     @contextlib.contextmanager
     def _on_a_copy(self) -> Iterator[Self]:
         "This plan over a copy of the sampler. Neither the sampler nor a global generator moves."
         if self.one_shot:
             raise ConfigurationError("Looking up a step would use up this one-shot sampler. Pass it as a list.")
-        plan, sampler = copy.copy(self), self._keys.source
+        plan, sampler = copy.copy(self), self._sampler
         shared = [self._owner, *([sampler] if isinstance(sampler, list | tuple | np.ndarray) else [])]
         try:
-            plan._keys = copy.deepcopy(self._keys, {id(each): each for each in shared})
+            plan.stream, plan._sampler = copy.deepcopy((self.stream, sampler), {id(each): each for each in shared})
         except Exception as error:
             raise ConfigurationError(
                 f"Looking up a step needs a copy of this {self.name}, which failed ({error}). Pass it as a list."

@@ -26,7 +26,8 @@ class StreamPlan(ReplayPlan):
 
     def __init__(self, stream: Stream, options: Options, placement: Placement) -> None:
         refused = sorted(options.chosen() & {"weights", "sampler", "batch_sampler", "buckets"})
-        refused += ["A batch_size schedule"] * (len(options.schedule) > 1)
+        if len(options.schedule) > 1:
+            refused.append("A batch_size schedule")
         if refused:
             raise ConfigurationError(
                 f"{refused[0]} needs random access, and this is a stream. Read it into a list first."
@@ -35,14 +36,13 @@ class StreamPlan(ReplayPlan):
             raise ConfigurationError(
                 f"shuffle={options.shuffle!r} needs random access. For a stream's buffer, pass shuffle=True."
             )
-        self.stream, self.iterable = stream, users_object(stream)
-        super().__init__(options, placement, type(self.iterable).__name__, stream.one_shot)
+        super().__init__(stream, options, placement)
 
     def _pull(self, epoch: int) -> Iterator[Any]:
         options = self.options
         if not options.num_workers:
             return self.stream.pull(Context(options.seed, epoch))
-        with as_worker(0, 1, options.seed, self.iterable):
+        with as_worker(0, 1, options.seed, users_object(self.stream)):
             if options.worker_init_fn is not None:
                 options.worker_init_fn(0)
             rows = self.stream.pull(Context(options.seed, epoch))
@@ -57,13 +57,15 @@ class StreamPlan(ReplayPlan):
     def _carried(self, entries: list[Entry]) -> dict[int, Any]:
         return {entry.number: entry.value for entry in entries}
 
-    def rows_in(self, epoch: int) -> int | None:
-        return known_length(self.stream)
-
     def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
         raise ConfigurationError("batch_at and indices_at need random access, and this is a stream. Iterate instead.")
 
     def fingerprint(self) -> dict[str, Any]:
         options = self.options
         buffer = options.shuffle_buffer if options.shuffle else 0
-        return {"seed": options.seed, "shuffle": options.shuffle, "rows": self.rows_in(0), "shuffle_buffer": buffer}
+        return {
+            "seed": options.seed,
+            "shuffle": options.shuffle,
+            "rows": known_length(self.stream),
+            "shuffle_buffer": buffer,
+        }
