@@ -67,7 +67,8 @@ def find_field(
 def value_at(row: Any, path: KeyPath) -> Any:
     "What `row` holds at `path`."
     for key in path:
-        row = row[key] if isinstance(row, dict | tuple | list) else _parts(row)[key]
+        parts: Any = row if isinstance(row, dict | tuple | list) else _parts(row)
+        row = parts[key]
     return row
 
 # %% ../nbs/api/fields.ipynb #eeab8a75

@@ -165,8 +165,8 @@ class Transform:
         *transforms: Callable[[Any], Any],  # Anything that `add` takes
     ) -> "Transform":
         "A new `Transform`: these steps, then each of `transforms`."
-        chained = Transform(**self._named_fields, mask_fill=self._mask_fill)
-        for transform in (self, *transforms):
+        chained = Transform(**self._named_fields, mask_fill=self._mask_fill).add(self)
+        for transform in transforms:
             chained.add(transform)
         return chained
 
