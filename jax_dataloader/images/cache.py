@@ -13,13 +13,15 @@ import shutil
 import struct
 import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..folders import FileFolder
 from ..folders.decoding import ListedFile, real_root
-from .formats import Decoded
+from .formats import Decoded, Pixels
 from ..memory import Cache
 from ..source import Source, all_sources
 from ..storage.cachefolder import lock_file
@@ -59,27 +61,28 @@ class MemoryStore(Cache):
             if len(value.raw) <= min([self.max_size - self._size, *rooms]):
                 super().put(key, value)
 
-# %% ../../nbs/api/images/cache.ipynb #9aa72ad0
+# %% ../../nbs/api/images/cache.ipynb #5fb3e5a7
 STORE_VERSION = 2  # Raise it when the layout changes, or the pixels that a file decodes to
 _HEADER, _PLACE, _KEPT_FREE = struct.Struct("<2Q4I"), struct.Struct("<2Q"), 10**9
 
 
-def _packed(stamp: int, kept: Kept) -> bytes:
+def _checksum(stamp: int, kept: Kept) -> int:
     from xxhash import xxh3_64_intdigest
 
-    checked = _HEADER.pack(0, len(kept.raw), *kept[1:])[8:] + kept.raw
-    return xxh3_64_intdigest(checked, stamp).to_bytes(8, "little") + checked
+    return xxh3_64_intdigest(kept.raw, xxh3_64_intdigest(_HEADER.pack(stamp, len(kept.raw), *kept[1:])))
+
+
+def _packed(stamp: int, kept: Kept) -> bytes:
+    return _HEADER.pack(_checksum(stamp, kept), len(kept.raw), *kept[1:]) + kept.raw
 
 
 def _unpacked(stamp: int, record: memoryview) -> Kept | None:
     "The picture at the start of `record`, if it is whole and belongs to `stamp`."
-    from xxhash import xxh3_64_intdigest
-
     if len(record) < _HEADER.size:
         return None
     checksum, length, *sizes = _HEADER.unpack_from(record)
-    record = record[: _HEADER.size + length]
-    return Kept(record[_HEADER.size :], *sizes) if xxh3_64_intdigest(record[8:], stamp) == checksum else None
+    kept = Kept(record[_HEADER.size : _HEADER.size + length], *sizes)
+    return kept if len(kept.raw) == length and _checksum(stamp, kept) == checksum else None
 
 # %% ../../nbs/api/images/cache.ipynb #9030f005
 class DiskStore:
@@ -120,6 +123,24 @@ class DiskStore:
             self._warned = True
             warnings.warn(f"{self.folder} is damaged. The affected images are decoded again.", stacklevel=2)
         return kept
+
+    def copy_mapped(self, stamps: Sequence[int], out: Pixels) -> dict[int, Any]:
+        "Copy the sound images that are mapped already into `out`. Returns the size of each original, by place."
+        from xxhash import xxh3_64_intdigest
+
+        pixels, copies, shapes = np.frombuffer(self._pixels, np.uint8), [], {}
+        for place, (stamp, target) in enumerate(zip(stamps, out.reshape(len(out), -1), strict=True)):
+            record = pixels[self._starts.get(stamp, len(pixels)) :][: _HEADER.size + len(target)]
+            if len(record) == _HEADER.size + len(target):
+                checksum, *sizes = _HEADER.unpack_from(record.data)
+                seed = xxh3_64_intdigest(_HEADER.pack(stamp, *sizes))
+                copies.append((place, record[_HEADER.size :], target, seed, checksum, sizes[3:]))
+        # Copying frees the GIL. With more Python between two copies, threads would keep taking it from each other.
+        for place, source, target, seed, checksum, shape in copies:
+            target[:] = source
+            if xxh3_64_intdigest(target, seed) == checksum:
+                shapes[place] = shape
+        return shapes
 
     def put(self, stamp: int, kept: Kept) -> None:
         "Add a picture, if there is room."

@@ -15,9 +15,8 @@ from ..checks import check_choice, check_int, check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .view import DecodeImages
 from .crops import RESIZES, Framing
-from ..transforms.operations import check_size
 from ..source import HostStep
-from ..transforms.operations import check_range
+from ..transforms.operations import check_range, check_size
 
 # %% ../../nbs/api/images/decode_images.ipynb #285a1270
 def _check_range(name: str, value: Any, most: float) -> tuple[float, float]:

@@ -137,25 +137,35 @@ class DecodedImages(DecodingView):
         scale = min(1, (self.step.cache_size or math.inf) / min(height, width))
         return [Window(0, 0, height, width, round(height * scale), round(width * scale))]
 
-    def _through_cache(self, fitter: Fitter, value: Any, windows_of: WindowsOf, out: Pixels) -> tuple[int, int]:
+    def _one_cached(self, fitter: Fitter, picture: Any, stamp: int, windows_of: WindowsOf, out: Pixels) -> Any:
         "Fill in one picture from the cache, which gets it first if it lacks it."
         assert self.cache is not None
-        picture = value if isinstance(value, ListedFile) else self._picture(value)
-        if (kept := self.cache.get(stamp := stamp_of(picture))) is None:
-            picture = content_of(picture)
+        if (kept := self.cache.get(stamp)) is None:
             if self.caches_whole:
-                shape, (window,), (raw,) = fitter.run(fitter.prepare(picture, self._whole_window))
+                shape, (window,), (raw,) = fitter.run(fitter.prepare(content_of(picture), self._whole_window))
                 kept = Kept(raw, window.rows, window.columns, *shape)
             else:
-                (shape,) = paint(fitter, [picture], [windows_of], [False], out[None])
+                (shape,) = paint(fitter, [content_of(picture)], [windows_of], [False], out[None])
                 kept = Kept(out.tobytes(), *self.step.framing.size, *shape)
             self.cache.put(stamp, kept)
         if self.caches_whole:
             return _place(fitter.fit(Decoded(*kept[:3]), windows_of, kept[3:]), out)
-        out[...] = np.ndarray(out.shape, np.uint8, kept.raw)
+        out.data.cast("B")[:] = kept.raw
         return kept[3:]
 
-    def _moved(self, option: str, value: Any, windows_of: WindowsOf, shape: tuple[int, int]) -> Any:
+    def _from_cache(self, fitter: Fitter, values: list[Any], windows_of: list[WindowsOf], out: Pixels) -> Any:
+        "Fill in a run by way of the cache."
+        pictures = each(lambda value: value if isinstance(value, ListedFile) else self._picture(value), values)
+        stamps, done = list(map(stamp_of, pictures)), {}
+        if isinstance(self.cache, DiskStore) and not self.caches_whole:
+            done = self.cache.copy_mapped(stamps, out)
+
+        def fill(at: int) -> Any:
+            return done.get(at) or self._one_cached(fitter, pictures[at], stamps[at], windows_of[at], out[at])
+
+        return each(fill, range(len(values)))
+
+    def _moved(self, option: str, value: Any, windows_of: WindowsOf, shape: Sequence[int]) -> Any:
         "One row's mask or boxes, for each view."
         size, windows = self.step.framing.size, windows_of(*shape)
         if option == "box_field":
@@ -182,7 +192,7 @@ class DecodedImages(DecodingView):
                 if self.cache is None:
                     shapes += self._paint(fitter, ids[run], values, windows_of[run], out)
                 else:
-                    shapes += each(functools.partial(self._through_cache, fitter), values, windows_of[run], out)
+                    shapes += self._from_cache(fitter, values, windows_of[run], out)
         for option, field in self.followers.items():
             values = values_at(rows, where := find_field(rows[0], field, option))
             with self.naming_errors(field, ids, values):

@@ -24,14 +24,13 @@ from ..exceptions import ArgumentError, ConfigurationError
 from ..images.decode_images import decode_images
 from .augment_options import Augmentation
 from ..images.folder import ImageFolder
-from ..transforms.operations import check_size
 from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, View, Work
 from ..tables.options import check_dtype
 from ..transforms.core import Transform, ready_made
-from ..transforms.operations import Operation
+from ..transforms.operations import Operation, check_size
 from ..trees import collate, object_array
 
 # %% ../../nbs/api/loaders/image.ipynb #3b660555
