@@ -138,7 +138,7 @@ class DiskStore:
         # Copying frees the GIL. With more Python between two copies, threads would keep taking it from each other.
         for place, source, target, seed, checksum, shape in copies:
             target[:] = source
-            if xxh3_64_intdigest(target, seed) == checksum:
+            if xxh3_64_intdigest(target.data, seed) == checksum:
                 shapes[place] = shape
         return shapes
 

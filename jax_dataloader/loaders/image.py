@@ -193,8 +193,9 @@ class ImageLoader(FileLoader):
             raise ConfigurationError(
                 f"label_dtype={label_dtype} cannot hold class ids up to {ids.max()}. Use a wider type."
             )
-        for cache in decoded.traits().caches if self._options.memory else []:
-            cache.max_size = self._options.memory.max_memory
+        if (memory := self._options.memory) is not None:
+            for cache in decoded.traits().caches:
+                cache.max_size = memory.max_memory
         return _Pairs(decoded, label_dtype, dtype, augment)
 
     def _host_steps(self) -> list[Callable[[Any], Any]]:
