@@ -57,7 +57,7 @@ class Stager(NamedTuple):
     def stage(self, reader: Any, step: Step) -> Loaded:
         "Read `step`, and start its transfer."
         with self.settings():
-            loaded = reader.load(step)
+            loaded: Loaded = reader.load(step)
             batch, mask, key_data, size = loaded.batch, loaded.mask, None, tree_size(loaded.batch)
             if self.device_steps:
                 check_for_device(self.device_steps, batch)
