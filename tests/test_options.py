@@ -300,7 +300,7 @@ def test_options_on_devices(sources, name):
     transform.add(doubled)
     loader = load(source, pad_last=True, sharding=mesh, transform=transform)
     if isinstance(batch, jdl.LLMBatch):
-        with pytest.raises(ValueError, match="field=0 names no field.*tokens"):
+        with pytest.raises(ValueError, match="field=0 names no field.*inputs"):
             next(loader)
     else:
         changed, same_mask = next(loader)
