@@ -55,11 +55,9 @@ def rows_in(value: Any) -> int | None:
 def is_dataset(value: Any) -> bool:
     "Whether `value` has rows by number, although it is no array and no container of Python's."
     indexed = hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
-    return indexed and not isinstance(value, Sequence | Mapping | np.generic) and not _is_array_like(value)
-
-
-def _is_array_like(value: Any) -> bool:
-    return hasattr(type(value), "__array__") or rows_in(value) is not None
+    if not indexed or isinstance(value, Sequence | Mapping) or hasattr(type(value), "__array__"):
+        return False
+    return rows_in(value) is None
 
 # %% ../nbs/api/conversion.ipynb #802d0806
 def as_arrow(value: Any) -> Any:

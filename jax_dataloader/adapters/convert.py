@@ -114,10 +114,9 @@ _NOT_ROWS = [
 
 
 def _is_source_of_rows(item: Any) -> bool:
-    streams = [("datasets", "IterableDataset"), ("torch.utils.data", "Dataset"), ("tensorflow.data", "Dataset")]
-    return isinstance(item, Dataset | HoldsSource | Iterator) or any(
-        is_instance(item, *each) for each in [*streams, ("datasets", "Dataset")]
-    )
+    libraries = ["datasets", "torch.utils.data", "tensorflow.data"]
+    foreign = any(is_instance(item, library, "Dataset", "IterableDataset") for library in libraries)
+    return foreign or isinstance(item, Dataset | HoldsSource | Iterator)
 
 
 def _refuse_misreadings(data: Any) -> None:

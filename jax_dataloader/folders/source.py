@@ -23,11 +23,11 @@ from ..fields import check_fields
 from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
 from ..storage.listing import FileKind
-from ..storage.objects import Span
+from ..storage.objects import Span, StrPath
 from ..trees import object_array, split_rows, take_rows
 
 # %% ../../nbs/api/folders/source.ipynb #259e7e59
-FilePaths: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+FilePaths: TypeAlias = StrPath | Iterable[Any]
 
 
 def _as_text(paths: object) -> str | list[str]:
@@ -74,7 +74,7 @@ class FileFolder(Source):
         labels: object = None,  # An array or a pytree of arrays with a row for each path. None is the class folder
         classes: Iterable[Any] | None = None,  # The names by id, such as another split's `classes`
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # Where fetched files are kept, if not the usual cache folder
+        cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
         cache_limit: float | str = "8GB",  # The most that they may take there
     ) -> None:
         known = None if classes is None else check_classes("classes", classes)

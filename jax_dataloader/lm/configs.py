@@ -15,7 +15,7 @@ import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Any, Literal, Self, get_args
 
 from numpy.typing import DTypeLike
 
@@ -24,7 +24,7 @@ from ..checks import check_choice, check_flag, check_int, check_keywords, check_
 from ..text.ids import check_id_dtype, check_token
 from ..exceptions import ArgumentError, ConfigurationError
 from ..text.huggingface import is_saved_dataset
-from ..storage.objects import redact
+from ..storage.objects import StrPath, redact
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #c5ffe089
@@ -51,7 +51,6 @@ def _hide(secret: Any) -> Any:
     return _HiddenOptions(secret) if isinstance(secret, Mapping) else secret
 
 # %% ../../nbs/api/lm/configs.ipynb #66189a27
-_Path: TypeAlias = str | os.PathLike[str]
 _SECRETS = ("hf_access_token", "storage_options")
 
 
@@ -182,14 +181,14 @@ class EpochConfig(DataConfig):
 class TokenFilesDataConfig(EpochConfig):
     "Megatron, llm.c, NumPy or raw files of token ids, read where they lie."
 
-    data_path: _Path | Sequence[_Path]  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
+    data_path: StrPath | Sequence[StrPath]  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
     dtype: DTypeLike | None = None  # Of the ids in raw files
     eod_token_id: int | None = None  # A segment starts at each input that is this. None makes a row one segment
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
-    cache_dir: _Path | None = None  # A cache folder to use instead of the usual one
+    cache_dir: StrPath | None = None  # A cache folder to use instead of the usual one
     cache_limit: float | str = "8GB"  # The most that fetched blocks may take there
     block_size: float | str | None = None  # Bytes that are fetched and shuffled together. None is about 1 MB
-    index: _Path | None = None  # What `TokenDataset.save_index` wrote
+    index: StrPath | None = None  # What `TokenDataset.save_index` wrote
 
     def __repr__(self) -> str:
         shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
@@ -197,7 +196,7 @@ class TokenFilesDataConfig(EpochConfig):
         shown |= {"data_path": paths if len(paths) > 1 else paths[0], "index": self.index and redact(str(self.index))}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
-    def _paths(self) -> list[_Path]:
+    def _paths(self) -> list[StrPath]:
         many = isinstance(self.data_path, Sequence) and not isinstance(self.data_path, str) and self.data_path
         return list(many or [self.data_path])  # type: ignore[list-item]
 
@@ -217,7 +216,7 @@ class TextConfig(EpochConfig):
 
     data_column: str = "text"  # The Hugging Face column of text or of token ids. ArrayRecord files have no columns
     split: str = "train"  # Which part of the data to read
-    tokenizer_path: _Path | None = "gpt2"  # A hub name, or a folder with a tokenizer.json
+    tokenizer_path: StrPath | None = "gpt2"  # A hub name, or a folder with a tokenizer.json
     eod_token_id: int | None = None  # The end mark; None is the tokenizer's end token
     add_bos: bool = False  # Put the tokenizer's begin token before each document's tokens
     add_eos: bool = False  # Put its end token after them
@@ -225,7 +224,7 @@ class TextConfig(EpochConfig):
     grain_packing: bool = False  # Pack documents into shared rows. Grain is not needed for it
     packing: Literal["concat"] | None = None  # "concat" joins them end to end instead
     long_documents: str = "split"  # Continue a long document in further rows, or "truncate" it to one
-    hf_cache_dir: _Path | None = None  # Where Hugging Face keeps its downloads
+    hf_cache_dir: StrPath | None = None  # Where Hugging Face keeps its downloads
     hf_access_token: str | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
 
     def _check(self) -> None:
@@ -241,11 +240,13 @@ class TextConfig(EpochConfig):
 class HFHubDataConfig(TextConfig):
     "Whatever `datasets.load_dataset` can load, a `save_to_disk` folder, or a dataset that you have loaded."
 
-    hf_path: _Path | None = None  # A hub name, a folder, or a format such as "json", "parquet" or "text"
+    hf_path: StrPath | None = None  # A hub name, a folder, or a format such as "json", "parquet" or "text"
     hf_name: str | None = None  # The subset, such as "en" of "allenai/c4"
     hf_revision: str | None = None  # A branch, tag or commit on the hub
-    hf_data_dir: _Path | None = None  # As `data_dir` of `load_dataset`
-    hf_data_files: _Path | Sequence[_Path] | Mapping[str, _Path | Sequence[_Path]] | None = None  # As `data_files`
+    hf_data_dir: StrPath | None = None  # As `data_dir` of `load_dataset`
+    hf_data_files: StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]] | None = (
+        None  # As `data_files`
+    )
     hf_num_data_processes: int | None = None  # As `num_proc` of `load_dataset`
     hf_dataset: object = None  # In place of all those, a `datasets.Dataset`, or a `DatasetDict` that has `split`
 
@@ -268,7 +269,7 @@ class HFHubDataConfig(TextConfig):
 class GrainArrayRecordsDataConfig(TextConfig):
     "ArrayRecord files, one document to a record."
 
-    data_path: _Path  # The files are data_path/split/*_<n>.arecord, read in the order of n
+    data_path: StrPath  # The files are data_path/split/*_<n>.arecord, read in the order of n
     tokenize_data: bool = True  # Records are UTF-8 text; False reads native int32 ids
 
     def _check(self) -> None:

@@ -95,18 +95,18 @@ def _text_rows(config: TextConfig, length: int) -> Source:
     documents, end = _open_documents(config, name)
     rows: Source
     if config.packing == "concat":
-        rows = ConcatenatedRows(documents, length, end, add_eod=bool(config.add_eod))
+        rows = ConcatenatedRows(documents, length, end, add_eod=config.add_eod)
     else:
         rows = TokenRows(
             documents,
             length,
             end,
-            pack=bool(config.grain_packing),
-            add_eod=bool(config.add_eod),
+            pack=config.grain_packing,
+            add_eod=config.add_eod,
             long_documents=config.long_documents,
             seed=int(config.data_shuffle_seed),
         )
-    count = len(documents.offsets) - 1
+    count = len(documents)
     if not len(rows):
         raise ConfigurationError(f"The source {name!r} is empty: its {count} documents hold no token")
     LOGGER.info("%s: %d documents, %d tokens, %d rows", name, count, documents.offsets[-1], len(rows))

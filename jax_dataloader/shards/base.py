@@ -7,8 +7,6 @@ __all__ = ['ShardedSource']
 
 # %% ../../nbs/api/shards/base.ipynb #329dbcb0
 import functools
-import hashlib
-import json
 import os
 import sys
 import warnings
@@ -44,8 +42,8 @@ from jax_dataloader.storage.listing import (
     is_pattern,
     with_names,
 )
-from ..storage.objects import Paths, Span, StoredObject, is_url, redact
-from ..utils import format_size
+from ..storage.objects import Paths, Span, StoredObject, StrPath, is_url, redact
+from ..utils import format_size, json_digest
 
 # %% ../../nbs/api/shards/base.ipynb #546974f8
 def _default_block_size(total: int) -> int:
@@ -92,10 +90,10 @@ class ShardedSource(Source):
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         *,
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: str | os.PathLike[str] | None = None,  # The path or URL of what `save_index` wrote
+        index: StrPath | None = None,  # The path or URL of what `save_index` wrote
     ) -> None:
         self.storage = Storage(storage_options, cache_dir, cache_limit)
         wanted = None if block_size is None else parse_size(block_size, "block_size")
@@ -125,7 +123,7 @@ class ShardedSource(Source):
         "The blocks of `file`, of about `self.block_size` bytes. Many threads call it at once."
         raise NotImplementedError(f"{type(self).__name__} must define survey")
 
-    def _read_index(self, path: str | os.PathLike[str], block_size: int | None) -> ShardIndex:
+    def _read_index(self, path: StrPath, block_size: int | None) -> ShardIndex:
         file, *others = self.storage.list_objects(path)
         if others:
             raise ConfigurationError(f"index must be one file, but {redact(os.fspath(path))} names {len(others) + 1}")
@@ -164,22 +162,23 @@ class ShardedSource(Source):
             index = join_surveys(self.format_name, self.block_size, self.files, surveys)
             writer.append("index", np.frombuffer(index.to_bytes(), np.uint8))
 
-        entry = self.cached_for_files("shards", [VERSION, self.format_name, self.block_size], build)
+        entry = self.cached_for_files(self.files, "shards", [VERSION, self.format_name, self.block_size], build)
         return parse_index(entry.arrays["index"].tobytes(), str(entry.path))
 
-    def cached_for_files(self, kind: str, key: Any, build: Callable[[Writer], object]) -> Entry:
-        "An entry of the disk cache that holds while the shards are unchanged."
+    def cached_for_files(
+        self, files: list[StoredObject], kind: str, key: Any, build: Callable[[Writer], object]
+    ) -> Entry:
+        "An entry of the disk cache that holds while `files` are unchanged."
         # The disk cache watches local files itself, and replaces their entry when they change.
-        files = self.files
         if any(file.version is None for file in files):
             files = self.storage.list_objects([file.address for file in files])
         places = [block_name(Span(file, 0, 0)) if file.is_remote else file.address for file in files]
-        local = [file.address for file in self.files if not file.is_remote]
+        local = [file.address for file in files if not file.is_remote]
         return cached(kind, [key, places], build, files=local, folder=self.storage.cache_dir)
 
     def save_index(
         self,
-        path: str | os.PathLike[str],  # A local file to write
+        path: StrPath,  # A local file to write
     ) -> None:
         "Write the index, which `index=` takes in place of a scan of the shards."
         if is_url(path):
@@ -210,23 +209,23 @@ class ShardedSource(Source):
         "The place in `files` of the shard that holds `block`."
         return int(self.first_blocks.searchsorted(block, "right")) - 1
 
+    def file_of(self, block: int) -> StoredObject:
+        "The shard that holds `block`."
+        return self.files[self.file_number(block)]
+
     def block_spans(self, block: int) -> list[Span]:
         "The bytes that `block` needs."
         start, length = int(self.shard_index.starts[block]), int(self.shard_index.lengths[block])
-        return [Span(self.files[self.file_number(block)], start, start + length)]
+        return [Span(self.file_of(block), start, start + length)]
 
     def blocks_in_order(self, ids: Ids) -> list[int]:
         "The blocks of the rows `ids`, in the order of first need."
         return list(dict.fromkeys(self.blocks_of(ids).tolist()))
 
-    def spans_of(self, ids: Ids) -> list[Span]:
-        "The bytes that the rows `ids` need, in the order of first need."
-        return [span for block in self.blocks_in_order(ids) for span in self.block_spans(block)]
-
     def stale(self, block: int) -> StorageError:
         "The error for a block that does not hold the rows that the index gives it."
         return StorageError(
-            f"{self.files[self.file_number(block)].path} does not match its index at byte "
+            f"{self.file_of(block).path} does not match its index at byte "
             f"{self.shard_index.starts[block]:,}: the index is stale, or the shard is damaged. Make the index again "
             "with `jax-dataloader index`."
         )
@@ -265,14 +264,9 @@ class ShardedSource(Source):
         notice = min(_AHEAD_ROWS, 1 + int(ahead * len(self) / max(1, len(blocks.bounds) - 1)))
         return traits.but(notice=notice, counters=self.storage.counters())
 
-    def read_ahead(self, ids: Ids) -> None:
-        if self.is_remote:
-            self.storage.fetch_ahead(self.spans_of(ids))
-
     def row_origin(self, row: int) -> str | None:
-        return self.files[self.file_number(int(self.blocks_of(np.array([row]))[0]))].path
+        return self.file_of(self.blocks_of(np.array([row])).item()).path
 
     def data_fingerprint(self) -> dict[str, Any]:
-        listing = json.dumps([self.shard_index.names, self.shard_index.sizes]).encode()
-        digest = hashlib.sha256(listing).hexdigest()[:16]
+        digest = json_digest([self.shard_index.names, self.shard_index.sizes])[:16]
         return {"format": self.format_name, "files": len(self.files), "file names and sizes": digest}

@@ -9,7 +9,6 @@ __all__ = ['ParquetDataset']
 import contextlib
 import functools
 import hashlib
-import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -30,7 +29,7 @@ from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
 from ..storage.listing import in_parallel
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, Span, SpanFile, StoredObject
+from ..storage.objects import Paths, Span, SpanFile, StoredObject, StrPath
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
 def _decode(array: Any, name: str) -> Any:
@@ -113,10 +112,10 @@ class ParquetDataset(DecodingSource):
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
         *,
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Joins row groups into blocks of this many bytes. None joins none
-        index: str | os.PathLike[str] | None = None,  # The path or URL of what `save_index` wrote
+        index: StrPath | None = None,  # The path or URL of what `save_index` wrote
     ) -> None:
         if columns is not None and (isinstance(columns, str) or not len(columns)):
             raise ArgumentError(f"columns must be a list of names, got {columns!r}")
@@ -187,9 +186,9 @@ class ParquetDataset(DecodingSource):
 
     def open_bytes(self) -> int:
         # The first file tells what the chosen columns expand to. Dictionary encoding hides their true size.
-        footer = self._footer(number := self.file_number(0)) if len(self) else None
-        if footer is None:
+        if not len(self):
             return 0
+        footer = self._footer(number := self.file_number(0))
         chunks = [c for n in range(footer.num_row_groups) for c in _chunks(footer.row_group(n), self.columns)]
         decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
         return int(decoded * sum(self.shard_index.sizes) // self.files[number].size)
@@ -210,7 +209,7 @@ class ParquetDataset(DecodingSource):
         return footer, groups
 
     def _spans(self, block: int, columns: Sequence[str]) -> list[Span]:
-        (footer, groups), file = self._groups(block), self.files[self.file_number(block)]
+        (footer, groups), file = self._groups(block), self.file_of(block)
         chunks = [chunk for group in groups for chunk in _chunks(footer.row_group(group), columns)]
         if not chunks:
             raise self.stale(block)
@@ -254,7 +253,7 @@ class ParquetDataset(DecodingSource):
                 columns[name] = _decode(table[name].combine_chunks(), f"batch[{name!r}]")
             except ValueError as error:
                 cause = f"This column cannot be read ({error}). Leave it out with columns=."
-                raise RecordError(cause, file=self.files[self.file_number(block)].path, column=name) from error
+                raise RecordError(cause, file=self.file_of(block).path, column=name) from error
         return DecodedBlock(columns, len(table))
 
     def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
@@ -287,4 +286,4 @@ class ParquetDataset(DecodingSource):
             for part in in_parallel(lengths, range(len(self.bounds) - 1), 8):
                 writer.append("lengths", np.asarray(part))
 
-        return np.asarray(self.cached_for_files("lengths", lists, build).arrays["lengths"])
+        return np.asarray(self.cached_for_files(self.files, "lengths", lists, build).arrays["lengths"])

@@ -118,7 +118,7 @@ class SequentialSource(DecodingSource):
         return codec
 
     def block_spans(self, block: int) -> list[Span]:
-        return _pieces(self.files[self.file_number(block)]) if self.codec_of(block) else super().block_spans(block)
+        return _pieces(self.file_of(block)) if self.codec_of(block) else super().block_spans(block)
 
     def block_data(self, block: int) -> bytes:
         "The records of `block`, as they are in an uncompressed shard."

@@ -7,7 +7,6 @@ __all__ = ['TFRecordDataset']
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #3195b1d2
 import contextlib
-import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -26,7 +25,7 @@ from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, StoredObject
+from ..storage.objects import Paths, StoredObject, StrPath
 from ..trees import object_array
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #453fdcfb
@@ -110,10 +109,10 @@ class TFRecordDataset(SequentialSource):
         features: Sequence[str] | Mapping[str, Sequence[int]] | Literal[False] | None = None,  # None is all
         *,
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: str | os.PathLike[str] | None = None,  # The path or URL of what `save_index` wrote
+        index: StrPath | None = None,  # The path or URL of what `save_index` wrote
     ) -> None:
         asked = None if features is None or features is False else _shapes(features)
         super().__init__(
@@ -158,7 +157,7 @@ class TFRecordDataset(SequentialSource):
         starts, stops = _frame(data := self.block_data(block))
         if len(starts) != self.shard_index.rows[block] or stops[-1] + 4 != len(data):
             raise self.stale(block)
-        path, (records, wrong) = self.files[self.file_number(block)].path, _records(data, starts, stops)
+        path, (records, wrong) = self.file_of(block).path, _records(data, starts, stops)
         if not (self._raw or wrong) and len(records) >= _FEWEST_ALIKE:
             with contextlib.suppress(ValueError):  # One by one, the unusual row is found
                 features = parse_alike(records, None if self._all else self.shapes)

@@ -23,7 +23,7 @@ from .cachefolder import cache_folder
 from .diskcache import Writer, cached
 from .fetcher import Fetcher
 from .listing import ANY_FILE, FileKind, in_parallel, list_objects, objects_at
-from .objects import Paths, Span, StoredObject, changed_error
+from .objects import Paths, Span, StoredObject, StrPath, changed_error
 from .remote import Remote
 
 # %% ../../nbs/api/storage/access.ipynb #07371745
@@ -105,7 +105,7 @@ class Storage:
     def __init__(
         self,
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
     ) -> None:
         if not isinstance(storage_options, Mapping | None):

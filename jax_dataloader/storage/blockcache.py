@@ -7,8 +7,6 @@ __all__ = ['BlockCache', 'block_usage', 'clear_blocks']
 
 # %% ../../nbs/api/storage/blockcache.ipynb #15c5dd13
 import contextlib
-import hashlib
-import json
 import os
 import re
 import threading
@@ -19,7 +17,8 @@ from typing import Any
 
 from ..exceptions import StorageError
 from .cachefolder import cache_folder
-from .objects import Span
+from .objects import Span, StrPath
+from ..utils import json_digest
 
 # %% ../../nbs/api/storage/blockcache.ipynb #ada1503b
 HASH_BYTES, _COUNT_BYTES = 8, 8
@@ -34,7 +33,7 @@ def block_name(span: Span) -> str:
     resigned = str(span.file.version).startswith('"') and _SIGNATURE.search(span.file.address)
     if span.file.address != span.file.path and not resigned:
         key.append(span.file.address)
-    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    return json_digest(key)[:32]
 
 
 def _hash(data: bytes | memoryview) -> bytes:
@@ -60,7 +59,7 @@ class BlockCache:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | None,  # A cache folder to use instead of the usual one
+        folder: StrPath | None,  # A cache folder to use instead of the usual one
         limit: int,  # The most bytes that the blocks of all processes may take
     ) -> None:
         self.folder, self.limit = cache_folder(folder) / "blocks" / "v1", limit
@@ -172,7 +171,7 @@ class BlockCache:
 
 # %% ../../nbs/api/storage/blockcache.ipynb #acbb7833
 def block_usage(
-    folder: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+    folder: StrPath | None = None,  # A cache folder to use instead of the usual one
 ) -> tuple[int, int]:
     "How many blocks are cached, and their bytes."
     sizes = [stat.st_size for _, stat in _blocks_in(BlockCache(folder, 0).folder)]
@@ -180,7 +179,7 @@ def block_usage(
 
 
 def clear_blocks(
-    folder: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+    folder: StrPath | None = None,  # A cache folder to use instead of the usual one
 ) -> int:
     "Delete every cached block, and return the bytes freed."
     blocks = _blocks_in(BlockCache(folder, 0).folder)

@@ -9,7 +9,6 @@ __all__ = []
 import atexit
 import errno
 import functools
-import hashlib
 import json
 import math
 import os
@@ -26,15 +25,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError, DataLoaderError
-from .cachefolder import StrPath, cache_folder, delete_entry, entry_folders, entry_lock, lock_file
+from .cachefolder import cache_folder, delete_entry, entry_folders, entry_lock, lock_file
+from .objects import StrPath
+from ..utils import json_digest
 
 # %% ../../nbs/api/storage/diskcache.ipynb #57841f07
 FORMAT = 1
 _SAMPLE, _SMALL = 1 << 14, 8 << 20
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _checksum(path: StrPath, sampled: bool = False) -> int:
@@ -55,7 +52,7 @@ def _stamp(files: Sequence[str]) -> str:
     "Changes when any of `files` does. The samples catch edits that a coarse file system clock would hide."
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)]
     samples = [_checksum(file, sampled=True) for file in files if len(files) <= 64 and os.path.isfile(file)]
-    return _digest([stats, samples])[:16]
+    return json_digest([stats, samples])[:16]
 
 # %% ../../nbs/api/storage/diskcache.ipynb #1f7f5452
 class Entry(NamedTuple):
@@ -115,7 +112,7 @@ class Writer:
                 "mtime_ns": path.stat().st_mtime_ns,
             }
         manifest = json.loads(json.dumps({"format": FORMAT, "arrays": arrays, "meta": self.meta}))
-        (self.path / "manifest.json").write_text(json.dumps({**manifest, "digest": _digest(manifest)}) + "\n")
+        (self.path / "manifest.json").write_text(json.dumps({**manifest, "digest": json_digest(manifest)}) + "\n")
 
 # %% ../../nbs/api/storage/diskcache.ipynb #40e7bbe2
 def _map(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
@@ -129,7 +126,7 @@ def open_entry(path: Path, every_byte: bool = False) -> Entry | None:
     "The entry in the folder `path`, or None if it is missing or damaged."
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
-        if manifest.pop("digest") != _digest(manifest) or manifest["format"] != FORMAT:
+        if manifest.pop("digest") != json_digest(manifest) or manifest["format"] != FORMAT:
             return None
         arrays: dict[str, NDArray[Any]] = {}
         for name, spec in manifest["arrays"].items():
@@ -213,7 +210,7 @@ def _locate(kind: str, key: Any, paths: Sequence[str], folder: StrPath | None) -
     "The folder of this format's entries, the name that all states of the files share, and that of the present state."
     if not re.fullmatch("[a-z]+", kind):
         raise ConfigurationError(f"kind must be one lower-case word, got {kind!r}")
-    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{_digest([key, paths])[:24]}", _stamp(paths)
+    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{json_digest([key, paths])[:24]}", _stamp(paths)
 
 
 def find_cached(kind: str, key: Any, *, files: Iterable[StrPath] = (), folder: StrPath | None = None) -> Entry | None:

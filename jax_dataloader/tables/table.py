@@ -29,7 +29,7 @@ from jax_dataloader.tables.parquet import FrameReader
 from jax_dataloader.tables.reader import Marks, Piece, TableReader, pieces_of
 from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.read_ahead import in_order
-from jax_dataloader.storage.cachefolder import StrPath
+from jax_dataloader.storage.objects import StrPath
 from jax_dataloader.storage.diskcache import Writer, cached, find_cached
 from jax_dataloader.utils import get_available_memory, get_cpu_count
 

@@ -6,7 +6,6 @@
 __all__ = ['Corpus', 'files_of', 'hf_corpus', 'record_corpus']
 
 # %% ../../nbs/api/text/corpus.ipynb #4eb86d8f
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from ..shards.arrayrecord import ArrayRecordDataset
 from ..storage.access import Storage
 from ..exceptions import ConfigurationError, RecordError
 from .ids import arrow_chunk, id_chunks, is_id_column
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/text/corpus.ipynb #c4d434a4
 _READ = 1024
@@ -95,7 +95,7 @@ def _document(record: bytes, row: int, is_text: bool) -> Any:
 
 # %% ../../nbs/api/text/corpus.ipynb #d6b9a7e3
 def record_corpus(
-    folder: str | os.PathLike[str],  # The folder of one split
+    folder: StrPath,  # The folder of one split
     is_text: bool,  # False reads int32 ids
 ) -> Corpus:
     "The records of the ArrayRecord files in `folder`. An error names the file, and the row in the split."

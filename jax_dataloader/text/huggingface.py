@@ -16,6 +16,7 @@ from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
 from ..storage.diskcache import cached
 from ..utils import is_instance
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/text/huggingface.ipynb #85a17f23
 def choose_split(data: Any, split: str) -> Any:
@@ -75,13 +76,13 @@ def _loaded_afresh(path: str, split: str, num_proc: int | None, options: dict[st
     return dataset
 
 # %% ../../nbs/api/text/huggingface.ipynb #0f5808ae
-def is_saved_dataset(path: str | os.PathLike[str]) -> bool:
+def is_saved_dataset(path: StrPath) -> bool:
     "Whether `path` is a folder that `save_to_disk` wrote for a single `Dataset`."
     return all(Path(path, name).is_file() for name in ["state.json", "dataset_info.json"])
 
 
 def load_split(
-    path: str | os.PathLike[str],  # A hub name, a folder, or a format such as "json"
+    path: StrPath,  # A hub name, a folder, or a format such as "json"
     split: str,
     *,
     num_proc: int | None = None,

@@ -19,12 +19,13 @@ from typing import Any, SupportsInt
 import numpy as np
 
 from ..read_ahead import in_order
-from ..utils import get_cpu_count
+from ..utils import get_cpu_count, json_digest
 from ..checks import import_extra
 from .ids import Chunk
 from ..views.vocabulary import Vocabulary
 from ..exceptions import ArgumentError, ConfigurationError
 from .hub import hub_file
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/text/tokenizer.ipynb #5c08c3b8
 _USUAL_MARKS = {
@@ -47,7 +48,7 @@ class _Compiled:
         added = self.backend.added_tokens if self._is_new else self.backend.get_added_tokens_decoder()
         self.added: dict[int, str] = {number: token.content for number, token in added.items()}  # Never split or merged
         ids = self.backend.get_vocab()
-        self.checksum = hashlib.sha256(json.dumps(sorted(ids.items())).encode()).hexdigest()[:16]
+        self.checksum = json_digest(sorted(ids.items()))[:16]
         self.largest_id: int = max(ids.values())
 
     def encode(self, texts: Sequence[str]) -> Chunk:
@@ -81,9 +82,9 @@ class Tokenizer:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],  # A hub name, a folder, or a `tokenizer.json`
+        path: StrPath,  # A hub name, a folder, or a `tokenizer.json`
         *,
-        cache_dir: str | os.PathLike[str] | None = None,  # Where downloads are kept
+        cache_dir: StrPath | None = None,  # Where downloads are kept
         token: str | None = None,  # For a private or gated repository. A config's token is never pickled
         files: Mapping[str, bytes] | None = None,  # Its files by name, if they are at hand. `path` is then only a name
     ) -> None:

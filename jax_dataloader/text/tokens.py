@@ -8,8 +8,6 @@ __all__ = ['TokenDataset']
 # %% ../../nbs/api/text/tokens.ipynb #2b9366db
 import functools
 import hashlib
-import json
-import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -31,9 +29,9 @@ from .megatron import document_ends
 from .tokenstream import TokenStream
 from ..ordering import Blocks, Ids
 from ..source import Context, Work
-from ..storage.blockcache import block_name
-from ..storage.diskcache import Writer, cached
-from ..storage.objects import Paths, Span, StoredObject
+from ..storage.diskcache import Writer
+from ..storage.objects import Paths, Span, StoredObject, StrPath
+from ..utils import json_digest
 
 # %% ../../nbs/api/text/tokens.ipynb #a934046e
 class TokenDataset(ShardedSource):
@@ -57,10 +55,10 @@ class TokenDataset(ShardedSource):
         dtype: DTypeLike | None = None,  # Of the ids in raw files. The other kinds name their own
         eod_token_id: int | None = None,  # A segment starts at each input that is this. None makes a row one segment
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: str | os.PathLike[str] | None = None,  # A cache folder to use instead of the usual one
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: str | os.PathLike[str] | None = None,  # What `save_index` wrote, which saves reading each header
+        index: StrPath | None = None,  # What `save_index` wrote, which saves reading each header
     ) -> None:
         self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
         self.eod_token_id = None if eod_token_id is None else check_token("eod_token_id", eod_token_id)
@@ -128,8 +126,13 @@ class TokenDataset(ShardedSource):
         return list(self._spans_by_file(np.array([block]))[0].values())
 
     def spans_of(self, ids: Ids) -> list[Span]:
+        "The bytes that the rows `ids` need, in the order of first need."
         blocks = np.array(self.blocks_in_order(ids), np.int64)
         return [span for spans in self._spans_by_file(blocks) for span in spans.values()]
+
+    def read_ahead(self, ids: Ids) -> None:
+        if self.is_remote:
+            self.storage.fetch_ahead(self.spans_of(ids))
 
     def row_origin(self, row: int) -> str:
         return self.files[int(self._tokens.file_at(np.array([row * self.length]))[0])].path
@@ -149,7 +152,7 @@ class TokenDataset(ShardedSource):
         facts = [
             [kind.str, each.start, each.sample] for kind, each in zip(self._tokens.dtypes, self.layouts, strict=True)
         ]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+        return json_digest(facts)[:16]
 
     def data_fingerprint(self) -> dict[str, Any]:
         end = "none" if self.eod_token_id is None else self.eod_token_id  # None would match any
@@ -173,8 +176,8 @@ class TokenDataset(ShardedSource):
                 checksum.update(ends.astype("<i8", copy=False).data)
             writer.meta["checksum"] = checksum.hexdigest()[:16]
 
-        key = [1, [block_name(Span(index, 0, 0)) if index.is_remote else index.address for index in indexes]]
-        local, folder = [index.address for index in indexes if not index.is_remote], self.storage.cache_dir
-        entry = cached("documents", key, build, files=local, folder=folder)
+        entry = self.cached_for_files(indexes, "documents", 1, build)
         checksum = self._content() + entry.meta["checksum"]
-        return Documents(self._tokens, entry.arrays["offsets"], checksum, cache=folder, vocabulary=self.vocabulary)
+        return Documents(
+            self._tokens, entry.arrays["offsets"], checksum, cache=self.storage.cache_dir, vocabulary=self.vocabulary
+        )
