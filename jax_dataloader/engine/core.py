@@ -29,7 +29,7 @@ from .plans.buckets import BucketPlan
 from .plans.indexed import IndexedPlan
 from .plans.samplers import SamplerPlan
 from .plans.streams import StreamPlan
-from .scan.epoch import Scanner
+from .scan.epoch import Scanner, ScanStep
 from .state import decode_state, encode_state
 from .stats import Stats, read_counters
 from ..exceptions import ConfigurationError
@@ -116,7 +116,7 @@ class Engine:
         iterator.left = None if steps is None else check_int("steps", steps)
         return iterator
 
-    def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
+    def scan(self, fn: ScanStep, carry: Any) -> tuple[Any, Any]:
         "Run the next epoch through `fn` as a compiled loop, and return the last carry and the stacked outs."
         return self._scanner.run(fn, carry, self.begin_epoch)
 
@@ -130,12 +130,6 @@ class Engine:
             raise ConfigurationError("This loader has no batch to show")
         item = self.feed.item(step, with_other_hosts=False)
         return item[0] if self.options.pad_last is True else item
-
-    def shapes(self) -> Any:
-        "Every shape that a batch will have."
-        if self.plan.shapes is None:
-            raise ConfigurationError("Only a loader with buckets= lists its shapes")
-        return list(self.plan.shapes)
 
     def stats(self) -> Stats:
         "The rows, times and counters so far."
@@ -170,16 +164,6 @@ class Engine:
         else:
             data = self.feed.reader.fingerprint()
         return {**self.plan.fingerprint(), "data": data}
-
-    def upcoming(self) -> tuple[Bookmark, dict[str, Any]]:
-        "The arguments of `restore` for where the next iterator starts."
-        plan, place = self.cursor.upcoming
-        return place, plan.save(place)
-
-    def position(self) -> tuple[Bookmark, dict[str, Any]]:
-        "The arguments of `restore` for the place after the last batch handed over."
-        plan, place = self.cursor.position()
-        return place, plan.save(place)
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."

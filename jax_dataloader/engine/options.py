@@ -9,7 +9,7 @@ __all__ = ['OPTION_NAMES', 'Options']
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 
@@ -24,6 +24,9 @@ from ..transforms.core import Transform
 from ..utils import asnumpy, resolve_seed
 
 # %% ../../nbs/api/engine/options.ipynb #de09f2e9
+WorkerInit: TypeAlias = Callable[[int], object] | None  # Called in each worker, with its number
+
+
 def _only_row(convert: Callable[[Any], Any] | None, rows: list[Any]) -> Any:
     if convert is not None:
         return convert(rows[0])
@@ -72,7 +75,7 @@ class Options:
     collate_fn: Callable[..., Any] | None = None
     sampler: Iterable[Any] | None = None
     batch_sampler: Iterable[Any] | None = None
-    worker_init_fn: Callable[[int], object] | None = None
+    worker_init_fn: WorkerInit = None
 
     @classmethod
     def from_keywords(cls, *, seed: int | None = None, generator: Any = None, **options: Any) -> "Options":

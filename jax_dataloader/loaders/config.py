@@ -8,7 +8,6 @@ __all__ = ['DataLoaderConfig']
 # %% ../../nbs/api/loaders/config.ipynb #d59cc1ef
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -19,6 +18,7 @@ from .files import FileLoader
 from .keywords import BatchSize, ConfigOptions, Shuffle, Workers, arguments_of, under_sampler
 from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/loaders/config.ipynb #78dc8d88
 LOADERS: dict[str, type[FileLoader]] = {
@@ -72,7 +72,7 @@ class DataLoaderConfig:
         num_workers: Workers = 0,  # 0 reads in the caller's thread; a number or "auto" reads in parallel
         prefetch_factor: int = 2,  # Batches ready ahead, for each worker
         loader_type: str = "json",  # csv, json, parquet or image, in any case
-        data_path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "",  # What that loader reads
+        data_path: StrPath | Sequence[StrPath] = "",  # What that loader reads
         transform: Callable[..., Any] | None = None,  # A `Transform`, or a function of the host batch
         **options: Unpack[ConfigOptions],  # Any other argument of that loader, or of `DataLoader`
     ) -> None:

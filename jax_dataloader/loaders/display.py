@@ -8,7 +8,6 @@ __all__ = ['show_batch']
 # %% ../../nbs/api/loaders/display.ipynb #c84b922a
 import importlib
 import io
-import os
 import sys
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..checks import check_callable, check_int, import_extra
 from ..images.display import as_blocks, as_images, can_plot, draw_grid, with_boxes, with_mask
+from ..storage.objects import StrPath
 from ..tables.display import Columns, Fields, Names, first_rows_by_name, show_table, table_columns
 from ..printing import in_notebook, safe_text, write
 from ..text.display import LLM_FIELDS, Decode, decoded, show_documents
@@ -63,7 +63,7 @@ def show_batch(
     classes: Names | None = None,  # The name of each label
     names: Names | None = None,  # The name of each feature column
     count: int = 8,  # The most rows to show
-    path: str | os.PathLike[str] | None = None,  # Save the image grid in this file instead of showing it
+    path: StrPath | None = None,  # Save the image grid in this file instead of showing it
     mask_field: object = None,  # The field, or a list of fields, with masks to draw over the images
     box_field: object = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
     decode: Decode | None = None,  # From a list of token ids to text, such as a tokenizer's `decode`

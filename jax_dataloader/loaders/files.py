@@ -16,7 +16,7 @@ from ..checks import check_classes, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..engine.plans.base import Bookmark
-from .base import BaseDataLoader
+from .base import BaseDataLoader, saved_place
 from .keywords import arguments_of, under_sampler
 from .own import BaseLoader
 from ..source import HoldsSource, Source, hints_of
@@ -75,12 +75,19 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     @property
     def dataset(self) -> Source:
         "The rows as a source, with `preprocess` applied."
-        return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), self._source)
+        return self._with_host_steps(self._source)
+
+    def _with_host_steps(self, rows: Source) -> Source:
+        for step in self._host_steps():
+            rows = rows.map(step, batched=True)
+        return rows
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._arguments or name == "preprocess":
             if (engine := self._built) is not None:
-                self._place = engine.upcoming() if self._stepping is None else engine.position()
+                self._place = saved_place(
+                    *engine.cursor.upcoming if self._stepping is None else engine.cursor.position()
+                )
                 engine.close()
             if name == "data_path":
                 self._place = None

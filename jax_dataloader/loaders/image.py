@@ -28,6 +28,7 @@ from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, View, Work
+from ..storage.objects import StrPath
 from ..tables.options import check_dtype
 from ..transforms.core import Transform, ready_made
 from ..transforms.operations import Operation, check_size
@@ -88,7 +89,7 @@ class ImageLoader(FileLoader):
 
     def __init__(
         self,
-        data_path: str | os.PathLike[str],  # A folder with a folder for each class, or a flat one. It may be a URL
+        data_path: StrPath,  # A folder with a folder for each class, or a flat one. It may be a URL
         image_size: int | Sequence[int] = (224, 224),  # (height, width)
         normalize: bool = True,  # True gives floats from 0 to 1, and False uint8
         augment: bool = False,  # Whether batches are augmented
@@ -101,7 +102,7 @@ class ImageLoader(FileLoader):
         *,
         resize: str = "stretch",  # "stretch", "crop" the middle, "pad" with black, or a "random" crop of the original
         cache: str | None = None,  # "memory" or "disk" keeps decoded pixels, before any random crop or augmentation
-        cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
+        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         classes: Iterable[Any] | None = None,  # The folder names by id, such as another split's `classes`
         dtype: DTypeLike | None = None,  # Of normalised images. None is float32
         label_dtype: DTypeLike | None = None,  # None is int32
@@ -127,7 +128,7 @@ class ImageLoader(FileLoader):
 
     def load(
         self,
-        data_path: str | os.PathLike[str],  # A folder of images
+        data_path: StrPath,  # A folder of images
     ) -> list[str]:
         "Switch to `data_path`, at the start of epoch 0, and return the path of each row. No image is decoded."
         self._switch(data_path)
@@ -206,8 +207,7 @@ class ImageLoader(FileLoader):
     @property
     def dataset(self) -> Source:
         "The rows as a source of `(image, label)`: resized, augmented and normalised as in a batch."
-        pairs = self._pairs(self._unit_dtype(), self._built_in_augment())
-        return functools.reduce(lambda rows, step: rows.map(step, batched=True), self._host_steps(), pairs)
+        return self._with_host_steps(self._pairs(self._unit_dtype(), self._built_in_augment()))
 
     def _build_engine(self) -> Engine:
         "Images are finished on the device, unless the user's Python is to see them in the workers."

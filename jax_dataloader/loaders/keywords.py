@@ -6,7 +6,6 @@
 __all__ = ['LoaderOptions']
 
 # %% ../../nbs/api/loaders/keywords.ipynb #f0cf8a2b
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
@@ -14,6 +13,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..engine.options import WorkerInit
+from ..storage.objects import StrPath
 from ..views.buckets import Buckets
 from ..memory import MemoryManager
 from ..utils import Generator
@@ -49,7 +50,7 @@ class SharedOptions(TypedDict, total=False):
     collate_fn: Callable[..., Any] | None
     sampler: Iterable[Any] | None
     batch_sampler: Iterable[Iterable[Any]] | None
-    worker_init_fn: Callable[[int], object] | None
+    worker_init_fn: WorkerInit
 
 # %% ../../nbs/api/loaders/keywords.ipynb #e0c0fdba
 class FileOptions(SharedOptions, total=False):
@@ -99,7 +100,7 @@ class ConfigOptions(SharedOptions, total=False):
     header: bool | None
     skip_rows: int | None
     totals_row: bool | None
-    cache_dir: str | os.PathLike[str] | None
+    cache_dir: StrPath | None
     image_size: int | Sequence[int]
     normalize: bool
     augment: bool
@@ -115,7 +116,7 @@ class DisplayOptions(TypedDict, total=False):
     classes: Any
     names: Any
     count: int
-    path: str | os.PathLike[str] | None
+    path: StrPath | None
     mask_field: object
     box_field: object
     decode: Callable[[list[int]], str] | None

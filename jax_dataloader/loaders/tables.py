@@ -7,7 +7,6 @@ __all__ = ['CSVLoader', 'ParquetLoader', 'JSONLoader']
 
 # %% ../../nbs/api/loaders/tables.ipynb #7653383e
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
@@ -23,7 +22,7 @@ from ..tables.files import check_paths, find_files
 from ..tables.options import Column, TableOptions, check_column, check_columns, table_options
 from .files import FileLoader, on_features
 from .keywords import BatchSize, FileOptions, Shuffle, Workers
-from ..storage.objects import Paths
+from ..storage.objects import Paths, StrPath
 from ..trees import narrow
 
 # %% ../../nbs/api/loaders/tables.ipynb #394e4aa0
@@ -134,7 +133,7 @@ class CSVLoader(TableLoader):
         header: bool | None = None,  # Whether the table starts with names. None detects it
         skip_rows: int | None = None,  # Lines above the table. None detects them
         totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
-        cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
+        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
@@ -168,7 +167,7 @@ class ParquetLoader(TableLoader):
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
-        cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
+        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
@@ -205,7 +204,7 @@ class JSONLoader(TableLoader):
         fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN, with a warning
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         encoding: str | None = None,  # None detects it
-        cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
+        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:

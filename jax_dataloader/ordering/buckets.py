@@ -88,8 +88,8 @@ class _Walk:
         columns = self._rows(positions, leaving & self._common[buckets]) if cuts else []
         batches, row, cursors = [], mark.row, list(mark.cursors)
         for _, last, bucket, begin, end in sorted(cuts):
-            own: list[Any] = [None if column is None else column[begin:end] for column in columns]
-            batches.append(BucketBatch(bucket, own[0], own[1], own[2], row, last))
+            own = [None if column is None else column[begin:end] for column in columns]
+            batches.append(BucketBatch._make([bucket, *own, row, last]))
             row, cursors[bucket] = row + end - begin, last + 1
         after = _Mark(row, mark.step + len(batches), stop, np.sort(positions[~leaving]), cursors)
         self.marks[number + 1 : number + 2] = [after]

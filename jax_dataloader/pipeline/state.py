@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax_dataloader.engine.state import check_state
 from jax_dataloader.pipeline.sources import Loaded
 
 from jax_dataloader.checks import check_int
-from jax_dataloader.exceptions import ArgumentError, ConfigurationError
+from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.pipeline.stages import Place, Stage
 
 # %% ../../nbs/api/pipeline/state.ipynb #5a862b0d
@@ -48,16 +49,10 @@ def _numbers(state: Mapping[str, Any], key: str, like: list[Any]) -> Any:
 
 
 def _check_chain(state: Any, steps: Sequence[str]) -> None:
-    if not isinstance(state, Mapping):
-        raise ArgumentError(f"The state must be the dict that get_state returned, got {type(state).__name__}")
+    check_state(state, "pipeline_version", PIPELINE_VERSION)
     if "pipeline_version" not in state or not isinstance(state.get("steps"), list | tuple):
         raise ConfigurationError(
             "This is not the state of a pipeline. A loader's state goes to the loader's set_state."
-        )
-    if state["pipeline_version"] != PIPELINE_VERSION:
-        raise ConfigurationError(
-            f"The state has format version {state['pipeline_version']!r}, and this release reads version "
-            f"{PIPELINE_VERSION}. Upgrade jax_dataloader."
         )
     for saved, own in itertools.zip_longest(state["steps"], steps, fillvalue="nothing"):
         if saved != own:

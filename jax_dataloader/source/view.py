@@ -121,6 +121,19 @@ class View(Source):
         return self.source._stream_beneath()
 
 # %% ../../nbs/api/source/view.ipynb #de0058a9
+class LightView(View):
+    "Base of our views that cost little, draw no random numbers and keep the length of every field."
+
+    def worker_preference(self) -> Work:
+        return self.source.worker_preference()
+
+    def row_lengths(self, field: Hashable = None) -> Ids | None:
+        return self.source.row_lengths(field)
+
+    def traits(self) -> Traits:
+        return super().traits().but(fixed=True)
+
+
 class Rewritten(View):
     "A source whose class has a `read_batch` or `read_rows` written over one of ours."
 

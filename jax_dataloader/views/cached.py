@@ -15,11 +15,12 @@ import numpy as np
 from ..exceptions import ArgumentError
 from ..memory import Cache
 from ..ordering import Ids
-from ..source import Context, Source, Traits, View, Work, all_sources, random_access
+from ..source import Context, Source, Traits, all_sources, random_access
+from ..source.view import LightView
 from ..trees import collate, detach
 
 # %% ../../nbs/api/views/cached.ipynb #07888c61
-class CachedDataset(View):
+class CachedDataset(LightView):
     "A dataset whose rows are kept in a `Cache` once they have been made."
 
     def __init__(
@@ -67,15 +68,9 @@ class CachedDataset(View):
     def with_undecoded(self, field: Hashable) -> Source:
         return self.with_source(self.source.with_undecoded(field))
 
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        return self.source.row_lengths(field)
-
     def read_ahead(self, ids: Ids) -> None:
         if (missing := [row for row in ids.tolist() if (self._token, row) not in self.cache]) and not self._random:
             self.source.read_ahead(np.array(missing))
 
     def traits(self) -> Traits:
-        return super().traits().but(fixed=True, known=True, caches=[self.cache])
+        return super().traits().but(known=True, caches=[self.cache])

@@ -18,7 +18,7 @@ from ..source.base import BUILDERS, Source, Traits, all_sources
 from ..source.context import Context, UserCalls
 from ..source.user import as_batch, as_rows
 from ..source.view import View
-from ..trees import collate, detach
+from ..trees import detach
 
 # %% ../../nbs/api/views/map.ipynb #4b98e056
 _NO_RESULT = "The function in map returned None. It must return the row or batch."
@@ -26,16 +26,13 @@ _OTHER_ROWS = "Use filter to drop rows, and leave out batched=True in map if the
 
 
 class Mapped(View):
-    "`source` with `fn` applied to each row."
+    "`source` with `fn` applied to each row. `View.read_batch` stacks the results."
 
     def __init__(self, source: Source, fn: Callable[..., Any]) -> None:
         super().__init__(source)
         self.fn, self._random = check_callable("fn", fn), takes_rng(fn)
         self._depth = len(list(all_sources(self.source)))  # So that no two steps of a chain draw the same numbers
         self._for_calls = int(Purpose.VIEW), self._depth, 0
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return collate(self.read_rows(ids, context))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         own, rows = context.child(Purpose.VIEW, self._depth), []

@@ -7,7 +7,7 @@ __all__ = ['statistics', 'standardize']
 
 # %% ../../nbs/api/views/scaling.ipynb #21c32fcc
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,8 +20,9 @@ from ..exceptions import ArgumentError, ConfigurationError, FieldError
 from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fields
 from ..memory import tree_size
 from ..ordering import Ids
+from ..source.view import LightView
 from .filter import read_through
-from ..source import Traits, stream_of, Context, HostStep, Source, View, Work, stream_rows
+from ..source import stream_of, Context, HostStep, Source, stream_rows
 from ..trees import collate
 
 # %% ../../nbs/api/views/scaling.ipynb #4608cd98
@@ -169,7 +170,7 @@ class _Standardize(HostStep):
         return _Standardized(source, self)
 
 
-class _Standardized(View):
+class _Standardized(LightView):
     def __init__(self, source: Source, step: _Standardize) -> None:
         super().__init__(source)
         self.step = step
@@ -179,15 +180,6 @@ class _Standardized(View):
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return list(map(self.step, self.source.read_rows(ids, context)))
-
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        return self.source.row_lengths(field)
-
-    def traits(self) -> Traits:
-        return super().traits().but(fixed=True)
 
 # %% ../../nbs/api/views/scaling.ipynb #d107150a
 def standardize(

@@ -12,14 +12,14 @@ from typing import Any
 from ..exceptions import ConfigurationError
 from ..fields import check_fields
 from ..ordering import Ids
-from ..source.base import BUILDERS, Source, Traits, Work
+from ..source.base import BUILDERS, Source, Traits
 from ..source.context import Context
 from ..source.picking import pick_fields
-from ..source.view import View
+from ..source.view import LightView
 from ..trees import collate
 
 # %% ../../nbs/api/views/select.ipynb #bb486229
-class Selected(View):
+class Selected(LightView):
     "The `fields` of a source that cannot skip the others."
 
     def __init__(self, source: Source, fields: Sequence[Hashable]) -> None:
@@ -50,11 +50,8 @@ class Selected(View):
         field = self.fields[0] if field is None and len(self.fields) == 1 else field
         return self.source.row_lengths(field) if isinstance(field, str) and field in self.fields else None
 
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
     def traits(self) -> Traits:
-        return super().traits().but(fixed=True, known=True)
+        return super().traits().but(known=True)
 
 
 BUILDERS["select"] = Selected

@@ -8,7 +8,7 @@ __all__ = ['Scanner']
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #2de88f5d
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -22,7 +22,10 @@ from .loop import Loops
 from .resident import Gather, Resident, is_out_of_memory, row_stretches, versions_of
 from ...exceptions import ConfigurationError
 
-# %% ../../../nbs/api/engine/scan/epoch.ipynb #437cab71
+# %% ../../../nbs/api/engine/scan/epoch.ipynb #056e98a9
+ScanStep: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]  # From a carry and an item to the next carry and an out
+
+
 def _join(*parts: Any) -> Any:
     return parts[0] if len(parts) == 1 else jax.numpy.concatenate(parts)
 
@@ -38,7 +41,7 @@ class Scanner:
 
     def run(
         self,
-        fn: Callable[[Any, Any], tuple[Any, Any]],  # `fn(carry, item)` returns `(carry, out)`
+        fn: ScanStep,  # `fn(carry, item)` returns `(carry, out)`
         carry: Any,  # The first carry, which stays valid
         prepare: Callable[[], object],  # Called before the first read
     ) -> tuple[Any, Any]:
@@ -67,7 +70,7 @@ class Scanner:
                 self.resident.give_up()
         return self._epoch(fn, carry, None, began)
 
-    def _epoch(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any, data: Any, began: float) -> tuple[Any, Any]:
+    def _epoch(self, fn: ScanStep, carry: Any, data: Any, began: float) -> tuple[Any, Any]:
         feed, meter, make_item = self._feed, self._feed.meter, None
         read, placement = (batch_stretches, self._batches) if data is None else (row_stretches, self._rows)
         own, stretches = self._cursor.open(lambda plan, place: read(feed, plan, place, placement))

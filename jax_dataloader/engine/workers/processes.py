@@ -16,11 +16,12 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
+from ..options import WorkerInit
 from ..plans.base import Step, users_object
 from ..reader import Loaded, Reader, name_rows
 from .child import RemoteCache
@@ -46,7 +47,7 @@ class _Died(Exception):
     pass
 
 
-def _users_dataset(source: Source, initialise: Callable[[int], object] | None) -> object:
+def _users_dataset(source: Source, initialise: WorkerInit) -> object:
     "What PyTorch's `get_worker_info().dataset` should be."
     dataset = users_object(source)
     is_needed = stream_of(source) is None or (
@@ -85,7 +86,7 @@ class Startups:
 class _Payload:
     "What every worker starts from, pickled into shared memory."
 
-    def __init__(self, reader: Reader, initialise: Callable[[int], object] | None, count: int) -> None:
+    def __init__(self, reader: Reader, initialise: WorkerInit, count: int) -> None:
         self.caches: list[Cache] = []
         self.mapped = MappedFiles()
         start = reader, initialise, count, _users_dataset(reader.source, initialise)
@@ -225,7 +226,7 @@ class Processes:
         self,
         reader: Reader,
         count: int,  # How many processes
-        initialise: Callable[[int], object] | None = None,  # Called in each, with its number
+        initialise: WorkerInit = None,  # Called in each, with its number
         frugal: bool = False,  # Hold no shared memory between batches, as a `memory_limit` requires
         startups: Startups | None = None,  # Is told when a process starts, and when it is ready
     ) -> None:
