@@ -356,7 +356,7 @@ def test_each_draw_has_its_own_random_numbers(sources, name):
 
 
 def test_joining_folders_with_other_classes_warns(sources):
-    folder = sources["images"][0].source
+    folder = sources["images"][0].source.source
     other = jdl.ImageFolder(folder.paths[16:])
     with pytest.warns(UserWarning, match="number 0 is 'a' in one of these sources and 'b' in another"):
         jdl.ConcatDataset([folder, other])
