@@ -6,6 +6,7 @@
 __all__ = ['Storage']
 
 # %% ../../nbs/api/storage/access.ipynb #818ac2d0
+import contextlib
 import functools
 import os
 import posixpath
@@ -22,9 +23,18 @@ from .blockcache import BlockCache, block_name
 from .cachefolder import cache_folder
 from .diskcache import Writer, cached
 from .fetcher import Fetcher
-from .listing import ANY_FILE, FileKind, in_parallel, list_objects, objects_at
-from .objects import Paths, Span, StoredObject, StrPath, changed_error
+from .listing import ANY_FILE, FileKind, expand_braces, in_parallel, list_objects, objects_at
+from jax_dataloader.storage.objects import (
+    MissingObjectError,
+    Paths,
+    RefusedError,
+    Span,
+    StoredObject,
+    StrPath,
+    changed_error,
+)
 from .remote import Remote
+from .splits import training_names
 
 # %% ../../nbs/api/storage/access.ipynb #07371745
 def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]]) -> list[bytes]:
@@ -135,6 +145,25 @@ class Storage:
     def objects_at(self, address: str, kind: FileKind) -> Iterable[StoredObject]:
         "The objects, if any, that one absolute path or URL names. Those of a local folder are found as they are used."
         return objects_at(address, kind, self._session.remote)
+
+    def training_split(self, paths: Paths, kind: FileKind = ANY_FILE) -> list[str]:
+        "Where the training split lies, if `paths` are named as another split and it is beside them. Or else nothing."
+
+        @functools.cache
+        def holds_data(address: str) -> bool:
+            with contextlib.suppress(MissingObjectError, RefusedError, ConfigurationError):
+                return any(self.objects_at(address, kind))
+            return False
+
+        found = []
+        for address in expand_braces(paths):
+            # The name of a host or a bucket stays as it is, and so does a query.
+            [(root, path, query)] = re.findall(r"(?s)^(\w+://[^/]*|)(.*?)(\?[^/]*=.*|)\Z", address)
+            names = (root + name + query for name in training_names(path.replace(os.sep, "/")))
+            if (training := next(filter(holds_data, names), None)) is None:
+                return []
+            found.append(training)
+        return list(dict.fromkeys(found))
 
     def read(self, file: StoredObject, start: int = 0, stop: int | None = None) -> bytes:
         "Bytes of `file`, as far as it goes, without the cache."
