@@ -74,6 +74,8 @@ class Traits:
     caches: Sequence[Cache] = ()  # Those that it fills, which count towards `memory_limit`
     counters: Mapping[str, float] = dataclasses.field(default_factory=dict)  # This process's totals, for `stats()`
     skipped: Sequence[RecordError] = ()  # Records that were left out when it was opened, for `loader.skipped`
+    episodes: Ids | None = None  # Its own episodes: the first row of each, and then the number of rows
+    tfds_boxes: Sequence[str] = ()  # The paths of its own fields whose boxes are `(y0, x0, y1, x1)`, from 0 to 1
 
     def but(self, **changes: Any) -> "Traits":
         "These traits, with `changes`."
