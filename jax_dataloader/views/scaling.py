@@ -7,7 +7,7 @@ __all__ = ['statistics', 'standardize']
 
 # %% ../../nbs/api/views/scaling.ipynb #21c32fcc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,10 +26,15 @@ from ..source import stream_of, Context, HostStep, Source, stream_rows
 from ..trees import collate
 
 # %% ../../nbs/api/views/scaling.ipynb #4608cd98
+_MOST_SAMPLED = 1 << 23
+
+
 class _Moments:
     "Running statistics of one field."
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], quantiles: list[float]) -> None:
+        self.quantiles, self.sample, self.kept_share = quantiles, list[NDArray[Any]](), 1.0
+        self.rng = np.random.default_rng(0)
         self.shape, self.cells, self.count = shape, 0, np.zeros(shape, np.int64)
         self.mean, self.squares = np.zeros(shape), np.zeros(shape)
         self.low: Any = None
@@ -50,6 +55,11 @@ class _Moments:
             self.squares = self.squares + squares + step * step * self.count * share
             self.mean = np.where(np.isfinite(step), self.mean + step * share, self.mean + mean)
         self.cells, self.count = self.cells + len(values), self.count + count
+        if self.quantiles:
+            self.sample.append(values[self.rng.random(len(values)) < self.kept_share])
+            if self.cells * self.kept_share > max(_MOST_SAMPLED // self.count.size, 1000):
+                self.sample = [part[self.rng.random(len(part)) < 0.5] for part in self.sample]
+                self.kept_share /= 2
 
     def pool_first_axis(self) -> None:
         "Merge the figures along the first axis, which has turned out to differ in length between rows."
@@ -59,17 +69,33 @@ class _Moments:
             self.squares = (self.squares + self.count * np.square(self.mean - mean)).sum(0)
         self.low, self.high = np.fmin.reduce(self.low), np.fmax.reduce(self.high)
         self.mean, self.count, self.cells, self.shape = mean, count, self.cells * self.shape[0], self.shape[1:]
+        self.sample = [part.reshape(-1, *self.shape) for part in self.sample]
 
     def result(self) -> dict[str, Any]:
         constant, empty = self.low == self.high, self.count == 0
         mean = np.where(constant, self.low, self.mean)
         std = np.where(constant, 0, np.sqrt(self.squares / np.maximum(self.count, 1)))
         figures = {"mean": mean, "std": std, "min": self.low, "max": self.high}
+        if self.quantiles:
+            sample = np.where(empty, 0, np.concatenate(self.sample))
+            figures["quantiles"] = np.nanquantile(sample, self.quantiles, axis=0)
         plain = {
             name: np.where(empty | np.isnan(each), np.array(None), np.asarray(each).astype(object)).tolist()
             for name, each in figures.items()
         }
         return {"count": self.count.tolist(), "missing": (self.cells - self.count).tolist(), **plain}
+
+
+def _kept_axes(axes: Any, batch: Any, path: KeyPath, rank: int) -> int | list[int]:
+    "What `axes` says of the field at `path`: a count of last axes, or a list of axes counted from the end."
+    if isinstance(axes, Mapping):
+        roots = {find_field(batch, field, "axes"): each for field, each in axes.items()}
+        axes = next((each for root, each in roots.items() if path[: len(root)] == root), 1)
+    if not isinstance(axes, Sequence):
+        return check_int("axes", axes)
+    if rank and not all(-rank <= check_int("axes", axis, None) < rank for axis in axes):
+        raise ConfigurationError(f"axes is {axes}, but a row of {list(path)} has {rank}. Give a dict of axes by field.")
+    return sorted({axis % rank - rank for axis in axes if rank})
 
 
 def _stacked(rows: list[Any]) -> list[Any]:
@@ -96,21 +122,33 @@ def _batches(source: Source) -> Iterator[Any]:
         for ids, some in read_through(source, "Statistics", by_row=True):
             yield from (collate([row]) for row in itertools.compress(some, ids >= done))
 
-# %% ../../nbs/api/views/scaling.ipynb #dba26543
+# %% ../../nbs/api/views/scaling.ipynb #1df5ddf4
 def statistics(
     dataset: object,  # Anything that a loader takes
     *,
-    axes: int = 1,  # How many of a field's last axes get figures of their own. 0 pools all
+    axes: int | Sequence[int] | Mapping[Any, int | Sequence[int]] = 1,  # Those that get figures of their own
+    quantiles: Iterable[float] = (),  # Each from 0 to 1
 ) -> dict[Any, Any]:
-    "The `count`, `missing`, `mean`, `std`, `min` and `max` of each numeric field, from one pass in bounded memory."
-    found: dict[KeyPath, _Moments] = {}
-    axes = check_int("axes", axes)
+    """The `count`, `missing`, `mean`, `std`, `min` and `max` of each numeric field, from one pass in bounded memory.
+
+    `axes` is how many of a row's last axes keep figures of their own, or a tuple of those axes, or a dict of either by
+    field. The other axes are pooled. `quantiles` adds the figure of that name, with an entry for each.
+
+        stats = statistics(weather, axes={"temperature": (0,)}, quantiles=[0.01, 0.99])
+    """
+    found, named_axes = dict[KeyPath, _Moments](), dict[KeyPath, list[int]]()
+    quantiles = [check_number("quantiles", each, 0, 1) for each in quantiles]
     for batch in _batches(as_source(dataset)):
         for path, leaf in leaves_in(batch):
             values = np.asarray(leaf)
             if values.size and (values.dtype.kind in "biu" or jax.numpy.issubdtype(values.dtype, np.floating)):
-                shape = values.shape[max(values.ndim - axes, 1) :]
-                known = found.setdefault(path, _Moments(shape))
+                if isinstance(kept := _kept_axes(axes, batch, path, values.ndim - 1), list):
+                    named_axes[path] = kept
+                    values, kept = np.moveaxis(values, kept, range(-len(kept), 0)), len(kept)
+                shape = values.shape[max(values.ndim - kept, 1) :]
+                known = found[path] = found.get(path) or _Moments(shape, quantiles)
+                if path in named_axes and shape != known.shape:
+                    raise ConfigurationError(f"Rows of {list(path)} differ along axes: {known.shape} and {shape}")
                 while shape[len(shape) - len(known.shape) :] != known.shape:
                     known.pool_first_axis()
                 known.add(values.reshape(-1, *known.shape))
@@ -121,16 +159,18 @@ def statistics(
         branch = tree
         for key in path:
             branch = branch.setdefault(key, {})
-        branch.update(moments.result())
+        branch.update(moments.result(), **{"axes": named_axes[path]} if path in named_axes else {})
     return tree
 
 # %% ../../nbs/api/views/scaling.ipynb #cc75d956
-def _figures(stats: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    "Each field's mean and standard deviation. Its path is text, as it is after a trip through JSON."
+def _figures(stats: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, list[int]]]:
+    "Each field's mean and deviation, and the axes to broadcast. Its path is text, as it is after a trip through JSON."
     if not isinstance(stats, Mapping):
         return
     if {"mean", "std"} <= stats.keys() and not isinstance(stats["mean"], Mapping):
-        yield path, (np.array(stats["mean"], np.float64), np.array(stats["std"], np.float64))
+        kept = stats.get("axes", ())
+        pooled = [axis for axis in range(min(kept, default=0), 0) if axis not in kept]
+        yield path, [np.expand_dims(np.array(stats[name], np.float64), pooled) for name in ["mean", "std"]], pooled
     for key, value in stats.items():
         yield from _figures(value, (*path, str(key)))
 
@@ -138,17 +178,18 @@ def _figures(stats: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 class _Standardize(HostStep):
     def __init__(self, stats: Mapping[Any, Any], fields: Any, fill: float | None) -> None:
         self.fields, self.fill, self.scales = fields, fill, {}
-        for path, (mean, std) in _figures(stats):
+        for path, (mean, std), pooled in _figures(stats):
             infinite = np.isinf(mean).any() or np.isinf(std).any() or (np.isnan(mean) != np.isnan(std)).any()
-            self.scales[path] = None if infinite else (np.nan_to_num(mean), np.where(std > 0, std, 1))
+            self.scales[path] = None if infinite else (np.nan_to_num(mean), np.where(std > 0, std, 1), pooled)
         if not self.scales:
             raise ArgumentError("standardize takes what statistics returns")
 
     def _scaled(self, values: NDArray[Any], name: KeyPath) -> NDArray[Any]:
         if (scale := self.scales[name]) is None:
             raise ConfigurationError(f"{list(name)} has infinite values, so it cannot be standardised")
-        mean, std = scale
-        if values.shape[values.ndim - mean.ndim :] != mean.shape:
+        mean, std, pooled = scale
+        shape = [1 if axis in pooled else length for axis, length in enumerate(values.shape, -values.ndim)]
+        if tuple(shape[values.ndim - mean.ndim :]) != mean.shape:
             raise ConfigurationError(f"{list(name)} has shape {values.shape}, but its statistics have {mean.shape}")
         scaled = np.asarray((values - mean) / std, np.float64 if values.dtype == np.float64 else np.float32)
         return scaled if self.fill is None else np.where(np.isnan(scaled), self.fill, scaled)
