@@ -22,7 +22,7 @@ OUTLINE = [
     ("API", "api", "index"),
     ("API/Loaders", "api/loaders", "dataloader ../engine/options base jax tables image +"),
     ("API/Sources and views", "api", "source/index source/+ fields adapters/+ ordering/blocks"),
-    ("API/Sources and views", "api/views", "map filter select windows padding +"),
+    ("API/Sources and views", "api/views", "map filter select windows steps padding +"),
     ("API/Tables", "api/tables", "+"),
     ("API/Images and audio", "api", "images/folder images/+ audio/+"),
     ("API/Shards", "api/shards", "tar parquet tfrecord +"),

@@ -170,13 +170,32 @@ class Source(Dataset):
 
     def windows(
         self,
-        size: int,  # Rows in a window
+        size: int | Mapping[Any, ArrayLike],  # Rows in a window, or offsets by field
         *,
         stride: int = 1,  # Rows from the start of one window to the next
-        groups: ArrayLike | Fields = None,  # A field, or a value for each row. No window crosses a change in it
+        groups: ArrayLike | Fields = None,  # A field, or a value for each row. None is the source's own episodes
+        edges: str = "drop",  # Of a window that crosses a group's edge. "clamp" repeats the edge
     ) -> "Source":
-        "A view whose rows are runs of consecutive rows."
-        return BUILDERS["windows"](self, size, stride, groups)
+        """A view whose rows are runs of consecutive rows, or have some fields at offsets from each row.
+
+        No window crosses a change in `groups`. A field with offsets gains an axis, and the others are the row's own.
+        "clamp" keeps every row, and marks the repeats in `<field>_is_pad`.
+
+            frames.windows({"image": [-1, 0], "action": range(16)}, edges="clamp")
+        """
+        return BUILDERS["windows"](self, size, stride, groups, edges)
+
+    def steps(
+        self,
+        field: Field = None,  # What holds the steps. None is the field "steps" if there is one, and else the whole row
+    ) -> "Source":
+        """A view of the steps in rows that are episodes, whose arrays run along their first axis.
+
+        It knows its episodes, so `windows` stay within them.
+
+            jdl.TFDSDataset("bridge/1.0.0", "train").steps().windows({"action": range(16)})
+        """
+        return BUILDERS["steps"](self, field)
 
     def __getitem__(self, index: Any) -> Any:
         return self._select(index)

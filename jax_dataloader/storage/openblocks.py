@@ -33,6 +33,9 @@ class OpenBlocks(Cache):
         self._clock = self._widest = self._tidy_at = 0  # Rows read, the most in one call, and a size
         self.count_rows(rows)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenBlocks, (self._rows, self.kept_bytes, self.max_size)  # Another process starts with none open
+
     def count_rows(self, rows: Ids) -> None:
         "Start to count the reads of blocks that have `rows` rows."
         self._rows = rows
