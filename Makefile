@@ -8,6 +8,8 @@ QUARTO_ENV ?= .venv-quarto
 S3_ENV ?= .venv-s3
 SOX_ENV ?= .venv-sox
 JOBS ?= auto
+# An editable install compiles these, so a change to one installs again.
+KERNEL := setup.py $(wildcard kernel/*)
 
 # The stamp that builds the environment $1, or nothing if that is an existing one of the user's.
 installed = $(if $(filter .venv%,$1),$1/.installed,$(if $(wildcard $1),,$1/.installed))
@@ -81,7 +83,7 @@ sox: ## Install sox from conda-forge into this folder, for the tests that check 
 	test -x $(SOX_ENV)/bin/sox || micromamba create --yes --quiet -p $(abspath $(SOX_ENV)) -c conda-forge sox
 
 clean: ## Remove the environments and everything built
-	rm -rf .venv .venv-* _docs _proc build dist *.egg-info
+	rm -rf .venv .venv-* _docs _proc build dist *.egg-info jax_dataloader/images/*.so
 
 # Without this check nbdev would try to install Quarto with sudo.
 has-quarto:
@@ -96,20 +98,20 @@ define create
 endef
 pip = $(@D)/bin/python -m pip install --quiet --no-compile
 
-$(VENV)/.installed: settings.ini
+$(VENV)/.installed: settings.ini $(KERNEL)
 	$(create)
 	$(pip) --editable '.[all,dev]'
 	touch $@
 
 ifneq ($(DEMO_VENV),$(VENV))
-$(DEMO_VENV)/.installed: settings.ini
+$(DEMO_VENV)/.installed: settings.ini $(KERNEL)
 	$(create)
 	$(pip) --editable '.[demo]'
 	touch $@
 endif
 
 # PyPI's jax-dataloader is another project with our import name, so it goes where only its own races look.
-$(BENCH_VENV)/.installed: settings.ini benchmarks/requirements.txt
+$(BENCH_VENV)/.installed: settings.ini $(KERNEL) benchmarks/requirements.txt
 	$(create)
 	$(pip) --editable '.[all]' --requirement benchmarks/requirements.txt
 	$(pip) --no-deps litdata mosaicml-streaming

@@ -21,7 +21,8 @@ import numpy as np
 
 from ..folders import FileFolder
 from ..folders.decoding import ListedFile, real_root
-from .formats import Decoded, Pixels
+from .formats import Picture, Pixels
+from .painting import decoder_name
 from ..memory import Cache
 from ..source import Source, all_sources
 from ..storage.cachefolder import lock_file
@@ -38,7 +39,7 @@ class Kept(NamedTuple):
     width: int
 
 # %% ../../nbs/api/images/cache.ipynb #1f8a4130
-def stamp_of(picture: ListedFile | bytes | Decoded) -> int:
+def stamp_of(picture: ListedFile | bytes | Picture) -> int:
     "A number that changes when `picture` does."
     if isinstance(picture, ListedFile):
         return picture.stamp
@@ -169,7 +170,7 @@ def open_store(source: Source, settings: str, folder: str | os.PathLike[str] | N
     "The store of the images in `source`."
     bottom = [part for part in all_sources(source) if not part.traits().parts]
     data = [real_root(part) if isinstance(part, FileFolder) else part.data_fingerprint() for part in bottom]
-    key = {"version": STORE_VERSION, "data": data, "settings": settings}
+    key = {"version": STORE_VERSION, "data": data, "settings": settings, "decoder": decoder_name()}
     store = DiskStore(cached("pixels", key, lambda writer: writer.meta.update(key), folder=folder).path)
     lock_file(manifest := (store.folder / "manifest.json").open("rb"), alone=False)  # An entry in use is not cleared
     weakref.finalize(store, manifest.close)

@@ -6,9 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/api/images/crops.ipynb #5ebdfd20
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from ..exceptions import ArgumentError, RecordError
 from ..ordering import hash_each
 
 # %% ../../nbs/api/images/crops.ipynb #0dec25be
+Numbers: TypeAlias = NDArray[np.float64]
 RESIZES = ["stretch", "crop", "pad", "random"]
 
 
@@ -36,19 +36,26 @@ class Window(NamedTuple):
         top, left = (size[0] - self.rows) // 2, (size[1] - self.columns) // 2
         return slice(top, top + self.rows), slice(left, left + self.columns)
 
-# %% ../../nbs/api/images/crops.ipynb #9a680f1f
-def middle_window(height: int, width: int, rows: int, columns: int, fraction: float) -> Window:
-    "The window of `resize='crop'`."
-    if fraction == 1:
-        tall, wide = min(height, width * rows / columns), min(width, height * columns / rows)
-        return Window((height - tall) / 2, (width - wide) / 2, tall, wide, rows, columns)
-    tall, wide = round(rows / fraction), round(columns / fraction)
-    tall, wide = max(tall, wide * height // width), max(wide, tall * width // height)
-    down, across = height / tall, width / wide
-    top, left = round((tall - rows) / 2), round((wide - columns) / 2)
-    return Window(top * down, left * across, rows * down, columns * across, rows, columns)
 
-# %% ../../nbs/api/images/crops.ipynb #8e739619
+def as_window(numbers: Numbers) -> Window:
+    "One window of the array that `Framing.windows` gives."
+    top, left, height, width, rows, columns, cut_out = numbers.tolist()
+    return Window(top, left, height, width, int(rows), int(columns), bool(cut_out))
+
+# %% ../../nbs/api/images/crops.ipynb #9a680f1f
+def _middle(
+    height: Numbers, width: Numbers, rows: int, columns: int, fraction: float
+) -> tuple[Numbers, Numbers, Numbers, Numbers]:
+    "The top, left, height and width of `resize='crop'`."
+    if fraction == 1:
+        tall, wide = np.minimum(height, width * rows / columns), np.minimum(width, height * columns / rows)
+        return (height - tall) / 2, (width - wide) / 2, tall, wide
+    high, broad = round(rows / fraction), round(columns / fraction)
+    tall, wide = np.maximum(high, broad * height // width), np.maximum(broad, high * width // height)
+    down, across = height / tall, width / wide
+    return np.rint((tall - rows) / 2) * down, np.rint((wide - columns) / 2) * across, rows * down, columns * across
+
+# %% ../../nbs/api/images/crops.ipynb #267f5c6a
 _TRIES = 10
 
 
@@ -67,29 +74,39 @@ class Framing(NamedTuple):
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     crop_fraction: float = 1.0
 
-    def windows(self, draws: Sequence[Sequence[float]], height: int, width: int) -> list[Window]:
-        "The window of each view of a picture. `draws` are its `crop_draws`, which only random crops use."
-        rows, columns = self.size
+    def windows(
+        self,
+        shapes: Sequence[Sequence[int]],  # The upright height and width of each picture
+        draws: Numbers,  # Their `crop_draws`, which only random crops use
+    ) -> Numbers:
+        "The fields of a `Window` for each picture and view, in an array of shape (pictures, views, 7)."
+        height, width = np.array(shapes, np.float64).T[..., None]
+        windows = np.zeros((*draws.shape[:2], len(Window._fields)))
+        windows[..., 4:] = *self.size, self.resize == "random"
+        part: Sequence[Numbers | int] = 0, 0, height, width
         if self.resize == "random":
-            return [self._random(numbers, height, width) for numbers in draws]
-        if self.resize == "crop":
-            return [middle_window(height, width, rows, columns, self.crop_fraction)]
-        if self.resize == "pad":
-            scale = min(rows / height, columns / width)
-            rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
-        return [Window(0, 0, height, width, rows, columns)]
+            part = self._random(draws, height, width)
+        elif self.resize == "crop":
+            part = _middle(height, width, *self.size, self.crop_fraction)
+        elif self.resize == "pad":
+            scale = np.minimum(self.size[0] / height, self.size[1] / width)
+            part = *part, np.maximum(1, np.rint(height * scale)), np.maximum(1, np.rint(width * scale))
+        for place, values in enumerate(part):
+            windows[..., place] = values
+        return windows
 
-    def _random(self, numbers: Sequence[float], height: int, width: int) -> Window:
+    def _random(self, draws: Numbers, height: Numbers, width: Numbers) -> Sequence[Numbers]:
         (least, most), (narrowest, widest) = self.area, self.ratio
-        for at in range(2, 2 + 2 * _TRIES, 2):
-            area = height * width * (least + (most - least) * numbers[at])
-            ratio = narrowest * (widest / narrowest) ** numbers[at + 1]
-            tall, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < tall <= height and 0 < wide <= width:
-                top, left = int(numbers[0] * (height - tall + 1)), int(numbers[1] * (width - wide + 1))
-                return Window(top, left, tall, wide, *self.size, True)
-        tall, wide = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
-        return Window((height - tall) // 2, (width - wide) // 2, tall, wide, *self.size, True)
+        area = (height * width)[..., None] * (least + (most - least) * draws[..., 2::2])
+        ratio = narrowest * (widest / narrowest) ** draws[..., 3::2]
+        tries, room = np.rint(np.sqrt([area / ratio, area * ratio])), np.array([height, width])
+        fits = ((tries > 0) & (tries <= room[..., None])).all(0)
+        sides = np.take_along_axis(tries, fits.argmax(-1)[None, ..., None], -1)[..., 0]
+        corner = np.floor(draws[..., :2].transpose(2, 0, 1) * (room - sides + 1))
+        if not (found := fits.any(-1)).all():
+            largest = np.rint([width / narrowest, height * widest]).clip(1, room)
+            corner, sides = np.where(found, corner, (room - largest) // 2), np.where(found, sides, largest)
+        return *corner, *sides
 
 # %% ../../nbs/api/images/crops.ipynb #19f79ab8
 def move_mask(mask: NDArray[Any], shape: Sequence[int], window: Window, size: Sequence[int], fill: int) -> NDArray[Any]:

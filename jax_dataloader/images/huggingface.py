@@ -7,31 +7,29 @@ __all__ = []
 
 # %% ../../nbs/api/images/huggingface.ipynb #93e3db8e
 import io
-import warnings
 from typing import Any
 
 import numpy as np
 
 from ..adapters.features import FeatureReader, stored_file
-from ..exceptions import RecordError
+from ..exceptions import ConfigurationError, RecordError
 from ..folders.decoding import content_of
-from .formats import decode_image, from_pillow
+from .formats import from_pillow
+from .painting import decode_image
 
 # %% ../../nbs/api/images/huggingface.ipynb #98eb5263
 class PictureReader:
     "Turns the values of the column `name` into pixels."
 
     def __init__(self, name: str) -> None:
-        self.name, self._may_warn = name, True
+        self.name = name
 
-    def _note_mode(self, mode: str) -> None:
-        if self._may_warn and mode[0] in "PIF":
-            self._may_warn = False
-            warnings.warn(
-                f"{self.name} has images of mode {mode!r}, which are delivered as 8-bit RGB. If they hold class "
-                f"numbers or measurements, cast the column to datasets.Image(mode={mode[0]!r}). If they are pictures, "
-                "mode='RGB' confirms it.",
-                stacklevel=2,
+    def _check_mode(self, mode: str) -> None:
+        if mode[0] in "PIF":
+            raise ConfigurationError(
+                f"{self.name} has images of mode {mode!r}. If they hold class numbers or measurements, cast the column "
+                f"to datasets.Image(mode={mode[0]!r}) to get them as stored. If they are pictures, cast it to "
+                "datasets.Image(mode='RGB'), or read it with decode_images."
             )
 
     def __call__(self, feature: Any, value: Any) -> Any:
@@ -43,7 +41,7 @@ class PictureReader:
         if mode not in (None, "RGB"):
             return np.array(feature.decode_example(value) if isinstance(value, dict) else value)
         if not isinstance(value, dict):
-            self._note_mode(mode or value.mode)
+            self._check_mode(mode or value.mode)
             return from_pillow(value).pixels().copy()
         data = content_of(stored_file(value, self.name))
         try:
@@ -51,8 +49,8 @@ class PictureReader:
         except RecordError as error:
             error.file = value["path"]
             raise
-        if self._may_warn and mode is None and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
-            self._note_mode(Image.open(io.BytesIO(data)).mode)
+        if mode is None and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
+            self._check_mode(Image.open(io.BytesIO(data)).mode)
         return pixels
 
 

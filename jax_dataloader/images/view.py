@@ -8,11 +8,12 @@ __all__ = []
 # %% ../../nbs/api/images/view.ipynb #b5fb3037
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,11 @@ import numpy as np
 from ..fields import Field, KeyPath, find_field, replace_at
 from ..folders.decoding import DecodingView, ListedFile, content_of, each, values_at
 from .cache import DiskStore, Kept, MemoryStore, open_store, stamp_of
-from .crops import Framing, Window, crop_draws, move_boxes, move_mask
-from .formats import Decoded, Pixels, as_mask, as_picture
-from .resize import Fitted, Fitter, WindowsOf, place_image
+from .crops import Framing, Numbers, as_window, crop_draws, move_boxes, move_mask
+from .formats import Picture, Pixels, as_mask
+from .painting import decoder_name, open_picture, paint
 from ..ordering import Ids, Purpose
-from ..source import Context, HostStep, Source, Traits, all_sources, hints_of, known_length
+from ..source import Context, HostStep, Source, Traits, all_sources, hints_of
 from ..trees import collate
 from ..utils import get_available_memory
 
@@ -48,24 +49,6 @@ class DecodeImages(HostStep):
     def view_of(self, source: Source) -> Source:
         return DecodedImages(source, self)
 
-# %% ../../nbs/api/images/view.ipynb #9812a94f
-def _place(fitted: Fitted, out: Pixels) -> tuple[int, int]:
-    for image, window, view in zip(fitted.images, fitted.windows, out, strict=True):
-        place_image(image, window, view)
-    return fitted.shape
-
-
-def paint(
-    fitter: Fitter,
-    pictures: Sequence[bytes | Decoded],  # The content of files, or pixels
-    windows_of: Sequence[WindowsOf],
-    sound: Sequence[bool],  # Whether each has been decoded in full before, so that decoding may stop below its windows
-    out: Pixels,  # Of shape (pictures, windows, height, width, channels)
-) -> list[tuple[int, int]]:
-    "Write the windows of each picture in `out`, and return each picture's own upright height and width."
-    jobs = each(fitter.prepare, pictures, windows_of, sound)
-    return each(lambda job, views: _place(fitter.run(job), views), jobs, out)
-
 # %% ../../nbs/api/images/view.ipynb #8a68c1dc
 def _empty_batch(shape: Sequence[int], spare: deque[Pixels]) -> Pixels:
     size = math.prod(shape)
@@ -78,8 +61,20 @@ def _empty_batch(shape: Sequence[int], spare: deque[Pixels]) -> Pixels:
     weakref.finalize(batch, spare.append, room).atexit = False
     return batch.reshape(shape)
 
-# %% ../../nbs/api/images/view.ipynb #01bcac1e
-_RUN = 32
+# %% ../../nbs/api/images/view.ipynb #0ddcbfb4
+_RUN_BYTES, _RUN_FILES = 32 << 20, 32
+
+
+def _open_run(opener: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    "The pictures that `opener` makes of as many of the first `values` as fit in a run."
+    room = _RUN_BYTES
+
+    def opened(value: Any) -> Any:
+        nonlocal room
+        room -= len((picture := opener(value)).raw)
+        return picture
+
+    return each(opened, itertools.takewhile(lambda _: room > 0, values))
 
 
 def _one_or_all(views: Sequence[Any] | Pixels) -> Any:
@@ -93,6 +88,7 @@ class DecodedImages(DecodingView):
 
     def __init__(self, source: Source, step: DecodeImages) -> None:
         self.step, self.is_random = step, step.framing.resize == "random"
+        self.cubic, self.decoder = step.interpolation == "bicubic", decoder_name()
         # This gives the step other random numbers than the steps below it.
         self.depth = len(list(all_sources(source.with_undecoded(step.field))))
         self.caches_whole = self.is_random or step.cache_size is not None
@@ -107,96 +103,92 @@ class DecodedImages(DecodingView):
         super().__init__(source, [step.field, *self.followers.values()], () if self.cache is None else self.cache)
 
     @functools.cached_property
-    def sound(self) -> np.ndarray[Any, Any]:
-        "For each row, the stamp of the file that this process has decoded in full."
-        return np.zeros(min(known_length(self) or 1 << 20, 1 << 24), np.uint64)
-
-    @functools.cached_property
     def spare(self) -> deque[Pixels]:
         "The buffers of batches that nothing refers to any more, to be used again."
         return deque(maxlen=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("sound", "spare")}
+        return {name: value for name, value in vars(self).items() if name != "spare"}
 
-    def _picture(self, value: Any) -> bytes | Decoded:
-        return as_picture(content_of(value), self.step.mode)
+    def _picture(self, value: Any) -> Picture:
+        return open_picture(content_of(value), self.step.mode)
 
-    def _paint(self, fitter: Fitter, ids: Ids, values: list[Any], windows_of: list[WindowsOf], out: Pixels) -> Any:
-        "Decode a run. Only a random crop can leave the end of a file unread, so only then is `sound` kept."
-        pictures = each(self._picture, values)
-        if not self.is_random:
-            return paint(fitter, pictures, windows_of, [False] * len(ids), out)
-        stamps, places = np.array(list(map(stamp_of, pictures)), np.uint64), ids % len(self.sound)
-        shapes = paint(fitter, pictures, windows_of, (self.sound[places] == stamps).tolist(), out)
-        self.sound[places] = stamps
+    def _paint_files(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
+        "Fill in a run of the first `values`, and return the upright size of each. So do the next two."
+        pictures = _open_run(self._picture, values)
+        shapes, count = [picture.shape for picture in pictures], len(pictures)
+        paint(pictures, self.step.framing.windows(shapes, draws[:count]), out[:count], self.cubic)
         return shapes
 
-    def _whole_window(self, height: int, width: int) -> list[Window]:
-        "All of a picture, shrunk so that its shorter side is at most `cache_size`."
-        scale = min(1, (self.step.cache_size or math.inf) / min(height, width))
-        return [Window(0, 0, height, width, round(height * scale), round(width * scale))]
+    def _paint_kept(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
+        "The cache has whole pictures, perhaps smaller than their files."
+        kept = _open_run(lambda value: self._kept(self._stamped(value)), values)
+        shapes, sizes = [picture[3:] for picture in kept], np.array([picture[1:] for picture in kept])
+        windows = self.step.framing.windows(shapes, draws[: len(kept)])
+        windows[..., :4] *= np.tile(sizes[:, :2] / sizes[:, 2:], 2)[:, None]
+        paint([Picture(*picture[:3]) for picture in kept], windows, out[: len(kept)], self.cubic)
+        return shapes
 
-    def _one_cached(self, fitter: Fitter, picture: Any, stamp: int, windows_of: WindowsOf, out: Pixels) -> Any:
-        "Fill in one picture from the cache, which gets it first if it lacks it."
+    def _copy_kept(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
+        "The cache has finished images."
+        files, done = each(self._stamped, values[:_RUN_FILES]), {}
+        if isinstance(self.cache, DiskStore):
+            done = self.cache.copy_mapped(list(map(stamp_of, files)), out[: len(files)])
+
+        def copy(at: int) -> Any:
+            out[at].data.cast("B")[:] = (kept := self._kept(files[at])).raw
+            return kept[3:]
+
+        return each(lambda at: done.get(at) or copy(at), range(len(files)))
+
+    def _stamped(self, value: Any) -> ListedFile | bytes | Picture:
+        "`value` in a form that has a stamp, with as little work as that takes."
+        if isinstance(value, ListedFile):
+            return value
+        return content if isinstance(content := content_of(value), bytes) else open_picture(content, self.step.mode)
+
+    def _kept(self, file: ListedFile | bytes | Picture) -> Kept:
+        "What the cache has for `file`. It gets it first if it lacks it."
         assert self.cache is not None
-        if (kept := self.cache.get(stamp)) is None:
+        kept: Kept | None = self.cache.get(stamp := stamp_of(file))
+        if kept is None:
+            picture, framing = self._picture(file), self.step.framing
             if self.caches_whole:
-                shape, (window,), (raw,) = fitter.run(fitter.prepare(content_of(picture), self._whole_window))
-                kept = Kept(raw, window.rows, window.columns, *shape)
-            else:
-                (shape,) = paint(fitter, [content_of(picture)], [windows_of], [False], out[None])
-                kept = Kept(out.tobytes(), *self.step.framing.size, *shape)
-            self.cache.put(stamp, kept)
-        if self.caches_whole:
-            return _place(fitter.fit(Decoded(*kept[:3]), windows_of, kept[3:]), out)
-        out.data.cast("B")[:] = kept.raw
-        return kept[3:]
+                scale = min(1, (self.step.cache_size or math.inf) / min(picture.shape))
+                framing = Framing((round(picture.shape[0] * scale), round(picture.shape[1] * scale)))
+            pixels = np.empty((1, 1, *framing.size, len(self.step.mode)), np.uint8)
+            paint([picture], framing.windows([picture.shape], np.empty((1, 1, 0))), pixels, self.cubic)
+            self.cache.put(stamp, kept := Kept(pixels.tobytes(), *framing.size, *picture.shape))
+        return kept
 
-    def _from_cache(self, fitter: Fitter, values: list[Any], windows_of: list[WindowsOf], out: Pixels) -> Any:
-        "Fill in a run by way of the cache."
-        pictures = each(lambda value: value if isinstance(value, ListedFile) else self._picture(value), values)
-        stamps, done = list(map(stamp_of, pictures)), {}
-        if isinstance(self.cache, DiskStore) and not self.caches_whole:
-            done = self.cache.copy_mapped(stamps, out)
-
-        def fill(at: int) -> Any:
-            return done.get(at) or self._one_cached(fitter, pictures[at], stamps[at], windows_of[at], out[at])
-
-        return each(fill, range(len(values)))
-
-    def _moved(self, option: str, value: Any, windows_of: WindowsOf, shape: Sequence[int]) -> Any:
+    def _moved(self, option: str, value: Any, numbers: Numbers, shape: Sequence[int]) -> Any:
         "One row's mask or boxes, for each view."
-        size, windows = self.step.framing.size, windows_of(*shape)
+        size, windows = self.step.framing.size, list(map(as_window, numbers))
         if option == "box_field":
             return _one_or_all([move_boxes(value, window, size) for window in windows])
         mask = as_mask(content_of(value))
         return _one_or_all([move_mask(mask, shape, window, size, self.step.mask_fill) for window in windows])
 
-    def _windows_of(self, ids: Ids, context: Context) -> list[WindowsOf]:
-        windows = self.step.framing.windows
+    def _draws(self, ids: Ids, context: Context) -> Numbers:
         if not self.is_random:
-            return [functools.partial(windows, ())] * len(ids)
-        draws = crop_draws(context.child(Purpose.VIEW, self.depth).keys(ids), self.step.views)
-        return [functools.partial(windows, numbers) for numbers in draws.tolist()]
+            return np.empty((len(ids), 1, 0))
+        return crop_draws(context.child(Purpose.VIEW, self.depth).keys(ids), self.step.views)
 
     def _decode(self, ids: Ids, context: Context) -> tuple[list[Any], KeyPath, Pixels]:
         "The rows with their masks and boxes moved, the path of their image, and the images by view and row."
-        step, rows, windows_of = self.step, self.source.read_rows(ids, context), self._windows_of(ids, context)
-        path, fitter, shapes = self.path_in(rows[0]), Fitter(step.mode, step.interpolation), []
+        step, rows, draws = self.step, self.source.read_rows(ids, context), self._draws(ids, context)
+        values = values_at(rows, path := self.path_in(rows[0]))
         images = _empty_batch((step.views, len(ids), *step.framing.size, len(step.mode)), self.spare)
-        for start in range(0, len(ids), _RUN):
-            run = slice(start, start + _RUN)
-            values, out = values_at(rows[run], path), images.swapaxes(0, 1)[run]
-            with self.naming_errors(self.field, ids[run], values):
-                if self.cache is None:
-                    shapes += self._paint(fitter, ids[run], values, windows_of[run], out)
-                else:
-                    shapes += self._from_cache(fitter, values, windows_of[run], out)
+        fill = self._paint_files if self.cache is None else self._paint_kept if self.caches_whole else self._copy_kept
+        shapes: list[Any] = []
+        while (done := len(shapes)) < len(ids):
+            with self.naming_errors(self.field, ids[done:], values[done:]):
+                shapes += fill(values[done:], draws[done:], images.swapaxes(0, 1)[done:])
         for option, field in self.followers.items():
             values = values_at(rows, where := find_field(rows[0], field, option))
             with self.naming_errors(field, ids, values):
-                moved = each(functools.partial(self._moved, option), values, windows_of, shapes)
+                windows = step.framing.windows(shapes, draws)
+                moved = each(functools.partial(self._moved, option), values, windows, shapes)
             rows = [replace_at(row, where, value) for row, value in zip(rows, moved, strict=True)]
         return rows, path, images
 

@@ -16,7 +16,8 @@ import numpy as np
 from ..checks import check_flag, check_keywords
 from ..exceptions import ArgumentError, ConfigurationError
 from ..folders.decoding import content_of
-from ..images.formats import as_picture, decode_image
+from ..images.formats import as_picture
+from ..images.painting import decode_image
 from ..ordering import derive_key, row_key_data
 from ..transforms.color import random_brightness, random_contrast
 from ..transforms.core import Transform
@@ -73,8 +74,8 @@ class Augmentation:
     ) -> Any:
         "`data` augmented, in its own shape and dtype."
         if isinstance(data, str | os.PathLike) or is_instance(data, "PIL.Image", "Image"):
-            picture = as_picture(content_of(data))
-            data = decode_image(picture) if isinstance(picture, bytes) else picture.pixels()
+            content = content_of(data)
+            data = decode_image(content) if isinstance(content, bytes) else as_picture(content).pixels()
         if key is None:
             if isinstance(data, jax.core.Tracer):
                 raise ArgumentError("Inside jit or vmap, every call would draw the same augmentation. Pass key=.")
