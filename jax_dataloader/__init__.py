@@ -13,12 +13,12 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'TokenFilesDataConfig', 'Transform', 'View', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size',
            'cast', 'center_crop', 'color_jitter', 'create_data_iterator', 'create_mixed_data_iterator', 'cutmix',
            'cutout', 'decode_audio', 'decode_images', 'format_size', 'gaussian_blur', 'get_available_memory',
-           'get_config', 'get_device_count', 'get_process_loading_data', 'manual_seed', 'mixup', 'normalize', 'one_hot',
-           'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
-           'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
-           'standardize', 'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset', 'core', 'data', 'datasets',
-           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
-           'transforms', 'utils']
+           'get_config', 'get_device_count', 'get_process_loading_data', 'local_rows', 'manual_seed', 'mixup',
+           'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast',
+           'random_crop', 'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation',
+           'random_split', 'resize', 'standardize', 'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset',
+           'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source',
+           'tests', 'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -52,6 +52,7 @@ from jax_dataloader.datasets import (
     to_jax_dataset,
 )
 from .views.scaling import standardize, statistics
+from .engine.hostfields import local_rows
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
 from .audio.decode_audio import decode_audio
 from .audio.folder import AudioFolder
@@ -193,6 +194,7 @@ _all_ = [
     "get_config",
     "get_device_count",
     "get_process_loading_data",
+    "local_rows",
     "manual_seed",
     "mixup",
     "normalize",

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
-           'split_rows', 'concatenate', 'scatter', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays', 'narrow']
+           'split_rows', 'concatenate', 'scatter', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays', 'without_keys',
+           'narrow']
 
 # %% ../nbs/api/trees.ipynb #c7b10b16
 import copy
@@ -220,7 +221,7 @@ def _narrow_leaf(name: str, leaf: Any) -> Any:
     if array.dtype.kind in "OSUTMm" or array.dtype.names:
         raise ConfigurationError(
             f"{name} holds {array.dtype} values, and a device holds numbers only. "
-            "Leave the field out, or turn it into numbers in a transform or collate_fn."
+            "Name the field in the loader's host_fields, leave it out with select, or turn it into numbers with map."
         )
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
@@ -231,7 +232,7 @@ def _narrow_leaf(name: str, leaf: Any) -> Any:
     if changed.any() and (lost := array[changed & np.isfinite(array)]).size:
         raise ConfigurationError(
             f"{name} holds {lost[0]}, which does not fit the {dtype} that JAX gives {array.dtype} on a device. "
-            'Rescale or drop the field, or call jax.config.update("jax_enable_x64", True).'
+            'Name it in host_fields, rescale it, or call jax.config.update("jax_enable_x64", True).'
         )
     return narrowed
 
@@ -244,13 +245,17 @@ def _has_key_text(node: Any) -> bool:
     return isinstance(keys, np.ndarray) and keys.dtype.kind in "OSUT"
 
 
-def _without_key_text(node: Any) -> Any:
-    "WebDataset's `__key__` names a row and is not data, so it does not go to a device."
-    return {key: value for key, value in node.items() if key != "__key__"} if _has_key_text(node) else node
+def without_keys(batch: Any) -> Any:
+    "`batch` without the `__key__` by which tar files name their rows."
+
+    def drop(node: Any) -> Any:
+        return {key: value for key, value in node.items() if key != "__key__"} if _has_key_text(node) else node
+
+    return jax.tree.map(drop, batch, is_leaf=_has_key_text)
 
 
 def narrow(tree: Any, name: str = "batch") -> Any:
     "`tree` in the dtypes that a device will hold, or an error that names the field whose values would change."
     if all(type(leaf) is np.ndarray and leaf.dtype in _FITS_A_DEVICE for leaf in jax.tree.leaves(tree)):
         return tree
-    return map_fields(_narrow_leaf, jax.tree.map(_without_key_text, tree, is_leaf=_has_key_text), name)
+    return map_fields(_narrow_leaf, tree, name)

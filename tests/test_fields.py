@@ -41,6 +41,21 @@ def test_transform(naming):
     assert get(jdl.one_hot(2, label_field=name)(batch)).tolist() == [[0, 1], [1, 0]]
 
 
+def test_host_fields(naming):
+    make, name, get = naming
+    batch = next(jdl.DataLoader(rows_of(make, ["a", "b"]), batch_size=2, sharding=jax.devices()[0], host_fields=name))
+    assert (
+        get(batch).tolist() == ["a", "b"] and sum(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)) == 1
+    )
+
+
+def test_sharding_by_field(naming):
+    make, name, get = naming
+    by_width = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "width"), jax.P(None, "width"))
+    batch = next(jdl.DataLoader(rows_of(make, [np.arange(jax.device_count())]), sharding={name: by_width}))
+    assert get(batch).sharding == by_width and sum(leaf.is_fully_replicated for leaf in jax.tree.leaves(batch)) == 1
+
+
 def test_pad_and_buckets(naming):
     make, name, get = naming
     source, padded = rows_of(make, [np.array([1]), np.array([2, 3])]), [[1, 7, 7], [2, 3, 7]]

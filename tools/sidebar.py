@@ -20,7 +20,7 @@ OUTLINE = [
     ("Coming from", "guides", "from_xlstm_jax"),
     ("", "", "benchmarks"),
     ("API", "api", "index"),
-    ("API/Loaders", "api/loaders", "dataloader ../engine/options base jax tables image +"),
+    ("API/Loaders", "api/loaders", "dataloader ../engine/options ../engine/hostfields base jax tables image +"),
     ("API/Sources and views", "api", "source/index source/+ fields adapters/+ ordering/blocks"),
     ("API/Sources and views", "api/views", "map filter select windows steps padding +"),
     ("API/Tables", "api/tables", "+"),

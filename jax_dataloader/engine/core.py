@@ -118,6 +118,11 @@ class Engine:
 
     def scan(self, fn: ScanStep, carry: Any) -> tuple[Any, Any]:
         "Run the next epoch through `fn` as a compiled loop, and return the last carry and the stacked outs."
+        if self.options.host_fields or self.plan.placement.by_field:
+            raise ConfigurationError(
+                "scan keeps whole batches on one sharding, so it takes neither host_fields nor a dict as sharding. "
+                "Leave such fields out with select, or iterate."
+            )
         return self._scanner.run(fn, carry, self.begin_epoch)
 
     @functools.cached_property
@@ -150,6 +155,7 @@ class Engine:
             facts = {name: getattr(options, name) for name in ["seed", "batch_size", "drop_last", "pad_last"]}
             facts |= {"rows": order["rows"], "order": order, "data": self.fingerprint["data"], "place": list(place)}
             facts |= {"shapes": plan.shapes, "steps": plan.count(place.epoch), "saved order": plan.save(place)}
+            facts["decoders"] = sorted({each.traits().decoder or "" for each in all_sources(self.dataset)} - {""})
             agree(placement.sharding, facts)
             self._agreed = True
 

@@ -21,6 +21,8 @@ import numpy as np
 
 from .feed import Feed
 from .gather import items_of
+from .hostfields import set_aside
+from .options import Options
 from .plans.base import Bookmark, Plan, Step
 from ..exceptions import DataLoaderError
 from ..progress import ProgressTracker
@@ -108,14 +110,15 @@ class Cursor:
         return {"current_batch": done, "total_batches": total, "progress": share, "eta": eta}
 
 # %% ../../nbs/api/engine/cursor.ipynb #15e03b9a
-def _warn_of_wide_integers(item: Any) -> None:
-    for path, leaf in jax.tree_util.tree_leaves_with_path(item):
+def _warn_of_wide_integers(item: Any, options: Options) -> None:
+    batch, _ = set_aside(item[0] if options.pad_last is True else item, options.host_fields)
+    for path, leaf in jax.tree_util.tree_leaves_with_path(batch):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")))
             if limits.bits < 8 * leaf.itemsize and (lost := leaf[(leaf < limits.min) | (leaf > limits.max)]).size:
                 warnings.warn(
                     f"{field_name(path)} holds {lost[0]}, which JAX would wrap to {limits.dtype} without a word if you "
-                    'pass it to jit. Keep that field on the host, or call jax.config.update("jax_enable_x64", True).',
+                    'pass it to jit. Name it in host_fields, or call jax.config.update("jax_enable_x64", True).',
                     stacklevel=2,
                 )
                 return
@@ -193,7 +196,7 @@ class Batches:
         own, self._items = self._begin()
         first = next(self._items)
         if not self._meter.batches:
-            _warn_of_wide_integers(first[0])
+            _warn_of_wide_integers(first[0], self._feed.options)
         self._follow(own, asked)
         return first
 

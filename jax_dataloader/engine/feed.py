@@ -9,11 +9,12 @@ __all__ = ['Stager', 'Feed']
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from .budget import Budget, Reservation
+from .hostfields import check_out_of_reach, put_back, set_aside
 from .hosts import StepCheck
 from .options import Options
 from .placement import Placement
@@ -24,11 +25,14 @@ from .supply import announced, pulled, too_late
 from .workers.pool import Workers
 from .workers.prefetch import jax_settings
 from ..exceptions import DataLoaderError, RecordError, WorkerError
+from ..fields import Field, KeyPath
 from ..memory import tree_size
 from ..ordering import row_key_data
 from ..read_ahead import Inline, Task, in_order
 from ..source import Source, stream_of
+from ..source.facts import has_spare_key
 from ..transforms.core import Transform
+from ..trees import without_keys
 
 # %% ../../nbs/api/engine/feed.ipynb #3a0a5333
 DeviceStep: TypeAlias = Transform | Callable[[Any, Any, Any], Any]  # A function takes the batch, key data and mask
@@ -39,10 +43,11 @@ def run_on_device(step: DeviceStep, batch: Any, key_data: Any, mask: Any) -> Any
     return (step.apply_to_batch if isinstance(step, Transform) else step)(batch, key_data, mask)
 
 
-def check_for_device(steps: Sequence[DeviceStep], batch: Any) -> None:
+def check_for_device(steps: Sequence[DeviceStep], batch: Any, aside: Iterable[KeyPath] = ()) -> None:
     "Raise if `steps` would go wrong on the values of the host `batch`, which they cannot check on a device."
     for step in steps:
         if isinstance(step, Transform):
+            check_out_of_reach(step, batch, aside)
             step.check_on_host(batch)
 
 # %% ../../nbs/api/engine/feed.ipynb #2cef4cdc
@@ -53,21 +58,26 @@ class Stager(NamedTuple):
     seed: int
     device_steps: tuple[DeviceStep, ...]
     settings: Callable[[], contextlib.AbstractContextManager[None]]  # The caller's, for another thread
+    host_fields: tuple[Field, ...]
+    drops_key: bool  # Whether a `__key__` that nobody asked for must stay behind
 
     def stage(self, reader: Any, step: Step) -> Loaded:
         "Read `step`, and start its transfer."
         with self.settings():
             loaded: Loaded = reader.load(step)
             batch, mask, key_data, size = loaded.batch, loaded.mask, None, tree_size(loaded.batch)
+            batch, aside = set_aside(batch, self.host_fields)
+            if self.drops_key:
+                batch = without_keys(batch)
             if self.device_steps:
-                check_for_device(self.device_steps, batch)
+                check_for_device(self.device_steps, batch, aside)
                 key_data = row_key_data(self.seed, step.epoch, loaded.ids, step.draws)
             if self.placement is not None:
                 started, batch = perf_counter(), self.placement.put(batch, step.size)
                 if key_data is not None or mask is not None:
                     key_data, mask = self.placement.put_rows((key_data, mask), step.size)
                 loaded.seconds["transfer"] = perf_counter() - started
-            return loaded._replace(batch=batch, mask=mask, key_data=key_data, size=size)
+            return loaded._replace(batch=batch, mask=mask, key_data=key_data, size=size, aside=aside)
 
 # %% ../../nbs/api/engine/feed.ipynb #f27ffdb4
 class Feed:
@@ -95,7 +105,7 @@ class Feed:
             not_ours = work == "process" or plan.order is None
             self._check = StepCheck(plan.placement.sharding, not_ours, one_shape=options.buckets is None)
 
-    def stager(self) -> Stager:
+    def stager(self, in_scan: bool = False) -> Stager:
         "The function that reads a batch and starts its transfer."
         if self.workers.inherited and (self.placement is not None or self.device_steps):
             raise WorkerError(
@@ -103,7 +113,10 @@ class Feed:
                 'with multiprocessing.get_context("spawn").'
             )
         settings = jax_settings() if self.workers.count else contextlib.nullcontext
-        return Stager(self.placement, self.options.seed, self.device_steps, settings)
+        drops_key = (in_scan or self.placement is not None) and has_spare_key(self.source)
+        return Stager(
+            self.placement, self.options.seed, self.device_steps, settings, self.options.host_fields, drops_key
+        )
 
     def supply(self, steps: Iterator[Step]) -> Iterator[Step]:
         "`steps`, pulled ahead of time if they come from a stream, and else announced to the source."
@@ -177,6 +190,7 @@ class Feed:
             if self.placement is not None:
                 batch = self.placement.keep(batch)
             self.meter.stages["device_transform"] += perf_counter() - started
+        batch = put_back(batch, ready.aside)
         return batch if ready.mask is None else (batch, ready.mask)
 
     def note_skipped(self, errors: Sequence[RecordError], replaced: bool) -> None:

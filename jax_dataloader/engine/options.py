@@ -17,6 +17,7 @@ from ..checks import check_callable, check_choice, check_flag, check_int, check_
 from ..views.buckets import Buckets
 from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
+from ..fields import as_fields
 from ..memory import MemoryManager, parse_size
 from ..ordering import Shuffle
 from ..ordering.batches import BatchSchedule
@@ -59,6 +60,7 @@ class Options:
     drop_last: bool = False
     pad_last: bool | Literal["zeros"] = False
     sharding: Any = None
+    host_fields: Any = ()  # Becomes a tuple of fields
     num_workers: int | str = 0
     worker_type: str = "auto"
     prefetch_factor: int = 2
@@ -116,6 +118,7 @@ class Options:
         check_choice("worker_type", self.worker_type, ["auto", "thread", "process"])
         check_choice("on_error", self.on_error, ["raise", "skip"])
         as_sharding(self.sharding)
+        values["host_fields"] = as_fields("host_fields", self.host_fields)
         if not isinstance(self.memory_limit, MemoryManager | None):
             parse_size(self.memory_limit, "memory_limit")
         self._check_conflicts()

@@ -8,7 +8,7 @@ __all__ = ['as_sharding', 'Placement']
 # %% ../../nbs/api/engine/placement.ipynb #c61de459
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,19 +17,29 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from ..private_apis.jax import direct_put
 from ..exceptions import ArgumentError, ConfigurationError
+from ..fields import find_field, replace_at, value_at
 from ..ordering import Ids
-from ..trees import map_fields, narrow
+from ..trees import field_name, narrow
 
-# %% ../../nbs/api/engine/placement.ipynb #e6ffc98e
+# %% ../../nbs/api/engine/placement.ipynb #d51378a9
 def as_sharding(target: Any) -> Any:
-    "A `jax.Device`, `Sharding` or `Mesh` as a sharding. A mesh splits rows over all its axes."
+    "A `jax.Device`, `Sharding` or `Mesh` as a sharding. A mesh splits rows over all its axes. A dict stays a dict."
+    if (
+        isinstance(target, Mapping)
+        and target
+        and all(each is not None and not isinstance(each, Mapping) for each in target.values())
+    ):
+        return {field: as_sharding(each) for field, each in target.items()}
     if target is None or isinstance(target, Sharding):
         return target
     if isinstance(target, Mesh):
         return NamedSharding(target, PartitionSpec(target.axis_names))
     if isinstance(target, jax.Device):
         return make_single_device_sharding(target)
-    raise ArgumentError(f"sharding must be a jax.Device, a jax.sharding.Sharding or a Mesh, got {target!r}")
+    raise ArgumentError(
+        "sharding must be a jax.Device, a jax.sharding.Sharding, a Mesh, or a dict of them by field or path, "
+        f"got {target!r}"
+    )
 
 # %% ../../nbs/api/engine/placement.ipynb #0c7e66f1
 _SMALL_BATCH = 256 * 1024
@@ -48,9 +58,17 @@ class Placement:
 
     def __init__(
         self,
-        sharding: Any = None,  # A `jax.Device`, `Sharding` or `Mesh`; None is JAX's default device, uncommitted
+        sharding: Any = None,  # As `as_sharding` takes it. None is JAX's default device, uncommitted
     ) -> None:
         self.sharding: Any = as_sharding(sharding)
+        self.by_field: dict[Any, Placement] = {}
+        if isinstance(self.sharding, dict):
+            self.by_field = {field: Placement(each) for field, each in self.sharding.items()}
+            self.sharding, *others = (each.for_rank(1) for each in self.by_field.values())
+            if not all(self.sharding.is_equivalent_to(other, 1) for other in others):
+                raise ConfigurationError(
+                    f"All fields must split their rows alike, over the same devices, and these do not: {sharding}"
+                )
         self.spans_hosts = self.sharding is not None and not self.sharding.is_fully_addressable
         if self.sharding is not None and not self.sharding.addressable_devices:
             raise ConfigurationError(
@@ -112,7 +130,7 @@ class Placement:
     def _put(self, batch: Any, size: int | None, count: int = 1) -> Any:
         if self.spans_hosts:
             with jax.transfer_guard_host_to_device("allow"):  # Intended, although JAX does not count it as explicit
-                return map_fields(functools.partial(self._assemble, size), batch)
+                return self.map_fields(functools.partial(Placement._assemble, size=size), batch)
         leaves, structure = jax.tree.flatten(batch)
         shapes = [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves]
         if count not in self._usual:
@@ -121,8 +139,24 @@ class Placement:
         if shortcut is not None and shapes == usual and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with contextlib.suppress(ValueError, RuntimeError):  # Under a transfer guard or another mesh
                 return jax.tree.unflatten(structure, shortcut(*leaves))
-        shardings = jax.tree.leaves(map_fields(self._checked, batch)) or None
+        shardings = jax.tree.leaves(self.map_fields(Placement._checked, batch)) or None
         return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
+
+    def map_fields(self, fn: Callable[["Placement", str, Any], Any], batch: Any) -> Any:
+        "`batch` with each leaf replaced by `fn(placement, name, leaf)`, given the placement of its field."
+        owners = jax.tree.map(lambda _: self, batch)
+        paths = {find_field(batch, field, "sharding"): own for field, own in self.by_field.items()}
+        for path in sorted(paths, key=len):
+            owners = replace_at(owners, path, jax.tree.map(lambda _, own=paths[path]: own, value_at(batch, path)))
+        return jax.tree.map_with_path(lambda path, leaf, own: fn(own, field_name(path), leaf), batch, owners)
+
+    def to_host(self, array: Any) -> Any:
+        "The `local_rows` of a global `array`, as NumPy. Parts on other hosts are fetched, so all must call this."
+        if not self.spans_hosts or not isinstance(array, jax.Array) or not array.ndim:
+            return jax.device_get(array)
+        shards = jax.device_put(array, self.for_rank(1)).addressable_shards
+        by_start = {shard.index[0].start or 0: shard.data for shard in shards}
+        return np.concatenate(jax.device_get([by_start[start] for start in sorted(by_start)]))
 
     def put_rows(self, extras: Any, size: int) -> Any:
         "Like `put`, for arrays that go with a batch but are split by row only: its keys and its mask."
@@ -135,16 +169,17 @@ class Placement:
     def keep(self, batch: Any) -> Any:
         "A global `batch` that a transform has returned, with any field that left the sharding put back."
 
-        def place(name: str, leaf: Any) -> Any:
-            if isinstance(leaf, jax.Array) and (self.sharding is None or leaf.sharding == self.for_rank(leaf.ndim)):
+        def place(own: Placement, name: str, leaf: Any) -> Any:
+            if isinstance(leaf, jax.Array) and (own.sharding is None or leaf.sharding == own.for_rank(leaf.ndim)):
                 return leaf
-            return jax.device_put(leaf, self._checked(name, leaf))
+            return jax.device_put(leaf, own._checked(name, leaf))
 
-        return map_fields(place, narrow(batch))
+        return self.map_fields(place, narrow(batch))
 
     def _shortcut(self, leaves: list[Any]) -> Callable[..., Any] | None:
         devices = jax.local_devices() if self.sharding is None else self.sharding.addressable_devices
-        if any(device.platform != "cpu" for device in devices) or any(type(leaf) is not np.ndarray for leaf in leaves):
+        on_cpu = all(device.platform == "cpu" for device in devices)
+        if self.by_field or not on_cpu or any(type(leaf) is not np.ndarray for leaf in leaves):
             return None
         # A CPU device takes aligned arrays without a copy, which the compiled identity would make.
         aligned = all(leaf.ctypes.data % 64 == 0 and leaf.nbytes >= _SMALL_BATCH // 4 for leaf in leaves)
@@ -166,7 +201,7 @@ class Placement:
                 raise ConfigurationError(f"{name} of shape {shape} cannot be split by {sharding}: {error}") from None
         return sharding
 
-    def _assemble(self, size: int | None, name: str, leaf: Any) -> jax.Array:
+    def _assemble(self, name: str, leaf: Any, size: int | None) -> jax.Array:
         leaf = np.asarray(leaf)
         if size is None:
             return jax.make_array_from_callback(leaf.shape, self._checked(name, leaf), leaf.__getitem__)

@@ -41,6 +41,7 @@ class Loaded(NamedTuple):
     counted: Mapping[str, float] | None = None  # From a worker process: by how much its sources' counters rose
     key_data: Any = None  # For device steps
     size: int = 0  # Bytes on the host
+    aside: Any = None  # The values of `host_fields`, by path
 
 
 def name_rows(ids: Ids) -> str:

@@ -46,7 +46,7 @@ def _suits_groups(feed: Feed, plan: Plan) -> bool:
     devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
     row_bytes = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(arrays))
     small = row_bytes * max(plan.options.schedule.values()) * GROUP <= _GROUP_BYTES
-    return small and [device.platform for device in devices] == ["cpu"]
+    return small and not plan.placement.by_field and [device.platform for device in devices] == ["cpu"]
 
 # %% ../../nbs/api/engine/routes.ipynb #57c84343
 def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+import jax
 from numpy.typing import NDArray
 
 from ..checks import check_int, check_keywords
@@ -182,6 +183,16 @@ class BaseDataLoader(Epochs):
     ) -> Any:
         "The item that iteration delivers at any step, without moving the loader."
         return self._engine.feed.item(self._engine.locate(step, epoch)[0])
+
+    def local_rows(
+        self,
+        array: Any,  # A global array with a row for each row of a batch, or a pytree of them
+    ) -> Any:
+        """This host's rows of `array` as NumPy, in the order of `host_fields`, however `array` is sharded.
+
+        Call it on every host. Rows that several hosts load, as along a model axis, come on each.
+        """
+        return jax.tree.map(self._engine.plan.placement.to_host, array)
 
     def scan(
         self,

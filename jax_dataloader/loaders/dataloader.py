@@ -8,21 +8,19 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, cast
-
-import jax
-from jax.sharding import Mesh, Sharding
 
 from ..adapters.arrays import ArrayDataset
 from ..checks import check_choice, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
+from ..fields import Fields
 from .config import DataLoaderConfig, build_loader
 from .files import FileLoader
 from .jax import DataLoaderJAX
-from .keywords import BatchSize, Seeder, Shuffle, Workers, under_sampler
+from .keywords import BatchSize, Place, Seeder, Shuffle, Workers, under_sampler
 from .own import BaseLoader
 from ..memory import MemoryManager
 from ..trees import collate
@@ -104,7 +102,10 @@ class DataLoader(DataLoaderJAX):
     - `drop_last`: leave out a short last batch.
     - `pad_last`: fill a short last batch, so that a jitted step compiles once. Every item is then `(batch, mask)`.
       `"zeros"` fills with zeros and gives no mask.
-    - `sharding`: a `jax.Device`, `Sharding` or `Mesh` on which batches arrive. Each host reads only its own rows.
+    - `sharding`: a `jax.Device`, `Sharding` or `Mesh` on which batches arrive, or a dict of them by field. Each host
+      reads only its own rows.
+    - `host_fields`: fields that stay NumPy arrays of this host's rows, such as text and 64-bit ids. `local_rows` gives
+      the same rows of a result.
     - `num_workers`: 0 reads in the caller's thread. A number, or `"auto"`, reads in parallel.
     - `transform`: a function of the NumPy batch, run in the workers, or a `Transform`, run on the device.
 
@@ -161,7 +162,8 @@ class DataLoader(DataLoaderJAX):
         *,
         seed: int | None = None,
         pad_last: bool | Literal["zeros"] = False,
-        sharding: jax.Device | Sharding | Mesh | None = None,
+        sharding: Place | Mapping[Any, Place] | None = None,
+        host_fields: Fields = (),
         num_workers: Workers = 0,
         transform: Callable[..., Any] | None = None,
         weights: Any = None,

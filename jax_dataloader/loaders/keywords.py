@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..engine.options import WorkerInit
+from ..fields import Fields
 from ..storage.objects import StrPath
 from ..views.buckets import Buckets
 from ..memory import MemoryManager
@@ -26,6 +27,7 @@ class TorchGenerator(Protocol):
 
 
 Seeder: TypeAlias = Generator | jax.Array | NDArray[Any] | TorchGenerator | None
+Place: TypeAlias = jax.Device | jax.sharding.Sharding | jax.sharding.Mesh
 BatchSize: TypeAlias = int | np.integer[Any] | Mapping[int, int] | None
 Shuffle: TypeAlias = bool | np.bool_ | Literal["full", "blocks"] | None
 Workers: TypeAlias = int | np.integer[Any] | Literal["auto"]
@@ -35,7 +37,8 @@ class SharedOptions(TypedDict, total=False):
     "The options that no signature names."
 
     pad_last: bool | Literal["zeros"]
-    sharding: jax.Device | jax.sharding.Sharding | jax.sharding.Mesh | None
+    sharding: Place | Mapping[Any, Place] | None
+    host_fields: Fields
     worker_type: Literal["auto", "thread", "process"]
     memory_limit: float | str | MemoryManager | None
     timeout: float | None

@@ -23,7 +23,7 @@ from ..storage.openblocks import MOST_OPEN_BYTES
 from .sequential import SequentialSource, Window
 from .tarheaders import Sample, find_samples, is_header
 from ..fields import check_fields
-from ..source import Source, select_within
+from ..source import Source, Traits, select_within
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
 
@@ -120,3 +120,6 @@ class TarDataset(SequentialSource):
         if any("/" in str(field) for field in check_fields(fields)):  # No extension holds a slash
             return select_within(self, fields)
         return self.with_changes(_selected=check_fields(fields, self._selected))
+
+    def traits(self) -> Traits:
+        return super().traits().but(spare_key=self._selected is None)

@@ -74,6 +74,11 @@ class Traits:
     caches: Sequence[Cache] = ()  # Those that it fills, which count towards `memory_limit`
     counters: Mapping[str, float] = dataclasses.field(default_factory=dict)  # This process's totals, for `stats()`
     skipped: Sequence[RecordError] = ()  # Records that were left out when it was opened, for `loader.skipped`
+    decoder: str | None = None  # The libraries that decide the last bits of its values. Hosts must agree on it
+    place: Callable[[int], str] | None = None  # Where a row lies within its `row_origin`, such as "row 7"
+    spare_key: bool | None = (
+        None  # It adds a `__key__` unasked, which a device batch leaves out. None: as its parts say
+    )
     episodes: Ids | None = None  # Its own episodes: the first row of each, and then the number of rows
     tfds_boxes: Sequence[str] = ()  # The paths of its own fields whose boxes are `(y0, x0, y1, x1)`, from 0 to 1
 
@@ -196,6 +201,13 @@ class Source(Dataset):
             jdl.TFDSDataset("bridge/1.0.0", "train").steps().windows({"action": range(16)})
         """
         return BUILDERS["steps"](self, field)
+
+    def with_row_numbers(
+        self,
+        field: str = "row",  # The key to add
+    ) -> "Source":
+        """A view that adds each row's number in this source. A row that is no dict goes under the key `"data"`."""
+        return BUILDERS["with_row_numbers"](self, field)
 
     def __getitem__(self, index: Any) -> Any:
         return self._select(index)

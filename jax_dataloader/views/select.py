@@ -51,7 +51,7 @@ class Selected(LightView):
         return self.source.row_lengths(field) if isinstance(field, str) and field in self.fields else None
 
     def traits(self) -> Traits:
-        return super().traits().but(known=True)
+        return super().traits().but(known=True, spare_key=False if "__key__" in str(self.fields) else None)
 
 
 BUILDERS["select"] = Selected

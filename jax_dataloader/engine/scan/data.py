@@ -89,7 +89,7 @@ def _like_the_first(items: Iterable[tuple[Any, Step]], options: Options) -> Iter
 
 def batch_stretches(feed: Feed, plan: Plan, place: Bookmark, placement: Placement) -> Generator[Stretch, None, None]:
     "The items from `place` on."
-    stager, budget = feed.stager(), feed.budget
+    stager, budget = feed.stager(in_scan=True), feed.budget
     one_by_one = bool(feed.device_steps) or plan.placement.spans_hosts  # Otherwise a stretch is one transfer
     staged = feed.staged(
         plan, feed.supply(plan.steps(place)), stager if one_by_one else stager._replace(placement=None)
