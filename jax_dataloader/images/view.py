@@ -207,4 +207,4 @@ class DecodedImages(DecodingView):
 
     def traits(self) -> Traits:
         caches = [self.cache] if isinstance(self.cache, MemoryStore) else []
-        return super().traits().but(caches=caches, hints=hints_of(self.source) | self.followers)
+        return super().traits().but(caches=caches, decoder=self.decoder, hints=hints_of(self.source) | self.followers)
