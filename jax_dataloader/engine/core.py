@@ -21,7 +21,8 @@ from ..views.mixed import epoch_order, mixes_in
 from ..checks import check_int
 from .cursor import Batches, Cursor, Repeats
 from .feed import DeviceStep, Feed
-from .hosts import agree
+from .history import History
+from .hosts import agree, fact_hash
 from .options import Options
 from .placement import Placement
 from .plans.base import Bookmark, Plan, Step
@@ -77,6 +78,21 @@ def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
         return view, BucketPlan(view, order, options, placement)
     return source, IndexedPlan(order, options, placement)
 
+# %% ../../nbs/api/engine/core.ipynb #640608e0
+def _settings(source: Source, plan: Plan) -> list[Any]:
+    "What a resume may change, although it decides which rows a step has."
+    options, mixes = plan.options, [(mix.names, mix.schedule) for mix in mixes_in(source)]
+    batches = plan.count(0) if options.batch_sampler is not None else options.schedule.epoch_steps
+    return [
+        options.schedule,
+        options.drop_last,
+        options.shuffle_lanes,
+        batches,
+        repr(plan.shapes),
+        mixes,
+        plan.save(Bookmark(0)),
+    ]
+
 # %% ../../nbs/api/engine/core.ipynb #9e797a25
 class Engine:
     "Everything that a loader does once it has a dataset."
@@ -98,7 +114,8 @@ class Engine:
             options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
         self.dataset, self.options = dataset, options
         source, self.plan = _make_plan(self.dataset, options)
-        self.cursor = Cursor(self.plan)
+        self.history = History(self.plan, fact_hash(_settings(source, self.plan)))
+        self.cursor = Cursor(self.plan, self.history.follow)
         self.feed = Feed(source, self.plan, options, on_device, host_steps, device_steps)
         unparsed = {id(error): error for each in all_sources(source) for error in each.traits().skipped}
         self.feed.note_skipped(list(unparsed.values()), replaced=False)
@@ -183,15 +200,21 @@ class Engine:
 
     def state_at(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
         "The state that goes on from `place`."
-        return encode_state(place, self.fingerprint, plan.save(place))
+        return encode_state(place, self.fingerprint, plan.save(place)) | {"history": self.history.save(plan, place)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."
-        self.restore(*decode_state(state, self.fingerprint))
+        self.restore(*decode_state(state, self.fingerprint), state.get("history"))
 
-    def restore(self, place: Bookmark, saved: Mapping[str, Any]) -> None:
+    def saved_place(self, plan: Plan, place: Bookmark) -> tuple[Any, ...]:
+        "The arguments with which another engine's `restore` goes on from `place`."
+        return place, plan.save(place), self.history.save(plan, place)
+
+    def restore(self, place: Bookmark, saved: Mapping[str, Any], history: Any = None) -> None:
         "Have the next iterator go on from `place`, given what the order saved there."
-        self.cursor.move(place, self.plan.restored(place, saved))
+        plan = self.plan.restored(place, saved)
+        self.history.restore(place, saved, history)
+        self.cursor.move(place, plan)
         self._agreed = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -202,9 +225,19 @@ class Engine:
         else:
             self.cursor.move(Bookmark(int(epoch)))
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, NDArray[Any]]:
-        "One step of any epoch, and its real rows."
-        return self.cursor.active()[0].locate(check_int("step", step), check_int("epoch", epoch))
+    def locate(self, step: int, epoch: int | None, placement: Placement | None = None) -> tuple[Step, NDArray[Any]]:
+        "One step of `epoch`, or of the run if that is None, and its real rows."
+        epoch = None if epoch is None else check_int("epoch", epoch)
+        return self.history.locate(check_int("step", step), epoch, placement or self.plan.placement)
+
+    def rows_at(self, step: int, epoch: int | None) -> NDArray[Any]:
+        "The real rows of a step on all hosts. If bad rows are skipped, it reads them to find their stand-ins."
+        whole, rows = self.locate(step, epoch, Placement())
+        if self.options.on_error != "skip" or whole.pulled is not None:
+            return rows
+        stager = self.feed.stager()._replace(placement=None, device_steps=())
+        read: NDArray[Any] = self.feed.wait(self.feed.workers.submit(stager.stage, whole), whole).ids
+        return read if whole.mask is None else read[whole.mask]
 
     def close(self) -> None:
         "Stop the workers and drop what they read ahead."

@@ -59,7 +59,8 @@ _T = TypeVar("_T")
 class Cursor:
     "Where the next iterator starts, and the newest one that has started."
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, on_claim: Callable[[Pass], object]) -> None:
+        self._on_claim = on_claim
         self.upcoming: tuple[Plan, Bookmark] = plan, Bookmark(0)
         self.current: Pass | None = None
 
@@ -72,6 +73,7 @@ class Cursor:
         "Follow `claimed`, whose epoch is now used up."
         self.move(Bookmark(claimed.start.epoch + 1), claimed.plan.afresh())
         self.current = claimed
+        self._on_claim(claimed)
 
     def open(self, start: Callable[[Plan, Bookmark], Iterator[_T]]) -> tuple[Pass, Iterator[_T]]:
         "The next epoch that has batches left, not yet claimed, and what `start` makes of it."
@@ -86,7 +88,8 @@ class Cursor:
             return own, items
         if first := list(itertools.islice(items, 1)):
             return own, (item for part in [first, items] for item in part)
-        self.move(Bookmark(own.start.epoch + 1))  # Nothing is left of a restored epoch at this batch size
+        own.place = Bookmark(own.start.epoch + 1)  # Nothing is left of a restored epoch at this batch size
+        self.claim(own)
         return self.open(start)
 
     def active(self) -> tuple[Plan, int]:
@@ -160,6 +163,7 @@ class Batches:
                 raise
             own = self._pass
             if step.epoch != own.start.epoch:
+                own.place = Bookmark(step.epoch)
                 own = self._follow(Pass(own.plan.afresh(), Bookmark(step.epoch)), own.latest)
             own.place, own.drawn_ahead = step.after, drawing_ahead.get()
             own.handed += 1

@@ -16,7 +16,7 @@ from ..checks import check_classes, check_keywords
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..engine.plans.base import Bookmark
-from .base import BaseDataLoader, saved_place
+from .base import BaseDataLoader
 from .keywords import arguments_of, under_sampler
 from .own import BaseLoader
 from ..source import HoldsSource, Source, hints_of
@@ -85,7 +85,7 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._arguments or name == "preprocess":
             if (engine := self._built) is not None:
-                self._place = saved_place(
+                self._place = engine.saved_place(
                     *engine.cursor.upcoming if self._stepping is None else engine.cursor.position()
                 )
                 engine.close()

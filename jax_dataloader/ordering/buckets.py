@@ -153,17 +153,24 @@ class BucketOrder(Order):
         "The batches of `epoch` after its first `row` rows."
         return self._walk(epoch, row).batches(row)
 
-    def batch_at(self, epoch: int, step: int) -> BucketBatch | None:
-        "One batch of `epoch`, if it has that many."
-        walk = self._walk(epoch)
+    def batch_at(self, epoch: int, step: int, row: int = 0) -> BucketBatch | None:
+        "One batch of `epoch`, if it has that many. Steps count from `row`, which is 0 or where it was restored."
+        walk = self._walk(epoch, row)
         number = walk.find("step", step)
         return next(iter(walk.stretch(number).batches[step - walk.marks[number].step :]), None)
+
+    def walked(self, epoch: int, row: int = 0) -> tuple[int, int]:
+        "The rows of `epoch`, and its batches from `row` on as `batch_at` counts them."
+        walk = self._walk(epoch, row)
+        return walk.marks[walk.find("step", 2**62) + 1][:2]
+
+    def is_steady(self, epoch: int) -> bool:
+        return self.each_row_once
 
     def totals(self, epoch: int) -> tuple[int, int]:
         "How many rows and batches `epoch` has. With weights or a mix, it takes a walk through the epoch to know."
         if not self.each_row_once:
-            walk = self._walk(epoch)
-            return walk.marks[walk.find("step", 2**62) + 1][:2]
+            return self.walked(epoch)
         full, left = np.divmod(self.members, self.sizes)
         if self.drop_last:
             return int(full @ self.sizes), int(full.sum())

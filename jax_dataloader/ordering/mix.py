@@ -188,6 +188,9 @@ class MixOrder(Order):
     def size(self, epoch: int) -> int:
         return self._turns.size(epoch)
 
+    def is_steady(self, epoch: int) -> bool:
+        return self._turns.start(epoch) >= max(self.mix.schedule)
+
     def rows(self, epoch: int, positions: Ids) -> Ids:
         numbers, turns = self._turns.locate(epoch, positions)
         ids = np.empty_like(positions)

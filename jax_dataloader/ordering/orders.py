@@ -34,6 +34,10 @@ class Order:
         "How many positions `epoch` has."
         return self.count
 
+    def is_steady(self, epoch: int) -> bool:
+        "Whether every later epoch is known to have the size of `epoch`."
+        return type(self).size is Order.size
+
     def rows(self, epoch: int, positions: Ids) -> Ids:
         "The row at each of `positions`."
         return permute(positions, self.count, derive_key(self.seed, epoch)) if self.shuffle else positions

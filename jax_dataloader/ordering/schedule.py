@@ -147,7 +147,7 @@ class Turns:
         "These turns, given that `epoch` began at row `start` of the run and is in `stage` at `position`."
         turns = copy.copy(self)
         stages, size = self._from(start, stage, start + position)
-        if stage.since:  # What came before is not known. `batch_at` gets the rows of an unbroken run for it
+        if stage.since:  # What came before is not known. The stages of an unbroken run fill its place
             stages = [*(each for each in self._from(start)[0] if each.since < stage.since), *stages]
         turns._starts, turns._resumed, turns._recent = {0: 0, epoch: start}, {epoch: (stages, size)}, Recent()
         return turns

@@ -256,7 +256,7 @@ class ShardedSource(Source):
         return Blocks(self.bounds, self.block_bytes)
 
     def traits(self) -> Traits:
-        traits = super().traits().but(known=True)
+        traits = super().traits().but(known=True, place=self._place_of)
         if not self.is_remote:
             return traits
         blocks = self.row_blocks()
@@ -266,6 +266,10 @@ class ShardedSource(Source):
 
     def row_origin(self, row: int) -> str | None:
         return self.file_of(self.blocks_of(np.array([row])).item()).path
+
+    def _place_of(self, row: int) -> str:
+        first = self.first_blocks[self.file_number(self.blocks_of(np.array([row])).item())]
+        return f"row {row - self.bounds[first]}"
 
     def data_fingerprint(self) -> dict[str, Any]:
         digest = json_digest([self.shard_index.names, self.shard_index.sizes])[:16]

@@ -121,5 +121,9 @@ class TarDataset(SequentialSource):
             return select_within(self, fields)
         return self.with_changes(_selected=check_fields(fields, self._selected))
 
+    def _place_of(self, row: int) -> str:
+        _, (content,), (place,) = next(self.located(np.array([row])))
+        return f"key {content.samples[place][0]}"
+
     def traits(self) -> Traits:
         return super().traits().but(spare_key=self._selected is None)

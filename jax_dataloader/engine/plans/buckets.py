@@ -14,7 +14,7 @@ import numpy as np
 from ...views.buckets import Bucketed
 from ..options import Options
 from ..placement import Placement
-from .base import Bookmark, Plan, Step, no_such_step
+from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
 from ...ordering import Ids, Order
 from ...ordering.buckets import BucketBatch, BucketOrder
@@ -62,9 +62,12 @@ class BucketPlan(Plan):
     def count(self, epoch: int) -> int:
         return self.order.totals(epoch)[1]
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
-        if (batch := self.order.batch_at(epoch, step)) is None:
-            raise no_such_step(step, self.count(epoch))
-        last = self.order.batch_at(epoch, step + 1) is None
+    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
+        epoch, row = start.epoch, start.row
+        if not row and self.order.each_row_once and step >= self.count(epoch):  # Known without a walk
+            raise NoSuchStep(step, self.count(epoch))
+        if (batch := self.order.batch_at(epoch, step - start.step, row)) is None:
+            raise NoSuchStep(step, start.step + self.order.walked(epoch, row)[1])
+        last = self.order.batch_at(epoch, step + 1 - start.step, row) is None
         after = Bookmark(epoch + 1) if last else Bookmark(epoch, batch.before + len(batch.rows), step + 1)
         return self._step(batch, epoch, after)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..options import Options
 from ..placement import Placement
-from .base import Bookmark, Plan, Step, no_such_step
+from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
 from ...ordering import Ids, Order
 from ...ordering.batches import Run
@@ -83,13 +83,18 @@ class IndexedPlan(Plan):
                         break
                     yield from made
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
-        for run in self._runs(Bookmark(epoch)):
+    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
+        epoch, runs = start.epoch, self._runs(start)
+        for run in runs:
             if step < run.step + run.length:
                 row = run.row + (step - run.step) * run.real
                 positions = self.order.lay_out(np.array([row]), run.real, np.arange(run.real), epoch)[0]
                 return next(self.steps(Bookmark(epoch, row, step), block_rows=1)), self.order.rows(epoch, positions)
-        raise no_such_step(step, self.count(epoch))
+        raise NoSuchStep(step, start.step + sum(run.length for run in runs))
+
+    def is_steady(self, epoch: int) -> bool:
+        last_change = max(self._schedule)
+        return self._steps_before(epoch, enough=last_change) >= last_change and super().is_steady(epoch)
 
     def save(self, place: Bookmark) -> dict[str, Any]:
         scheduled = len(self._schedule) > 1

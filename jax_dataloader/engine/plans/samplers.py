@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ...source.streams import StreamDataset
 from ..options import Options
 from ..placement import Placement
-from .base import Bookmark, Step, no_such_step
+from .base import Bookmark, NoSuchStep, Step
 from .replay import Entry, ReplayPlan, checksum
 from ...exceptions import ConfigurationError
 from ...source import Context, Source, as_ids, undoing_draws
@@ -106,19 +106,20 @@ class SamplerPlan(ReplayPlan):
         with self._on_a_copy() as plan:
             return next(plan.steps(Bookmark(epoch)), None)
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, NDArray[Any]]:
+    def locate(self, step: int, start: Bookmark) -> tuple[Step, NDArray[Any]]:
         with self._on_a_copy() as plan:
-            found = next(itertools.islice(plan.steps(Bookmark(epoch)), step, None), None)
-            if found is None:
-                raise no_such_step(step, self.count(epoch))
+            own = list(itertools.islice(plan.steps(start), (later := step - start.step) + 1))
+            if len(own) <= later:
+                raise NoSuchStep(step, start.step + len(own))
+            found = own[later]
             plan.placement = Placement()
-            first, second = (list(itertools.islice(plan.steps(Bookmark(epoch)), step + 16)) for _ in range(2))
+            first, second = (list(itertools.islice(plan.steps(start), later + 16)) for _ in range(2))
         if len({checksum([(each.ids, each.pulled) for each in steps]) for steps in [first, second]}) > 1:
             raise ConfigurationError(
                 f"This {self.name} gives another order each time, so a step cannot be looked up. Leave shuffling to "
                 "the loader with shuffle=True or weights=, or pass the sampler as a list."
             )
-        whole = first[step]
+        whole = first[later]
         if whole.pulled is None:
             return found, whole.ids[: whole.real]
         return found, object_array([whole.pulled.get(row, row) for row in whole.ids[: whole.real].tolist()])

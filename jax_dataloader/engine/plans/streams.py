@@ -14,7 +14,7 @@ from ...private_apis.torch import as_worker
 from ...source.streams import shuffled
 from ..options import Options
 from ..placement import Placement
-from .base import Step, users_object
+from .base import Bookmark, Step, users_object
 from .replay import Entry, ReplayPlan
 from ...exceptions import ConfigurationError
 from ...ordering import Ids, derive_key
@@ -57,8 +57,10 @@ class StreamPlan(ReplayPlan):
     def _carried(self, entries: list[Entry]) -> dict[int, Any]:
         return {entry.number: entry.value for entry in entries}
 
-    def locate(self, step: int, epoch: int) -> tuple[Step, Ids]:
-        raise ConfigurationError("batch_at and indices_at need random access, and this is a stream. Iterate instead.")
+    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
+        raise ConfigurationError(
+            "batch_at, indices_at and origins_at need random access, and this is a stream. Iterate instead."
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         options = self.options
