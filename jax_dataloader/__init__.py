@@ -7,18 +7,18 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'Cache', 'CachedDataset', 'ChatDataset', 'ConcatDataset', 'ConfigurationError', 'Context', 'DataConfig',
            'DataLoader', 'DataLoaderConfig', 'DataLoaderError', 'DataLoaderJAX', 'Dataset', 'EpochIterator',
            'Generator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader',
-           'JAXDataset', 'JSONLoader', 'LLMBatch', 'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetDataset',
-           'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream', 'Subset',
-           'SyntheticDataConfig', 'TFRecordDataset', 'TableDataset', 'TarDataset', 'TokenDataset',
-           'TokenFilesDataConfig', 'Transform', 'View', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size',
-           'cast', 'center_crop', 'color_jitter', 'create_data_iterator', 'create_mixed_data_iterator', 'cutmix',
-           'cutout', 'decode_audio', 'decode_images', 'format_size', 'gaussian_blur', 'get_available_memory',
-           'get_config', 'get_device_count', 'get_process_loading_data', 'local_rows', 'manual_seed', 'mixup',
-           'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast',
-           'random_crop', 'random_erasing', 'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation',
-           'random_split', 'resize', 'standardize', 'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset',
-           'core', 'data', 'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source',
-           'tests', 'transform', 'transforms', 'utils']
+           'JAXDataset', 'JSONLoader', 'LLMBatch', 'LeRobotDataset', 'MemoryManager', 'MixedDataset', 'PackedDataset',
+           'ParquetDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream',
+           'Subset', 'SyntheticDataConfig', 'TFRecordDataset', 'TableDataset', 'TarDataset', 'TokenDataset',
+           'TokenFilesDataConfig', 'Transform', 'VideoFolder', 'View', 'ZipDataset', 'as_source', 'asnumpy',
+           'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
+           'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_audio', 'decode_images', 'format_size',
+           'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data',
+           'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment',
+           'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale',
+           'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'standardize', 'statistics',
+           'test_dataloader', 'test_source', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions', 'loaders',
+           'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -66,6 +66,8 @@ from .tables.dataset import TableDataset
 from .text import LLMBatch
 from .text.chat import ChatDataset
 from .text.tokens import TokenDataset
+from .video.folder import VideoFolder
+from .video.lerobot import LeRobotDataset
 from jax_dataloader.lm.configs import (
     DataConfig,
     GrainArrayRecordsDataConfig,
@@ -156,6 +158,7 @@ _all_ = [
     "JAXDataset",
     "JSONLoader",
     "LLMBatch",
+    "LeRobotDataset",
     "MemoryManager",
     "MixedDataset",
     "PackedDataset",
@@ -174,6 +177,7 @@ _all_ = [
     "TokenDataset",
     "TokenFilesDataConfig",
     "Transform",
+    "VideoFolder",
     "View",
     "ZipDataset",
     "as_source",

@@ -24,7 +24,7 @@ OUTLINE = [
     ("API/Sources and views", "api", "source/index source/+ fields adapters/+ ordering/blocks"),
     ("API/Sources and views", "api/views", "map filter select windows steps padding +"),
     ("API/Tables", "api/tables", "+"),
-    ("API/Images and audio", "api", "images/folder images/+ audio/+"),
+    ("API/Images, video and audio", "api", "images/folder images/+ video/+ audio/+"),
     ("API/Shards", "api/shards", "tar parquet tfrecord +"),
     ("API/Language models", "api", "text/+ lm/+"),
     ("API/Transforms", "api/transforms", "index core geometry color +"),
