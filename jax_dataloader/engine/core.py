@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..views.mixed import epoch_order, mixes_in
@@ -37,22 +36,10 @@ from ..exceptions import ConfigurationError
 from ..ordering import Order, OrderRequest, WeightedOrder
 from ..source import Source, all_sources, stream_of
 from ..transforms.core import Transform
+from ..views.balance import balanced_weights
 from ..views.buckets import Bucketed
 
-# %% ../../nbs/api/engine/core.ipynb #b00cfc09
-def _balanced(source: Source) -> NDArray[np.float64]:
-    "A weight for each row that makes every class equally likely."
-    found = source.row_labels()
-    labels = np.asarray(() if isinstance(found, Mapping) else found)
-    if labels.shape not in [(len(source),), (len(source), 1)] or (labels.dtype.kind == "f" and (labels % 1).any()):
-        raise ConfigurationError(
-            "weights='balanced' needs a source whose `labels` holds one class for each row. Set that attribute, or "
-            "give a weight for each row, such as 1 / np.bincount(labels)[labels]."
-        )
-    _, classes, counts = np.unique(labels.ravel(), return_inverse=True, return_counts=True)
-    return np.asarray(1 / counts[classes])
-
-
+# %% ../../nbs/api/engine/core.ipynb #8dde155d
 def _choose_order(source: Source, options: Options) -> Order:
     if options.weights is None:
         request = OrderRequest(options.seed, options.shuffle, options.schedule[0], options.shuffle_lanes)
@@ -61,7 +48,7 @@ def _choose_order(source: Source, options: Options) -> Order:
         raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
     if any(len(mix) == len(source) for mix in mixes_in(source)):
         raise ConfigurationError("A mix decides its own order. Give weights to the MixedDataset, not to the loader.")
-    weights = _balanced(source) if isinstance(options.weights, str) else options.weights
+    weights = balanced_weights(source) if isinstance(options.weights, str) else options.weights
     return WeightedOrder(len(source), options.seed, weights)
 
 # %% ../../nbs/api/engine/core.ipynb #a85a0bec
@@ -78,7 +65,7 @@ def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
         return view, BucketPlan(view, order, options, placement)
     return source, IndexedPlan(order, options, placement)
 
-# %% ../../nbs/api/engine/core.ipynb #640608e0
+# %% ../../nbs/api/engine/core.ipynb #370f4792
 def _settings(source: Source, plan: Plan) -> list[Any]:
     "What a resume may change, although it decides which rows a step has."
     options, mixes = plan.options, [(mix.names, mix.schedule) for mix in mixes_in(source)]

@@ -8,8 +8,6 @@ __all__ = ['Announce', 'Loaded', 'name_rows', 'Reader']
 # %% ../../nbs/api/engine/reader.ipynb #74e4703a
 import copy
 import functools
-import random
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -20,7 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import takes_rng
-from .draws import DrawReader, generators
+from .workers.threads import in_our_thread
+from ..source.base import rows_of
+from ..source.draws import DrawReader
+from ..source.held import Generators, runs_users_code, seed_globals
 from .options import Options
 from .plans.base import Step
 from .stats import read_counters
@@ -53,11 +54,9 @@ def name_rows(ids: Ids) -> str:
 _ATTEMPTS = 4
 
 
-def _seed_globals(key: int) -> None:
-    random.seed(key)
-    np.random.seed([key >> 32, key & 0xFFFFFFFF])
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(key)
+def _row_generators(context: Context, ids: Ids, draws: Ids | None) -> list[np.random.Generator]:
+    numbers = [0] * len(ids) if draws is None else draws.tolist()
+    return [context._replace(draw=draw).rng(row) for row, draw in zip(ids.tolist(), numbers, strict=True)]
 
 
 def _check_rows_kept(batch: Any, count: int) -> None:
@@ -89,7 +88,8 @@ Announce: TypeAlias = Callable[[int | None], object]
 class Reader:
     "Gathers, collates and transforms the rows of a step."
 
-    _counted: Counter[str] | None = None  # Set in worker processes, where nothing else draws from global generators
+    _counted: Counter[str] | None = None  # Set in worker processes
+    _generators: tuple[int, Generators] | None = None  # Those that were found in that epoch
 
     def __init__(
         self,
@@ -104,11 +104,12 @@ class Reader:
         self._zeros = options.pad_last == "zeros"
         self.order = order if self.skip else None
         self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *self.host_steps]]
+        self.runs_users_code = bool(self.host_steps or self.collate_fn) or runs_users_code(source)
 
     def start_in_worker(self, number: int) -> int:
         "Prepare this copy, which lives in worker process `number`, and return the seed of its global generators."
         self._counted = read_counters(self.source)
-        _seed_globals(seed := derive_key(self.seed, Purpose.WORKER, number))
+        seed_globals(seed := derive_key(self.seed, Purpose.WORKER, number))
         return seed
 
     def load(
@@ -153,16 +154,23 @@ class Reader:
             del failure  # A cycle through the traceback would keep the loader's workers alive
 
     def _read(self, step: Step, ids: Ids, draws: Ids | None, transform: bool = True) -> Loaded:
-        if self._counted is not None:
-            _seed_globals(derive_key(self.seed, step.epoch, step.after.row, ids[0]))
+        if not self.runs_users_code or in_our_thread():  # Threads share their generators, so none may seed them
+            return self._make(step, ids, draws, transform)
+        if self._generators is None or self._generators[0] != step.epoch:
+            self._generators = step.epoch, Generators((self.source, self.collate_fn, self.host_steps))
+        with self._generators[1].borrowed(derive_key(self.seed, step.epoch, step.after.row, int(ids[0]))):
+            return self._make(step, ids, draws, transform)
+
+    def _make(self, step: Step, ids: Ids, draws: Ids | None, transform: bool) -> Loaded:
         started, context = perf_counter(), Context(self.seed, step.epoch, pulled=step.pulled, lanes=step.lanes)
 
         def call(number: int, fn: Callable[..., Any], batch: Any) -> Any:
             if not self._random[number]:
                 return fn(batch)
-            return fn(batch, rng=generators(context.child(Purpose.VIEW, -1 - number), ids, draws))
+            return fn(batch, rng=_row_generators(context.child(Purpose.VIEW, -1 - number), ids, draws))
 
-        batch = self._draws.read(self.source, ids, draws, context, as_rows=self.collate_fn is not None)
+        gather = self.source.read_batch if self.collate_fn is None else functools.partial(rows_of, self.source)
+        batch = self._draws.read(gather, ids, lambda: draws, context, as_rows=self.collate_fn is not None)
         if self.collate_fn is not None:
             batch = call(0, self.collate_fn, batch.batch if isinstance(batch, StackedRows) else batch)
         if batch is None:

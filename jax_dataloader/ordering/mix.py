@@ -52,11 +52,17 @@ class Mix:
         self.shares: list[float] = np.mean(list(schedule.values()), axis=0).tolist()
         self._interleave, self._sizes = Interleave(self.shares), [size or 0 for size in sizes]
         self.count = Stage(0, self.shares, [0] * len(sizes), self._interleave).end(self._sizes)
+        self.stored = sum(size for size, share in zip(self._sizes, self.shares, strict=True) if share)
 
     def locate(self, ids: Ids) -> tuple[Ids, Ids]:
         "For each of `ids`, its source and its row there."
         sources, turns = self._interleave.locate(ids)
         return sources, turns % np.take(self._sizes, sources)
+
+    def passes(self, ids: Ids) -> Ids:
+        "For each of `ids`, how often its row has come before."
+        sources, turns = self._interleave.locate(ids)
+        return turns // np.take(self._sizes, sources)
 
     def ids(self, source: int, rows: Ids) -> Ids:
         "The number at which each of `rows` of `source` first appears."

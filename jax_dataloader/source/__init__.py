@@ -6,7 +6,7 @@
 __all__ = ['HoldsSource', 'HostStep', 'Source', 'Stream', 'Traits', 'Work', 'adapt', 'all_sources', 'as_ids', 'random_access',
            'slowest_work', 'stream_rows', 'Context', 'UserCalls', 'Dataset', 'JAXDataset', 'beneath', 'hints_of',
            'is_fixed', 'known_length', 'notice_of', 'stream_of', 'whole_arrays', 'pick_fields', 'select_within',
-           'StackedRows', 'undoing_draws', 'View']
+           'StackedRows', 'View']
 
 # %% ../../nbs/api/source/index.ipynb #a49310be
 from jax_dataloader.source.base import (
@@ -27,7 +27,7 @@ from .context import Context, UserCalls
 from .dataset import Dataset, JAXDataset
 from .facts import beneath, hints_of, is_fixed, known_length, notice_of, stream_of, whole_arrays
 from .picking import pick_fields, select_within
-from .user import StackedRows, undoing_draws
+from .user import StackedRows
 from .view import View
 
 _all_ = [
@@ -57,6 +57,5 @@ _all_ = [
     "pick_fields",
     "select_within",
     "StackedRows",
-    "undoing_draws",
     "View",
 ]

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..exceptions import ArgumentError, RecordError
+from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import Field, Fields
 from ..memory import Cache
 from ..ordering import Blocks, Ids
@@ -50,13 +50,29 @@ def _written_later(kind: type, name: str, other: str) -> bool:
 
 written_later: Callable[[type, str, str], bool] = functools.lru_cache(maxsize=1024)(_written_later)
 
-# %% ../../nbs/api/source/base.ipynb #0150a03f
+# %% ../../nbs/api/source/base.ipynb #c9608c9f
 BUILDERS: dict[str, Callable[..., "Source"]] = {}
 
 
+MAX_DEPTH = 150  # Reading or pickling a chain takes a few calls for each link, and Python allows 1,000
+
+
+def check_depth(depth: int) -> None:
+    "Refuse to add a link to a chain that has `depth`."
+    if depth > MAX_DEPTH:
+        raise ConfigurationError(
+            f"A chain can have at most {MAX_DEPTH} views or steps. Put several functions in one map, or give all the "
+            "datasets to one ConcatDataset."
+        )
+
+
 def adapt(data: object) -> "Source":
-    "`as_source`, for the modules that it is built on."
-    return BUILDERS["as_source"](data)
+    "`as_source`, for a view that is to be built on `data`."
+    level, depth = [source := BUILDERS["as_source"](data)], 0
+    while level:
+        check_depth(depth := depth + 1)
+        level = list({id(part): part for each in level for part in each.traits().parts}.values())
+    return source
 
 # %% ../../nbs/api/source/base.ipynb #96fded9d
 @dataclasses.dataclass(slots=True)
@@ -68,6 +84,7 @@ class Traits:
     renumbers: bool = True  # False: each row is made from the row with that number in its one part
     fixed: bool = False  # It is cheap and draws no random numbers, so `scan` may keep all rows on the device
     known: bool = False  # Its fingerprint covers all that goes into its rows, so their lengths may be cached
+    repeats: float = 1  # How many rows it gives for each row of its parts, if it goes through them again
     arrays: Any = None  # A pytree of whole arrays, if a batch is just their rows
     notice: int | None = None  # How many rows early `read_ahead` should hear of a row. None: as its parts say
     hints: Mapping[str, Any] | None = None  # Keywords for `show_batch`, such as `classes`. None: as its parts say

@@ -7,15 +7,17 @@ __all__ = ['View']
 
 # %% ../../nbs/api/source/view.ipynb #a4feb638
 import copy
+import functools
 from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from ..ordering import Blocks, Ids
-from .base import Source, Stream, Traits, Work, adapt, rows_of, written_later
+from ..ordering import Blocks, Ids, earlier_equals
+from .base import Source, Stream, Traits, Work, adapt, all_sources, rows_of, written_later
 from .context import Context
+from .draws import DrawReader
 from ..trees import collate
 
 # %% ../../nbs/api/source/view.ipynb #e50e2353
@@ -26,6 +28,7 @@ class View(Source):
     """
 
     keeps_values = False  # True promises that each row is a row of `source`, unchanged
+    divides_rows = False  # True if its rows are separate pieces of the rows of `source`
 
     def __init__(
         self,
@@ -40,15 +43,38 @@ class View(Source):
         "The number in `source` of each of this view's rows `ids`."
         return ids
 
+    def covered_rows(self, ids: Ids) -> Ids:
+        "For each of `ids`, a line of all the rows of `source` that it is made from. `random_split` keeps them apart."
+        return self.source_rows(ids)[:, None]
+
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if written_later(type(self), "read_rows", "read_batch"):
             return collate(self.read_rows(ids, context))
-        return self.source.read_batch(self.source_rows(ids), context)
+        return self._read(self.source.read_batch, ids, context, False)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if written_later(type(self), "read_batch", "read_rows"):
             return super().read_rows(ids, context)
-        return self.source.read_rows(self.source_rows(ids), context)
+        rows: list[Any] = self._read(self.source.read_rows, ids, context, True)
+        return rows
+
+    def _read(self, read: Any, ids: Ids, context: Context, as_rows: bool) -> Any:
+        if self._keeps_numbers:
+            return read(ids, context)
+        return self._redraws.read(read, self.source_rows(ids), lambda: self._draws_of(ids), context, as_rows)
+
+    @functools.cached_property
+    def _redraws(self) -> DrawReader:
+        return DrawReader(len(list(all_sources(self))))
+
+    _times_listed: Ids = np.arange(0)  # For each row, how many earlier ones are the same row of `source`
+
+    def _draws_of(self, ids: Ids) -> Ids:
+        if len(self) > 2**27:  # Too many to compare, so each has a draw of its own
+            return ids
+        if len(self._times_listed) != len(self):
+            self._times_listed = earlier_equals(self.source_rows(np.arange(len(self))))
+        return self._times_listed[ids]
 
     def with_source(self, source: Source) -> Self:
         "A copy of this view over `source`, which has the same rows in another form."
@@ -99,7 +125,12 @@ class View(Source):
 
     def row_labels(self) -> Any:
         own = super().row_labels()
-        return self._renumbered(self.source.row_labels()) if own is None else own
+        return self._renumbered(self.source.row_labels()) if own is None and self._keeps_labels() else own
+
+    def _keeps_labels(self) -> bool:
+        "False if the user's code makes the rows, and so may change their labels."
+        readers = type(self).read_batch, type(self).read_rows
+        return self.keeps_values or all(each.__module__.startswith("jax_dataloader.") for each in readers)
 
     def row_origin(self, row: int) -> str | None:
         return self.source.row_origin(int(self.source_rows(np.array([row]))[0])) if self._knows_rows else None
@@ -144,6 +175,9 @@ class Rewritten(View):
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         return rows_of(self.source, ids, context)
+
+    def row_labels(self) -> Any:
+        return Source.row_labels(self.source)
 
 
 def without_stale_claims(source: Source) -> Source:

@@ -20,7 +20,7 @@ from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids
 from ..ordering.blocks import join_blocks
 from ..source import Context, Source, Traits, Work, as_ids, hints_of, random_access, slowest_work
-from .filter import ChosenRows
+from .filter import ChosenRows, repeats_too_often
 from .map import Mapped
 from ..trees import join_arrays, scatter
 
@@ -121,7 +121,7 @@ class Joined(Source):
     def _for_each_row(self, ask: Callable[[Source], Any], name: str) -> Any:
         "What `ask` says of each dataset's rows, for this one's. None unless all of them know."
         answers = [ask(dataset) for dataset in self.datasets if len(dataset)]
-        if not answers or not all(np.ndim(answer) for answer in answers):
+        if not answers or repeats_too_often(self) or not all(np.ndim(answer) for answer in answers):
             return None
         sources, rows = self._locate(np.arange(len(self)))
         starts = np.cumsum([0, *map(len, self.datasets)])

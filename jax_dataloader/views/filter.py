@@ -23,14 +23,30 @@ from ..fields import as_fields
 from ..memory import tree_size
 from ..ordering import Ids, digest
 from ..progress import ProgressTracker
-from ..source.base import BUILDERS, Source, Stream, Traits, stream_rows
+from ..source.base import BUILDERS, Source, Stream, Traits, all_sources, stream_rows
 from ..source.context import Context
 from ..source.facts import known_length, notice_of, stream_of
+from ..source.held import Generators, runs_users_code
 from ..source.view import View
 from ..trees import collate, concatenate, detach
 from ..utils import asnumpy
 
-# %% ../../nbs/api/views/filter.ipynb #4bfd7d96
+# %% ../../nbs/api/views/filter.ipynb #e0b9c4be
+def repeats_too_often(source: Source) -> bool:
+    "Whether `source` is long only because a mix in it repeats its rows."
+    return len(source) > 2**22 and any(part.traits().repeats > 100 for part in all_sources(source))
+
+
+def check_pass(source: Source) -> None:
+    "Refuse to go through every row of `source` if nearly all are repeats."
+    if repeats_too_often(source):
+        raise ConfigurationError(
+            f"This needs a look at each of {len(source):,} rows, of a mix that gives its rows over 100 times each. The "
+            f"limit for that is {2**22:,} rows. Bring the weights nearer to the sizes, or use a Subset of the source "
+            "that has too many rows for its weight."
+        )
+
+
 def hint_ahead(source: Source, hinted: int, stop: int) -> int:
     "Tell `source`, which has heard of the rows before `hinted`, what follows `stop`. Returns the new `hinted`."
     if (early := notice_of(source)) and hinted < len(source):
@@ -42,8 +58,10 @@ def read_through(
     source: Source,  # With random access
     title: str,  # Of the progress bar
     by_row: bool = False,  # True gives lists of rows, which may differ in shape
+    on_random: Callable[[], object] | None = None,  # Is called if a read asks its context for random numbers
 ) -> Iterator[tuple[Ids, Any]]:
     "All rows in stored order, as row numbers and their batch, a few megabytes at a time."
+    check_pass(source)
     count, start, size, announced = len(source), 0, 16, 0
     read = source.read_rows if by_row else source.read_batch
     with ProgressTracker(count, title, "rows", leave=False, show=count > size) as progress:
@@ -51,7 +69,7 @@ def read_through(
             ids = np.arange(start, min(start + size, count))
             start += len(ids)
             announced = hint_ahead(source, announced, start)
-            batch = read(ids, Context())
+            batch = read(ids, Context(on_random=on_random))
             row_bytes = tree_size(batch[0]) if by_row else tree_size(batch) // len(ids)
             size = max(1, min(4 * size, 2**23 // max(row_bytes, 1), 1024 if by_row else 65_536))
             yield ids, batch
@@ -103,13 +121,25 @@ def _passes(keep: Callable[[Any], Any], number: int, row: Any) -> bool:
         raise
 
 
+def _refuse_random() -> None:
+    raise ConfigurationError(
+        "filter looks at each row once, but these rows are random, so they might fail it in a later epoch. Put filter "
+        "before the random step. To choose by one draw anyway, pass a mask: filter([keep(row) for row in source])."
+    )
+
+
 def _run(keep: Callable[[Any], Any], source: Source, batched: bool) -> NDArray[np.bool_]:
-    mask = np.empty(len(source), bool)
-    for ids, batch in read_through(source, "Filtering", by_row=not batched):
+    check_pass(source)
+    mask, generators = np.empty(len(source), bool), Generators(source) if runs_users_code(source) else None
+    before = generators and generators.mark()
+    for ids, batch in read_through(source, "Filtering", not batched, _refuse_random):
+        if generators and generators.mark() != before:
+            _refuse_random()
         if batched:
             mask[ids] = _as_mask(keep(batch), len(ids), "The result of the function in filter")
         else:
             mask[ids] = [_passes(keep, number, row) for number, row in zip(ids.tolist(), batch, strict=True)]
+        before = generators and generators.mark()  # `keep` itself may draw
     return mask
 
 # %% ../../nbs/api/views/filter.ipynb #0beb4777

@@ -27,7 +27,7 @@ from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
 from ..progress import ProgressTracker
 from ..source import Source, all_sources
-from .filter import hint_ahead
+from .filter import check_pass, hint_ahead
 from ..storage.diskcache import cached, find_cached
 
 # %% ../../nbs/api/views/lengths.ipynb #e61c0767
@@ -104,6 +104,7 @@ def find_lengths(
     ragged: Sequence[Hashable] = (),  # More fields that are known to be ragged
 ) -> RowLengths:
     "The lengths of the ragged fields of `source`."
+    check_pass(source)
     hint = given if given is not None or len(fields) > 1 else _known(source, fields[0] if fields else None)
     sample = sample_rows(source, 16, [] if hint is None else [int(hint.argmin()), int(hint.argmax())])
     forms = forms_of(list(sample.values()))

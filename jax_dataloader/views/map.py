@@ -51,6 +51,9 @@ class Mapped(View):
                 rows.append(detach(result))
         return rows
 
+    def _keeps_labels(self) -> bool:
+        return False
+
     def traits(self) -> Traits:
         return super().traits().but(hints={})
 

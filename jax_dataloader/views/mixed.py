@@ -15,7 +15,9 @@ from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids, Order, OrderRequest, choose_order
 from ..ordering.mix import Mix, MixOrder
 from ..ordering.schedule import Weights, parse_weights
-from ..source import Source, Traits, Work, all_sources
+from ..source import Context, Source, Traits, Work, all_sources
+from ..source.draws import DrawReader
+from ..source.held import sources_in
 
 # %% ../../nbs/api/views/mixed.ipynb #7e11bda6
 class _Unopened(Source):
@@ -41,8 +43,8 @@ class MixedDataset(Joined):
             raise ArgumentError(f"The names of a mix's sources must be texts that are not empty, got {self.names}")
         given = datasets.values() if isinstance(datasets, Mapping) else datasets
         super().__init__([_Unopened() if dataset is None else dataset for dataset in given])
-        if any(len(inner.schedule) > 1 for dataset in self.datasets for inner in mixes_in(dataset)):
-            raise ConfigurationError("A mix inside a mix cannot follow its schedule. List all the sources in one mix.")
+        _refuse_schedules(self.datasets)
+        self._redraws = DrawReader(sum(len(list(all_sources(each))) for each in self.datasets) + 1)
         self.schedule: dict[int, list[float]] = parse_weights(weights, self.names or len(self.datasets))
         self.weights = self.schedule[0]
         sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]
@@ -56,6 +58,12 @@ class MixedDataset(Joined):
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         return self._mix.locate(ids)
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return self._redraws.read(super().read_batch, ids, lambda: self._mix.passes(ids), context, False)
+
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        return list(self._redraws.read(super().read_rows, ids, lambda: self._mix.passes(ids), context, True))
 
     def _weighted(self) -> list[Source | None]:
         return [dataset if share else None for dataset, share in zip(self.datasets, self._mix.shares, strict=True)]
@@ -80,14 +88,28 @@ class MixedDataset(Joined):
         return {"sources": sources} | ({"source_names": self.names} if self.names else {})
 
     def traits(self) -> Traits:
-        return super().traits().but(fixed=False)
-
-# %% ../../nbs/api/views/mixed.ipynb #0440e700
-def mixes_in(source: Source) -> list[MixedDataset]:
-    "The mixes among `source` and all that it reads from."
-    return [part for part in all_sources(source) if isinstance(part, MixedDataset)]
+        return super().traits().but(fixed=False, repeats=len(self) / self._mix.stored)
 
 
+def mixes_in(*sources: Source) -> list[MixedDataset]:
+    "The mixes among `sources` and all that they read from, also through the user's own datasets."
+    found, waiting = {}, list(sources)
+    while waiting:
+        if id(source := waiting.pop()) not in found:
+            found[id(source)] = source
+            waiting += sources_in(source)
+    return [source for source in found.values() if isinstance(source, MixedDataset)]
+
+
+def _refuse_schedules(sources: Iterable[Source]) -> None:
+    if any(len(mix.schedule) > 1 for mix in mixes_in(*sources)):
+        raise ConfigurationError(
+            "A mix cannot follow its schedule once its rows are chosen, joined, mixed again or wrapped in your own "
+            "dataset. Do that to its sources and list them all in one mix, change its rows with map, or give it fixed "
+            "weights."
+        )
+
+# %% ../../nbs/api/views/mixed.ipynb #1d009c48
 def epoch_order(source: Source, request: OrderRequest) -> Order:
     "The order in which a loader reads `source`."
     inner = source
@@ -95,10 +117,5 @@ def epoch_order(source: Source, request: OrderRequest) -> Order:
         inner = traits.parts[0]
     if isinstance(inner, MixedDataset):
         return inner.epoch_order(request)
-    if request.shuffle and request.shuffle != "full" and mixes_in(source):
-        raise ConfigurationError(
-            "This dataset holds a mix, and shuffling it from outside would lose the interleaving. Choose, join or wrap "
-            "the rows of each source and then mix them, or change the mix's rows with map. To shuffle all the rows "
-            'anyway, pass shuffle="full".'
-        )
+    _refuse_schedules([source])
     return choose_order(len(source), source.row_blocks(), request)

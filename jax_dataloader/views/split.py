@@ -8,20 +8,22 @@ __all__ = ['random_split']
 # %% ../../nbs/api/views/split.ipynb #612f1fea
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..checks import check_number
-from .combine import Subset
+from .combine import Joined, Subset
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose, derive_key, permute
 from ..fields import Fields
-from ..source import random_access
-from .filter import one_per_row
-from .mixed import mixes_in
-from ..utils import resolve_seed
+from ..source import Source, View, adapt, random_access
+from ..source.held import sources_in
+from .filter import check_pass, one_per_row
+from ..utils import is_instance, resolve_seed
 
 # %% ../../nbs/api/views/split.ipynb #fcdd149f
 def _part_sizes(fractions: Sequence[float], count: int) -> Ids:
@@ -76,6 +78,54 @@ def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
         parts[line[parts[line] == np.bincount(parts).argmax()][-1]] = empty
     return parts[groups]
 
+# %% ../../nbs/api/views/split.ipynb #89762a41
+def _torch_subset(source: Source) -> Any:
+    wrapped = source.traits().wrapped
+    return wrapped if is_instance(wrapped, "torch.utils.data", "Subset") else None
+
+
+def _stored(source: Source, ids: Ids, sides: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
+    "Follow the rows `ids` down as far as their numbers are known. Gives each source there, its rows and their `sides`."
+    if isinstance(source, Joined):
+        numbers, rows = source._locate(ids)
+        for number in np.unique(numbers).tolist():
+            yield from _stored(source.datasets[number], rows[numbers == number], sides[numbers == number])
+    elif isinstance(source, View) and source._knows_rows and not source.divides_rows:
+        rows = source.covered_rows(ids)
+        yield from _stored(source.source, rows.ravel(), sides.repeat(rows.shape[1]))
+    elif (subset := _torch_subset(source)) is not None:
+        yield from _stored(adapt(subset.dataset), np.array([subset.indices[row] for row in ids.tolist()]), sides)
+    else:
+        yield source, ids, sides
+
+
+def _identity(store: Source) -> tuple[int, ...]:
+    "The same for all sources over one object or the same arrays."
+    traits = store.traits()
+    return tuple(map(id, jax.tree.leaves(traits.arrays) or [store if traits.wrapped is None else traits.wrapped]))
+
+
+def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
+    """Whether rows of `source` on different `sides` share a stored row. None puts each on a side of its own.
+
+    Where rows cannot be followed, as in the user's dataset, `look_inside` asks whether any two could share one.
+    """
+    count, found, stores = len(source), dict[Any, list[Ids]](), dict[Any, Source]()
+
+    def clash(pairs: Ids) -> bool:
+        return not np.diff(pairs // count).all()
+
+    for start in range(0, count if sources_in(source) or _torch_subset(source) else 0, 2**14):
+        ids = np.arange(start, min(start + 2**14, count))
+        for store, rows, own in _stored(source, ids, ids if sides is None else sides[ids]):
+            if clash(pairs := np.unique(rows * count + own)):
+                return True
+            stores[key := _identity(store)] = store
+            found.setdefault(key, []).append(pairs)
+    if any(clash(np.unique(np.concatenate(pairs))) for pairs in found.values()):
+        return True
+    return look_inside and any(_leaks(inner, None) for store in stores.values() for inner in sources_in(store))
+
 # %% ../../nbs/api/views/split.ipynb #11c74622
 def random_split(
     ds: object,  # Any dataset with random access
@@ -85,15 +135,12 @@ def random_split(
     stratify: ArrayLike | Fields = None,  # A field, or a class for each row. Every part gets its share of each
     groups: ArrayLike | Fields = None,  # A field, or a value for each row. Rows with the same one stay in one part
 ) -> list[Subset]:
-    """Split `ds` at random. Every row is in exactly one part, and stays there.
+    """Split `ds` at random. Every row is in exactly one part, and no two parts read the same stored row.
 
     For example, `train, test = random_split(ds, [0.8, 0.2], stratify="label", groups="patient")`.
     """
     dataset = random_access(ds, "random_split")
-    if mixes_in(dataset):
-        raise ConfigurationError(
-            "A mix repeats rows, which would land on both sides. Split its sources, then mix them."
-        )
+    check_pass(dataset)
     count, key = len(dataset), derive_key(resolve_seed(seed), 0, Purpose.SPLIT)
     sizes, rows = _part_sizes(fractions, count), _shuffled(count, key)
     classes = np.zeros(count, np.int64) if stratify is None else one_per_row("stratify", stratify, dataset)[rows]
@@ -102,5 +149,13 @@ def random_split(
     elif stratify is not None and count:
         parts = _by_class(classes, sizes, derive_key(key, 1))
     else:
-        return [Subset(dataset, part) for part in np.split(rows, sizes.cumsum()[:-1])]
+        parts = np.arange(len(sizes)).repeat(sizes)
+    sides = np.empty_like(parts)
+    sides[rows] = parts
+    if _leaks(dataset, sides, look_inside=groups is None):
+        raise ConfigurationError(
+            "Rows of this dataset repeat or overlap, as in a mix or in windows, so stored rows would land on both "
+            "sides. Split its sources first, and then mix, repeat or cut windows from each part. Or pass groups= to "
+            "keep such rows together, or choose the parts yourself with Subset."
+        )
     return [Subset(dataset, rows[parts == part]) for part in range(len(sizes))]

@@ -22,7 +22,8 @@ from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Step
 from .replay import Entry, ReplayPlan, checksum
 from ...exceptions import ConfigurationError
-from ...source import Context, Source, as_ids, undoing_draws
+from ...source import Context, Source, as_ids
+from ...source.held import Generators
 from ...trees import object_array
 
 # %% ../../../nbs/api/engine/plans/samplers.ipynb #8570763c
@@ -99,7 +100,7 @@ class SamplerPlan(ReplayPlan):
             raise ConfigurationError(
                 f"Looking up a step needs a copy of this {self.name}, which failed ({error}). Pass it as a list."
             ) from error
-        with undoing_draws(sampler):
+        with Generators(sampler).borrowed():
             yield plan
 
     def peek(self, epoch: int) -> Step | None:
