@@ -25,7 +25,7 @@ kernel = Extension(
     include_dirs=[str(prefix / "include") for prefix in prefixes],
     library_dirs=libraries,
     runtime_library_dirs=libraries,
-    libraries=["jpeg"],
+    libraries=["jpeg"] if sys.platform == "win32" else ["jpeg", "m"],
     # Fused multiply-adds would round the filter's weights differently on some processors.
     extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
     py_limited_api=True,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jax_dataloader as jdl
+from jax_dataloader.images.painting import decoder_name
 
 
 def first(source, **options):
@@ -91,4 +92,4 @@ if __name__ == "__main__":
                 assert f'pip install ".[{needed}]"' in str(error), error
             else:
                 raise AssertionError(f"{job.__name__} does not need the extra {needed}")
-    print(importlib.metadata.version("jax-dataloader"))
+    print(decoder_name(), importlib.metadata.version("jax-dataloader"))

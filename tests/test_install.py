@@ -20,10 +20,11 @@ import pytest
 import soundfile
 from PIL import Image
 
+from jax_dataloader.images.painting import decoder_name
 from tools.shard_server import ShardServer
 
 ROOT = Path(__file__).resolve().parent.parent
-NOT_SOURCES = [".*", "__pycache__", "*.egg-info", "_docs", "_proc", "build", "dist", "*venv*"]
+NOT_SOURCES = [".*", "__pycache__", "*.egg-info", "_docs", "_proc", "build", "dist", "*venv*", "*.so"]
 LIST_REQUIREMENTS = "import importlib.metadata; print(importlib.metadata.requires('jax-dataloader'))"
 
 
@@ -56,10 +57,10 @@ def write_files(folder):
     (folder / "chats.jsonl").write_text(json.dumps({"messages": messages}))
 
 
-def run(*command, cwd):
+def run(*command, cwd, **variables):
     # Without PYTHONPATH the checkout is out of sight, and with bytecode only the first import of JAX is slow.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -87,22 +88,25 @@ def test_wheel_sdist_and_git_url(repository, tmp_path):
     settings = ConfigParser()
     settings.read(ROOT / "settings.ini")
 
+    has_kernel = decoder_name().startswith("the kernel")
     write_files(folder := tmp_path / "files")
 
     def installed():
         return {path.name.partition("-")[0] for path in tmp_path.glob("env/lib/*/site-packages/*.dist-info")}
 
-    def check(source, extra=""):
-        run(*pip, "install", "--no-compile", f"{source}[{extra}]" if extra else source, cwd=tmp_path)
+    def check(source, extra="", **variables):
+        run(*pip, "install", "--no-compile", f"{source}[{extra}]" if extra else source, cwd=tmp_path, **variables)
         with ShardServer(folder) as server:
             printed = run(python, "install_program.py", extra, server.url, cwd=folder)
         assert printed.split()[-1] == settings["DEFAULT"]["version"]
+        assert ("the kernel" in printed) == (has_kernel and not variables), printed
 
     requirements = set()
-    for source in [sdist, f"git+{repository.as_uri()}", wheel]:
+    # The sdist is installed where no compiler works, and so runs without the image kernel.
+    for source, variables in [(sdist, {"CC": "false"}), (f"git+{repository.as_uri()}", {}), (wheel, {})]:
         run(*pip, "uninstall", "--yes", "jax-dataloader", cwd=tmp_path)
         assert not list(tmp_path.glob("env/lib/*/site-packages/jax_dataloader/**/*.py"))
-        check(source)
+        check(source, **variables)
         assert "usage" in run(python.with_name("jax-dataloader"), "--help", cwd=tmp_path).lower()
         requirements.add(run(python, "-c", LIST_REQUIREMENTS, cwd=tmp_path))
     assert len(requirements) == 1

@@ -37,8 +37,9 @@ from benchmarks.races._photos import (
     worst_psnr,
 )
 
-CACHED = "jax_dataloader, cached"
+CACHED, PORTABLE = "jax_dataloader, cached", "jax_dataloader, without the kernel"
 SPEED, QUALITY = Figure("speed", "images/s", better="higher"), Figure("worst PSNR", "dB", better="higher")
+FIRST = Figure("first epoch", "images/s", better="higher")
 
 
 def ours(size: Size, image_size: int = SIDE, normalize: bool = False, **options: Any) -> Epoch:
@@ -155,7 +156,16 @@ def decoding_alone(size: Size) -> float:
 
 def score(size: Size, build: Callable[[Size], Epoch]) -> dict[str, float]:
     epoch = build(size)
-    return {QUALITY.name: worst_psnr(size, epoch), SPEED.name: images_per_second(size, epoch)}
+    quality, first = worst_psnr(size, epoch), images_per_second(size, epoch := build(size), 0)
+    return {QUALITY.name: quality, FIRST.name: first, SPEED.name: images_per_second(size, epoch)}
+
+
+def without_kernel(measure: Callable[[], dict[str, float]]) -> Callable[[], dict[str, float]]:
+    def portably() -> dict[str, float]:
+        os.environ["JAX_DATALOADER_IMAGES"] = "portable"
+        return measure()
+
+    return portably
 
 
 def enter_all(race: Race, size: Size) -> None:
@@ -176,23 +186,26 @@ small = Race(
     "photos",
     job="Decode and resize JPEGs",
     title="JPEG photos of 500 x 375",
-    method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each, become
-    shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The fastest epoch in 1.5 s counts. Each library uses
-    its own antialiased resize, bilinear where there is a choice; torch and Grain use Pillow, and SPDL the
-    system's FFmpeg (Debian's libavdevice59). PSNR is that of the worst
-    photo against Pillow's full decode and bilinear resize, with 100 dB for identical. The cached loader reads what an
-    earlier one left with `cache="disk"`. The limit reads and decodes on 2 threads, and does not resize.""",
-    figures=[SPEED, QUALITY],
+    method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each,
+    become shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The speed is that of the fastest epoch in 1.5
+    s, after the first of a new loader. Each library uses its own antialiased resize, bilinear where there is a
+    choice; torch and Grain use Pillow, and SPDL the system's FFmpeg (Debian's libavdevice59). PSNR is that of the
+    worst photo against Pillow's full decode and bilinear resize, with 100 dB for identical. The cached loader reads
+    what an earlier one left with `cache="disk"`. The limit reads and decodes on 2 threads, and does not resize.""",
+    figures=[SPEED, FIRST, QUALITY],
     targets=[
-        Ratio(1.1, over="mlx-data"),
+        Ratio(1.2, over="mlx-data"),
+        Ratio(1.2, over="mlx-data", figure=FIRST.name),
         Ratio(2.5, over="torch"),
+        Ratio(2, over="torch", of=PORTABLE),
         Ratio(10, over="mlx-data", of=CACHED),
         Bound(40, figure=QUALITY.name),
     ],
-    rounds=5,
+    rounds=3,
     prepare=functools.partial(cut_photos, SMALL),
 )
 enter_all(small, SMALL)
+small.ours(PORTABLE)(without_kernel(functools.partial(score, SMALL, ours)))
 small.ours(CACHED)(functools.partial(score, SMALL, ours_cached))
 
 large = Race(
@@ -200,14 +213,12 @@ large = Race(
     title="JPEG photos of 1600 x 1200",
     method="""As for 500 x 375, with each cut linked 4 times. This package and the limit decode at a quarter of the
     size; the peers decode in full, as they do by default.""",
-    figures=[SPEED, QUALITY],
+    figures=[SPEED, FIRST, QUALITY],
     targets=[Ratio(1.6, over="mlx-data"), Bound(40, figure=QUALITY.name)],
     rounds=3,
     prepare=functools.partial(cut_photos, LARGE),
 )
 enter_all(large, LARGE)
-
-FIRST = Figure("first epoch", "images/s", better="higher")
 
 cropped = Race(
     "training-crop",
@@ -215,19 +226,21 @@ cropped = Race(
     method="""From each photo of 500 x 375, a random window of 8% to 100% of the area and proportions from 3/4 to 4/3
     becomes uint8 224 x 224 x 3, in shuffled batches of 64 with 2 workers. mlx-data uses `image_random_area_crop`,
     tf.data `decode_and_crop_jpeg` and a resize that is not antialiased, as its ImageNet recipe does, and torch Pillow,
-    as torchvision does. The speed is that of the fastest epoch in 1.5 s after the first. In the first, this package
-    decodes each file in full to check it; later it stops below the window. The cached loader cuts a new window each
+    as torchvision does. The speed is that of the fastest epoch in 1.5 s after the first. This package makes pixels
+    for the window alone, and parses the whole file to check it. The cached loader cuts a new window each
     epoch from what an earlier one left with `cache="disk"`. PSNR is that of the worst of 256 crops against Pillow's
     full decode, crop and bilinear resize of the same window.""",
     figures=[SPEED, FIRST, QUALITY],
     targets=[
-        Ratio(1.1, over=["mlx-data", "tf.data"]),
+        Ratio(1.4, over=["mlx-data", "tf.data"]),
+        Ratio(1.4, over=["mlx-data", "tf.data"], figure=FIRST.name),
         Ratio(2.5, over="torch"),
+        Ratio(2, over="torch", of=PORTABLE),
         Ratio(2.5, over="mlx-data", of=CACHED),
         Bound(40, figure=QUALITY.name),
         Bound(40, figure=QUALITY.name, of=CACHED),
     ],
-    rounds=5,
+    rounds=3,
     job="JPEGs with the ImageNet crop",
     prepare=functools.partial(cut_photos, SMALL),
 )
@@ -276,6 +289,9 @@ def cropped_ours() -> dict[str, float]:
     return {QUALITY.name: worst_crop_psnr()} | first_and_best(our_crops)
 
 
+cropped.ours(PORTABLE)(without_kernel(cropped_ours))
+
+
 @cropped.peer("mlx-data")
 def cropped_mlx() -> dict[str, float]:
     return first_and_best(functools.partial(mlx_data, SMALL, crop=True))
@@ -288,7 +304,7 @@ def cropped_cached() -> dict[str, float]:
     return {QUALITY.name: worst_crop_psnr(cache="disk")} | first_and_best(functools.partial(our_crops, cache="disk"))
 
 
-@cropped.peer("tf.data", once=True)
+@cropped.peer("tf.data")
 def cropped_tf() -> dict[str, float]:
     return first_and_best(functools.partial(tf_data, SMALL, crop=True))
 
