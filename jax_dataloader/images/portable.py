@@ -9,6 +9,7 @@ __all__ = []
 import io
 import math
 import platform
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,9 @@ def read_header(data: bytes) -> tuple[int, int, int] | None:
     return None if colours in ("CMYK", "YCCK") else (height, width, orientation)
 
 # %% ../../nbs/api/images/portable.ipynb #bed0492f
+_WHOLE_SCAN = re.compile(rb"\xff\xda\0\x0c\x03.{6}\0\x3f\0", re.DOTALL)  # Three colours, in all their detail
+
+
 def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: bool) -> tuple[Pixels, int]:
     "The pixels of a JPEG as they are stored, and how many of the file's pixels each spans along an axis."
     import simplejpeg
@@ -50,7 +54,8 @@ def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: 
     pixels = simplejpeg.decode_jpeg(picture.raw, "RGB" if channels == 3 else "GRAY", False, coarse, rows, columns)
     if pixels.shape[:2] != (rows, columns):
         raise ValueError("libjpeg chose another scale")
-    check_scans(bytes(picture.raw))
+    if (data := bytes(picture.raw)).count(b"\xff\xda") > 1 or not _WHOLE_SCAN.search(data):
+        check_scans(data)
     return pixels, shrink
 
 # %% ../../nbs/api/images/portable.ipynb #f404ae48
