@@ -17,8 +17,9 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment',
            'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale',
            'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'standardize', 'statistics',
-           'test_dataloader', 'test_source', 'to_jax_dataset', 'core', 'data', 'datasets', 'exceptions', 'loaders',
-           'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms', 'utils']
+           'test_dataloader', 'test_source', 'to_jax_dataset', 'tokenize', 'core', 'data', 'datasets', 'exceptions',
+           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
+           'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -65,6 +66,7 @@ from .shards.tfrecord import TFRecordDataset
 from .tables.dataset import TableDataset
 from .text import LLMBatch
 from .text.chat import ChatDataset
+from .text.tokenize import tokenize
 from .text.tokens import TokenDataset
 from .video.folder import VideoFolder
 from .video.lerobot import LeRobotDataset
@@ -221,6 +223,7 @@ _all_ = [
     "test_dataloader",
     "test_source",
     "to_jax_dataset",
+    "tokenize",
     "core",
     "data",
     "datasets",

@@ -5,23 +5,11 @@
 # %% auto #0
 __all__ = ['add_command']
 
-# %% ../../nbs/api/cli/tokenize.ipynb #782f195c
+# %% ../../nbs/api/cli/tokenize.ipynb #ae020237
 import argparse
-import os
-import re
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
-from ..text.ids import check_token
-from ..exceptions import ConfigurationError
-from ..text.textfiles import ENDINGS, split_name
-from ..text.layouts import RECORD_SUFFIX
-from ..text.tokenfolder import TokenFolder
-from ..text.tokenizer import Tokenizer
-from ..storage.access import Storage
-from ..storage.listing import FileKind
-from ..storage.objects import StoredObject, is_url
+from ..text.tokenize import tokenize
 
 # %% ../../nbs/api/cli/tokenize.ipynb #2dc02b0e
 def add_command(commands: Any) -> None:
@@ -29,51 +17,18 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("tokenize", help="turn JSON Lines, Parquet or text into Megatron token files")
     parser.set_defaults(run=_tokenize)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob. In plain text each line is a document")
+    add("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or URL. In plain text each line is a document")
     add("--output", required=True, metavar="FOLDER", help="where the token files go")
     add("--tokenizer", required=True, metavar="NAME", help="a name on the Hugging Face hub, or a folder")
     add("--column", default="text", help="the key, column or path, such as page/body, of the text (default: text)")
     add("--part", default="0/1", metavar="I/N", help="do only part I of N, numbered from 0 or from 1")
     add("--eod-token-id", type=int, metavar="ID", help="what ends each document (default: the tokenizer's end token)")
 
-# %% ../../nbs/api/cli/tokenize.ipynb #e4234c66
-def _part(text: str) -> slice:
-    found = re.fullmatch(r"(\d+)/(\d+)", text)
-    part, parts = map(int, found.groups()) if found else (0, 0)
-    if not parts or part > parts:
-        raise ConfigurationError(f"--part must be I/N, such as 0/8 to 7/8, or 1/8 to 8/8, got {text!r}")
-    return slice(part % parts, None, parts)
-
-
-def _output_names(files: Sequence[StoredObject]) -> list[str]:
-    "Each input's name without its endings. Where two would share one, their folders go before it."
-    long = [split_name(file.name)[0] for file in files]
-    shared = Counter(os.path.basename(name).lower() for name in long)
-    names = [os.path.basename(name) if shared[os.path.basename(name).lower()] == 1 else name for name in long]
-    names = [name.replace("/", "-").lstrip("._") or "tokens" for name in names]  # A listing skips hidden names
-    seen: dict[str, StoredObject] = {}
-    for name, file in zip(names, files, strict=True):
-        if (other := seen.setdefault(name.lower(), file)) is not file:
-            raise ConfigurationError(f"{other.path} and {file.path} would both become {name}.bin. Rename or omit one.")
-    return names
-
-
+# %% ../../nbs/api/cli/tokenize.ipynb #850c4010
 def _tokenize(given: argparse.Namespace) -> str:
-    part, output = _part(given.part), os.path.abspath(os.path.expanduser(given.output))
-    if any(map(is_url, [*given.inputs, given.output])):
-        raise ConfigurationError("tokenize reads and writes local files. Copy or mount the data first.")
-    found = Storage().list_objects(given.inputs, FileKind("text file", ENDINGS))
-    files = sorted({file for file in found if not file.address.endswith(RECORD_SUFFIX)})
-    jobs = list(zip(files, _output_names(files), strict=True))[part]
-    tokenizer = Tokenizer(given.tokenizer)
-    end = tokenizer.mark("eos") if given.eod_token_id is None else check_token("--eod-token-id", given.eod_token_id)
-    if end is None:
-        raise ConfigurationError(f"The tokenizer {given.tokenizer} names no end token. Give --eod-token-id.")
-    folder = TokenFolder(output, tokenizer, end, given.column)
-    results = [folder.add(file.address, name) for file, name in jobs]
-    documents, tokens = (sum(record[key] for record, _ in results) for key in ["documents", "tokens"])
-    made = sum(worked for _, worked in results)
+    options = {"field": given.column, "part": given.part, "eod_token_id": given.eod_token_id}
+    done = tokenize(given.inputs, given.output, given.tokenizer, **options)
     return (
-        f"{made:,} of {len(jobs):,} files tokenised, {len(jobs) - made:,} already finished: {documents:,} documents, "
-        f"{tokens:,} tokens\njdl.TokenDataset({given.output!r}, length, eod_token_id={end})"
+        f"{done.made:,} of {done.files:,} files tokenised, {done.files - done.made:,} already finished: "
+        f"{done.documents:,} documents, {done.tokens:,} tokens\njdl.TokenDataset({given.output!r}, length)"
     )

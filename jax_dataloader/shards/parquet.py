@@ -9,16 +9,19 @@ __all__ = ['ParquetDataset']
 import contextlib
 import functools
 import hashlib
+import io
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..conversion import arrow_to_numpy, is_arrow_list
-from ..adapters.columns import ArrowColumn
+from ..adapters.columns import ArrowColumn, describe_type
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
+from .parquetcolumns import common_type, decoded_size, key_column, open_parquet, repeated_size
 from .base import check_expanded_size, check_record_size
 from .base import damaged
 from ..ordering import Ids
@@ -27,8 +30,9 @@ from ..source import Source, select_within
 from ..storage.access import Storage
 from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
+from ..storage.hive import hive_keys
 from ..storage.listing import in_parallel
-from ..storage.listing import FileKind
+from ..storage.listing import FileKind, expand_braces
 from ..storage.objects import Paths, Span, SpanFile, StoredObject, StrPath
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
@@ -50,7 +54,7 @@ def _decode(array: Any, name: str) -> Any:
     return Uneven(ArrowColumn(pa.chunked_array([array]), name).rows(np.arange(len(array))), 4 * array.nbytes)
 
 # %% ../../nbs/api/shards/parquet.ipynb #e1f20c2d
-_TAIL = 1 << 16
+_TAIL, _PANDAS_INDEX = 1 << 16, re.compile(r"__index_level_\d+__$")
 
 
 def _chunks(group: Any, columns: Sequence[str] | None = None) -> list[Any]:
@@ -101,7 +105,13 @@ def _read_footer(storage: Storage, file: StoredObject) -> Any:
 
 # %% ../../nbs/api/shards/parquet.ipynb #f8a119f9
 class ParquetDataset(DecodingSource):
-    "The rows of Parquet files, local or remote."
+    """The rows of Parquet files, local or remote, as dicts of their columns.
+
+    Only the chosen `columns` are fetched, a row group at a time. The keys of Hive folders such as `year=2024` are
+    columns too.
+
+        rows = jdl.ParquetDataset("s3://bucket/train/", columns=["text", "year"])
+    """
 
     format_name: ClassVar[str] = "parquet"
     file_kind: ClassVar[FileKind] = FileKind(".parquet file", r"\.(parq|pq)")
@@ -120,6 +130,7 @@ class ParquetDataset(DecodingSource):
         if columns is not None and (isinstance(columns, str) or not len(columns)):
             raise ArgumentError(f"columns must be a list of names, got {columns!r}")
         self._asked = None if columns is None else list(columns)
+        self._paths = paths = list(paths) if isinstance(paths, Iterator) else paths
         super().__init__(
             paths,
             storage_options=storage_options,
@@ -128,7 +139,7 @@ class ParquetDataset(DecodingSource):
             block_size=block_size,
             index=index,
         )
-        self._check_schemas()
+        self.columns = self.schema.names  # Files that do not agree are refused now
 
     def default_block_size(self) -> int:
         return 1
@@ -144,6 +155,7 @@ class ParquetDataset(DecodingSource):
         blocks: list[tuple[int, int, int]] = []
         for group in map(footer.row_group, range(footer.num_row_groups)):
             if rows := group.num_rows:
+                check_expanded_size(8 * rows, file.path)  # Even to shuffle them takes that
                 starts, stops = zip(*map(_extent, _chunks(group)), strict=True)
                 start = min(starts)
                 if blocks and blocks[-1][2] < self.block_size:
@@ -153,36 +165,72 @@ class ParquetDataset(DecodingSource):
         schema = footer.schema.to_arrow_schema().to_string(show_field_metadata=False, show_schema_metadata=False)
         return Survey(blocks, hashlib.sha256(schema.encode()).hexdigest()[:8])
 
+    def _stored_types(self, number: int) -> dict[str, Any]:
+        "The types of one file's columns: those asked for, or else all but pandas' unnamed index."
+        schema, asked = open_parquet(io.BytesIO(), metadata=self._footer(number)).schema_arrow, self._asked
+        fields = [field for field in schema if (field.name in asked if asked else not _PANDAS_INDEX.match(field.name))]
+        if len(types := {field.name: field.type for field in fields}) < len(fields):
+            raise ConfigurationError(f"{self.files[number].path} has two columns of one name. Leave them out.")
+        return types
+
+    @functools.cached_property
+    def _file_keys(self) -> list[dict[str, str | None]]:
+        "The Hive keys of each file that are to be columns. One file that is named outright has those asked for."
+        if not self._asked and len(self.files) == 1 and expand_braces(self._paths) == [self.files[0].address]:
+            return [{}]
+        stored = self._stored_types(0)
+        found = (hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files)
+        return [
+            {key: keys[key] for key in keys if key not in stored and key in (self._asked or keys)} for keys in found
+        ]
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, Any]:
+        "Each Hive key's value in every file."
+        names = {key for keys in self._file_keys for key in keys}
+        return {key: key_column([keys.get(key) for keys in self._file_keys]) for key in names}
+
     @functools.cached_property
     def schema(self) -> Any:
-        "The first file's `pyarrow.Schema`."
-        return self._footer(0).schema.to_arrow_schema()
+        "A `pyarrow.Schema` of the columns, with the one type that each has in all the files."
+        import pyarrow as pa
+
+        def types_in(number: int) -> dict[str, Any]:
+            keys = {key: self._keys[key].type for key in self._file_keys[number]}
+            return self._stored_types(number) | keys
+
+        types = types_in(0)
+        names = check_fields(self._asked or list(types), [*self._footer(0).schema.to_arrow_schema().names, *self._keys])
+        givers = dict.fromkeys(types, 0)  # The file that gave each column its type
+        kinds = zip(self.shard_index.facts, map(tuple, self._file_keys), strict=True)
+        for number in {kind: number for number, kind in enumerate(kinds)}.values():
+            for name in types | (found := types_in(number)):
+                ours, theirs = types.get(name), found.get(name)
+                if ours is None or theirs is None or (common := common_type(ours, theirs)) is None:
+                    ours, theirs = ("missing" if kind is None else describe_type(kind) for kind in (ours, theirs))
+                    raise ConfigurationError(
+                        f"The column {name!r} is {ours} in {self.files[givers.get(name, 0)].path} and {theirs} in "
+                        f"{self.files[number].path}. Write the files alike, or leave it out with columns=."
+                    )
+                if common != ours:
+                    types[name], givers[name] = common, number
+        return pa.schema([(name, types[name]) for name in names])
 
     @functools.cached_property
     def columns(self) -> list[str]:
         "The keys of a row."
-        return check_fields(self._asked or self.schema.names, self.schema.names)
+        return list(self.schema.names)
 
-    def _check_schemas(self) -> None:
+    def _column(self, table: Any, number: int, name: str) -> Any:
+        "The column `name`, in its one type, for the rows in `table`, which were read from the file `number`."
         import pyarrow as pa
 
-        def kinds(number: int) -> dict[str, str]:
-            fields = [f for f in self._footer(number).schema.to_arrow_schema() if not self._asked or f.name in first]
-            if len({field.name for field in fields}) < len(fields):
-                raise ConfigurationError(f"{self.files[number].path} has two columns of one name. Leave them out.")
-            return {field.name: ArrowColumn(pa.chunked_array([], field.type), "").describe() for field in fields}
-
-        first = dict.fromkeys(self.columns, "")
-        first = kinds(0)
-        for number in {digest: number for number, digest in enumerate(self.shard_index.facts)}.values():
-            found = kinds(number)
-            for name in [*first, *found]:
-                ours, theirs = first.get(name, "missing"), found.get(name, "missing")
-                if ours != theirs and (name not in first or name not in found or "null" not in (ours, theirs)):
-                    raise ConfigurationError(
-                        f"The column {name!r} is {ours} in {self.files[0].path} and {theirs} in "
-                        f"{self.files[number].path}. Write the files alike, or leave it out with columns=."
-                    )
+        kind = self.schema.field(name).type
+        if name not in table.column_names:
+            return pa.repeat(self._keys[name][number], len(table))
+        if describe_type((column := table[name].combine_chunks()).type) == describe_type(kind):
+            return column
+        return pa.nulls(len(table), kind) if column.null_count == len(table) else column.cast(kind)
 
     def open_bytes(self) -> int:
         # The first file tells what the chosen columns expand to. Dictionary encoding hides their true size.
@@ -211,9 +259,8 @@ class ParquetDataset(DecodingSource):
     def _spans(self, block: int, columns: Sequence[str]) -> list[Span]:
         (footer, groups), file = self._groups(block), self.file_of(block)
         chunks = [chunk for group in groups for chunk in _chunks(footer.row_group(group), columns)]
-        if not chunks:
+        if not chunks and set(columns) - self._keys.keys():
             raise self.stale(block)
-        check_expanded_size(sum(chunk.total_uncompressed_size for chunk in chunks), file.path)
         return _joined(file, list(map(_extent, chunks)))
 
     def block_spans(self, block: int) -> list[Span]:
@@ -233,38 +280,41 @@ class ParquetDataset(DecodingSource):
             self._fetcher.add(blocks[: self.storage.cache_limit // 2 // self.block_bytes], urgent)
 
     def _read(self, block: int, columns: Sequence[str]) -> Any:
-        import pyarrow.parquet as pq
-
         (footer, groups), spans = self._groups(block), self._spans(block, columns)
+        chunks = [(group, chunk) for group in groups for chunk in _chunks(footer.row_group(group), columns)]
+        file = self.file_of(block)
+        check_expanded_size(size := sum(decoded_size(footer, chunk) for _, chunk in chunks), file.path)
         if len(spans) > 1 and self.is_remote:
             self.fetch_now(spans)
-        fetched = SpanFile(spans, {span: self.storage.read_span(span) for span in spans}.__getitem__)
-        with _parsing(spans[0].file):
-            file = pq.ParquetFile(fetched, metadata=footer, pre_buffer=False, page_checksum_verification=True)
-            table = file.read_row_groups(groups, list(columns), use_threads=False)
+        fetched = SpanFile(
+            spans or [Span(file, 0, 0)], {span: self.storage.read_span(span) for span in spans}.__getitem__
+        )
+        with _parsing(file):
+            check_expanded_size(size + sum(repeated_size(fetched, footer, *each) for each in chunks), file.path)
+            table = open_parquet(fetched, metadata=footer).read_row_groups(groups, list(columns), use_threads=False)
         if len(table) != self.shard_index.rows[block]:
-            raise damaged(spans[0].file.path, "A row group does not hold the rows that the footer states")
+            raise damaged(file.path, "A row group does not hold the rows that the footer states")
         return table
 
     def open_block(self, block: int) -> DecodedBlock:
         table, columns = self._read(block, self.columns), {}
         for name in self.columns:
             try:
-                columns[name] = _decode(table[name].combine_chunks(), f"batch[{name!r}]")
-            except ValueError as error:
+                columns[name] = _decode(self._column(table, self.file_number(block), name), f"batch[{name!r}]")
+            except (ValueError, TypeError, NotImplementedError) as error:
                 cause = f"This column cannot be read ({error}). Leave it out with columns=."
                 raise RecordError(cause, file=self.file_of(block).path, column=name) from error
         return DecodedBlock(columns, len(table))
 
     def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
         "Every row in order, as Python values. Memory does not grow with a row group."
-        import pyarrow.parquet as pq
+        import pyarrow as pa
 
-        for file in self.files:
-            path = self.storage.local_file(file)
-            with _parsing(file), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as opened:
-                for batch in opened.iter_batches(256, columns=columns or self.columns):
-                    yield from batch.to_pylist()
+        names = list(columns or self.columns)
+        for number, file in enumerate(self.files):
+            with _parsing(file), open_parquet(self.storage.local_file(file), buffer_size=1 << 20) as opened:
+                for table in map(pa.table, opened.iter_batches(256, columns=names)):
+                    yield from pa.table({name: self._column(table, number, name) for name in names}).to_pylist()
 
     def select(self, *fields: Hashable) -> Source:
         if any(field not in self.columns for field in check_fields(fields)):
@@ -280,7 +330,8 @@ class ParquetDataset(DecodingSource):
             return None
 
         def lengths(block: int) -> Ids | None:
-            return ArrowColumn(self._read(block, lists)[lists[0]], lists[0]).lengths()
+            column = self._column(self._read(block, lists), self.file_number(block), lists[0])
+            return ArrowColumn(pa.chunked_array([column]), lists[0]).lengths()
 
         def build(writer: Writer) -> None:
             for part in in_parallel(lengths, range(len(self.bounds) - 1), 8):

@@ -6,7 +6,9 @@
 __all__ = ['Record', 'read_lines', 'read_json']
 
 # %% ../../nbs/api/storage/lines.ipynb #d833cc6c
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -53,18 +55,22 @@ def _parsed(text: str, path: str, first_line: int) -> Any:
 def read_json(
     stream: Any,  # A binary file
     path: str,  # Its name, for messages
-    may_be_list: bool = False,  # Whether a file that starts with "[" is one list of values, which is read whole
+    may_be_list: bool = False,  # Whether a file that is one list gives the values in it, and is read whole
 ) -> Iterator[Record]:
     "The value on each line of `stream` that is not blank."
     import orjson
 
     lines = read_lines(stream, path)
-    for number, line in lines:
-        if may_be_list and line.lstrip().startswith("["):
-            for row, value in enumerate(_parsed("\n".join([line, *(rest for _, rest in lines)]), path, number)):
-                yield value, {"file": path, "row": row}
-        elif line.strip():
-            may_be_list = False
+    head = list(itertools.islice((each for each in lines if each[1].strip()), 2))
+    # A list that is closed on its line, and followed by another value, is the first of JSON Lines.
+    if may_be_list and re.match(r"(?s)\[(?!.*\]\n[^,\]])", "\n".join(line.strip() for _, line in head)):
+        numbered = dict([*head, *lines])
+        text = "\n".join(numbered.get(number, "") for number in range(head[0][0], max(numbered) + 1))
+        for row, value in enumerate(_parsed(text, path, head[0][0])):
+            yield value, {"file": path, "row": row}
+        return
+    for number, line in itertools.chain(head, lines):
+        if line.strip():
             try:
                 value = orjson.loads(line)
             except ValueError:  # Python's slower parser takes NaN too, and names each fault

@@ -40,6 +40,9 @@ class _DocumentRows(Source):
             return LLMBatch(*np.zeros((6, 0, self.length), np.int32))
         return fill_rows(self._documents, self._pieces(ids), self.length, self.eod_token_id, self._add_eod)
 
+    def row_origin(self, row: int) -> str:
+        return "; ".join(map(self._documents.row_origin, self._pieces(np.array([row])).documents.tolist()))
+
     def worker_preference(self) -> Work:
         return "none" if isinstance(self._documents.tokens, np.ndarray) else "thread"
 

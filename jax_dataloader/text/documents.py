@@ -7,7 +7,8 @@ __all__ = ['Documents', 'as_documents', 'with_loss_masks']
 
 # %% ../../nbs/api/text/documents.ipynb #3e659423
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sized
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from .ids import arrow_chunk, id_chunks, is_id_column
 from .tokenstream import TokenStream
 from ..trees import collate
 from ..utils import is_instance
+from ..views.origins import origin_of
 from ..views.vocabulary import Vocabulary
 
 # %% ../../nbs/api/text/documents.ipynb #d1b2d43b
@@ -34,6 +36,7 @@ class Documents(Source):
     learnt: NDArray[np.bool_] | None = None  # For each token, whether it counts in the loss. None is all
     cache: Path | None = None  # The cache folder that holds them, where their plans go too
     vocabulary: Vocabulary | None = None
+    origin: Callable[[int], str | None] | None = None  # Names the file and line of a document, by its number
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -54,6 +57,9 @@ class Documents(Source):
 
     def row_lengths(self, field: Hashable = None) -> Ids:
         return np.diff(self.offsets)
+
+    def row_origin(self, row: int) -> str:
+        return (self.origin and self.origin(row)) or f"document {row}"
 
     def worker_preference(self) -> Work:
         return "thread"
@@ -78,7 +84,8 @@ def as_documents(
         chunks = list(id_chunks(documents[row] for row in range(len(documents))))  # type: ignore[index]
     tokens = np.concatenate([np.zeros(0, np.int32), *(ids for ids, _ in chunks)])
     offsets = np.concatenate([[0], *(lengths for _, lengths in chunks)]).cumsum(dtype=np.int64)
-    return Documents(tokens, offsets, digest(tokens) + digest(offsets))
+    origin = functools.partial(origin_of, documents) if isinstance(documents, Source) else None
+    return Documents(tokens, offsets, digest(tokens) + digest(offsets), origin=origin)
 
 # %% ../../nbs/api/text/documents.ipynb #af7fe8c6
 def with_loss_masks(

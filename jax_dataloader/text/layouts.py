@@ -10,6 +10,7 @@ import contextlib
 import io
 import json
 import math
+import posixpath
 import re
 import struct
 import zlib
@@ -17,16 +18,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..exceptions import ConfigurationError, RecordError, StorageError
+from ..exceptions import ConfigurationError, RecordError
 from .megatron import read_header
 from ..storage.access import Storage
 from ..storage.compression import COMPRESSED_ENDING
 from ..storage.listing import CONNECTIONS, FileKind, expand_braces, in_parallel, with_names
 from ..storage.objects import MissingObjectError, Paths, RefusedError, StoredObject, is_url, redact
 
-# %% ../../nbs/api/text/layouts.ipynb #ab794504
-RECORD_SUFFIX = ".meta.json"
-_TOKEN_FILES = FileKind(".bin or .npy file", rf"\.(bin|idx|npy)(.*{COMPRESSED_ENDING})?$")
+# %% ../../nbs/api/text/layouts.ipynb #a969e380
+RECORD_VERSION, RECORD_SUFFIX, ORIGINS_SUFFIX, PLAN_NAME = 2, ".meta.json", ".origins", "tokenize.plan.json"
+BESIDE_TOKENS = (RECORD_SUFFIX, ORIGINS_SUFFIX, PLAN_NAME)
+_TOKEN_FILES = FileKind(".bin or .npy file", rf"\.(bin|idx|npy|plan\.json)(.*{COMPRESSED_ENDING})?$")
 _NOT_TOKENS = re.compile(r"\.(gz|bz2|xz|zst|zip|tar|jsonl?|txt|md|csv|parquet|arrow|pkl|pt|npz|index|metadata)$")
 
 
@@ -40,8 +42,38 @@ def file_beside(storage: Storage, file: StoredObject, suffix: str) -> StoredObje
     "The file with the prefix of `file` and `suffix`, if there is one."
     try:
         return storage.list_objects(_beside(file.address, suffix))[0]
-    except MissingObjectError:
+    except (
+        MissingObjectError,
+        RefusedError,
+    ):  # A signed URL opens one file only, and some stores never say "not found"
         return None
+
+
+def parse_record(content: bytes, path: str) -> dict[str, Any]:
+    "A [record or a plan](tokenfolder.ipynb) that `tokenize` wrote to `path`."
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if (record := dict(json.loads(content)))["version"] in (1, RECORD_VERSION):
+            return record
+    raise ConfigurationError(f"{path} is damaged, or of a later release. Delete it with its .bin and .idx files.")
+
+
+def read_record(storage: Storage, file: StoredObject) -> dict[str, Any]:
+    "What `tokenize` recorded for `file`. Empty if another tool made it."
+    content = storage.read(found) if (found := file_beside(storage, file, RECORD_SUFFIX)) else b""
+    return parse_record(content, found.path) if found and b'"eod_token_id"' in content else {}
+
+
+def _check_whole(storage: Storage, folder: str) -> None:
+    "Refuse `folder` if it lacks a file of its plan."
+    with contextlib.suppress(MissingObjectError):
+        (plan,) = storage.list_objects(f"{folder}/{PLAN_NAME}")
+        names = parse_record(storage.read(plan), plan.path)["inputs"]
+        there = {posixpath.basename(file.path) for file in storage.objects_at(f"{folder}/*.bin", _TOKEN_FILES)}
+        if missing := [name for name in names if f"{name}.bin" not in there]:
+            raise ConfigurationError(
+                f"{redact(folder)} lacks {len(missing):,} of its {len(names):,} files, such as {missing[0]}.bin. Run "
+                f"tokenize again, in all its parts. To use only what is there, list the files or delete {PLAN_NAME}."
+            )
 
 # %% ../../nbs/api/text/layouts.ipynb #da9ed36c
 def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
@@ -49,11 +81,14 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
 
     def find(address: str) -> list[StoredObject]:
         try:
-            return storage.list_objects(address, _TOKEN_FILES)
+            found = storage.list_objects(address, _TOKEN_FILES)
         except MissingObjectError:
             with contextlib.suppress(MissingObjectError):
                 return storage.list_objects(_beside(address, ".bin"))
             raise
+        for folder in {posixpath.dirname(file.address) for file in found if file.address != address}:
+            _check_whole(storage, folder)
+        return found
 
     def data_of(file: StoredObject) -> StoredObject:
         if (data := file_beside(storage, file, ".bin") if file.path.endswith(".idx") else file) is None:
@@ -64,7 +99,7 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
     threads = CONNECTIONS if any(map(is_url, addresses)) else 1
     files = [file for found in in_parallel(find, addresses, threads) for file in found]
     paired = {redact(_beside(file.address, ".idx")) for file in files if file.path.endswith(".bin")}
-    files = [file for file in files if file.path not in paired and not file.path.endswith(RECORD_SUFFIX)]
+    files = [file for file in files if file.path not in paired and not file.path.endswith(BESIDE_TOKENS)]
     if not files:
         raise MissingObjectError(f"There is no .bin or .npy file in {redact(addresses[0])}. Check the path.")
     return with_names(in_parallel(data_of, files, threads))
@@ -86,22 +121,6 @@ def _npy(storage: Storage, file: StoredObject) -> tuple[np.dtype[Any], int, int]
     if fortran and sum(size > 1 for size in shape) > 1:
         raise RecordError("The array is in Fortran order. Save np.ascontiguousarray of it.", file=file.path)
     return dtype, head.tell(), math.prod(shape)
-
-
-def _megatron_index(storage: Storage, file: StoredObject) -> StoredObject | None:
-    try:
-        return file_beside(storage, file, ".idx") if file.path.endswith(".bin") else None
-    except RefusedError:  # A signed URL opens one file only, and some stores refuse in place of "not found"
-        return None
-
-
-def _recorded(storage: Storage, file: StoredObject) -> dict[str, Any]:
-    "The tokenizer and end mark that `jax-dataloader tokenize` recorded for `file`. Empty if they cannot be read."
-    with contextlib.suppress(StorageError, ValueError, KeyError, TypeError):
-        if found := file_beside(storage, file, RECORD_SUFFIX):
-            record = json.loads(storage.read(found))
-            return {key: record[key] for key in ["tokenizer", "vocabulary", "eod_token_id"]}
-    return {}
 
 # %% ../../nbs/api/text/layouts.ipynb #29d5063c
 class Layout(NamedTuple):
@@ -136,9 +155,10 @@ def read_layout(storage: Storage, file: StoredObject) -> Layout:
             "which holds questions and no stream.",
             file=file.path,
         )
-    elif index := _megatron_index(storage, file):
+    elif file.path.endswith(".bin") and (index := file_beside(storage, file, ".idx")):
         header = read_header(storage, index, file.size)
-        return Layout("Megatron", header.dtype, 0, zlib.crc32(head), header.bounds - 1, **_recorded(storage, file))
+        recorded = map(read_record(storage, file).get, ["tokenizer", "vocabulary", "eod_token_id"])
+        return Layout("Megatron", header.dtype, 0, zlib.crc32(head), header.bounds - 1, *recorded)
     else:
         return Layout("raw", None, 0, zlib.crc32(head))
     if (size := start + count * dtype.itemsize) != file.size:

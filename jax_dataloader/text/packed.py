@@ -6,23 +6,27 @@
 __all__ = ['PackedDataset']
 
 # %% ../../nbs/api/text/packed.ipynb #c1490539
-import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from .documents import as_documents, with_loss_masks
+from .documents import Documents, as_documents, with_loss_masks
 from .documentrows import TokenRows
 from ..utils import resolve_seed
+
+# %% ../../nbs/api/text/packed.ipynb #7d5bb93b
+def _end_with(documents: Documents, token: int) -> bool:
+    "Whether the documents already end with `token`. Up to 64 that are spread over all are looked at."
+    rows = range(0, len(documents), len(documents) // 64 + 1)
+    return bool(rows) and all(documents[row][-1:].tolist() == [token] for row in rows)
 
 # %% ../../nbs/api/text/packed.ipynb #86767426
 class PackedDataset(TokenRows):
     """Documents of token ids, packed into `LLMBatch` rows of `length`, with `eod_token_id` after each.
 
-    A document that fits in a row is never cut, and `long_documents` says what becomes of the others. `loss_masks`
-    marks the tokens to be learnt.
+    Documents that already end with it do not get it twice. One that fits in a row is never cut, and `long_documents`
+    says what becomes of the others. `loss_masks` marks the tokens to be learnt.
 
         rows = jdl.PackedDataset([[1, 2, 3], [4, 5]], length=8, eod_token_id=99)
         rows[0].targets  # [1, 2, 3, 99, 4, 5, 99, 0]
@@ -37,7 +41,7 @@ class PackedDataset(TokenRows):
         long_documents: str = "split",  # Continue a long document in further rows, "truncate" it to one, or "drop" it
         seed: int | None = None,  # Picks which documents share a row; None is the global seed
         loss_masks: Iterable[ArrayLike] | None = None,  # For each document, which of its tokens are to be learnt
-        add_eod: bool = True,  # False leaves the end mark out of the targets; the inputs still open with it
+        add_eod: bool | Literal["always"] = True,  # False adds no end mark, and "always" adds one even after another
     ) -> None:
         stored = as_documents(documents)
         super().__init__(
@@ -45,10 +49,7 @@ class PackedDataset(TokenRows):
             length,
             eod_token_id,
             pack=True,
-            add_eod=add_eod,
+            add_eod=add_eod == "always" or (add_eod and not _end_with(stored, eod_token_id)),
             long_documents=long_documents,
             seed=resolve_seed(seed),
         )
-        if add_eod and stored is documents and len(stored) and np.array_equal(stored[0][-1:], [eod_token_id]):
-            message = f"These documents already end with {eod_token_id}. Pass add_eod=False, or each gets it twice."
-            warnings.warn(message, stacklevel=2)

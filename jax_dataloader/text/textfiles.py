@@ -42,16 +42,18 @@ class TextFiles(Stream):
         self,
         files: Sequence[StoredObject],  # Remote ones are copied into the disk cache
         field: str | None = None,  # The only field that will be used, if there is one
+        storage: Storage | None = None,  # What fetches them
     ) -> None:
-        self.files, self._field = files, field
-        self.local_paths = [str(Storage().local_file(file)) for file in files]
+        self.files, self._field, self._storage = files, field, storage or Storage()  # Its copies last while it does
+        self.local_paths = [str(self._storage.local_file(file)) for file in files]
 
-    def _records(self) -> Iterator[Record]:
+    def placed(self) -> Iterator[Record]:
+        "Each record, with its file and its line or row."
         for file, local in zip(self.files, self.local_paths, strict=True):
             _, ending = split_name(file.path)
             with open(local, "rb") as packed, unpacking(packed, file.path) as stream:
                 if "json" in ending:
-                    yield from read_json(stream, file.path, may_be_list=ending == "json")
+                    yield from read_json(stream, file.path, may_be_list=True)
                 elif ending in ("txt", "text"):
                     for number, line in read_lines(stream, file.path):
                         if line.strip():
@@ -67,7 +69,7 @@ class TextFiles(Stream):
                             yield record, {"file": file.path, "row": row}
 
     def pull(self, context: Context) -> Iterator[Any]:
-        return (record for record, _ in self._records())
+        return (record for record, _ in self.placed())
 
     @contextlib.contextmanager
     def locating(self) -> Iterator[None]:
@@ -77,28 +79,30 @@ class TextFiles(Stream):
         except RecordError as error:
             if error.file or error.row is None:
                 raise
-            _, place = next(itertools.islice(self._records(), error.row, None))
+            _, place = next(itertools.islice(self.placed(), error.row, None))
             raise RecordError(error.cause, **place) from error.__cause__
 
 # %% ../../nbs/api/text/textfiles.ipynb #5f069b07
 def texts_in(
-    records: Iterable[Any],  # Any source
+    records: Iterable[Record],
     field: str,  # A key, or a path such as "page/text"
-) -> Iterator[str]:
-    "The text that each of `records` holds under `field`."
-    keys: KeyPath = ()
-    for row, record in enumerate(records):
+    bare: bool = False,  # Whether a record may be the text itself
+) -> Iterator[Record]:
+    "The text that each of `records` holds under `field`, with its place. Bytes are taken for UTF-8."
+    keys: KeyPath | None = None
+    for record, place in records:
         try:
             if isinstance(record, list):  # Perhaps many documents, of which a path would find only one
                 raise TypeError
-            keys = keys or find_field(record, field, "--column")
+            if keys is None:
+                keys = () if bare and isinstance(record, str | bytes) else find_field(record, field)
             if not isinstance(text := value_at(record, keys), str):
-                raise TypeError
+                text = bytes.decode(text)
             text.encode()
         except FieldError as error:
-            raise RecordError(str(error), row=row) from None
-        except (LookupError, TypeError):
-            raise RecordError(f"{field!r} must be text, and the record is {record!r:.200}", row=row) from None
+            raise RecordError(str(error), **place) from None
+        except (LookupError, TypeError, UnicodeDecodeError):
+            raise RecordError(f"{field!r} must be text, and the record is {record!r:.200}", **place) from None
         except UnicodeEncodeError:
-            raise RecordError(f"{field!r} holds half of a surrogate pair, which is no character", row=row) from None
-        yield text
+            raise RecordError(f"{field!r} holds half of a surrogate pair, which is no character", **place) from None
+        yield text, place

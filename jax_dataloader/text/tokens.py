@@ -8,9 +8,8 @@ __all__ = ['TokenDataset']
 # %% ../../nbs/api/text/tokens.ipynb #2b9366db
 import functools
 import hashlib
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,15 +19,17 @@ from .batch import LLMBatch
 from .documents import Documents
 from .filling import fill_windows
 from .ids import check_id_dtype, check_token
-from ..views.vocabulary import Vocabulary
+from ..views.vocabulary import Vocabulary, one_vocabulary
 from ..exceptions import ConfigurationError
 from ..shards.base import ShardedSource
+from ..shards.decoded import per_process
 from ..shards.indexfile import ShardIndex, Survey, join_surveys
 from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layout
 from .megatron import document_ends
+from .origins import FileOrigins
 from .tokenstream import TokenStream
 from ..ordering import Blocks, Ids
-from ..source import Context, Work
+from ..source import Context, Traits, Work
 from ..storage.diskcache import Writer
 from ..storage.objects import Paths, Span, StoredObject, StrPath
 from ..utils import json_digest
@@ -38,10 +39,10 @@ class TokenDataset(ShardedSource):
     """`LLMBatch` rows that are cut from the stream of tokens in Megatron, llm.c, NumPy or raw files.
 
     The files are read where they lie, on disk or at URLs. Each row has `length` inputs, and each target is the next
-    token. `eod_token_id` starts a new segment after each document, and raw files need `dtype`. The attribute
-    `num_tokens` is the length of the stream.
+    token. A new segment starts at each `eod_token_id`. Files that `tokenize` made know theirs, and False makes each row
+    one segment. Raw files need `dtype`. The attribute `num_tokens` is the length of the stream.
 
-        rows = jdl.TokenDataset("tokens", 2048, eod_token_id=50256)
+        rows = jdl.TokenDataset("tokens", 2048)
         loader = jdl.DataLoader(rows, batch_size=32, shuffle=True)
     """
 
@@ -53,7 +54,9 @@ class TokenDataset(ShardedSource):
         length: int,  # Tokens in a row
         *,
         dtype: DTypeLike | None = None,  # Of the ids in raw files. The other kinds name their own
-        eod_token_id: int | None = None,  # A segment starts at each input that is this. None makes a row one segment
+        eod_token_id: int
+        | Literal[False]
+        | None = None,  # Starts a segment. None is the one that `tokenize` recorded, if any
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
@@ -61,7 +64,10 @@ class TokenDataset(ShardedSource):
         index: StrPath | None = None,  # What `save_index` wrote, which saves reading each header
     ) -> None:
         self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
-        self.eod_token_id = None if eod_token_id is None else check_token("eod_token_id", eod_token_id)
+        self.eod_token_id = (
+            None if eod_token_id is None or eod_token_id is False else check_token("eod_token_id", eod_token_id)
+        )
+        self._saved_mark: object = "none" if self.eod_token_id is None else self.eod_token_id
         super().__init__(
             paths,
             storage_options=storage_options,
@@ -76,22 +82,15 @@ class TokenDataset(ShardedSource):
         self.num_tokens = int(self._tokens.firsts[-1])
         self._row_bytes = self.length * max(each.itemsize for each in dtypes)
         self._block_rows = max(1, self.block_size // self._row_bytes)
-        self.vocabulary = self._recorded_vocabulary()
+        self.vocabulary = one_vocabulary(
+            each.vocabulary and Vocabulary(str(each.tokenizer), each.vocabulary) for each in self.layouts
+        )
+        if eod_token_id is None and (marks := {each.eod_token_id for each in self.layouts} - {None}):
+            if len(marks) > 1:
+                raise ConfigurationError(f"These files' documents end with different ids, {marks}. Give eod_token_id.")
+            self.eod_token_id, self._saved_mark = marks.pop(), None  # None fits any state: the files decide
         for span in self.block_spans(0):
             self.storage.check_room(span)
-
-    def _recorded_vocabulary(self) -> Vocabulary | None:
-        noted = {each.vocabulary: (each, file) for each, file in zip(self.layouts, self.files, strict=True)}
-        noted.pop(None, None)
-        if len(noted) > 1:
-            makers = " and ".join(f"{each.tokenizer!r} ({file.name})" for each, file in noted.values())
-            message = f"These files have different vocabularies, those of {makers}. Tokenise them all with one."
-            warnings.warn(message, stacklevel=3)
-        marks = {each.eod_token_id for each in self.layouts} - {None}
-        if self.eod_token_id is not None and marks - {self.eod_token_id}:
-            message = f"eod_token_id is {self.eod_token_id}, but these files' documents were ended with {marks}."
-            warnings.warn(message, stacklevel=3)
-        return next((Vocabulary(str(each.tokenizer), str(key)) for key, (each, _) in noted.items()), None)
 
     def list_files(self, paths: Paths) -> list[StoredObject]:
         return find_token_files(self.storage, paths)
@@ -134,8 +133,33 @@ class TokenDataset(ShardedSource):
         if self.is_remote:
             self.storage.fetch_ahead(self.spans_of(ids))
 
+    def _index_of(self, number: int) -> StoredObject:
+        file = self.files[number]
+        if self.layouts[number].kind != "Megatron" or (index := file_beside(self.storage, file, ".idx")) is None:
+            raise ConfigurationError(f"{file.path} has no Megatron .idx file, so its documents are not known")
+        return index
+
+    @per_process
+    def _origins(self) -> Any:
+        "Gives the `FileOrigins` of a file by its number. Each holds two files open, so only some are kept."
+        return functools.lru_cache(64)(lambda n: FileOrigins(self.storage, self.files[n], self._index_of(n)))
+
     def row_origin(self, row: int) -> str:
-        return self.files[int(self._tokens.file_at(np.array([row * self.length]))[0])].path
+        start, found = np.array([row * self.length]), []
+        for number, (file, *edges) in self._tokens.spans(start, start + self.length + 1)[0].items():
+            if self.layouts[number].kind == "Megatron":
+                found += self._origins(number).between(*edges)
+            else:
+                found.append(f"{file.path}, token {max(start[0] - self._tokens.firsts[number], 0)}")
+        return "; ".join(found)
+
+    def traits(self) -> Traits:
+        return super().traits().but(place=None)  # `row_origin` has the places
+
+    def _document_origin(self, document: int) -> str:
+        firsts = np.cumsum([0, *(each.documents for each in self.layouts)])
+        number = int(firsts.searchsorted(document, "right")) - 1
+        return str(self._origins(number).of(document - int(firsts[number])))
 
     def worker_preference(self) -> Work:
         return "thread"
@@ -155,18 +179,13 @@ class TokenDataset(ShardedSource):
         return json_digest(facts)[:16]
 
     def data_fingerprint(self) -> dict[str, Any]:
-        end = "none" if self.eod_token_id is None else self.eod_token_id  # None would match any
-        own = {"dtypes and first tokens": self._content(), "length": self.length, "eod_token_id": end}
+        own = {"dtypes and first tokens": self._content(), "length": self.length, "eod_token_id": self._saved_mark}
         return super().data_fingerprint() | own
 
     @functools.cached_property
     def documents(self) -> Documents:
         "The documents of Megatron files, as a source of arrays of ids that `PackedDataset` takes without a copy."
-        indexes = []
-        for file, layout in zip(self.files, self.layouts, strict=True):
-            if layout.kind != "Megatron" or (index := file_beside(self.storage, file, ".idx")) is None:
-                raise ConfigurationError(f"{file.path} has no Megatron .idx file, so its documents are not known")
-            indexes.append(index)
+        indexes = list(map(self._index_of, range(len(self.files))))
 
         def build(writer: Writer) -> None:
             checksum = hashlib.sha256()
@@ -178,6 +197,5 @@ class TokenDataset(ShardedSource):
 
         entry = self.cached_for_files(indexes, "documents", 1, build)
         checksum = self._content() + entry.meta["checksum"]
-        return Documents(
-            self._tokens, entry.arrays["offsets"], checksum, cache=self.storage.cache_dir, vocabulary=self.vocabulary
-        )
+        offsets, cache = entry.arrays["offsets"], self.storage.cache_dir
+        return Documents(self._tokens, offsets, checksum, None, cache, self.vocabulary, self._document_origin)

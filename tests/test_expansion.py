@@ -1,0 +1,48 @@
+"""Small files that stand for gigabytes are refused quickly, in a process whose memory is capped."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap")
+
+READ = """
+import resource, sys, psutil, pyarrow.parquet, pyarrow.compute
+import jax_dataloader as jdl
+
+cap = psutil.Process().memory_info().data + (1 << 30)
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+for path in sys.argv[1:]:
+    try:
+        if path.endswith(".wav"):
+            jdl.as_source([{"audio": path}]).map(jdl.decode_audio(16_000))[0]
+        else:
+            jdl.ParquetDataset(path)[0]
+    except jdl.RecordError as error:
+        print(error)
+"""
+
+
+def refusals(paths):
+    run = subprocess.run([sys.executable, "-c", READ, *paths], capture_output=True, text=True, timeout=60)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.splitlines()
+
+
+def test_parquet_that_expands_to_gigabytes_is_refused(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["a" * 60_000])
+    columns = {
+        "texts": texts,
+        "one list": pa.ListArray.from_arrays([0, len(texts)], texts),
+        "struct": pa.StructArray.from_arrays([texts.indices, texts], ["number", "text"]),
+        "wide nulls": pa.chunked_array([pa.nulls(100, pa.binary(60_000))] * 1000),
+    }
+    for name, column in columns.items():
+        pq.write_table(pa.table({"x": column}), tmp_path / name, compression="zstd", store_schema=False)
+        assert (tmp_path / name).stat().st_size < 10_000
+    found = refusals(tmp_path / name for name in columns)
+    assert len(found) == len(columns) and all("the limit of 4" in line for line in found), found
