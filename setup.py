@@ -11,7 +11,9 @@ settings = ConfigParser()
 settings.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 defaults = settings.defaults()
 extras = {name: text.strip().splitlines() for name, text in settings["extras"].items() if name not in defaults}
-extras["all"] = [line for name in ["hf", "records", "cloud", "audio", "plot"] for line in extras[name]]
+extras["all"] = [
+    line for name in ["hf", "records", "cloud", "audio", "video", "xarray", "plot"] for line in extras[name]
+]
 
 # Compilers do not look in conda's or Homebrew's folders by themselves.
 prefixes = [os.environ.get("CONDA_PREFIX"), "/opt/homebrew/opt/jpeg-turbo", "/usr/local/opt/jpeg-turbo"]

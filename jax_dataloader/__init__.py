@@ -9,17 +9,17 @@ __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader'
            'Generator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader',
            'JAXDataset', 'JSONLoader', 'LLMBatch', 'LeRobotDataset', 'MemoryManager', 'MixedDataset', 'PackedDataset',
            'ParquetDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream',
-           'Subset', 'SyntheticDataConfig', 'TFRecordDataset', 'TableDataset', 'TarDataset', 'TokenDataset',
-           'TokenFilesDataConfig', 'Transform', 'VideoFolder', 'View', 'ZipDataset', 'as_source', 'asnumpy',
-           'calculate_batch_size', 'cast', 'center_crop', 'color_jitter', 'create_data_iterator',
-           'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_audio', 'decode_images', 'format_size',
-           'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count', 'get_process_loading_data',
-           'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad', 'rand_augment',
-           'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip', 'random_grayscale',
-           'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'standardize', 'statistics',
-           'test_dataloader', 'test_source', 'to_jax_dataset', 'tokenize', 'core', 'data', 'datasets', 'exceptions',
-           'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform', 'transforms',
-           'utils']
+           'Subset', 'SyntheticDataConfig', 'TFDSDataset', 'TFRecordDataset', 'TableDataset', 'TarDataset',
+           'TokenDataset', 'TokenFilesDataConfig', 'Transform', 'VideoFolder', 'View', 'XarrayDataset', 'ZipDataset',
+           'as_source', 'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter',
+           'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_audio', 'decode_images',
+           'format_size', 'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count',
+           'get_process_loading_data', 'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad',
+           'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip',
+           'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'standardize',
+           'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset', 'tokenize', 'core', 'data', 'datasets',
+           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
+           'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -55,6 +55,7 @@ from jax_dataloader.datasets import (
 from .views.scaling import standardize, statistics
 from .engine.hostfields import local_rows
 from .exceptions import ConfigurationError, DataLoaderError, RecordError, StorageError
+from .adapters.xarray import XarrayDataset
 from .audio.decode_audio import decode_audio
 from .audio.folder import AudioFolder
 from .images.decode_images import decode_images
@@ -62,6 +63,7 @@ from .images.folder import ImageFolder
 from .shards.arrayrecord import ArrayRecordDataset
 from .shards.parquet import ParquetDataset
 from .shards.tar import TarDataset
+from .shards.tfds import TFDSDataset
 from .shards.tfrecord import TFRecordDataset
 from .tables.dataset import TableDataset
 from .text import LLMBatch
@@ -173,6 +175,7 @@ _all_ = [
     "Stream",
     "Subset",
     "SyntheticDataConfig",
+    "TFDSDataset",
     "TFRecordDataset",
     "TableDataset",
     "TarDataset",
@@ -181,6 +184,7 @@ _all_ = [
     "Transform",
     "VideoFolder",
     "View",
+    "XarrayDataset",
     "ZipDataset",
     "as_source",
     "asnumpy",

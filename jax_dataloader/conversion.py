@@ -33,8 +33,9 @@ def is_arrow_column(value: Any) -> bool:
 
 
 def is_stored(value: Any) -> bool:
-    "Whether `value` is an HDF5 or Zarr array."
-    return is_instance(value, "h5py", "Dataset") or is_instance(value, "zarr", "Array")
+    "Whether `value` is an HDF5, Zarr or xarray array."
+    kinds = [("h5py", "Dataset"), ("zarr", "Array"), ("xarray", "DataArray", "Variable")]
+    return any(is_instance(value, *kind) for kind in kinds)
 
 
 def is_sparse(value: Any) -> bool:

@@ -25,7 +25,7 @@ OUTLINE = [
     ("API/Sources and views", "api/views", "map filter select windows steps padding +"),
     ("API/Tables", "api/tables", "+"),
     ("API/Images, video and audio", "api", "images/folder images/+ video/+ audio/+"),
-    ("API/Shards", "api/shards", "tar parquet tfrecord +"),
+    ("API/Shards", "api/shards", "tar parquet tfrecord tfds +"),
     ("API/Language models", "api", "text/+ lm/+"),
     ("API/Transforms", "api/transforms", "index core geometry color +"),
     ("API", "api", "pipeline/dataset cli/index"),

@@ -134,7 +134,7 @@ class TreeDataset(Source):
 
     @tree.setter
     def tree(self, tree: Any) -> None:
-        self._count, self._tree, self._lanes = count_rows(tree), tree, 0
+        self._count, self._tree, self._lanes = count_rows(tree), tree, (0, 0)
         # The same tree, with a `LazyArray` for each array that is read lazily
         self._readable = jax.tree.map(lambda leaf: leaf if (lazy := as_lazy(leaf)) is None else lazy, tree)
         self._lazy_leaves = [leaf for leaf in jax.tree.leaves(self._readable) if isinstance(leaf, LazyArray)]
@@ -153,8 +153,8 @@ class TreeDataset(Source):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:
             self._takers = jax.tree.flatten(jax.tree.map(row_taker, self._readable))
-        if context.lanes > self._lanes:
-            self._make_room(context.lanes)
+        if self._stored_leaves and (context.lanes, context.reach) > self._lanes:
+            self._make_room(context.lanes, context.reach)
         for array in self._stored_leaves:
             array.note_epoch(context.epoch)
         takers, structure = self._takers
@@ -192,12 +192,12 @@ class TreeDataset(Source):
     def row_blocks(self) -> Blocks | None:
         return blocks_of(self._stored_leaves) if self._stored_leaves else None
 
-    def _make_room(self, lanes: int) -> None:
-        if self._stored_leaves and self._count:
+    def _make_room(self, lanes: int, reach: int) -> None:
+        if self._count:
             block_rows = int(blocks_of(self._stored_leaves).bounds[1])
             for array in self._stored_leaves:
-                array.expect_lanes(lanes, block_rows)
-        self._lanes = lanes
+                array.expect_lanes(lanes, block_rows, reach)
+        self._lanes = lanes, reach
 
     def read_ahead(self, ids: Ids) -> None:
         for array in self._stored_leaves:

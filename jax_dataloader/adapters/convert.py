@@ -21,6 +21,7 @@ from .arrays import MOST_FIELDS, ArrayDataset, TreeDataset, UnevenColumn, as_dic
 from .frames import ArrowDataset, ArrowValues, HuggingFaceDataset
 from ..source.streams import StreamDataset
 from ..source.user import UserDataset, with_protocol
+from .xarray import XarrayDataset
 from .zipped import ZipDataset
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
@@ -160,6 +161,8 @@ def to_jax_dataset(
         return StreamDataset(dataset)
     if is_instance(dataset, "torch.utils.data", "TensorDataset") and type(dataset).__name__ == "TensorDataset":
         return _Tensors(dataset)
+    if is_instance(dataset, "xarray", "Dataset") and len({each.dims[:1] for each in dataset.values()}) > 1:
+        return XarrayDataset(dataset)
     if is_table(dataset):
         return _from_pandas(dataset) if is_instance(dataset, "pandas", "DataFrame") else ArrowDataset(as_arrow(dataset))
     if is_arrow_column(dataset):

@@ -54,6 +54,17 @@ def shard_facts(shards: Any) -> Facts:
     return [f"Blocks: {len(sizes):,}, of up to {format_size(int(sizes.max(initial=0)))}"]
 
 
+def tfds_facts(source: Any) -> Facts:
+    "The rows in each split, and the classes."
+    splits = ", ".join(f"{name} ({count:,})" for name, count in source.splits.items())
+    return [f"Splits: {splits}", *([f"Classes: {', '.join(_first_few(source.classes))}"] if source.classes else [])]
+
+
+def xarray_facts(source: Any) -> Facts:
+    "What xarray says of the store."
+    return [*str(source.data).splitlines(), f"Blocks: {len(source.row_blocks().bounds) - 1:,}"]
+
+
 def token_facts(tokens: Any) -> Facts:
     "The number of tokens, and what the files record about themselves."
     documents = sum(layout.documents or 0 for layout in tokens.layouts) or "not recorded"

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/cli/inspect.ipynb #b58d2d1a
 import argparse
 import inspect
+import math
 import time
 from typing import Any
 
@@ -35,6 +36,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--on-error": {"help": "skip leaves bad rows out and lists them"},
     "--max-errors": {"type": int, "help": "the most rows to skip"},
     "--chunk-size": {"type": int, "help": "any number converts the table to the disk cache"},
+    "--split": {"help": "of a TFDS folder; the first shard of train if not given"},
+    "--dim": {"help": "of a Zarr or NetCDF store, along which its rows lie; time if not given"},
     "--dtype": {"help": "of the ids in raw token files"},
 }
 
@@ -67,7 +70,7 @@ def _inspect(given: argparse.Namespace) -> str:
         raise ConfigurationError(f"No such source takes all of the options {list(options)}. Leave some out.")
     paths, files = given.paths, list_files(given.paths)
     kind = kind_of([file.path for file in files], kinds) or kinds[-1]  # A table is told by its content too
-    files = [file for file in files if kind.has(file.path)] or files
+    files = [file for file in files if kind.has(file.path) or kind.votes == math.inf] or files
     size = sum(file.size for file in files)
     in_part = kind.scans and size > _MOST_SCANNED
     paths, options = [files[0].address] if in_part else paths, kind.required | options

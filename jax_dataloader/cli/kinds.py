@@ -7,17 +7,29 @@ __all__ = []
 
 # %% ../../nbs/api/cli/kinds.ipynb #48fd26dd
 import contextlib
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jax_dataloader.adapters.xarray import XarrayDataset
 from jax_dataloader.audio.folder import AudioFolder
-from jax_dataloader.cli.facts import Facts, folder_facts, image_facts, shard_facts, table_facts, token_facts
+from jax_dataloader.cli.facts import (
+    Facts,
+    folder_facts,
+    image_facts,
+    shard_facts,
+    table_facts,
+    tfds_facts,
+    token_facts,
+    xarray_facts,
+)
 from jax_dataloader.images.folder import ImageFolder
 from jax_dataloader.shards.arrayrecord import ArrayRecordDataset
 from jax_dataloader.shards.parquet import ParquetDataset
 from jax_dataloader.shards.tar import TarDataset
+from jax_dataloader.shards.tfds import TFDSDataset
 from jax_dataloader.shards.tfrecord import TFRecordDataset
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import MissingObjectError, StoredObject
@@ -41,6 +53,10 @@ class Kind(NamedTuple):
 
 
 KINDS = {
+    "tfds": Kind(
+        TFDSDataset, r"(^|/)features\.json$", tfds_facts, votes=math.inf, required={"split": "train[:1shard]"}
+    ),
+    "xarray": Kind(XarrayDataset, r"(^|/)zarr\.json$|\.zarr/|\.nc4?$", xarray_facts),
     "tar": Kind(TarDataset, r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", shard_facts, scans=True),
     "parquet": Kind(ParquetDataset, r"\.(parquet|parq|pq)$", shard_facts),
     "arrayrecord": Kind(ArrayRecordDataset, r"\.(a|array[-_]?)records?\b[^./]*$", shard_facts),

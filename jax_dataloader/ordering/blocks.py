@@ -29,6 +29,8 @@ class Blocks(NamedTuple):
     block_bytes: int  # What a typical block takes while it is open
     preferred: bool = True  # Whether `shuffle=True` means "blocks"
     members: Ids | None = None  # If blocks are not runs: all rows, block by block. `bounds` then cuts this up
+    joinable: bool = False  # Whether `windows` may join neighbours, so that fewer windows need two blocks
+    ample_bytes: int = 2**62  # Lanes beyond one batch's are added only while their blocks take no more than this
 
     def of_rows(self, rows: Ids) -> "Blocks":
         "The blocks of a view whose row `n` is `rows[n]` here."
@@ -69,7 +71,11 @@ def choose_lanes(
     fit = max(fit // sources, 1)
     most = min(fit if count > fit else MAX_LANES, MAX_LANES)
     if batch_size <= most:
-        lanes = batch_size * max(min(most, _AMPLE_LANES, count // _BLOCKS_PER_LANE) // batch_size, 1)
+        lanes = batch_size * max(
+            min(most, _AMPLE_LANES, count // _BLOCKS_PER_LANE, blocks.ample_bytes // max(blocks.block_bytes, 1))
+            // batch_size,
+            1,
+        )
     else:
         lanes = next((lanes for lanes in range(most, most // 3, -1) if batch_size % lanes == 0), most)
     if most * sources < _FEW_LANES:

@@ -171,6 +171,9 @@ class TFRecordDataset(SequentialSource):
         rows = [record if isinstance(record, RecordError) else self._parse(record, path) for record in records]
         names, share = list(self.shapes) or [""], len(data) // max(1, len(self.shapes))
         cells = {name: [row if isinstance(row, RecordError) else row.get(name, ...) for row in rows] for name in names}
+        for column in cells.values():  # An empty list takes the dtype that its neighbours show
+            if empty := next(([cell[:0]] for cell in column if isinstance(cell, np.ndarray)), None):
+                column[:] = [empty[0] if isinstance(cell, list) else cell for cell in column]
         return DecodedBlock({name: Uneven(column, share) for name, column in cells.items()}, len(rows))
 
     def _parse(self, record: bytes, path: str) -> dict[str, Any] | RecordError:
@@ -187,8 +190,14 @@ class TFRecordDataset(SequentialSource):
                 except ValueError:
                     cause = f"{len(features[name])} values do not make the shape {shape}. Give another in features."
                     return RecordError(cause, file=path, column=name)
+            elif not self._all and shape[:1] == (-1,):  # Writers often leave an empty list out
+                row[name] = []
             elif not self._all:
-                return RecordError("The record lacks this feature. Pass on_error='skip'.", file=path, column=name)
+                return RecordError(
+                    "The record lacks this feature. Give it the shape (-1,), or pass on_error='skip'.",
+                    file=path,
+                    column=name,
+                )
         return row
 
     def select(self, *fields: Hashable) -> Source:

@@ -26,6 +26,7 @@ class Context(NamedTuple):
     pulled: Mapping[int, Any] | None = None  # The rows that the loader took from a stream, by number
     on_random: Callable[[], object] | None = None  # Tells the loader that this source's rows depend on `draw`
     lanes: int = 0  # The order reads from up to this many blocks at a time, so that many are worth keeping open
+    reach: int = 0  # Windows above read this many neighbours with each row, so a row may be wanted again
 
     def child(self, *numbers: int) -> "Context":
         "A context with other random numbers, for one of several sources or steps."

@@ -142,6 +142,10 @@ class Storage:
         "The objects that `paths` names. A folder gives its files of `kind`."
         return list_objects(paths, kind, self._session.remote)
 
+    def stat(self, url: str) -> StoredObject:
+        "The one object at `url`, with no listing."
+        return self._session.remote.stat(url)
+
     def objects_at(self, address: str, kind: FileKind) -> Iterable[StoredObject]:
         "The objects, if any, that one absolute path or URL names. Those of a local folder are found as they are used."
         return objects_at(address, kind, self._session.remote)

@@ -65,6 +65,9 @@ def _gather(source: Source, rows: Ids, context: Context) -> Any:
     return take_rows(source.read_batch(distinct, context), places.reshape(rows.shape))
 
 # %% ../../nbs/api/views/windows.ipynb #b787efe4
+_JOINED_PER_EXTRA = 4  # Blocks that are joined for each further one that a window may need
+
+
 class Windows(View):
     "The rows of `source` at `offsets` from every `stride`-th row, within `groups`. The offsets rise, and include 0."
 
@@ -82,6 +85,9 @@ class Windows(View):
         self._lasts = self._firsts + lengths - 1
         self._before = np.append(0, np.maximum((lengths - self.size) // stride + 1, 0).cumsum())  # Windows before each
         self._shifts = self._firsts + self._lead - self._before[:-1] * stride
+        self._reach, self._joined = int(offsets[-1] - offsets[0]), 1
+        if (blocks := source.row_blocks()) and blocks.joinable and len(source):
+            self._joined = max(_JOINED_PER_EXTRA * -(-self._reach // int(np.diff(blocks.bounds).max())), 1)
         if not self._before[-1]:
             where = (
                 "the longest run has" if groups is None else "sort the rows by group: the longest run of one group has"
@@ -107,16 +113,24 @@ class Windows(View):
     def covered_rows(self, ids: Ids) -> Ids:
         return self._around(self.source_rows(ids), self._offsets)[0]
 
+    def _below(self, context: Context) -> Context:
+        "`context` for the source, which keeps more blocks open for windows."
+        return context._replace(lanes=context.lanes * self._joined, reach=context.reach + self._reach)
+
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return _gather(self.source, self.covered_rows(ids), context)
+        return _gather(self.source, self.covered_rows(ids), self._below(context))
 
     def select(self, *fields: Hashable) -> Source:
         return self.with_source(self.source.select(*fields))
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()
-        if blocks is None or blocks.members is not None:
-            return super().row_blocks()
+        if blocks is None:
+            return None
+        bounds = np.append(blocks.bounds[: -1 : self._joined], blocks.bounds[-1])
+        blocks = blocks._replace(bounds=bounds, block_bytes=blocks.block_bytes * self._joined)
+        if blocks.members is not None:
+            return blocks.of_rows(self.source_rows(np.arange(len(self))))
         groups = self._firsts.searchsorted(blocks.bounds, "right") - 1
         started = self._before[groups] - (self._firsts[groups] + self._lead - blocks.bounds) // self.stride
         return blocks._replace(bounds=np.unique(started.clip(self._before[groups], self._before[groups + 1])))
@@ -179,7 +193,7 @@ class FieldWindows(Windows):
 
     def _fields(self, ids: Ids, context: Context, by_row: bool) -> Iterator[tuple[KeyPath, Any]]:
         "Each path with its batch of values. `by_row` leaves the row's own as objects, since they may differ in shape."
-        own = self.source_rows(ids)
+        own, context = self.source_rows(ids), self._below(context)
         if self._whole_rows:
             distinct = np.unique(self.covered_rows(ids))
             whole = dict(zip(distinct.tolist(), self.source.read_rows(distinct, context), strict=True))
