@@ -68,7 +68,7 @@ def test_one_mask_is_filled_and_no_colour_step_touches_it(scene, key):
 def test_fields_are_positions_in_a_tuple(scene, key):
     pair = Transform(field=[0, -1]).add(jdl.random_flip())((scene[0], None, scene[0]), key)
     assert np.array_equal(pair[0], pair[2]) and not np.array_equal(pair[0], scene[0])
-    with pytest.warns(UserWarning, match="mask_field=1"):
+    with pytest.raises(jdl.ConfigurationError, match="mask_field=1"):
         Transform(field=[0, 1]).add(jdl.resize(8))(scene)
 
 
@@ -119,3 +119,55 @@ def test_a_batch_that_runs_in_groups_and_huge_pages_equals_its_rows_taken_alone(
     assert steps(large[::-1], key).unsafe_buffer_pointer() != whole.unsafe_buffer_pointer()
     alone = jax.jit(jax.vmap(steps))(large[-3:], jax.random.split(key, 60)[-3:])
     assert np.allclose(whole[-3:], alone, atol=1.01 / 64)
+
+
+def test_every_image_step_treats_a_clip_as_its_frames(key):
+    clips, labels = np.random.default_rng(0).integers(256, size=(4, 2, 12, 14, 3), dtype=np.uint8), np.arange(4)
+    steps = [jdl.resize(16), jdl.center_crop(13), jdl.random_crop(12, 2), jdl.random_resized_crop((0.5, 1))]
+    steps += [jdl.random_flip(), jdl.random_rotation((-30, 30)), jdl.random_brightness((0.5, 1)), jdl.cutout(3)]
+    steps += [jdl.random_contrast((0.5, 1)), jdl.color_jitter(0.2, 0.2, 0.2, 0.1), jdl.random_grayscale(0.5)]
+    steps += [jdl.gaussian_blur((0, 1)), jdl.random_erasing(1), jdl.one_of(jdl.cutmix(1, 4), jdl.mixup(1, 4))]
+    for recipe in [Transform().chain(*steps), jdl.rand_augment(2, 20)]:
+        found, mixed = recipe((clips, labels), key)
+        for time in range(2):
+            frames, expected = recipe((clips[:, time], labels), key)
+            assert np.abs(np.asarray(found[:, time], int) - frames).mean() < 0.1 and np.allclose(mixed, expected)
+
+
+def test_masks_and_boxes_follow_a_clip_on_several_devices(scene, key):
+    recipe = Transform(mask_field=[1, 3], box_field=2).add(jdl.random_crop(40)).add(jdl.random_flip())
+    expected = recipe((*scene, scene[1]), key)
+    found = recipe(jax.device_put((*(np.stack([each] * 2, 1) for each in scene), scene[1]), by_rows()), key)
+    assert all((np.asarray(clips)[:, 1] == frames).all() for clips, frames in zip(found[:3], expected, strict=False))
+    assert np.array_equal(found[3], expected[3]) and found[0].sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [jdl.random_flip(), jdl.resize(8), jdl.rand_augment(), jdl.cutmix(1, 8), jdl.one_of(jdl.center_crop(8))],
+    ids=str,
+)
+def test_nothing_is_left_behind_unasked(scene, key, step):
+    images, masks, boxes = scene
+    for batch, field, named in [
+        ((images, masks), None, "mask_field=1"),
+        ((images, np.zeros(48, int), boxes), None, "box_field=2"),
+        ({"image": images, "label": {"depth": masks[..., None] / 2}}, "image", "mask_field='label/depth'"),
+        ({"image": images, "label": {"bbox": boxes[:, 0]}}, "image", "box_field='label/bbox'"),
+    ]:
+        with pytest.raises(jdl.ConfigurationError, match=named):
+            Transform(field=field).add(step)(batch, key)
+
+
+def test_ordinary_fields_are_not_taken_for_masks_or_boxes(scene, key):
+    images, masks, _ = scene
+    batch = {"image": images, "wrist": images, "action": np.zeros((48, 16, 4)), "attention_mask": np.ones((48, 7))}
+    assert Transform(field="image").add(jdl.random_flip())(batch, key)["wrist"] is images
+    assert jdl.random_flip()((images, np.eye(4)[np.arange(48) % 4]), key)[1].shape == (48, 4)
+    assert jdl.cutout(4)((images, masks), key)[1] is masks
+    assert Transform(other_fields=1).chain(jdl.random_flip())((images, masks), key)[1] is masks
+
+
+def test_center_crop_rounds_as_torchvision_does():
+    for side, first in [(299, 38), (297, 36), (256, 16)]:
+        assert jdl.center_crop((224, 1))(np.arange(side)[:, None])[0, 0] == first

@@ -6,6 +6,7 @@ import os
 import shutil
 import struct
 import subprocess
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
-from jax_dataloader.video import decoder
+from jax_dataloader.video import Frame, decoder
 from tools.lerobot_writer import AV1, CAMERAS, H264, numbered, numbers_in, write_lerobot, write_video
 from tools.shard_server import ShardServer
 
@@ -224,3 +225,88 @@ def test_lerobot_files_that_disagree_with_the_metadata(own_copy):
     write_video(video := min(own_copy.glob(f"videos/**/{TOP}/**/*.mp4")), numbered(range(6)))
     with pytest.raises(jdl.RecordError, match=f"{video.name}: No frame is within half a period"):
         jdl.LeRobotDataset(own_copy)[6][TOP].pixels()
+
+
+def chunks_of(robot, **options):
+    rows = robot.windows({TOP: [-1, 0], WRIST: [0], "action": range(4)}, edges="clamp")
+    return rows.select(TOP, WRIST, "action", "index").map(jdl.decode_images((32, 48), field=CAMERAS, **options))
+
+
+def check_chunks(batches):
+    """The rows that `batches` hold, each of which must have its own frames."""
+    rows, firsts = [], np.cumsum([0, *LENGTHS])
+    for batch in batches:
+        index = np.asarray(batch["index"])
+        assert (numbers_in(batch[TOP]) == np.stack([index - ~np.isin(index, firsts), index], 1)).all()
+        assert (numbers_in(batch[WRIST])[:, 0] == index + 2048).all() and (batch["action"][:, 0, 0] == index).all()
+        rows += index.tolist()
+    return rows
+
+
+@pytest.mark.parametrize("workers", ["thread", "process"])
+def test_lerobot_with_workers_and_after_a_resume(robot_folder, workers):
+    def loader(**options):
+        return jdl.DataLoader(chunks_of(jdl.LeRobotDataset(robot_folder)), batch_size=6, shuffle=True, **options)
+
+    expected = check_chunks(loader())
+    assert sorted(expected) == list(range(41)) != expected
+    with loader(num_workers=2, worker_type=workers) as first:
+        begun, state = check_chunks(next(first) for _ in range(3)), first.get_state()
+    (second := loader()).set_state(json.loads(json.dumps(state)))
+    assert begun + check_chunks(second) == expected
+
+
+def test_cameras_that_are_image_columns(tmp_path):
+    robot = jdl.LeRobotDataset(write_lerobot(tmp_path, LENGTHS, kind="image"))
+    assert robot.cameras == CAMERAS and check_chunks([chunks_of(robot)[:]]) == list(range(41))
+
+
+def test_only_the_frames_that_are_wanted_are_decoded(robot_folder):
+    robot, offsets = jdl.LeRobotDataset(robot_folder), {TOP: [-1, 0], "action": range(5)}
+    step = jdl.decode_images(None, field=CAMERAS)
+    for rows in [robot.windows(offsets).map(step), robot.map(step).windows(offsets)]:
+        with mock.patch.object(Frame, "pixels", autospec=True, side_effect=Frame.pixels) as pixels:
+            assert rows[0][TOP].shape == (2, 64, 96, 3) and pixels.call_count == 3
+
+
+@pytest.mark.parametrize("cache", ["memory", "disk"])
+@pytest.mark.parametrize("options", [{}, {"resize": "random"}, {"mode": "L"}])
+def test_caches_serve_frames(own_copy, tmp_path, cache, options):
+    def cached():
+        return chunks_of(jdl.LeRobotDataset(own_copy), cache=cache, cache_dir=tmp_path / "cache", **options)
+
+    expected, rows = chunks_of(jdl.LeRobotDataset(own_copy), **options)[:][TOP], cached()
+    assert (rows[:][TOP] == expected).all()
+    with mock.patch.object(Frame, "pixels", side_effect=AssertionError):
+        assert ((cached() if cache == "disk" else rows)[:][TOP] == expected).all()
+    write_video(min(own_copy.glob(f"videos/**/{TOP}/**/*.mp4")), np.zeros((24, 64, 96, 3), np.uint8))
+    assert not cached()[3][TOP].any()
+
+
+def test_random_clips_are_drawn_as_crops_are(tmp_path):
+    paths = [write_video(tmp_path / "a.mp4", numbered(range(12)), options=B_FRAMES)] * 40
+    clips = jdl.VideoFolder(paths, 8, start="random", labels=np.arange(40)).map(jdl.decode_images(24, field="video"))
+
+    def starts(epoch, **options):
+        with jdl.DataLoader(clips, **{"batch_size": 40} | options) as loader:
+            loader.set_epoch(epoch)
+            batches = list(loader)
+        found = np.concatenate([numbers_in(batch["video"]) for batch in batches])
+        assert (np.diff(found) == 1).all()
+        return found[np.concatenate([batch["label"] for batch in batches]).argsort(), 0].tolist()
+
+    assert starts(0) == starts(0, batch_size=7, shuffle=True, num_workers=2) != starts(1)
+    assert set(starts(0)) == set(range(5)) and len(set(starts(0, weights=np.arange(40) == 0))) > 2
+
+
+def test_a_short_video_can_be_skipped(tmp_path):
+    paths = [write_video(tmp_path / f"{count}.mp4", numbered(range(count))) for count in (9, 3, 8)]
+    clips = jdl.VideoFolder(paths, 8).map(jdl.decode_images(24, field="video"))
+    with jdl.DataLoader(clips, batch_size=3, on_error="skip") as loader, pytest.warns(UserWarning):
+        assert next(iter(loader))["video"].shape == (3, 8, 24, 24, 3) and loader.skipped[0].file == str(paths[1])
+
+
+def test_the_sources_conform(robot_folder):
+    jdl.test_source(chunks_of(jdl.LeRobotDataset(robot_folder), resize="random"))
+    jdl.test_source(jdl.LeRobotDataset(robot_folder))
+    jdl.test_source(jdl.VideoFolder(robot_folder / "videos", 3, start="random"))

@@ -146,10 +146,11 @@ class DecodingView(View):
             source = source.with_undecoded(field)
         super().__init__(_unopened(source, self.field, cached))
 
-    def path_in(self, row: Any) -> KeyPath:
-        "Where `row` has its file."
-        is_bare = self.field == self.usual_field and not isinstance(row, Mapping | tuple | list)
-        return () if is_bare or self.field is None else find_field(row, self.field)
+    def path_in(self, row: Any, field: Field = None) -> KeyPath:
+        "Where `row` has its file, or another `field`."
+        field = self.field if field is None else field
+        is_bare = field == self.usual_field and not isinstance(row, Mapping | tuple | list)
+        return () if is_bare or field is None else find_field(row, field)
 
     @contextlib.contextmanager
     def naming_errors(self, field: Field, ids: Ids, values: Sequence[Any]) -> Iterator[None]:

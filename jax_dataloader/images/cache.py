@@ -27,6 +27,7 @@ from ..memory import Cache
 from ..source import Source, all_sources
 from ..storage.cachefolder import lock_file
 from ..storage.diskcache import cached
+from ..video.frames import Frame
 
 # %% ../../nbs/api/images/cache.ipynb #d37597d8
 class Kept(NamedTuple):
@@ -39,12 +40,15 @@ class Kept(NamedTuple):
     width: int
 
 # %% ../../nbs/api/images/cache.ipynb #1f8a4130
-def stamp_of(picture: ListedFile | bytes | Picture) -> int:
+def stamp_of(picture: ListedFile | Frame | bytes | Picture) -> int:
     "A number that changes when `picture` does."
     if isinstance(picture, ListedFile):
         return picture.stamp
     from xxhash import xxh3_64_intdigest
 
+    if isinstance(picture, Frame):
+        file = picture.video.file
+        return xxh3_64_intdigest(repr((file.path, file.size, file.version, picture.time, picture.period)).encode())
     if isinstance(picture, bytes):
         return xxh3_64_intdigest(picture)
     return xxh3_64_intdigest(picture.raw, picture.width * 16 + picture.orientation)

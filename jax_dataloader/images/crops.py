@@ -126,17 +126,29 @@ def move_mask(mask: NDArray[Any], shape: Sequence[int], window: Window, size: Se
     moved[window.place_in(size)] = mask.take(rows.astype(int), 0, mode="clip").take(columns.astype(int), 1, mode="clip")
     return moved
 
-# %% ../../nbs/api/images/crops.ipynb #35ed024e
-def move_boxes(boxes: Any, window: Window, size: Sequence[int]) -> NDArray[np.float32]:
-    "`boxes` in an image of `size` that shows `window`."
+# %% ../../nbs/api/images/crops.ipynb #68357488
+def as_corners(boxes: Any, box_format: str | None, shape: Sequence[int]) -> Numbers:
+    "The `boxes` of a picture of `shape` as (x0, y0, x1, y1) in pixels."
     corners = np.array(boxes.tolist() if getattr(boxes, "dtype", None) == np.dtype(object) else boxes, np.float64)
     corners = corners.reshape(0, 4) if corners.shape == (0,) else corners
     if corners.shape[-1:] != (4,):
         raise ArgumentError(f"Boxes are (x0, y0, x1, y1) along the last axis, got the shape {corners.shape}")
+    if box_format == "xywh":
+        corners[..., 2:] += corners[..., :2]
+    elif box_format == "tfds":
+        if (corners > 2).any():
+            raise RecordError(f'A box reaches {corners.max()}, but those of box_format="tfds" run from 0 to 1.')
+        corners = corners[..., [1, 0, 3, 2]] * ([shape[1], shape[0]] * 2)
+    return corners
+
+
+def move_boxes(boxes: Any, window: Window, size: Sequence[int]) -> NDArray[np.float32]:
+    "`boxes`, each (x0, y0, x1, y1), in an image of `size` that shows `window`."
+    corners = as_corners(boxes, "xyxy", ())
     if (backwards := (corners[..., 2:] < corners[..., :2]).any(-1)).any():
         raise RecordError(
             f"The box {corners[backwards][0].tolist()} ends before it begins. Boxes are (x0, y0, x1, y1): if yours "
-            "have a width and a height, as COCO's do, add x0 and y0 to them."
+            'have a width and a height, as those of COCO do, pass box_format="xywh".'
         )
     rows, columns = window.place_in(size)
     shares = (corners - [window.left, window.top] * 2) / ([window.width, window.height] * 2)

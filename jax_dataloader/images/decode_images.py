@@ -13,6 +13,7 @@ from typing import Any
 
 from ..checks import check_choice, check_int, check_number
 from ..exceptions import ArgumentError, ConfigurationError
+from ..fields import Fields, as_fields, some_fields
 from .view import DecodeImages
 from .crops import RESIZES, Framing
 from ..source import HostStep
@@ -34,29 +35,38 @@ def _check_together(options: DecodeImages) -> DecodeImages:
         ("ratio", framing.ratio != usual.ratio, 'resize="random"', framing.resize == "random"),
         ("views", options.views > 1, 'resize="random"', framing.resize == "random"),
         ("crop_fraction", framing.crop_fraction != 1, 'resize="crop"', framing.resize == "crop"),
+        ("resize", framing.resize != "stretch", "a size", not options.keeps_size),
+        ("cache_size", options.cache_size is not None, "a size", not options.keeps_size),
+        ("box_format", options.box_format is not None, "box_field", options.box_field is not None),
         ("mask_fill", options.mask_fill != 0, "mask_field", options.mask_field is not None),
         ("cache_size", options.cache_size is not None, 'cache="memory" or "disk"', options.cache is not None),
         ("cache_dir", options.cache_dir is not None, 'cache="disk"', options.cache is not None),
     ]:
         if given and not met:
             raise ConfigurationError(f"{name} has no effect without {needs}. Add that, or leave {name} out.")
-    fields = [options.field, *(field for field in (options.mask_field, options.box_field) if field is not None)]
+    fields = [*options.fields, *(field for field in (options.mask_field, options.box_field) if field is not None)]
     if not all(isinstance(field, str | int | None) for field in fields) or len(set(fields)) < len(fields):
         raise ArgumentError(f"field, mask_field and box_field must each be another key, position or path, got {fields}")
+    if 1 < len(options.fields) < len(fields):
+        raise ConfigurationError(
+            "mask_field and box_field follow one picture, but field names several. Use a decode_images for each."
+        )
     return options
 
 # %% ../../nbs/api/images/decode_images.ipynb #714508c6
 def decode_images(
-    size: int | Sequence[int],  # (height, width), or one number for a square
+    size: int | Sequence[int] | None,  # (height, width), or one number for a square. None keeps each picture's
     *,
-    field: Hashable = "image",  # The key, position or path of encoded bytes, paths or Hugging Face images
+    field: Fields = "image",  # The key, position or path of files, frames of video or clips of them, or a list
     resize: str = "stretch",  # "stretch", "crop" the middle, "pad" with black, or a "random" crop of the original
     area: Sequence[float] = (0.08, 1.0),  # The random crop's share of the picture
     ratio: Sequence[float] = (3 / 4, 4 / 3),  # Its width over its height
     crop_fraction: float = 1.0,  # Of "crop". 0.875 is "resize to 256, keep 224"
     views: int = 1,  # More gives a tuple of independent random crops from one decode
     mask_field: Hashable = None,  # A mask, as a file or an array, that gets the image's geometry and keeps its values
-    box_field: Hashable = None,  # Boxes `(x0, y0, x1, y1)` in pixels that get the image's geometry, as float32
+    box_field: Hashable = None,  # Boxes that get the image's geometry. They become float32 `(x0, y0, x1, y1)` in pixels
+    box_format: str | None = None,  # How they are stored: "xyxy", "xywh" or "tfds". None is "xyxy", except from TFDS
+    other_fields: Fields = None,  # Fields that look like masks or boxes, and are neither
     mask_fill: int = 0,  # The mask's value on the bars of "pad"
     mode: str = "RGB",  # Or "L", for one grey channel
     interpolation: str = "bilinear",  # Or "bicubic"
@@ -67,14 +77,14 @@ def decode_images(
     """A step for `map` that puts uint8 images of one `size`, channels last, in `field`.
 
     `resize` says how a picture is brought to that size. `mask_field` and `box_field` name what must move with it, and
-    `cache` keeps the decoded pixels for later epochs.
+    `cache` keeps the decoded pixels for later epochs. A clip keeps its axis of time, and gets one crop.
 
         photos = jdl.ImageFolder("train").map(jdl.decode_images(224, resize="random"))
     """
     if check_number("crop_fraction", crop_fraction, 0, 1) == 0:
         raise ConfigurationError("crop_fraction must be above 0")
     framing = Framing(
-        check_size(size),
+        check_size(1 if size is None else size),
         check_choice("resize", resize, RESIZES),
         _check_range("area", area, 1),
         _check_range("ratio", ratio, math.inf),
@@ -82,10 +92,13 @@ def decode_images(
     )
     options = DecodeImages(
         framing,
-        field,
+        some_fields("field", field) or (None,),
+        size is None,
         check_int("views", views, 1),
         mask_field,
         box_field,
+        check_choice("box_format", box_format, [None, "xyxy", "xywh", "tfds"]),
+        as_fields("other_fields", other_fields),
         check_int("mask_fill", mask_fill, None),
         check_choice("mode", mode, ["RGB", "L"]),
         check_choice("interpolation", interpolation, ["bilinear", "bicubic"]),

@@ -18,16 +18,20 @@ from typing import Any
 
 import numpy as np
 
-from ..fields import Field, KeyPath, find_field, replace_at
+from ..exceptions import ConfigurationError
+from ..fields import Field, check_fields, find_field, replace_at
 from ..folders.decoding import DecodingView, ListedFile, content_of, each, values_at
+from .clips import pictures_in
 from .cache import DiskStore, Kept, MemoryStore, open_store, stamp_of
-from .crops import Framing, Numbers, as_window, crop_draws, move_boxes, move_mask
+from .crops import Framing, Numbers, as_corners, as_window, crop_draws, move_boxes, move_mask
 from .formats import Picture, Pixels, as_mask
 from .painting import decoder_name, open_picture, paint
 from ..ordering import Ids, Purpose
-from ..source import Context, HostStep, Source, Traits, all_sources, hints_of
-from ..trees import collate
+from ..source import Context, HostStep, Source, Traits, all_sources, hints_of, stream_of
+from ..transforms.fields import refuse_left_behind
+from ..trees import collate, join_arrays
 from ..utils import get_available_memory
+from ..video.frames import Frame
 
 # %% ../../nbs/api/images/view.ipynb #3b583602
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +39,13 @@ class DecodeImages(HostStep):
     "What `decode_images` returns: its checked arguments."
 
     framing: Framing
-    field: Field
+    fields: tuple[Field, ...]
+    keeps_size: bool  # If so, the size in `framing` is not used
     views: int
     mask_field: Field
     box_field: Field
+    box_format: str | None
+    other_fields: tuple[Field, ...]
     mask_fill: int
     mode: str
     interpolation: str
@@ -61,7 +68,7 @@ def _empty_batch(shape: Sequence[int], spare: deque[Pixels]) -> Pixels:
     weakref.finalize(batch, spare.append, room).atexit = False
     return batch.reshape(shape)
 
-# %% ../../nbs/api/images/view.ipynb #0ddcbfb4
+# %% ../../nbs/api/images/view.ipynb #36706287
 _RUN_BYTES, _RUN_FILES = 32 << 20, 32
 
 
@@ -81,8 +88,28 @@ def _one_or_all(views: Sequence[Any] | Pixels) -> Any:
     return views[0] if len(views) == 1 else tuple(views)
 
 
+def _part(images: Any, run: slice, axes: tuple[int, ...], field: Field) -> Any:
+    "A `run` of the pictures of each view, with the leading `axes`."
+    views = [join_arrays(view[run], repr(field)) if isinstance(view, list) else view[run] for view in images]
+    return _one_or_all([view.reshape(*axes, *view.shape[1:]) for view in views])
+
+
+def _box_format(source: Source, field: Field) -> str:
+    "The format of the boxes in `field`, if the user has not said."
+    parts = [part.traits() for part in all_sources(source)]
+    if not any(part.tfds_boxes for part in parts):
+        return "xyxy"
+    declared = [any(f"/{path}".endswith(f"/{field}") for path in part.tfds_boxes) for part in parts if not part.parts]
+    if all(declared) and all(part.known for part in parts):
+        return "tfds"
+    raise ConfigurationError(
+        f"These rows come from TFDS, whose boxes are (y0, x0, y1, x1) from 0 to 1, but {field!r} may have been changed "
+        'since. Say what it holds: box_format="tfds", or "xyxy" for corners in pixels.'
+    )
+
+
 class DecodedImages(DecodingView):
-    "`source` with a field of images decoded."
+    "`source` with fields of images decoded."
 
     usual_field = "image"
 
@@ -90,8 +117,8 @@ class DecodedImages(DecodingView):
         self.step, self.is_random = step, step.framing.resize == "random"
         self.cubic, self.decoder = step.interpolation == "bicubic", decoder_name()
         # This gives the step other random numbers than the steps below it.
-        self.depth = len(list(all_sources(source.with_undecoded(step.field))))
-        self.caches_whole = self.is_random or step.cache_size is not None
+        self.depth = len(list(all_sources(source.with_undecoded(step.fields[0]))))
+        self.caches_whole = self.is_random or step.keeps_size or step.cache_size is not None
         self.cache: MemoryStore | DiskStore | None = None
         if step.cache == "memory":
             self.cache = MemoryStore(get_available_memory() // 2)
@@ -100,7 +127,8 @@ class DecodedImages(DecodingView):
             self.cache = open_store(source, repr(settings), step.cache_dir)
         named = {"mask_field": step.mask_field, "box_field": step.box_field}
         self.followers = {option: field for option, field in named.items() if field is not None}
-        super().__init__(source, [step.field, *self.followers.values()], () if self.cache is None else self.cache)
+        self.box_format = None if step.box_field is None else step.box_format or _box_format(source, step.box_field)
+        super().__init__(source, [*step.fields, *self.followers.values()], () if self.cache is None else self.cache)
 
     @functools.cached_property
     def spare(self) -> deque[Pixels]:
@@ -111,7 +139,12 @@ class DecodedImages(DecodingView):
         return {name: value for name, value in vars(self).items() if name != "spare"}
 
     def _picture(self, value: Any) -> Picture:
-        return open_picture(content_of(value), self.step.mode)
+        if not isinstance(value, Frame):
+            return open_picture(content_of(value), self.step.mode)
+        pixels = value.pixels()
+        return (
+            Picture(pixels.data.cast("B"), *pixels.shape[:2]) if self.step.mode == "RGB" else open_picture(pixels, "L")
+        )
 
     def _paint_files(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
         "Fill in a run of the first `values`, and return the upright size of each. So do the next two."
@@ -141,69 +174,110 @@ class DecodedImages(DecodingView):
 
         return each(lambda at: done.get(at) or copy(at), range(len(files)))
 
-    def _stamped(self, value: Any) -> ListedFile | bytes | Picture:
+    def _stamped(self, value: Any) -> ListedFile | Frame | bytes | Picture:
         "`value` in a form that has a stamp, with as little work as that takes."
-        if isinstance(value, ListedFile):
+        if isinstance(value, ListedFile | Frame):
             return value
         return content if isinstance(content := content_of(value), bytes) else open_picture(content, self.step.mode)
 
-    def _kept(self, file: ListedFile | bytes | Picture) -> Kept:
+    def _decoded(self, file: Any) -> Kept:
+        "One picture, as a cache would keep it."
+        picture, framing = self._picture(file), self.step.framing
+        if self.caches_whole:
+            scale = min(1, (self.step.cache_size or math.inf) / min(picture.shape))
+            framing = Framing((round(picture.shape[0] * scale), round(picture.shape[1] * scale)))
+        pixels = np.empty((1, 1, *framing.size, len(self.step.mode)), np.uint8)
+        paint([picture], framing.windows([picture.shape], np.empty((1, 1, 0))), pixels, self.cubic)
+        return Kept(pixels.tobytes(), *framing.size, *picture.shape)
+
+    def _kept(self, file: ListedFile | Frame | bytes | Picture) -> Kept:
         "What the cache has for `file`. It gets it first if it lacks it."
-        assert self.cache is not None
+        if self.cache is None:
+            return self._decoded(file)
         kept: Kept | None = self.cache.get(stamp := stamp_of(file))
         if kept is None:
-            picture, framing = self._picture(file), self.step.framing
-            if self.caches_whole:
-                scale = min(1, (self.step.cache_size or math.inf) / min(picture.shape))
-                framing = Framing((round(picture.shape[0] * scale), round(picture.shape[1] * scale)))
-            pixels = np.empty((1, 1, *framing.size, len(self.step.mode)), np.uint8)
-            paint([picture], framing.windows([picture.shape], np.empty((1, 1, 0))), pixels, self.cubic)
-            self.cache.put(stamp, kept := Kept(pixels.tobytes(), *framing.size, *picture.shape))
+            self.cache.put(stamp, kept := self._decoded(file))
         return kept
 
-    def _moved(self, option: str, value: Any, numbers: Numbers, shape: Sequence[int]) -> Any:
-        "One row's mask or boxes, for each view."
-        size, windows = self.step.framing.size, list(map(as_window, numbers))
-        if option == "box_field":
-            return _one_or_all([move_boxes(value, window, size) for window in windows])
-        mask = as_mask(content_of(value))
-        return _one_or_all([move_mask(mask, shape, window, size, self.step.mask_fill) for window in windows])
-
-    def _draws(self, ids: Ids, context: Context) -> Numbers:
-        if not self.is_random:
-            return np.empty((len(ids), 1, 0))
-        return crop_draws(context.child(Purpose.VIEW, self.depth).keys(ids), self.step.views)
-
-    def _decode(self, ids: Ids, context: Context) -> tuple[list[Any], KeyPath, Pixels]:
-        "The rows with their masks and boxes moved, the path of their image, and the images by view and row."
-        step, rows, draws = self.step, self.source.read_rows(ids, context), self._draws(ids, context)
-        values = values_at(rows, path := self.path_in(rows[0]))
-        images = _empty_batch((step.views, len(ids), *step.framing.size, len(step.mode)), self.spare)
+    def _images(self, field: Field, ids: Ids, values: list[Any], draws: Numbers) -> tuple[Any, list[Any]]:
+        "The images by view and picture, and the upright size of each picture. `ids` has the row of each."
+        if self.step.keeps_size:
+            with self.naming_errors(field, ids, values):
+                kept = each(lambda value: self._kept(self._stamped(value)), values)
+            return [[Picture(*picture[:3]).stored() for picture in kept]], [picture[3:] for picture in kept]
+        images = _empty_batch((self.step.views, len(ids), *self.step.framing.size, len(self.step.mode)), self.spare)
         fill = self._paint_files if self.cache is None else self._paint_kept if self.caches_whole else self._copy_kept
         shapes: list[Any] = []
         while (done := len(shapes)) < len(ids):
-            with self.naming_errors(self.field, ids[done:], values[done:]):
+            with self.naming_errors(field, ids[done:], values[done:]):
                 shapes += fill(values[done:], draws[done:], images.swapaxes(0, 1)[done:])
-        for option, field in self.followers.items():
-            values = values_at(rows, where := find_field(rows[0], field, option))
-            with self.naming_errors(field, ids, values):
-                windows = step.framing.windows(shapes, draws)
-                moved = each(functools.partial(self._moved, option), values, windows, shapes)
-            rows = [replace_at(row, where, value) for row, value in zip(rows, moved, strict=True)]
-        return rows, path, images
+        return images, shapes
+
+    def _moved(self, option: str, value: Any, draws: Numbers, shape: Sequence[int]) -> Any:
+        "One row's masks or boxes, for each view."
+        framing = Framing((shape[0], shape[1])) if self.step.keeps_size else self.step.framing
+        size, windows = framing.size, list(map(as_window, framing.windows([shape], draws[None])[0]))
+        if option == "box_field":
+            return _one_or_all([move_boxes(as_corners(value, self.box_format, shape), each, size) for each in windows])
+        axes, files = pictures_in(value, shape)
+        masks = [as_mask(content_of(file)) for file in files]
+        views = [[move_mask(mask, shape, window, size, self.step.mask_fill) for mask in masks] for window in windows]
+        return _one_or_all([np.reshape(view, axes + view[0].shape) for view in views])
+
+    def _draws(self, field: Field, ids: Ids, context: Context) -> Numbers:
+        if not self.is_random:
+            return np.empty((len(ids), 1, 0))
+        number = self.step.fields.index(field)
+        context = context.child(Purpose.VIEW, self.depth, *[number] * bool(number))
+        return crop_draws(context.keys(ids), self.step.views)
+
+    def _decode(self, ids: Ids, context: Context, stack: bool) -> Any:
+        "The rows `ids`, as a batch if `stack`."
+        step, rows, batches = self.step, self.source.read_rows(ids, context), {}
+        first, paths = rows[0], {field: self.path_in(rows[0], field) for field in self.fields}
+        for field in [field for field in step.fields if field in self.fields]:
+            path, draws = paths[field], self._draws(field, ids, context)
+            axes, files = zip(*map(pictures_in, values_at(rows, path)), strict=True)
+            counts = np.array(list(map(len, files)))
+            values, starts = list(itertools.chain.from_iterable(files)), counts.cumsum() - counts
+            images, shapes = self._images(field, ids.repeat(counts), values, draws.repeat(counts, 0))
+            if not step.keeps_size:
+                refuse_left_behind("decode_images", first, shapes[0], list(paths.values()), step.other_fields, False)
+            for option, follower in self.followers.items():
+                with self.naming_errors(follower, ids, values := values_at(rows, paths[follower])):
+                    moved = each(functools.partial(self._moved, option), values, draws, [shapes[at] for at in starts])
+                rows = [replace_at(row, paths[follower], value) for row, value in zip(rows, moved, strict=True)]
+            if stack and len(set(axes)) == 1:
+                batches[path] = _part(images, slice(None), (len(ids), *axes[0]), field)
+                rows = [replace_at(row, path, None) for row in rows]
+            else:
+                parts = zip(rows, map(slice, starts, starts + counts), axes, strict=True)
+                rows = [replace_at(row, path, _part(images, run, own, field)) for row, run, own in parts]
+        result = collate(rows) if stack else rows
+        for path, batch in batches.items():
+            result = replace_at(result, path, batch)
+        return result
 
     def stack_rows(self, ids: Ids, context: Context) -> Any:
-        rows, path, images = self._decode(ids, context)
-        return replace_at(collate([replace_at(row, path, None) for row in rows]), path, _one_or_all(images))
+        return self._decode(ids, context, stack=True)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        if not len(ids):
-            return []
-        rows, path, images = self._decode(ids, context)
-        return [replace_at(row, path, _one_or_all(images[:, place])) for place, row in enumerate(rows)]
+        return list(self._decode(ids, context, stack=False)) if len(ids) else []
+
+    def select(self, *fields: Hashable) -> Source:
+        if set(fields) >= set(self.fields) or stream_of(self) is not None or not len(self):
+            return super().select(*fields)
+        # Only a row shows which of our fields lie within those that are chosen. The others need not be decoded.
+        row, other = self.source[0], self.with_source(self.source)
+        chosen = [find_field(row, field, "select") for field in check_fields(fields)]
+        paths = {field: self.path_in(row, field) for field in self.fields}
+        other.fields = [field for field, path in paths.items() if any(path[: len(each)] == each for each in chosen)]
+        if not other.fields:
+            return self.source.select(*fields)
+        return DecodingView.select(self if self.followers else other, *fields)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
-        return None if field in (None, self.field, self.step.mask_field) else self.source.row_lengths(field)
+        return None if field in (None, *self.step.fields, self.step.mask_field) else self.source.row_lengths(field)
 
     def traits(self) -> Traits:
         caches = [self.cache] if isinstance(self.cache, MemoryStore) else []

@@ -11,6 +11,7 @@ import io
 import sys
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_callable, check_int, import_extra
@@ -30,6 +31,27 @@ def _take_out(batch: Any, option: str, named: Any, count: int) -> tuple[Any, lis
         arrays += first_rows_by_name(value_at(batch, path), count).values()
         batch = replace_at(batch, path, None)
     return batch, arrays
+
+
+def _frames_of(rows: NDArray[Any]) -> dict[int, NDArray[Any]]:
+    "Up to four of the times along the second axis, from the first to the last."
+    return {time: rows[:, time] for time in np.linspace(0, rows.shape[1] - 1, 4).round().astype(int).tolist()}
+
+
+def _as_stills(fields: Fields, *layers: list[NDArray[Any]]) -> tuple[Any, ...]:
+    "`fields` and the masks and boxes, with some frames of each clip in its place."
+    stills, clips = {}, []
+    for name, rows in fields.items():
+        if rows.ndim == 5 and rows.size and as_images(rows[:1, 0]) is not None:
+            stills |= {f"{name}, frame {time}": frame for time, frame in _frames_of(rows).items()}
+            clips.append(rows.shape[:2])
+        else:
+            stills[name] = rows
+
+    def apart(rows: NDArray[Any]) -> Any:
+        return _frames_of(rows).values() if rows.ndim > 3 and rows.shape[:2] in clips else [rows]
+
+    return stills, *([frame for rows in layer for frame in apart(rows)] for layer in layers)
 
 
 def _images(fields: Fields, masks: list[NDArray[Any]], boxes: list[NDArray[Any]]) -> dict[str, list[Any]]:
@@ -74,6 +96,7 @@ def show_batch(
     batch, boxes = _take_out(batch, "box_field", box_field, count)
     if not (fields := first_rows_by_name(batch, count)):
         raise ConfigurationError(f"There is nothing to show in {batch!r}")
+    fields, masks, boxes = _as_stills(fields, masks, boxes)
     images = _images(fields, masks, boxes)
     if not images and (path is not None or masks or boxes):
         option = "path= saves an image grid" if path is not None else "Masks and boxes are drawn on images"

@@ -89,4 +89,5 @@ def one_of(
     settings = (branches, tuple((totals[:-1] / totals[-1]).tolist()), classes)
     step = Operation("one_of", "pairs" if classes else "scene", _one_of, settings, random=True)
     images = any(each.needs_images for each in inner)
-    return ready_made(step._replace(classes=classes, label_field=label_field, takes_images=images))
+    moves = any(each.move or each.also_moves for each in inner)
+    return ready_made(step._replace(classes=classes, label_field=label_field, takes_images=images, also_moves=moves))

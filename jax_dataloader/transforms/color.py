@@ -6,7 +6,6 @@
 __all__ = ['normalize', 'cast', 'random_brightness', 'random_contrast', 'color_jitter', 'random_grayscale', 'gaussian_blur']
 
 # %% ../../nbs/api/transforms/color.ipynb #be707d12
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -46,10 +45,9 @@ def _normalize(features: jax.Array, *frozen: _Frozen) -> jax.Array:
                 "Channels must come last."
             )
     if features.dtype == jnp.uint8 and features.ndim > 2 and 0 < mean.max() < 1 and std.max() < 1:
-        warnings.warn(
+        raise ConfigurationError(
             "normalize got uint8 pixels, from 0 to 255, but a mean and std below 1. It does not rescale: "
-            "multiply both by 255.",
-            stacklevel=2,
+            'multiply both by 255. If your values do run from 0 to 1, add cast("float32") before it.'
         )
     values = as_float(features)
     shift, scale = (jnp.broadcast_to(array.astype(values.dtype), values.shape) for array in (mean, std))

@@ -16,7 +16,7 @@ import numpy as np
 from ..checks import check_callable, check_flag, check_int
 from ..exceptions import ArgumentError, ConfigurationError
 from ..fields import Fields, KeyPath, replace_at, some_fields, value_at
-from .fields import paths_of, warn_of_annotations, warn_of_left_behind
+from .fields import check_annotations, paths_of
 from .operations import Operation
 from .programs import Instruction, compile_program, in_device_memory, place_like
 from ..trees import narrow
@@ -89,7 +89,8 @@ class Transform:
     """Steps that run in order on the features of a batch. Give it to a loader as `transform=`.
 
     The features are a bare array, a tuple's first entry, or what `field` names: a key, a position, a path such as
-    `"observation/image"`, or a list of them. Masks and boxes that you name follow the pixels.
+    `"observation/image"`, or a list of them. Masks and boxes that you name follow the pixels, and those that would stay
+    behind are refused. Image steps take clips too, of shape (rows, time, height, width, channels).
 
     ```python
     augment = jdl.Transform(field="image").add(jdl.random_flip()).add(jdl.normalize(128, 64))
@@ -98,7 +99,7 @@ class Transform:
     """
 
     _steps: tuple[Operation, ...] = ()
-    _named_fields: Mapping[str, Any] = {}  # Those of `field`, `mask_field` and `box_field` that were given
+    _named_fields: Mapping[str, Any] = {}  # The options that name fields, as far as they were given
     _mask_fill = 0
 
     def __init__(
@@ -108,8 +109,9 @@ class Transform:
         mask_field: Fields = None,  # Likewise of masks, which move with the images and keep their class ids
         box_field: Fields = None,  # Likewise of boxes, each (x0, y0, x1, y1) in pixels
         mask_fill: int = 0,  # The class id of what comes into a mask from outside the picture
+        other_fields: Fields = None,  # Fields that look like masks or boxes, and are neither
     ) -> None:
-        given = {"field": field, "mask_field": mask_field, "box_field": box_field}
+        given = {"field": field, "mask_field": mask_field, "box_field": box_field, "other_fields": other_fields}
         self._named_fields = {option: some_fields(option, each) for option, each in given.items() if each is not None}
         self._mask_fill = check_int("mask_fill", mask_fill, None)
         if mask_fill and mask_field is None:
@@ -253,10 +255,8 @@ def _run_compiled(
                 _check_array(step, value, what)
                 if what == "labels" and not (in_loader and isinstance(value, jax.Array)):
                     _check_labels(step, value)
-        if step.needs_images and step.field:
-            warn_of_annotations(step, batch, paths)
-            if step.random and (step.move or step.name == "rand_augment"):
-                warn_of_left_behind(step, batch, paths)
+        if step.needs_images:
+            check_annotations(step, batch, paths, batched)
         numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
         program.append(Instruction(step, drawn, numbers, batched))
         drawn += step.random

@@ -6,17 +6,20 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/fields.ipynb #f0d45545
+import itertools
+import os
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.fields import KeyPath, find_field, value_at
+from jax_dataloader.fields import Field, KeyPath, find_field, leaves_in, value_at
 from jax_dataloader.transforms.operations import Operation
 from jax_dataloader.transforms.scenes import Scene
+from jax_dataloader.utils import is_instance
 
 # %% ../../nbs/api/transforms/fields.ipynb #5c04faae
 def _named(batch: Any, fields: Any, option: str) -> tuple[KeyPath, ...]:
@@ -74,33 +77,73 @@ def paths_of(step: Operation, batch: Any, in_loader: bool) -> Scene:
         raise ConfigurationError(f"Say where the labels are, with {step.name}(label_field=...): {labels[0]} is taken.")
     return Scene(features, masks, boxes, labels)
 
-# %% ../../nbs/api/transforms/fields.ipynb #d735cd2c
-def warn_of_annotations(step: Operation, batch: Any, paths: Scene) -> None:
-    "Warn if one of the features of `step` looks like masks or boxes that it would damage."
-    arrays = {path[-1]: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
-    most = max(array.ndim for array in arrays.values())
-    coloured = any(array.ndim == most and array.shape[-1:] != (1,) for array in arrays.values())
-    only_moves = step.move is not None and not step.resamples
-    for key, array in arrays.items():
-        name, flat = str(key).lower(), array.ndim < most or (coloured and array.shape[-1:] == (1,))
-        wide = len(arrays) > 1 and array.dtype.kind == "i" and len({each.dtype for each in arrays.values()}) > 1
-        if array.shape[-1:] == (4,) and array.ndim <= 3 and (array.ndim < most or "box" in name):
-            found, option = "boxes", "box_field"
-        elif array.dtype.kind in "biu" and (flat or wide or name in ("mask", "masks")) and not only_moves:
-            found, option = "a mask of class ids", "mask_field"
-        else:
-            continue
-        message = f"field= lists {key!r}, which looks like {found}, and {step.name} will treat it as a picture."
-        warnings.warn(f"{message} If it is no picture, pass it as {option}={key!r} instead.", stacklevel=2)
+# %% ../../nbs/api/transforms/fields.ipynb #6bf1f948
+def _is_other(path: KeyPath, other_fields: Sequence[Field]) -> bool:
+    return any(f"/{field}/" in f"/{'/'.join(map(str, path))}/" for field in other_fields)
 
-# %% ../../nbs/api/transforms/fields.ipynb #6f8832eb
-def warn_of_left_behind(step: Operation, batch: Any, paths: Scene) -> None:
-    "Warn if the dict `batch` has what looks like masks or boxes, and `step` is to move the images without them."
-    shape = getattr(value_at(batch, paths.features[0]), "shape", ())
-    for key, value in batch.items() if isinstance(batch, Mapping) and len(shape) == 4 else []:
-        own, name = getattr(value, "shape", ()), str(key).lower()
-        is_box, is_mask = "box" in name and own[-1:] == (4,), own[:3] == shape[:3] and re.search("mask|segm", name)
-        if (is_box or is_mask) and not any((key,) in part for part in paths):
+
+def _is_lossless_picture(value: Any) -> bool:
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"II*\0", b"MM\0*"))
+    is_path = isinstance(value, str | os.PathLike) and str(value).lower().endswith((".png", ".tif", ".tiff"))
+    return is_path or is_instance(value, "PIL.Image", "Image")
+
+
+def _option_for(path: KeyPath, value: Any, size: Sequence[int], batched: bool) -> str | None:
+    "The option that would name `value`, if it could be the masks or boxes of pictures of `size`."
+    name, in_tuple = "/".join(map(str, path)).lower(), all(isinstance(key, int) for key in path)
+    shape = tuple(getattr(value, "shape", ()))[batched:]
+    if "box" in name and (isinstance(value, list) or shape[-1:] == (4,) or shape == (0,)):
+        return "box_field"
+    if in_tuple and shape[1:] == (4,):
+        return "box_field"
+    suspect = in_tuple or re.search("mask|seg|label|target|annotation", name)
+    if tuple(size) in itertools.pairwise(shape) and (suspect or shape[-3:] != (*size, 3)):
+        return "mask_field"
+    first = value.flat[0] if isinstance(value, np.ndarray) and value.dtype == object and value.size else value
+    return "mask_field" if suspect and _is_lossless_picture(first) else None
+
+
+def _refusal(what: str, path: KeyPath, option: str, owner: str) -> ConfigurationError:
+    name = path[0] if len(path) == 1 else "/".join(map(str, path))
+    return ConfigurationError(
+        f"{what} {name!r}, which looks like {'a mask' if option == 'mask_field' else 'boxes'}. "
+        f"If it is, name it with {owner}({option}={name!r}). If not, say so with {owner}(other_fields={name!r})."
+    )
+
+
+def refuse_left_behind(
+    owner: str,  # What takes the options that name them
+    data: Any,  # A row, or a batch if `batched`
+    size: Sequence[int],  # The height and width of the pictures that move
+    moved: Sequence[KeyPath],
+    other_fields: Sequence[Field],
+    batched: bool,
+) -> None:
+    "Refuse `data` if it may have masks or boxes that are not among those `moved`."
+    for path, value in leaves_in(data):
+        is_named = any(path[: len(each)] == each for each in moved) or _is_other(path, other_fields)
+        if not is_named and (option := _option_for(path, value, size, batched)):
+            raise _refusal("The images would be moved or resized without", path, option, owner)
+
+# %% ../../nbs/api/transforms/fields.ipynb #72e9b191
+def check_annotations(step: Operation, batch: Any, paths: Scene, batched: bool | None) -> None:
+    "Refuse what looks like masks or boxes, if the image `step` would take them for pictures or leave them behind."
+    arrays = {path: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
+    first = max(arrays.values(), key=np.ndim)
+    coloured = any(array.ndim == first.ndim and array.shape[-1:] != (1,) for array in arrays.values())
+    only_moves = step.move is not None and not step.resamples
+    for path, array in arrays.items() if step.field else ():
+        name, channels = str(path[-1]).lower(), array.shape[-1:]
+        flat = (array.ndim < first.ndim and channels != (3,)) or (coloured and channels == (1,))
+        wide = array.dtype.kind == "i" and len({each.dtype for each in arrays.values()}) > 1
+        is_box = channels == (4,) and array.ndim <= 3 and (array.ndim < first.ndim or "box" in name)
+        is_mask = array.dtype.kind in "biu" and (flat or wide or name in ("mask", "masks")) and not only_moves
+        if (is_box or is_mask) and not _is_other(path, step.other_fields or ()):
             option = "box_field" if is_box else "mask_field"
-            message = f"{step.name} moves the images, and {key!r} will no longer fit them."
-            warnings.warn(f"{message} Name it, with Transform({option}={key!r}).", stacklevel=2)
+            raise _refusal(f"{step.name} would treat as a picture", path, option, "Transform")
+    if step.move or step.also_moves:
+        batched = first.ndim > 3 if batched is None else batched
+        size = first.shape[-2:] if first.ndim - batched == 2 else first.shape[-3:-1]
+        moved = paths.features + paths.masks + paths.boxes
+        refuse_left_behind("Transform", batch, size, moved, step.other_fields or (), batched)

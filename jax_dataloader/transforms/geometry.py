@@ -41,7 +41,7 @@ def _check_fits(name: str, size: tuple[int, int], old: tuple[int, ...], fix: str
 
 def _center_move(old: tuple[int, ...], size: tuple[int, int]) -> Move:
     _check_fits("center_crop", size, old, "Resize them first.")
-    return Move(size, c=(old[1] - size[1]) // 2, f=(old[0] - size[0]) // 2)
+    return Move(size, c=round((old[1] - size[1]) / 2), f=round((old[0] - size[0]) / 2))  # As torchvision rounds
 
 
 def _center_crop(images: jax.Array, move: Move) -> jax.Array:

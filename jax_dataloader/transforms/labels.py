@@ -151,4 +151,4 @@ def cutmix(
     "A step that pastes a window of another image of the batch into each, and mixes their labels by area."
     alpha = check_number("alpha", alpha, 0)
     step = _on_labels("cutmix", "pairs", _cutmix, num_classes, label_smoothing, label_field, alpha)
-    return ready_made(step._replace(takes_images=True))
+    return ready_made(step._replace(takes_images=True, also_moves=True))

@@ -36,6 +36,8 @@ class Operation(NamedTuple):
     mask_field: tuple[Hashable, ...] | None = None
     box_field: tuple[Hashable, ...] | None = None
     mask_fill: int = 0
+    other_fields: tuple[Hashable, ...] | None = None  # They look like masks or boxes, and are neither
+    also_moves: bool = False  # It moves pixels, although it has no `move`
 
     @property
     def needs_images(self) -> bool:

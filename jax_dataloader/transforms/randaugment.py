@@ -95,4 +95,4 @@ def rand_augment(
     "A step that applies RandAugment to RGB or grey images."
     settings = (check_int("num_ops", num_ops), check_number("magnitude", magnitude, 0, 30) / 30)
     step = Operation("rand_augment", "scene", _rand_augment, settings, random=True, resamples=True, takes_images=True)
-    return ready_made(step)
+    return ready_made(step._replace(also_moves=True))

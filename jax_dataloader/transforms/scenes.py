@@ -28,10 +28,10 @@ class Scene(NamedTuple):
 # %% ../../nbs/api/transforms/scenes.ipynb #abf02179
 def check_images(name: str, shape: tuple[int, ...], batched: bool = True) -> None:
     "Refuse a `shape` that is not of channels-last images."
-    if len(shape) - batched not in (2, 3):
+    if len(shape) - batched not in (2, 3, 4):
         wanted = "(rows, height, width, channels)" if batched else "(height, width, channels)"
-        raise ConfigurationError(f"{name} needs shape {wanted}, channels optional, got {shape}")
-    if len(shape) - batched == 3 and shape[-3] <= 4 < min(shape[-2:]):
+        raise ConfigurationError(f"{name} needs shape {wanted}, channels optional, or clips, got {shape}")
+    if len(shape) - batched > 2 and shape[-3] <= 4 < min(shape[-2:]):
         grey = "" if batched else " If it is a batch of grey images, pass batched=True."
         raise ConfigurationError(
             f"{name} needs channels last, but the shape {shape} has channels first. "
@@ -79,6 +79,16 @@ def _run_on_views(step: Operation, scene: Scene, keys: Any) -> Scene:
     return joined._replace(labels=scene.labels)
 
 
+def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
+    "`step` on each frame, with the same keys. Boxes, labels and arrays with no axis of time are worked on once."
+    clip = max(jax.tree.leaves(scene.features), key=lambda array: array.ndim)
+    timed = jax.tree.map(lambda array: 1 if array.shape[1:4] == clip.shape[1:4] else None, scene[:2])
+    if any(array.ndim == 5 and array.shape[1:4] != clip.shape[1:4] for array in jax.tree.leaves(scene[:2])):
+        raise ConfigurationError(f"{step.name} needs one length, height and width in all clips that it moves together")
+    axes = Scene(*timed, None, None)
+    return jax.vmap(lambda frame: run_operation(step, frame, keys, real), (axes,), axes)(scene)
+
+
 def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
     "`scene` after `step`. `keys` has two words for each row if it is random, and `real` is false for filler rows."
     if step.kind == "array":
@@ -92,6 +102,8 @@ def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
         return _run_on_views(step, scene, keys)
     for images in jax.tree.leaves(scene.features) if step.needs_images else []:
         check_images(step.name, images.shape)
+        if images.ndim == 5 and step.name != "one_of":  # Its steps see to that themselves
+            return _run_on_clips(step, scene, keys, real)
     if step.kind != "image":
         return Scene(*step.fn(scene, *step.settings, keys=keys, real=real, fill=step.mask_fill))
     random = {"keys": keys} if step.random else {}

@@ -33,11 +33,12 @@ class _OpenDecoders(Cache):
 _DECODERS = _OpenDecoders("512MB")
 
 
+@dataclasses.dataclass(unsafe_hash=True)
 class Video:
     "A video at a path or URL. Nothing is looked up or opened until a frame is needed."
 
-    def __init__(self, address: str, storage: Storage) -> None:
-        self.address, self.path, self.storage = address, redact(address), storage
+    address: str = dataclasses.field(repr=False)  # It may hold secrets
+    storage: Storage = dataclasses.field(compare=False)
 
     @functools.cached_property
     def file(self) -> StoredObject:
@@ -45,7 +46,7 @@ class Video:
         try:
             return self.storage.list_objects(self.address)[0]
         except MissingObjectError:
-            raise RecordError("The video is missing. Copy it again, or leave it out.", file=self.path) from None
+            raise RecordError("The video is missing. Copy it, or leave it out.", file=redact(self.address)) from None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Decoder]:
@@ -60,11 +61,11 @@ class Video:
             if isinstance(error, import_extra("av", "video").FFmpegError):
                 error = damaged(f"FFmpeg cannot read it as MP4, Matroska, AVI or MPEG-TS ({error.strerror})")
             if isinstance(error, RecordError):
-                error.file = self.path
+                error.file = self.file.path
             raise error
 
 # %% ../../nbs/api/video/frames.ipynb #8efda531
-@dataclasses.dataclass(slots=True, repr=False)
+@dataclasses.dataclass(slots=True, repr=False, unsafe_hash=True)
 class Frame:
     """A frame of a video, not yet decoded, as in the rows of `VideoFolder` and `LeRobotDataset`.
 
@@ -81,4 +82,4 @@ class Frame:
             return decoder.pixels_at(self.time, self.period)
 
     def __repr__(self) -> str:
-        return f"Frame({self.time:.3f} s of {os.path.basename(self.video.path)!r})"
+        return f"Frame({self.time:.3f} s of {os.path.basename(redact(self.video.address))!r})"
