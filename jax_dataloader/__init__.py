@@ -4,22 +4,22 @@
 
 # %% auto #0
 __all__ = ['ArrayDataset', 'ArrayRecordDataset', 'AudioFolder', 'BaseDataLoader', 'BaseLoader', 'Blocks', 'Buckets', 'CSVLoader',
-           'Cache', 'CachedDataset', 'ChatDataset', 'ConcatDataset', 'ConfigurationError', 'Context', 'DataConfig',
-           'DataLoader', 'DataLoaderConfig', 'DataLoaderError', 'DataLoaderJAX', 'Dataset', 'EpochIterator',
-           'Generator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig', 'HostStep', 'ImageFolder', 'ImageLoader',
-           'JAXDataset', 'JSONLoader', 'LLMBatch', 'LeRobotDataset', 'MemoryManager', 'MixedDataset', 'PackedDataset',
-           'ParquetDataset', 'ParquetLoader', 'ProgressTracker', 'RecordError', 'Source', 'StorageError', 'Stream',
-           'Subset', 'SyntheticDataConfig', 'TFDSDataset', 'TFRecordDataset', 'TableDataset', 'TarDataset',
-           'TokenDataset', 'TokenFilesDataConfig', 'Transform', 'VideoFolder', 'View', 'XarrayDataset', 'ZipDataset',
-           'as_source', 'asnumpy', 'calculate_batch_size', 'cast', 'center_crop', 'color_jitter',
-           'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout', 'decode_audio', 'decode_images',
-           'format_size', 'gaussian_blur', 'get_available_memory', 'get_config', 'get_device_count',
-           'get_process_loading_data', 'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot', 'one_of', 'pad',
-           'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing', 'random_flip',
-           'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize', 'standardize',
-           'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset', 'tokenize', 'core', 'data', 'datasets',
-           'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests', 'transform',
-           'transforms', 'utils']
+           'Cache', 'CachedDataset', 'ChatDataset', 'PreferenceDataset', 'PromptDataset', 'ConcatDataset',
+           'ConfigurationError', 'Context', 'DataConfig', 'DataLoader', 'DataLoaderConfig', 'DataLoaderError',
+           'DataLoaderJAX', 'Dataset', 'EpochIterator', 'Generator', 'GrainArrayRecordsDataConfig', 'HFHubDataConfig',
+           'HostStep', 'ImageFolder', 'ImageLoader', 'JAXDataset', 'JSONLoader', 'LLMBatch', 'LeRobotDataset',
+           'MemoryManager', 'MixedDataset', 'PackedDataset', 'ParquetDataset', 'ParquetLoader', 'ProgressTracker',
+           'RecordError', 'Source', 'StorageError', 'Stream', 'Subset', 'SyntheticDataConfig', 'TFDSDataset',
+           'TFRecordDataset', 'TableDataset', 'TarDataset', 'TokenDataset', 'TokenFilesDataConfig', 'Transform',
+           'VideoFolder', 'View', 'XarrayDataset', 'ZipDataset', 'as_source', 'asnumpy', 'calculate_batch_size', 'cast',
+           'center_crop', 'color_jitter', 'create_data_iterator', 'create_mixed_data_iterator', 'cutmix', 'cutout',
+           'decode_audio', 'decode_images', 'format_size', 'gaussian_blur', 'get_available_memory', 'get_config',
+           'get_device_count', 'get_process_loading_data', 'local_rows', 'manual_seed', 'mixup', 'normalize', 'one_hot',
+           'one_of', 'pad', 'rand_augment', 'random_brightness', 'random_contrast', 'random_crop', 'random_erasing',
+           'random_flip', 'random_grayscale', 'random_resized_crop', 'random_rotation', 'random_split', 'resize',
+           'standardize', 'statistics', 'test_dataloader', 'test_source', 'to_jax_dataset', 'tokenize', 'core', 'data',
+           'datasets', 'exceptions', 'loaders', 'memory', 'pipeline', 'progress', 'sharding', 'source', 'tests',
+           'transform', 'transforms', 'utils']
 
 # %% ../nbs/api/index.ipynb #fab1bac2
 from jax_dataloader import (
@@ -68,6 +68,8 @@ from .shards.tfrecord import TFRecordDataset
 from .tables.dataset import TableDataset
 from .text import LLMBatch
 from .text.chat import ChatDataset
+from .text.preferences import PreferenceDataset
+from .text.prompts import PromptDataset
 from .text.tokenize import tokenize
 from .text.tokens import TokenDataset
 from .video.folder import VideoFolder
@@ -143,6 +145,8 @@ _all_ = [
     "Cache",
     "CachedDataset",
     "ChatDataset",
+    "PreferenceDataset",
+    "PromptDataset",
     "ConcatDataset",
     "ConfigurationError",
     "Context",

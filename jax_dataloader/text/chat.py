@@ -5,79 +5,37 @@
 # %% auto #0
 __all__ = ['ChatDataset']
 
-# %% ../../nbs/api/text/chat.ipynb #8e675440
-import hashlib
-import itertools
-import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+# %% ../../nbs/api/text/chat.ipynb #65f0e9ea
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from ..source import Traits
-from .corpus import Corpus
+from ..checks import check_choice, check_flag
+from ..exceptions import ConfigurationError
 from ..fields import Field
-from ..checks import check_choice, check_flag, check_int
-from .ids import Chunk
-from .documentrows import TokenRows
-from ..exceptions import ConfigurationError, RecordError
-from .conversations import open_conversations, read_conversation
-from .spans import encode_spans
-from .tokencache import stored_documents, write_documents
-from .template import ChatTemplate, Span
-from .tokenizer import Tokenizer, as_tokenizer
 from ..ordering import Ids
-from ..progress import ProgressTracker
-from ..storage.diskcache import Entry, Writer, cached
-from ..storage.objects import Paths
+from ..source import Traits
+from ..storage.access import Storage
+from ..storage.objects import Paths, StrPath
+from .chatcache import Chats, TooLong, check_fit, fitting_rows
+from .conversations import read_conversation
+from .documentrows import TokenRows
+from .template import ChatTemplate, Rendered
 from ..utils import resolve_seed
 
-# %% ../../nbs/api/text/chat.ipynb #70d23adc
-_VERSION = 1
-_AT_ONCE = 256
+# %% ../../nbs/api/text/chat.ipynb #75ff6c5c
+def _render(row: Any, field: Field, template: ChatTemplate, train_on: str) -> list[Rendered]:
+    chat = read_conversation(row, field, template.knows_role)
+    if train_on == "all":
+        text, _ = template.render(chat._replace(learnt=[]))
+        return [(text, [(0, len(text))] if text else [])]
+    if not chat.learnt:
+        cause = "The conversation has no assistant turn, or only with weight 0, so there is nothing to learn."
+        raise ValueError(f'{cause} Filter such rows out, or pass train_on="all".')
+    return [template.render(chat._replace(learnt=chat.learnt[-1:]) if train_on == "last" else chat)]
 
-
-def _render(row: Any, number: int, field: Field, template: ChatTemplate, train_on: str) -> tuple[str, list[Span]]:
-    messages, turns, tools = read_conversation(row, number, field, template.knows_role)
-    turns = [] if train_on == "all" else turns[-1:] if train_on == "last" else turns
-    if not turns and train_on != "all":
-        cause = "The conversation has no assistant turn, so there is nothing to learn. Filter such rows out, or pass"
-        raise RecordError(f'{cause} train_on="all".', row=number)
-    try:
-        text, spans = template.render(messages, turns, tools)
-        text.encode()  # Half a surrogate pair would fail in the tokenizer, with no row
-    except Exception as error:  # A template can raise anything
-        raise RecordError(f"The chat template cannot render this conversation: {error}", row=number) from error
-    return text, spans
-
-
-def _store(data: Corpus, field: Field, tokenizer: Tokenizer, template: ChatTemplate, train_on: str) -> Entry:
-    def build(writer: Writer) -> None:
-        of_masks = hashlib.sha256()
-
-        def chunks() -> Iterator[Chunk]:
-            rows = (_render(row, number, field, template, train_on) for number, row in enumerate(data.read()))
-            while some := list(itertools.islice(rows, _AT_ONCE)):
-                (tokens, lengths), learnt = encode_spans(tokenizer, *zip(*some, strict=True))
-                learnt |= train_on == "all"
-                masks = np.split(learnt, lengths.cumsum()[:-1])
-                writer.append("learnt", learnt)
-                writer.append("first", np.array([m[1:].argmax() if m[1:].any() else -1 for m in masks], np.int64))
-                of_masks.update(learnt.data)
-                yield tokens, lengths
-
-        bar = ProgressTracker(data.size, "Tokenising chats", " conversations")
-        write_documents(writer, chunks(), tokenizer.largest_id(), bar)
-        if not bar.current:
-            raise ConfigurationError("There are no conversations, so there is nothing to learn")
-        writer.meta["checksum"] += of_masks.hexdigest()[:16]
-
-    key = [_VERSION, data.key, field, tokenizer.checksum, template.source, repr(template.variables), train_on]
-    key += [template.for_tools.source] if template.for_tools else []
-    return cached("chats", key, build, files=data.files)
-
-# %% ../../nbs/api/text/chat.ipynb #d35b4781
+# %% ../../nbs/api/text/chat.ipynb #95b14172
 class ChatDataset(TokenRows):
     """Whole conversations as `LLMBatch` rows of `length`, for fine-tuning.
 
@@ -92,31 +50,32 @@ class ChatDataset(TokenRows):
 
     def __init__(
         self,
-        conversations: Paths | Iterable[Any],  # Files, a dataset or a list: of message lists, or of rows that hold them
-        tokenizer: str | os.PathLike[str] | object,  # A hub name, a folder, or a loaded Hugging Face tokenizer
+        conversations: Paths | Iterable[Any],  # Files, URLs, a source or a list: of message lists, or rows with them
+        tokenizer: StrPath | object,  # A hub name, a folder, or a loaded Hugging Face tokenizer
         length: int,  # Tokens in a row
         *,
         field: Field = "messages",  # The key, position or path of a row's list of {"role", "content"}
         train_on: Literal["assistant", "last", "all"] = "assistant",  # The assistant's turns, its last, or every token
         pack: bool = True,  # False gives each conversation a row of its own
-        too_long: Literal["raise", "truncate", "drop"] = "raise",  # For a conversation that does not fit in a row
+        too_long: TooLong = "raise",  # For a conversation that does not fit in a row
         chat_template: str | None = None,  # Jinja text, in place of the tokenizer's
         template_variables: Mapping[str, Any] | None = None,  # For the template, such as {"enable_thinking": False}
+        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         seed: int | None = None,  # Picks which conversations share a row; None is the global seed
     ) -> None:
-        check_int("length", length, minimum=1)
+        length, pack, seed = check_fit(length, too_long), check_flag("pack", pack), resolve_seed(seed)
         check_choice("train_on", train_on, ["assistant", "last", "all"])
-        self._policy = check_choice("too_long", too_long, ["raise", "truncate", "drop"])
-        pack, seed = check_flag("pack", pack), resolve_seed(seed)
-        data, locating = open_conversations(conversations)
-        self._tokenizer = as_tokenizer(tokenizer)
-        template = ChatTemplate(self._tokenizer, chat_template, template_variables)
-        long = "drop" if too_long == "drop" else "truncate"
-        with locating:
-            entry = _store(data, field, self._tokenizer, template, train_on)
-            self._first_learnt = entry.arrays["first"]
-            documents = stored_documents(entry, self._tokenizer.vocabulary())
-            super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
+        chats = Chats(conversations, tokenizer, chat_template, template_variables, Storage(storage_options, cache_dir))
+        self._tokenizer = chats.tokenizer
+        with chats.locating:
+            documents, first = chats.store(lambda row: _render(row, field, chats.template, train_on), field, train_on)
+            _, count, self.dropped = fitting_rows(np.diff(documents.offsets) - 1, first, length, too_long)
+        if self.dropped and not pack and field in ("chosen", "rejected"):
+            raise ConfigurationError("Dropping rows from one side would part the pairs. Use PreferenceDataset.")
+        self._first_learnt, long = first, "drop" if too_long == "drop" else "truncate"
+        super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
+        self.too_long = count
 
     def _target_counts(self) -> Ids:
         counts = super()._target_counts()
@@ -124,30 +83,7 @@ class ChatDataset(TokenRows):
         return counts
 
     def _report(self) -> None:
-        counts = super()._target_counts()
-        long, total = np.flatnonzero(counts > self.length), len(counts)
-        self.too_long, self.dropped = len(long), total - len(self._plan.documents)
-        if self.too_long and self._policy == "raise":
-            raise RecordError(
-                f"The conversation has {counts[long[0]] + 1:,} tokens, and a row of {self.length:,} takes "
-                f"{self.length + 1:,}. {self.too_long:,} of {total:,} are too long. Give a length of {counts.max()}, "
-                'or too_long="truncate" or "drop".',
-                row=int(long[0]),
-            )
-        if not len(self):
-            cause = (
-                "has a token to learn within a row. Give a greater length."
-                if self.too_long
-                else "has a token to learn."
-            )
-            raise ConfigurationError(f"There is nothing to learn: none of the {total:,} conversations {cause}")
-        if self.too_long or self.dropped:
-            cut = int((counts[self._plan.documents] > self.length).sum())
-            warnings.warn(
-                f"{self.too_long:,} of {total:,} conversations are too long for rows of {self.length:,}. {cut:,} are "
-                f"truncated, and {self.dropped:,} are dropped, with any that leave nothing to learn.",
-                stacklevel=4,
-            )
+        "`fitting_rows` has reported already."
 
     def traits(self) -> Traits:
         return super().traits().but(hints={"decode": self._tokenizer.decode})

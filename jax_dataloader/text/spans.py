@@ -5,52 +5,48 @@
 # %% auto #0
 __all__ = ['encode_spans']
 
-# %% ../../nbs/api/text/spans.ipynb #e14247e5
-from collections.abc import Iterator, Sequence
-from typing import Any
+# %% ../../nbs/api/text/spans.ipynb #4dc6e191
+import bisect
+import itertools
+import os
+import re
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .ids import Chunk
-from .template import Span
 from .tokenizer import Tokenizer
+from .turns import Span
 
-# %% ../../nbs/api/text/spans.ipynb #1caa745d
-def _windows(text: str, spans: Sequence[Span], marks: tuple[str, ...]) -> Iterator[tuple[str, str, bool]]:
-    "For each span, the text from the last end mark to its start and to its stop, and whether it ends in a mark."
-    anchor = 0
-    for start, stop in spans:
-        mark = text.endswith(marks, start, stop) and next(mark for mark in marks if text.endswith(mark, start, stop))
-        yield text[anchor:start], text[anchor:stop], bool(mark)
-        anchor = stop - len(mark) if mark else anchor
-
-
-def _shared(ids: NDArray[Any], part: NDArray[Any]) -> int:
-    size = min(len(ids), len(part))
-    different = np.flatnonzero(ids[:size] != part[:size])
-    return int(different[0]) if len(different) else size
-
-# %% ../../nbs/api/text/spans.ipynb #52da8783
+# %% ../../nbs/api/text/spans.ipynb #cceb7a60
 def encode_spans(
     tokenizer: Tokenizer,
     texts: Sequence[str],
-    spans: Sequence[Sequence[Span]],  # For each text, in order
+    spans: Sequence[Sequence[Span]],  # For each text
 ) -> tuple[Chunk, NDArray[np.bool_]]:
     "The ids of `texts`, and for each id whether it is in a span."
-    marks = tokenizer.mark_texts()
-    windows = [list(_windows(text, own, marks)) for text, own in zip(texts, spans, strict=True)]
     tokens, lengths = tokenizer.encode(texts)
-    flat, sizes = tokenizer.encode([part for own in windows for window in own for part in window[:2]])
-    parts, inside = iter(np.split(flat, sizes.cumsum())), np.zeros(len(tokens), bool)
-    for text, own, cuts, end, length in zip(texts, spans, windows, lengths.cumsum(), lengths, strict=True):
-        ids, found, anchor = tokens[end - length : end], inside[end - length : end], 0
-        for span, (_, _, moves) in zip(own, cuts, strict=True):
-            head, through, base = next(parts), next(parts), anchor
-            if _shared(ids[base:], through) < len(through) - 1 or base < 0:  # The short cut does not hold here
-                head, through, base = *(tokenizer.encode([text[:cut]])[0] for cut in span), 0
-            start, same = base + _shared(ids[base:], head), _shared(ids[base:], through)
-            stop = base + min(same + 1, len(through))
-            found[start:stop] = span[0] < span[1]
-            anchor = stop - 1 if moves else anchor
+    marks, bounds = tokenizer.marks(), [0, *lengths.cumsum().tolist()]
+    places = np.flatnonzero(np.isin(tokens, list(marks)))
+    seen = sorted((marks[token] for token in np.unique(tokens[places]).tolist()), key=len, reverse=True)
+    any_mark, cuts = re.compile("|".join(map(re.escape, seen)) or "(?!)"), []
+    firsts = itertools.pairwise(places.searchsorted(bounds).tolist())
+    for text, own, (begin, end), (first, last) in zip(texts, spans, itertools.pairwise(bounds), firsts, strict=True):
+        starts = [0, *(mark.start() for mark in any_mark.finditer(text))]
+        starts = starts if len(starts) == 1 + last - first else [0]  # The tokenizer did not split the text there
+        for cut in itertools.chain(*own):
+            anchor = bisect.bisect_left(starts, cut, 1) - 1
+            cuts.append((text[starts[anchor] : cut], int(places[first + anchor - 1]) if anchor else begin, end))
+    heads = list({head for head, _, _ in cuts})
+    flat, sizes = tokenizer.encode(heads)
+    ids_of, edges = dict(zip(heads, map(np.ndarray.tolist, np.split(flat, sizes.cumsum())), strict=False)), []
+    for head, base, end in cuts:
+        ids = ids_of[head]
+        whole = tokens[base : min(base + len(ids), end)].tolist()
+        same = len(ids) if whole == ids else len(os.path.commonprefix([whole, ids]))
+        edges.append((base + same, base + min(same + 1, len(whole))))
+    inside = np.zeros(len(tokens), bool)
+    for (start, _), (_, stop) in zip(edges[::2], edges[1::2], strict=True):
+        inside[start:stop] = True
     return (tokens, lengths), inside

@@ -65,6 +65,14 @@ class _Compiled:
 
 _compile = functools.lru_cache(maxsize=8)(_Compiled)
 
+
+def _with_added_tokens(text: bytes, added: Mapping[str, Any]) -> bytes:
+    "A `tokenizer.json` with the tokens that only its `tokenizer_config.json` adds, as `transformers` loads it."
+    spec, flags = json.loads(text), dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    tokens = {int(number): flags | token | {"id": int(number)} for number, token in added.items()}
+    tokens |= {token["id"]: token for token in spec["added_tokens"]}
+    return json.dumps(spec | {"added_tokens": [tokens[number] for number in sorted(tokens)]}).encode()
+
 # %% ../../nbs/api/text/tokenizer.ipynb #9ca7a4b1
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     "Enough of `texts` at a time to keep every core busy, and few enough to bound the memory."
@@ -102,11 +110,13 @@ class Tokenizer:
                 f"No tokenizer.json was found for the tokenizer {self.name!r}. Give a folder that holds one, or a "
                 f"name on the Hugging Face hub, with hf_access_token or HF_TOKEN if it is private or gated. {error}"
             ) from error
-        self._text, self.checksum = text, hashlib.sha256(text).hexdigest()
+        added = self.setting("tokenizer_config.json", "added_tokens_decoder") or {}
         try:
-            _compile(text)
+            if set(map(int, added)) - _compile(text).added.keys():
+                text = _with_added_tokens(text, added)
         except Exception as error:  # tokenizers 0.x raises the bare class
             raise ConfigurationError(f"The tokenizer.json of {self.name!r} cannot be loaded: {error!r}") from error
+        self._text, self.checksum = text, hashlib.sha256(text).hexdigest()
 
     @property
     def _compiled(self) -> _Compiled:
@@ -163,9 +173,9 @@ class Tokenizer:
         found = [number for number, token in self._compiled.added.items() if token in _USUAL_MARKS[kind]]
         return found[0] if len(found) == 1 else None
 
-    def mark_texts(self) -> tuple[str, ...]:
-        "The added tokens that are more than white space, longest first."
-        return tuple(sorted(filter(str.strip, self._compiled.added.values()), key=len, reverse=True))
+    def marks(self) -> dict[int, str]:
+        "The added tokens that are more than white space, by id."
+        return {number: text for number, text in self._compiled.added.items() if text.strip()}
 
     def vocabulary(self) -> Vocabulary:
         "What tells this tokenizer's ids from another's."

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..checks import check_choice, check_int
 from .lengths import RowLengths, find_lengths
-from .padding import Layout, PaddingView, PadValue, TooLongError, check_value
+from .padding import Layout, PaddingView, PadValue, Side, TooLongError, check_side, check_value
 from .ragged import by_field_in, field_in, sample_rows
 from ..exceptions import ArgumentError, ConfigurationError
 from ..fields import Fields, as_fields
@@ -39,6 +39,7 @@ class Buckets:
         value: PadValue
         | Mapping[Any, PadValue] = 0,  # What to fill with, or a dict by field, in which the default is 0
         too_long: Literal["raise", "truncate", "drop"] = "raise",  # What becomes of a row that no width holds
+        side: Side = "right",  # Where the padding goes
     ) -> None:
         self.widths: list[int] | int
         if isinstance(widths, Iterable) and getattr(widths, "ndim", 1) > 0:
@@ -51,7 +52,7 @@ class Buckets:
         self.budget = None if budget is None else check_int("budget", budget, 1)
         self.multiple_of, self.value = check_int("multiple_of", multiple_of, 1), check_value(value)
         self.too_long = check_choice("too_long", too_long, ["raise", "truncate", "drop"])
-        self.fields = as_fields("field", field)
+        self.fields, self.side = as_fields("field", field), check_side(side)
         self.lengths = None if lengths is None else _checked_lengths(lengths)
         self.batch_rows(self.widths[-1] if isinstance(self.widths, list) else 1, self.multiple_of)
 
@@ -132,8 +133,9 @@ class Bucketed(PaddingView):
             np.maximum.at(longest[field], self.bucket_of, lengths)
         self._layouts = []
         for bucket, width in enumerate(self.widths):
-            others = {field: int(widths[bucket]) for field, widths in longest.items()}
-            self._layouts.append(Layout(self.forms, dict.fromkeys(self.fields, width) | others, value))
+            others = {field: int(most[bucket]) for field, most in longest.items()}
+            widths = dict.fromkeys(self.fields, width) | others
+            self._layouts.append(Layout(self.forms, widths, value, buckets.side, list(self.forms)))
 
     def row_shape(self, bucket: int) -> tuple[int, ...]:
         "The shape of the deciding field in one row of `bucket`."

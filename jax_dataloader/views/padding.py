@@ -38,6 +38,7 @@ from ..trees import collate, join_arrays, object_array, take_rows
 
 # %% ../../nbs/api/views/padding.ipynb #da291b90
 PadValue: TypeAlias = float | int | np.number[Any] | np.bool_
+Side: TypeAlias = Literal["right", "left"]
 
 
 class TooLongError(RecordError, ConfigurationError):
@@ -52,6 +53,12 @@ def check_value(value: Any) -> dict[Hashable, PadValue] | PadValue:
     return dict(value) if isinstance(value, Mapping) else value
 
 
+def check_side(side: Side) -> Side:
+    "`side`, if it is one."
+    check_choice("side", side, ["right", "left"])
+    return side
+
+
 def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
     if not value:
         return np.zeros(shape, dtype)
@@ -62,11 +69,12 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name:
     return np.full(shape, fill, dtype)
 
 
-def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDArray[Any]) -> bool:
+def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDArray[Any], side: Side) -> bool:
     "Copy `values` into the flat `padded`, if they are flat arrays of its dtype. A memoryview checks that, and quickly."
     try:
         cells = padded.data
         for start, length, row in zip(range(0, len(cells), width), lengths, values, strict=True):
+            start += width - length if side == "left" else 0
             cells[start : start + length] = row
     except (TypeError, ValueError, NotImplementedError, BufferError):
         return False
@@ -79,6 +87,7 @@ def pad_arrays(
     value: PadValue,
     like: NDArray[Any] | None,  # The field in another row. With the arrays that are not empty, it gives the dtype
     name: str,  # What messages call the field
+    side: Side = "right",
 ) -> NDArray[Any]:
     "`arrays` as one, each filled up to `width` along its first axis."
     typed = [array for array in arrays if len(array)] + ([] if like is None else [like]) or [np.array([value])]
@@ -87,7 +96,7 @@ def pad_arrays(
     padded = _filled((len(arrays), width, *like.shape[1:]), like.dtype, value, name)
     for row, array in enumerate(arrays):
         if length := len(array):
-            padded[row, :length] = array
+            padded[row, slice(-length, None) if side == "left" else slice(length)] = array
     return padded
 
 # %% ../../nbs/api/views/padding.ipynb #748a667b
@@ -113,6 +122,8 @@ class Layout(NamedTuple):
     forms: Mapping[Hashable, Form]  # Of every field that holds sequences of numbers
     widths: Mapping[Hashable, int]  # Of those to pad
     value: Any  # What to fill with, or a dict of that by field
+    side: Side
+    measured: Sequence[Hashable]  # The fields that get a length, whether or not they are padded
 
 
 class PaddingView(View):
@@ -138,7 +149,7 @@ class PaddingView(View):
         if like is not None and like.ndim == 1 and set(map(type, values)) <= {np.ndarray, memoryview}:
             with contextlib.suppress(TypeError):  # An array with no axis has no length
                 lengths, padded = list(map(len, values)), _filled((len(ids) * width,), like.dtype, value, name)
-                if max(lengths) <= width and _pad_flat(values, lengths, width, padded):
+                if max(lengths) <= width and _pad_flat(values, lengths, width, padded, layout.side):
                     return padded.reshape(len(ids), width), lengths
         arrays: list[Any] = list(map(as_sequence, values))
         for row, given, array in zip(ids.tolist(), values, arrays, strict=True):
@@ -147,7 +158,9 @@ class PaddingView(View):
                 raise self._record_error(RecordError, cause, row, field)
             if len(array) > width and (reason := self._too_long(row, field, len(array), width)) is not None:
                 raise self._record_error(TooLongError, reason, row, field)
-        return pad_arrays([array[:width] for array in arrays], width, value, like, name), list(map(len, arrays))
+        return pad_arrays([array[:width] for array in arrays], width, value, like, name, layout.side), list(
+            map(len, arrays)
+        )
 
     def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, layout: Layout) -> dict[Any, Any]:
         "Pad the ragged fields among `columns`, in place, and return their lengths."
@@ -163,6 +176,9 @@ class PaddingView(View):
                 cut.update(ids[lengths[field] > width].tolist())
                 lengths[field] = lengths[field].clip(max=width)
         self._truncated += len(cut)
+        for field in layout.measured:
+            if field not in lengths and field in columns and f"{field}_length" not in columns:
+                lengths[field] = np.array([0 if each is None else len(each) for each in columns[field]], np.int32)
         return lengths
 
     def _padded_rows(
@@ -224,9 +240,9 @@ class PaddingView(View):
 class _Padded(PaddingView):
     _warned = False
 
-    def __init__(self, source: Source, width: Any, value: Any, too_long: str) -> None:
+    def __init__(self, source: Source, width: Any, value: Any, too_long: str, side: Side) -> None:
         super().__init__(source)
-        self.width, self.value, self.too_long = width, value, too_long
+        self.width, self.value, self.too_long, self.side = width, value, too_long, side
 
     def _varies(self, field: Hashable, form: Form) -> bool:
         return varies(form.lengths) or ((known := self.source.row_lengths(field)) is not None and varies(known))
@@ -237,13 +253,19 @@ class _Padded(PaddingView):
         widths, value = by_field_in(rows[0], self.width, "width"), by_field_in(rows[0], self.value, "value")
         named = list(value) if isinstance(value, dict) else []
         check_ragged("value", named, forms)
+        measured = [] if isinstance(widths, dict) else list(forms)
         if not isinstance(widths, dict):
             uneven = [field for field in forms if sampled and len(forms) > 1 and self._varies(field, forms[field])]
             widths = dict.fromkeys((uneven or likely_ragged(forms)) + named, widths)
+            if not sampled and widths.keys() - named and len({forms[field].lengths.tobytes() for field in widths}) > 1:
+                raise ConfigurationError(
+                    f"A stream does not tell which of {list(widths)} are ragged. Give pad a width for each field "
+                    f"that is, as in pad({{{next(iter(widths))!r}: {self.width}}})."
+                )
         check_ragged("width", widths, forms)
         if odd := set(named) - widths.keys():
             raise ConfigurationError(f"value names {odd.pop()!r}, which has no width")
-        return Layout(forms, widths, value)
+        return Layout(forms, widths, value, self.side, measured)
 
     @functools.cached_property
     def _sampled(self) -> Layout:
@@ -276,14 +298,16 @@ def pad(
     width: int | np.integer[Any] | Mapping[Any, Any],  # Of every ragged field, or a dict with one for each field to pad
     *,
     value: PadValue | Mapping[Any, PadValue] = 0,  # What to fill with, or a dict by field, in which the default is 0
-    too_long: Literal["raise", "truncate"] = "raise",  # What becomes of a row that is longer
+    too_long: Literal["raise", "truncate"] = "raise",  # What becomes of a row that is longer. It keeps its start
+    side: Side = "right",  # Where the padding goes. A model that generates wants it on the left
 ) -> HostStep:
-    """A step for `map` that pads ragged fields along their first axis. A dict row gains `<field>_length` for each.
+    """A step for `map` that pads ragged fields along their first axis.
 
+    A dict row gains `<field>_length` for each field that `width` names, or with one `width` for each array.
     A field is named by its key, its position or its path, as in `source.map(pad({"prompt/tokens": 128}))`.
     """
     if isinstance(width, Mapping) and width:
         width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}
     else:
         width = check_int("width", width, 1)
-    return _Pad(width, check_value(value), check_choice("too_long", too_long, ["raise", "truncate"]))
+    return _Pad(width, check_value(value), check_choice("too_long", too_long, ["raise", "truncate"]), check_side(side))
