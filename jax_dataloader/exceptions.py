@@ -10,9 +10,18 @@ __all__ = ['DataLoaderError', 'ConfigurationError', 'ArgumentError', 'FieldError
 import builtins
 import os
 
+from .printing import safe_message, safe_text
+
 # %% ../nbs/api/exceptions.ipynb #d019bbb8
 class DataLoaderError(Exception):
-    "Base of every error that this package raises on its own account."
+    "Base of every error that this package raises on its own account. It shows no secret and no escape code."
+
+    def __str__(self) -> str:
+        # KeyError would put the message in quotes.
+        return safe_message(Exception.__str__(self) if isinstance(self, KeyError) else super().__str__())
+
+    def __repr__(self) -> str:
+        return safe_message(super().__repr__())
 
 
 class ConfigurationError(DataLoaderError, ValueError):
@@ -25,8 +34,6 @@ class ArgumentError(ConfigurationError, TypeError):
 
 class FieldError(ConfigurationError, KeyError):
     "An option names a field that the rows do not have, or could mean two."
-
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
 class LengthMismatchError(ConfigurationError, AssertionError):
@@ -66,9 +73,9 @@ class RecordError(DataLoaderError):
         self.file = None if file is None else os.fspath(file)
 
     def __str__(self) -> str:
-        parts = [self.file] if self.file else []
+        parts = [safe_text(self.file)] if self.file else []
         parts += [
             f"{name} {value!r}" for name in ("line", "row", "column") if (value := getattr(self, name)) is not None
         ]
         cause = self.cause if isinstance(self.cause, str) else f"{type(self.cause).__name__}: {self.cause}"
-        return f"{', '.join(parts)}: {cause}" if parts else cause
+        return safe_message(f"{', '.join(parts)}: {cause}" if parts else cause)

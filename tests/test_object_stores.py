@@ -1,6 +1,7 @@
 """Shards in stores: MinIO behind a faulty proxy, and stand-ins for the rest. All are on 127.0.0.1 with dummy keys."""
 
 import collections
+import gc
 import io
 import json
 import os
@@ -11,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tarfile
+import threading
 import time
 import traceback
 from datetime import timedelta
@@ -24,7 +26,8 @@ import pytest
 
 import jax_dataloader as jdl
 from jax_dataloader.cli import main
-from jax_dataloader.storage import blockcache
+from jax_dataloader.storage import blockcache, remote
+from jax_dataloader.storage.access import Storage
 from tools.shard_server import ShardServer
 
 MINIO = shutil.which("minio") or shutil.which("minio", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
@@ -325,7 +328,8 @@ def test_processes_share_the_limit_and_survive_a_kill(tmp_path):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path, killed_at]) for killed_at in ["70", "-1"]]
     while any(writer.poll() is None for writer in writers):
         with cache.locked("sum"):
-            most = max(most, blockcache.block_usage(tmp_path)[1])
+            sizes = {stat.st_ino: stat.st_size for _, stat in blockcache._blocks_in(cache.folder)}
+            most = max(most, sum(sizes.values()))  # A block that is renamed meanwhile is listed twice
         time.sleep(0.01)
     assert [writer.returncode for writer in writers] == [-signal.SIGKILL, 0] and 60_000 < most <= 100_000
     for number in range(30):
@@ -340,4 +344,86 @@ def test_a_damaged_block_is_fetched_again(server, folder, expected, tmp_path):
     assert rows_of(loader_of(source)) == expected
     for path in (tmp_path / "cache/blocks/v1").glob("?" * 32):
         path.write_bytes(bytes(path.stat().st_size))
-    assert rows_of(loader_of(pickle.loads(pickle.dumps(source)))) == expected
+    assert rows_of(loader_of(source)) == rows_of(loader_of(pickle.loads(pickle.dumps(source)))) == expected
+
+
+def test_a_glob_lists_only_its_prefix(bucket):
+    for name in ["a-0", "shard-0", "shard-1", "shard-10", "shard-2", "z"]:
+        bucket.store.put(f"wide/{name}", b"1")
+    store = remote.Remote(bucket.options)
+    for prefix, expected in [("shard-1", ["1", "10"]), ("shard-0", ["0"]), ("shard-", ["0", "1", "10", "2"])]:
+        assert [file.path.rpartition("-")[2] for file in store.starting_with(f"s3://bucket/wide/{prefix}")] == expected
+    assert all("start-after" in request.path for request in bucket.requests)
+
+
+def test_the_errors_that_s3_gives_with_status_400(bucket, expected):
+    replies = [(400, {}, b"<Error><Code>RequestTimeout</Code></Error>")] * 2
+    bucket.fault = lambda method, path: replies.pop() if replies and method == "GET" else None
+    assert rows_of(loader_of(bucket.open())) == expected
+    expired = b"<Error><Code>ExpiredToken</Code></Error>"
+    bucket.fault = lambda method, path: (400, {}, expired * (method == "GET"))
+    failure(bucket.open, jdl.StorageError, "ExpiredToken", "Check the keys")
+
+
+def test_queries_that_choose_an_object_share_no_cache(server, monkeypatch):
+    def by_query(handler, root):
+        body = b"%b" % parse_qs(handler.path.partition("?")[2])["file"][0].encode()
+        return 200, {"ETag": '"same"'}, body
+
+    monkeypatch.setattr(server.RequestHandlerClass, "from_folder", by_query)
+    urls = [f"{server.url}/get?file={number}&signature=dummy-{number}" for number in range(2)]
+    files = jdl.ImageFolder(urls)
+    assert [row["image"] for row in files] == [b"0", b"1"] and len(set(files.listing.stamps)) == 2
+    assert jdl.ImageFolder([urls[0] + "again"]).listing.stamps[0] == files.listing.stamps[0]
+
+
+@pytest.mark.parametrize("fault", ["no version", "no length", "no HEAD", "escapes"])
+def test_unusual_web_servers(tmp_path, fault):
+    name = "a%2Fb%2Bc" if fault == "escapes" else "a/b+c"
+    (tmp_path / "a").mkdir()
+    with ShardServer(tmp_path) as server:
+        faults = {"no HEAD": {"HEAD": 405}, "escapes": {}}.get(fault, {"HEAD": fault, "GET": fault})
+        server.fault = lambda method, path: faults.get(method)
+        for number in range(2):
+            (tmp_path / "a/b+c.csv").write_text(f"n\n{number}\n")
+            (tmp_path / "a/b+c.tar").write_bytes(shard(0, number))
+            assert jdl.TableDataset(f"{server.url}/{name}.csv")[0] == {"n": number}
+            source = jdl.TarDataset(f"{server.url}/{name}.tar")
+            blockcache.clear_blocks() if number == 0 else None
+            assert source[31]["bin"] == content(31, number)
+        assert all(request.path.startswith(f"/{name}.") for request in server.requests)
+
+
+def test_retry_after_is_obeyed(server, monkeypatch):
+    slept = []
+    monkeypatch.setattr(remote, "time", mock.Mock(wraps=time, sleep=slept.append))
+    server.fault = lambda method, path: (429, {"Retry-After": "60"}, b"") if sum(slept) < 60 else None
+    assert remote.Remote({}).stat(f"{server.url}/bucket/0.tar").size == len(shard(0))
+    assert slept[1:] == [60]
+
+
+@pytest.mark.parametrize("shards", ["0", "{0..2}"])
+def test_ctrl_c_does_not_wait_for_a_stalled_scan(server, shards):
+    interrupts = [threading.main_thread().ident]
+
+    def stall(method, path):
+        if method == "GET" and interrupts:
+            signal.pthread_kill(interrupts.pop(), signal.SIGINT)
+        return "stall" if method == "GET" else None
+
+    server.fault = stall
+    with pytest.raises(KeyboardInterrupt):
+        jdl.TarDataset(f"{server.url}/bucket/{shards}.tar", storage_options=QUICK)
+    assert any(thread.name == "jdl-storage" and thread.daemon for thread in threading.enumerate())
+
+
+def test_the_cache_folder_keeps_to_its_limit_and_spares_what_is_in_use(server, tmp_path, monkeypatch):
+    def copy(storage, token):
+        return storage.local_file(*storage.list_objects(f"{server.url}/bucket/0.tar?token={token}"))
+
+    monkeypatch.setenv("JAX_DATALOADER_CACHE_LIMIT", str(int(3.5 * len(shard(0)))))
+    copies = [copy(in_use := Storage(), 0)]
+    for token in range(1, 6):
+        copies.append(copy(Storage(), token))
+        gc.collect()
+    assert [path.exists() for path in copies] == [True, False, False, False, True, True] and in_use

@@ -26,8 +26,8 @@ class Request(NamedTuple):
 
 
 class ShardServer(ThreadingHTTPServer):
-    """Set `fault` to a function of the method and path that returns None, a status code, "reset", "cut", "stall" or
-    "ignore ranges"."""
+    """Set `fault` to a function of the method and path that returns None, a status code, "reset", "cut", "stall",
+    "ignore ranges", "no length", "no version" or a whole reply."""
 
     request_queue_size = 512
 
@@ -41,7 +41,7 @@ class ShardServer(ThreadingHTTPServer):
         self.origin, self.delay, self.rate = origin, delay, rate
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[Request] = []
-        self.fault: Callable[[str, str], int | str | None] = lambda method, path: None
+        self.fault: Callable[[str, str], int | str | Reply | None] = lambda method, path: None
         self.closed = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -103,28 +103,32 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         server = self.server
         fault = server.fault(self.command, urlsplit(self.path).path)
-        self.close_connection = fault in ("reset", "cut", "stall") or server.closed.is_set()
+        self.close_connection = fault in ("reset", "cut", "stall", "no length") or server.closed.is_set()
         if fault == "reset" or server.closed.is_set():
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.connection.close()
             return
-        if fault == "ignore ranges":
+        if fault in ("ignore ranges", "no length"):
             del self.headers["Range"]
         time.sleep(server.delay)
         reply: Reply
         if isinstance(fault, int):
             reply = fault, {}, b""
+        elif isinstance(fault, tuple):
+            reply = fault
         elif isinstance(server.origin, int):
             reply = self.from_server(server.origin)
         else:
             reply = self.from_folder(Path(server.origin))
         status, headers, body = reply
         self.send_response_only(status)
+        left_out = ["Content-Length"] if fault == "no length" else ["ETag", "Last-Modified"] * (fault == "no version")
         for name, value in ({"Content-Length": str(len(body))} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
+            if name not in left_out:
+                self.send_header(name, value)
         view = memoryview(body)[: len(body) // 2 if fault in ("cut", "stall") else None]
         server.requests.append(Request(self.command, self.path, self.headers["Range"], len(view)))
+        self.end_headers()
         began = time.monotonic()
         for start in range(0, len(view), 1 << 19):
             piece = view[start : start + (1 << 19)]

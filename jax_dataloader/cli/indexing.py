@@ -12,6 +12,7 @@ from typing import Any
 from jax_dataloader.cli.facts import shard_facts
 from jax_dataloader.cli.kinds import KINDS, kind_of, list_files
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.shards.indexfile import index_path
 from jax_dataloader.storage.objects import redact
 
 # %% ../../nbs/api/cli/indexing.ipynb #7b792661
@@ -31,6 +32,7 @@ def add_command(commands: Any) -> None:
 
 
 def _index(given: argparse.Namespace) -> str:
+    index_path(given.output)  # Before a scan that may take hours
     kind = _SHARDS.get(given.format) or kind_of([file.path for file in list_files(given.paths)], _SHARDS.values())
     if kind is None:
         raise ConfigurationError(

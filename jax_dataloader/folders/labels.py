@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/folders/labels.ipynb #18b9e44c
 import os
-import warnings
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,23 +19,25 @@ from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..storage.listing import FileKind
 from ..trees import object_array
 
-# %% ../../nbs/api/folders/labels.ipynb #2c1cb918
-def class_ids(found: Sequence[str], classes: list[Any] | None, where: str) -> tuple[NDArray[np.int32], list[Any]]:
-    "The id of each of the sorted names `found`, and the classes."
-    if classes is None:
-        classes = list(found)
-        if all(name.isdecimal() for name in found) and (by_value := sorted(found, key=int)) != classes:
-            name = next(name for name, other in zip(found, by_value, strict=True) if name != other)
-            warnings.warn(
-                f"The classes of {where} are numbers, but are sorted as text: {name!r} has the id {found.index(name)}. "
-                f"For the order of the numbers pass classes=sorted(names, key=int), which begins {by_value[:4]}.",
-                stacklevel=4,
-            )
+# %% ../../nbs/api/folders/labels.ipynb #e4444dc4
+def in_class_order(names: Sequence[str]) -> list[str]:
+    "`names` in the order of their ids: by value if all are whole numbers, and else as text."
+    return sorted(sorted(names), key=int if all(re.fullmatch(r"-?\d+", name) for name in names) else str)
+
+
+def class_ids(
+    found: Sequence[str],
+    classes: list[Any] | None,
+    where: str,
+    origin: str = "given",  # Where `classes` came from
+) -> tuple[NDArray[np.int32], list[Any]]:
+    "The id of each of the names `found`, and the classes."
+    classes = in_class_order(found) if classes is None else classes
     known = {str(name): number for number, name in enumerate(classes)}
     if unknown := [name for name in found if name not in known]:
         raise ConfigurationError(
-            f"{where} has the class {unknown[0]!r}, which is not among the {len(known)} classes given, beginning "
-            f"{list(known)[:5]}. Add it to classes, or leave its files out."
+            f"{where} has the class {unknown[0]!r}, which is not among the {len(known)} classes {origin}, "
+            f"beginning {list(known)[:5]}. Give classes= with it, or leave its files out."
         )
     return np.array([known[name] for name in found], np.int32), classes
 

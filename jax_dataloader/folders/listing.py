@@ -34,7 +34,7 @@ class Listing(NamedTuple):
     folder_names: list[str]  # Sorted
     digest: str  # Of the names and sizes alone, so a copy of the folder has the same
     whole: bool  # Whether it is of a whole folder, and not of a glob or a list
-    loose: int  # How many files lie beside the class folders
+    loose: int  # How many files lie in `root` itself
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."
@@ -56,9 +56,13 @@ def build_listing(
     names, bounds, digest = bytearray(), array.array("q", [0]), hashlib.blake2b(digest_size=8)
     places, sizes, stamps = array.array("i"), array.array("q"), array.array("Q")
     seen: dict[bytes, int] = {}
+    empty = []
     start = len(root.rstrip("/" + os.sep)) + bool(root)
     for file in files:
         name, size = os.fsencode(file.path[start:].replace(os.sep, "/")), file.size
+        if name.endswith(b"/"):  # An empty class folder, unless a program made it, as with __MACOSX
+            empty += [] if name.startswith(b"__") else [os.fsdecode(name[:-1])]
+            continue
         names += name
         bounds.append(len(names))
         places.append(seen.setdefault(name[: (name.find(b"/") if by_top else name.rfind(b"/")) + 1], len(seen)))
@@ -66,9 +70,9 @@ def build_listing(
         digest.update(b"%b\0%d\0" % (name, size))
         sizes.append(size)
     found = [os.fsdecode(folder[:-1].rpartition(b"/")[2]) or os.path.basename(root) for folder in seen]
-    ids = {name: number for number, name in enumerate(sorted(set(found)))}
+    ids = {name: number for number, name in enumerate(sorted({*found, *(empty if any(seen) else ())}))}
     folders = np.array([ids[name] for name in found], np.int32)[np.asarray(places)]
-    loose = places.count(seen[b""]) if by_top and b"" in seen and len(seen) > 1 else 0
+    loose = places.count(seen[b""]) if b"" in seen else 0
     arrays = np.frombuffer(names, np.uint8), np.asarray(bounds), folders, np.asarray(sizes), np.asarray(stamps)
     return Listing(root, *arrays, list(ids), digest.hexdigest(), by_top, loose)
 
@@ -106,7 +110,7 @@ def list_rows(paths: str | list[str], kind: FileKind, storage: Storage) -> tuple
 def _list_folder(root: str, kind: FileKind, storage: Storage) -> tuple[Listing, list[StoredObject]]:
     if os.path.isfile(root):
         raise ConfigurationError(f"{root} is a file. Give the folder that holds the {kind.noun}s.")
-    files, remote = storage.objects_at(root.rstrip("/") + "/", kind), []
+    files, remote = storage.objects_at(root.rstrip("/") + "/", kind._replace(with_empty=True)), []
     if is_url(root):
         root, remote = redact(root).rstrip("/"), list(files)
     listing = build_listing(root, remote or files, by_top=True)
@@ -114,7 +118,7 @@ def _list_folder(root: str, kind: FileKind, storage: Storage) -> tuple[Listing, 
         raise (MissingObjectError if is_url(root) else ConfigurationError)(
             f"There are no {kind.noun}s in {root} or below it. Names that start with a dot are ignored."
         )
-    return listing, remote
+    return listing, [file for file in remote if not file.address.endswith("/")]
 
 # %% ../../nbs/api/folders/listing.ipynb #d2f9d30d
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)

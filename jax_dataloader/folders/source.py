@@ -6,24 +6,26 @@
 __all__ = ['FileFolder']
 
 # %% ../../nbs/api/folders/source.ipynb #d04f669e
+import copy
 import functools
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
+import jax
 import numpy as np
 
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from .labels import class_ids, given_labels
+from .labels import class_ids, given_labels, in_class_order
 from .listing import list_rows, read_file
 from ..checks import check_classes
-from ..ordering import Ids
+from ..ordering import Ids, digest
 from ..fields import check_fields
 from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StrPath
+from ..storage.stores import is_http
 from ..trees import object_array, split_rows, take_rows
 
 # %% ../../nbs/api/folders/source.ipynb #259e7e59
@@ -60,7 +62,7 @@ class _Labels(View):
     def worker_preference(self) -> Work:
         return "none"
 
-# %% ../../nbs/api/folders/source.ipynb #be61851e
+# %% ../../nbs/api/folders/source.ipynb #98f6d556
 class FileFolder(Source):
     "Base of the sources that have one file for each row."
 
@@ -72,28 +74,69 @@ class FileFolder(Source):
         paths: FilePaths,  # A folder of class folders, a glob or a list of files, as paths or URLs
         *,
         labels: object = None,  # An array or a pytree of arrays with a row for each path. None is the class folder
-        classes: Iterable[Any] | None = None,  # The names by id, such as another split's `classes`
+        classes: Iterable[Any] | None = None,  # The names by id. None takes the training split's, or its own
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
         cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
         cache_limit: float | str = "8GB",  # The most that they may take there
     ) -> None:
         known = None if classes is None else check_classes("classes", classes)
         self._storage = Storage(storage_options, cache_dir, cache_limit)
-        listing, self._objects = list_rows(_as_text(paths), self.kind, self._storage)
+        listing, self._objects = list_rows(given := _as_text(paths), self.kind, self._storage)
         self.listing = listing
         self.labels: Any
         self.classes: list[Any] | None
+        self.classes_from: str | None = None  # The training split, if the classes are its
         if labels is not None:
+            if isinstance(given, str) and (listing.whole or "*" in given or "?" in given or "[" in given):
+                raise ConfigurationError(
+                    "labels= needs a list of files in the order of the labels. The files of a folder or a glob are "
+                    f"sorted by name, so 10 comes before 2. If that is meant, give {type(self).__name__}(...).paths."
+                )
             self.labels, self.classes = given_labels(labels, len(self), known, self.kind)
             return
-        if listing.loose:
-            warnings.warn(
-                f"{listing.loose} of the {self.kind.noun}s in {listing.root} are in no class folder, so they count as "
-                f"the class {os.path.basename(listing.root)!r}. Move them if that is not meant.",
-                stacklevel=2,
+        if listing.whole and 0 < listing.loose < len(self) and os.path.basename(listing.root) not in (known or ()):
+            stray = next(name for name in map(listing.name, range(len(self))) if "/" not in name)
+            raise ConfigurationError(
+                f"{listing.loose:,} of the {self.kind.noun}s in {listing.root}, such as {stray!r}, are in no class "
+                f"folder. Move them, leave them out with the glob '{listing.root}/*/*', or name the folder itself in "
+                "classes= to make them a class."
             )
-        ids, self.classes = class_ids(listing.folder_names, known, listing.root)
+        known = self._training_classes() if known is None else known
+        origin = f"of {self.classes_from}" if self.classes_from else "given"
+        ids, self.classes = class_ids(listing.folder_names, known, listing.root, origin)
         self.labels = listing.folders if (ids == np.arange(len(ids))).all() else ids[listing.folders]
+
+    def _training_classes(self) -> list[str] | None:
+        "The classes of the training split, if these files are in another split and it lies beside them."
+        listing, is_flat = self.listing, self.listing.loose == len(self)
+        # Files that were picked from one class folder have the same root as those of a flat split.
+        root = listing.root if listing.whole or not is_flat else os.path.dirname(listing.root)
+        if not root or is_http(root):
+            return None
+        for folder in self._storage.training_split(root, self.kind):
+            training = list_rows(folder if listing.whole else f"{folder}/**/*", self.kind, self._storage)[0]
+            if training.loose == len(training.sizes):
+                return None
+            if is_flat and listing.whole:
+                raise ConfigurationError(
+                    f"{folder} has class folders and {listing.root} has none, so all its labels would be 0. Give a "
+                    f"list of its files with labels=, or classes={listing.folder_names} if it needs no labels."
+                )
+            self.classes_from = folder
+            return in_class_order(training.folder_names)
+        return None
+
+    def _renamed(self, names: Mapping[Hashable, list[Any]]) -> Self:
+        "A copy whose ids are places in `names['classes']`."
+        other = copy.copy(self)
+        ids, other.classes = class_ids(list(map(str, self.classes or ())), names["classes"], self.listing.root)
+        other.labels = ids[self.labels]
+        return other
+
+    def __repr__(self) -> str:
+        classes = "" if self.classes is None else f", {len(self.classes):,} classes"
+        origin = f" from {self.classes_from!r}" if self.classes_from else ""
+        return f"{type(self).__name__}({self.listing.root!r}, {len(self):,} rows{classes}{origin})"
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -152,5 +195,12 @@ class FileFolder(Source):
         return self.listing.path(row)
 
     def traits(self) -> Traits:
-        traits = super().traits().but(known=True, hints={} if self.classes is None else {"classes": self.classes})
+        # The stamps cover the files. Nothing covers a subclass's own code, or labels that have lengths of their own.
+        ragged = any(leaf.dtype == object for leaf in jax.tree.leaves(self.labels))
+        known = not ragged and type(self).__module__.startswith("jax_dataloader.")
+        traits = super().traits().but(known=known, version=lambda: digest(self.listing.stamps), hints={})
+        if self.classes is not None:
+            traits = traits.but(hints={"classes": self.classes})
+            if isinstance(self.labels, np.ndarray) and self.labels.ndim == 1 and self.labels.dtype.kind in "iu":
+                traits = traits.but(names=traits.hints, renamed=self._renamed)
         return traits.but(notice=512, counters=self._storage.counters()) if self._objects else traits

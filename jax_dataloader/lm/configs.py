@@ -11,7 +11,6 @@ import copy
 import dataclasses
 import functools
 import os
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
@@ -24,7 +23,8 @@ from ..checks import check_choice, check_flag, check_int, check_keywords, check_
 from ..text.ids import check_id_dtype, check_token
 from ..exceptions import ArgumentError, ConfigurationError
 from ..text.huggingface import is_saved_dataset
-from ..storage.objects import StrPath, redact
+from ..printing import hide_url_secrets
+from ..storage.objects import StrPath
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #c5ffe089
@@ -71,7 +71,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {  # By field, in whichever c
     **dict.fromkeys(_FLAGS, check_flag),
     **dict.fromkeys(["data_column", "split", "hf_name", "hf_revision"], _check_text),
     "worker_count": check_int,
-    "eod_token_id": check_token,
+    "eod_token_id": lambda name, value: value is False or check_token(name, value),
     "tokenizer_path": _check_path,
 }
 
@@ -91,7 +91,7 @@ class DataConfig:
         return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _hide(value) if name in _SECRETS else value)
+        super().__setattr__(name, _hide(value) if name in _SECRETS else hide_url_secrets(value))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         "A copy stays in memory, so it keeps the secrets that a pickle loses."
@@ -145,9 +145,12 @@ class DataConfig:
             return {name: usual[name] for name in usual if name in known} | shared | dict(own or {})
 
         train, validation = cls(**fields("train", True, train_kwargs)), cls(**fields("validation", False, eval_kwargs))
-        if train._unsplit_data() is not None and train._unsplit_data() == validation._unsplit_data():
-            message = "This data has no splits, so validation reads the training data. Name its own in eval_kwargs."
-            warnings.warn(message, stacklevel=2)
+        is_same = train._unsplit_data() is not None and train._unsplit_data() == validation._unsplit_data()
+        if is_same and not {"data_path", "hf_path", "hf_dataset"} & set(eval_kwargs or ()):
+            raise ConfigurationError(
+                "Validation would read the training data, because this kind of data takes no `split`. Name the data "
+                "of each in train_kwargs and eval_kwargs, such as {'data_path': 'tokens/*val*.bin'}."
+            )
         return train, validation
 
 # %% ../../nbs/api/lm/configs.ipynb #7a4f24d6
@@ -183,18 +186,12 @@ class TokenFilesDataConfig(EpochConfig):
 
     data_path: StrPath | Sequence[StrPath]  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
     dtype: DTypeLike | None = None  # Of the ids in raw files
-    eod_token_id: int | None = None  # A segment starts at each input that is this. None makes a row one segment
+    eod_token_id: int | None = None  # It starts each segment. None is the one that `tokenize` recorded; False is none
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
     cache_dir: StrPath | None = None  # A cache folder to use instead of the usual one
     cache_limit: float | str = "8GB"  # The most that fetched blocks may take there
     block_size: float | str | None = None  # Bytes that are fetched and shuffled together. None is about 1 MB
     index: StrPath | None = None  # What `TokenDataset.save_index` wrote
-
-    def __repr__(self) -> str:
-        shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
-        paths = [redact(str(path)) for path in self._paths()]
-        shown |= {"data_path": paths if len(paths) > 1 else paths[0], "index": self.index and redact(str(self.index))}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def _paths(self) -> list[StrPath]:
         many = isinstance(self.data_path, Sequence) and not isinstance(self.data_path, str) and self.data_path
@@ -229,6 +226,8 @@ class TextConfig(EpochConfig):
 
     def _check(self) -> None:
         super()._check()
+        if self.eod_token_id is False:
+            raise ArgumentError("eod_token_id must be a token id or None. For no end mark, set add_eod=False.")
         check_choice("long_documents", self.long_documents, ["split", "truncate"])
         if check_choice("packing", self.packing, [None, "concat"]) and self.long_documents != "split":
             raise ConfigurationError('packing="concat" keeps every token, so long_documents cannot be "truncate"')

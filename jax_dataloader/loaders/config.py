@@ -18,6 +18,7 @@ from .files import FileLoader
 from .keywords import BatchSize, ConfigOptions, Shuffle, Workers, arguments_of, under_sampler
 from .image import ImageLoader
 from .tables import CSVLoader, JSONLoader, ParquetLoader
+from ..printing import safe_message
 from ..storage.objects import StrPath
 
 # %% ../../nbs/api/loaders/config.ipynb #78dc8d88
@@ -102,6 +103,12 @@ class DataLoaderConfig:
             self.options = {**self.options, name: value}
         else:
             raise ArgumentError(f"{name} is not an option of loader_type={self.loader_type!r}")
+
+    def __repr__(self) -> str:
+        shown = {
+            name: "<hidden>" if name == "storage_options" else repr(value) for name, value in self.to_dict().items()
+        }
+        return safe_message(f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})")
 
     def to_dict(self) -> dict[str, Any]:
         "The eight named arguments, and any others that were given. It is JSON-ready if their values are."

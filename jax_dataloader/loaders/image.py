@@ -6,6 +6,7 @@
 __all__ = ['ImageLoader']
 
 # %% ../../nbs/api/loaders/image.ipynb #c8613ec5
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -130,7 +131,10 @@ class ImageLoader(FileLoader):
         self,
         data_path: StrPath,  # A folder of images
     ) -> list[str]:
-        "Switch to `data_path`, at the start of epoch 0, and return the path of each row. No image is decoded."
+        "Switch to `data_path` at epoch 0, keeping the classes, and return the path of each row. No image is decoded."
+        with contextlib.suppress(FileNotFoundError):  # The first path need not exist
+            if self._classes is None and len(classes := self.classes or []) > 1:  # A flat folder has none to keep
+                self._classes = classes
         self._switch(data_path)
         if not os.path.isdir(folder := os.path.expanduser(data_path)):
             return list(self._source.paths)

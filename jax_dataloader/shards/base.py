@@ -11,7 +11,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +22,7 @@ from jax_dataloader.shards.indexfile import (
     Survey,
     index_entries,
     index_for,
+    index_path,
     join_surveys,
     parse_index,
 )
@@ -32,7 +32,7 @@ from ..progress import ProgressTracker
 from ..source.base import Source, Traits
 from ..storage.access import Storage
 from ..storage.blockcache import block_name
-from ..storage.diskcache import Entry, Writer, cached
+from ..storage.diskcache import Entry, Writer, cached, stamp_of
 from jax_dataloader.storage.listing import (
     ANY_FILE,
     CONNECTIONS,
@@ -76,6 +76,7 @@ def check_expanded_size(size: int, path: str) -> None:
 
 # %% ../../nbs/api/shards/base.ipynb #6b4cf940
 _AHEAD_BYTES, _AHEAD_ROWS, _LISTED_ANYWAY = 64 << 20, 1 << 19, 1024
+_SURVEY_VERSION = 2  # Raise it when a survey finds other rows or refuses more, so that cached ones are made again
 
 
 class ShardedSource(Source):
@@ -162,7 +163,9 @@ class ShardedSource(Source):
             index = join_surveys(self.format_name, self.block_size, self.files, surveys)
             writer.append("index", np.frombuffer(index.to_bytes(), np.uint8))
 
-        entry = self.cached_for_files(self.files, "shards", [VERSION, self.format_name, self.block_size], build)
+        entry = self.cached_for_files(
+            self.files, "shards", [VERSION, _SURVEY_VERSION, self.format_name, self.block_size], build
+        )
         return parse_index(entry.arrays["index"].tobytes(), str(entry.path))
 
     def cached_for_files(
@@ -170,22 +173,24 @@ class ShardedSource(Source):
     ) -> Entry:
         "An entry of the disk cache that holds while `files` are unchanged."
         # The disk cache watches local files itself, and replaces their entry when they change.
+        local = [file.address for file in files if not file.is_remote]
+        return cached(kind, [key, self._places(files)], build, files=local, folder=self.storage.cache_dir)
+
+    def _places(self, files: list[StoredObject]) -> list[str]:
+        "The path of each local file, and what each remote one is known by."
         if any(file.version is None for file in files):
             files = self.storage.list_objects([file.address for file in files])
-        places = [block_name(Span(file, 0, 0)) if file.is_remote else file.address for file in files]
-        local = [file.address for file in files if not file.is_remote]
-        return cached(kind, [key, places], build, files=local, folder=self.storage.cache_dir)
+        return [block_name(Span(file, 0, 0)) if file.is_remote else file.address for file in files]
+
+    def _version(self) -> object:
+        return [self._places(self.files), stamp_of([file.address for file in self.files if not file.is_remote])]
 
     def save_index(
         self,
         path: StrPath,  # A local file to write
     ) -> None:
         "Write the index, which `index=` takes in place of a scan of the shards."
-        if is_url(path):
-            raise ConfigurationError("save_index writes a local file. Copy it to the store afterwards.")
-        path = Path(path).expanduser()
-        if path.exists() and any(not file.is_remote and path.samefile(file.address) for file in self.files):
-            raise ConfigurationError(f"{path} is one of the shards. Give the index a name of its own.")
+        path = index_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         try:
@@ -256,7 +261,8 @@ class ShardedSource(Source):
         return Blocks(self.bounds, self.block_bytes)
 
     def traits(self) -> Traits:
-        traits = super().traits().but(known=True, place=self._place_of)
+        known = type(self).__module__.startswith("jax_dataloader.")  # Nothing covers a subclass's own code
+        traits = super().traits().but(known=known, version=self._version, place=self._place_of)
         if not self.is_remote:
             return traits
         blocks = self.row_blocks()

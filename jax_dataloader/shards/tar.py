@@ -68,7 +68,7 @@ class TarDataset(SequentialSource):
     "The samples of tar files in the WebDataset layout, local or remote."
 
     format_name: ClassVar[str] = "tar"
-    file_kind: ClassVar[FileKind] = FileKind(".tar or .tgz file", r"\.(tar|tgz)")
+    file_kind: ClassVar[FileKind] = FileKind(".tar or .tgz file", r"\.(tar|tgz|txz|tbz2?|tzst)")
     _selected: list[str] | None = None
 
     def is_plain(self, head: bytes) -> bool:
@@ -81,7 +81,11 @@ class TarDataset(SequentialSource):
     def open_block(self, block: int) -> _TarBlock:
         data, span = self.block_data(block), self.block_spans(block)[0]
         with self.checking(block):
-            samples = list(find_samples(lambda start, size: data[start : start + size], span.file.path, whole=False))
+            find = functools.partial(
+                find_samples, lambda start, size: data[start : start + size], span.file.path, False
+            )
+            if len(samples := list(find())) < self.shard_index.rows[block]:
+                samples = list(find(with_metadata=True))  # A stored index may count those as rows
         compressed = self.codec_of(block) is not None
         if len(samples) != self.shard_index.rows[block]:
             raise self.stale(block)

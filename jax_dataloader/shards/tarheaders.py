@@ -6,6 +6,7 @@
 __all__ = ['Sample', 'find_samples']
 
 # %% ../../nbs/api/shards/tarheaders.ipynb #f35625ef
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from .base import damaged
 
 # %% ../../nbs/api/shards/tarheaders.ipynb #c7db2b5d
 ReadBytes: TypeAlias = Callable[[int, int], bytes]  # Of a start and a size
+_RECORD, _LONGEST_RECORD = 10_240, 1 << 20  # What tar pads an archive to: by default, and at most
 
 
 def is_header(header: bytes) -> bool:
@@ -40,15 +42,27 @@ def _pax_fields(data: bytes) -> dict[bytes, bytes]:
     return fields
 
 
+def _check_zeros(count: int, length: int, is_last: bool, path: str) -> None:
+    "Refuse `count` zeros at the end of an archive of `length` bytes, unless they are its end mark and padding."
+    record = _RECORD if length % _RECORD == 0 else min(length & -length, _LONGEST_RECORD) * is_last
+    if count > max(record + 512, _RECORD * is_last, 1024):
+        raise damaged(path, f"This is damaged: it has {count:,} bytes of zeros where samples should be")
+
+
 def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int, int, int]]:
     "The name of each regular file, where its headers and its data start, and its size."
-    at = first = 0
+    at = first = began = zeros = 0
     extra: dict[bytes, bytes] = {}
-    ended = False
     while header := read(at, 512):
-        if ended := not header.strip(b"\0") if header[0] == 0 else False:
-            first = at = at + 512  # Archives that were joined with `cat` go on after this
+        if header[0] == 0 and not header.strip(b"\0"):
+            first, at, zeros = at + 512, at + 512, zeros + 512
+            if zeros > 2 * _LONGEST_RECORD:
+                break
             continue
+        if zeros and whole:  # Archives that were joined with `cat` go on after an end mark
+            _check_zeros(zeros, at - began, False, path)
+            began = at
+        zeros = 0
         if not is_header(header):
             what = "truncated" if len(header) < 512 and at else "damaged" if at else "not a tar archive"
             raise damaged(path, f"This is {what}: the header at byte {at:,} has a wrong checksum")
@@ -75,8 +89,10 @@ def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int
         at += -size % 512 + size
         if kind not in b"xLK":
             first, extra = at, {}
-    if whole and not ended:
+    if whole and not zeros:
         raise damaged(path, "This tar archive is truncated: its end mark is missing")
+    if whole:
+        _check_zeros(zeros, at - began, True, path)
 
 # %% ../../nbs/api/shards/tarheaders.ipynb #ae25b2e1
 class Sample(NamedTuple):
@@ -92,15 +108,27 @@ def find_samples(
     read: ReadBytes,
     path: str,  # What messages call the archive
     whole: bool = True,  # False for a block, which has no end mark
+    with_metadata: bool = False,  # Whether `__meta__/` and its kin are samples
 ) -> Iterator[Sample]:
     "The samples of an archive, in order."
     key, start, stop = "", 0, 0
     fields: list[tuple[str, int, int]] = []
+    earlier: dict[str, tuple[str, ...]] = {}  # A key may come again with the same fields, as in joined archives
     for name, first, at, size in _members(read, path, whole):
         base = name.rfind("/") + 1
         if (dot := name.find(".", base)) <= base:
             continue
+        if "__/" in name and not with_metadata and re.match(r"(\./)?__[^/]*__/", name):
+            continue
         if name[:dot] != key:
+            if whole:
+                earlier[key] = tuple(field for field, _, _ in fields)
+                if name[:dot] in earlier and name[dot + 1 :].lower() not in earlier[name[:dot]]:
+                    raise RecordError(
+                        f"The files of the sample {name[:dot]!r} are not next to each other. Make the archive again "
+                        "with `tar --sort=name`.",
+                        file=path,
+                    )
             if fields:
                 yield Sample(key, start, stop, fields)
             key, start, fields = name[:dot], first, []

@@ -83,7 +83,9 @@ class Traits:
     wrapped: Any = None  # The user's own dataset or iterable, if it reads from one
     renumbers: bool = True  # False: each row is made from the row with that number in its one part
     fixed: bool = False  # It is cheap and draws no random numbers, so `scan` may keep all rows on the device
-    known: bool = False  # Its fingerprint covers all that goes into its rows, so their lengths may be cached
+    known: bool = (
+        False  # Its fingerprint and `version` cover all that goes into its rows, so their lengths may be cached
+    )
     repeats: float = 1  # How many rows it gives for each row of its parts, if it goes through them again
     arrays: Any = None  # A pytree of whole arrays, if a batch is just their rows
     notice: int | None = None  # How many rows early `read_ahead` should hear of a row. None: as its parts say
@@ -98,6 +100,9 @@ class Traits:
     )
     episodes: Ids | None = None  # Its own episodes: the first row of each, and then the number of rows
     tfds_boxes: Sequence[str] = ()  # The paths of its own fields whose boxes are `(y0, x0, y1, x1)`, from 0 to 1
+    version: Callable[[], object] | None = None  # Gives a JSON-ready value that changes when its stored bytes do
+    names: Mapping[Any, Sequence[Any]] = dataclasses.field(default_factory=dict)  # Of its ids: "classes", or by column
+    renamed: Callable[[Mapping[Any, list[Any]]], "Source"] | None = None  # Gives a copy that has these longer `names`
 
     def but(self, **changes: Any) -> "Traits":
         "These traits, with `changes`."

@@ -19,9 +19,9 @@ from typing import Any
 
 from ..exceptions import ArgumentError, ConfigurationError, StorageError
 from ..memory import parse_size
-from .blockcache import BlockCache, block_name
-from .cachefolder import cache_folder
-from .diskcache import Writer, cached
+from .blockcache import BlockCache, block_name, room_for
+from .cachefolder import Lease, cache_folder
+from .diskcache import Writer, cached, stamp_of
 from .fetcher import Fetcher
 from .listing import ANY_FILE, FileKind, expand_braces, in_parallel, list_objects, objects_at
 from jax_dataloader.storage.objects import (
@@ -66,6 +66,7 @@ class _Session:
     def __init__(self, options: Mapping[str, Any], folder: Path, limit: int) -> None:
         self.remote, self.cache, self.fetcher = Remote(options), BlockCache(folder, limit), Fetcher(self.fetch_absent)
         self.versions: dict[str, StoredObject] = {}
+        self.leases: dict[Path, Lease] = {}
         self.block_name = functools.lru_cache(1 << 14)(block_name)
 
     def pinned(self, file: StoredObject) -> StoredObject:
@@ -80,6 +81,11 @@ class _Session:
                 "with `jax-dataloader index`."
             )
         return found
+
+    def lease(self, entry: Path) -> None:
+        "Keep `entry` in the disk cache for as long as this session lives."
+        with contextlib.suppress(OSError):  # Nothing is evicted from a folder that is read-only
+            (self.leases.get(entry.parent) or self.leases.setdefault(entry.parent, Lease(entry.parent))).add(entry)
 
     def name(self, span: Span) -> str:
         return self.block_name(span if span.file.version is not None else span._replace(file=self.pinned(span.file)))
@@ -212,18 +218,20 @@ class Storage:
         "Refuse a `cache_limit` that cannot hold `span`."
         if span.file.is_remote and not self._session.cache.fits(size := span.stop - span.start):
             raise ConfigurationError(
-                f"cache_limit is {self.cache_limit:,} bytes, but one block of {span.file.path} needs {size + 16:,}. "
+                f"cache_limit is {self.cache_limit:,} bytes, but one block of {span.file.path} needs "
+                f"{room_for(size) + 8:,}. "
                 "Give at least that, and some hundreds of times as much for a shuffle that fetches each block once."
             )
 
     def local_file(self, file: StoredObject) -> Path:
-        "The path of `file`, or of a copy with the same name in the disk cache, which `cache_limit` does not count."
+        "The path of `file`, or of a copy with the same name in the disk cache. That stays while this storage lives."
         if not file.is_remote:
             return Path(file.address)
         file = self._session.pinned(file)
         name = re.sub(r"^(?=manifest\.json$)|[^\w.=-]", "_", posixpath.basename(file.path))[-200:]
 
         def build(writer: Writer) -> None:
+            self._session.lease(writer.path)
             with open(writer.path / name, "wb") as copy:
                 try:
                     for start in range(0, file.size, 4 * _REQUEST_BYTES):
@@ -233,13 +241,15 @@ class Storage:
                         raise
                     copy.seek(0)
                     copy.write(self._session.remote.read(file, 0, file.size))
+            writer.meta["stamp"] = stamp_of([str(writer.path / name)])
 
         key = block_name(Span(file, 0, file.size))
-        path = cached("download", key, build, folder=self.cache_dir).path / name
-        if not path.exists() or path.stat().st_size != file.size:
-            shutil.rmtree(path.parent)
-            path = cached("download", key, build, folder=self.cache_dir).path / name
-        return path
+        entry = cached("download", key, build, folder=self.cache_dir)
+        self._session.lease(entry.path)
+        if not (entry.path / name).exists() or stamp_of([str(entry.path / name)]) != entry.meta.get("stamp"):
+            shutil.rmtree(entry.path, ignore_errors=True)
+            entry = cached("download", key, build, folder=self.cache_dir)
+        return entry.path / name
 
     def counters(self) -> dict[str, float]:
         "What this process has fetched, and how long its reads have waited for that."

@@ -13,33 +13,49 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..exceptions import StorageError
 from .cachefolder import cache_folder
 from .objects import Span, StrPath
 from ..utils import json_digest
 
-# %% ../../nbs/api/storage/blockcache.ipynb #ada1503b
-HASH_BYTES, _COUNT_BYTES = 8, 8
+# %% ../../nbs/api/storage/blockcache.ipynb #eadaa898
+_PAGE, _HASH_BYTES, _COUNT_BYTES = 1 << 14, 8, 8
 _PART, _BLOCK = re.compile(r"[0-9a-f]{32}\.part"), re.compile(r"[0-9a-f]{32}")
-_SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
 
 
 def block_name(span: Span) -> str:
     "The name of the file for `span`."
-    key = [span.file.path, span.file.size, span.file.version, span.start, span.stop]
-    # A query may choose the object, and two objects may share an ETag. A signature, though, is new for every run.
-    resigned = str(span.file.version).startswith('"') and _SIGNATURE.search(span.file.address)
-    if span.file.address != span.file.path and not resigned:
-        key.append(span.file.address)
-    return json_digest(key)[:32]
+    return json_digest([span.file.path, span.file.size, span.file.version, span.start, span.stop])[:32]
+
+
+def room_for(size: int) -> int:
+    "The bytes that a block of `size` bytes takes on the disk."
+    return size + -(-size // _PAGE) * _HASH_BYTES
 
 
 def _hash(data: bytes | memoryview) -> bytes:
     import xxhash
 
     return xxhash.xxh3_64_digest(data)
+
+
+def _read_pages(file: BinaryIO, start: int, stop: int) -> bytes:
+    "The bytes of a block from `start` to `stop`. Raises `OSError` if they are damaged."
+    step, first = _PAGE + _HASH_BYTES, start // _PAGE
+    file.seek(first * step)
+    stored = memoryview(file.read((-(-stop // _PAGE) - first) * step))
+    pages: list[memoryview] = []
+    for at in range(0, len(stored), step):
+        page = stored[at : at + step]
+        if _hash(page[:-_HASH_BYTES]) != page[-_HASH_BYTES:]:
+            break
+        offset = first * _PAGE + len(pages) * _PAGE
+        pages.append(page[:-_HASH_BYTES][max(0, start - offset) : stop - offset])
+    if len(data := b"".join(pages)) != stop - start:
+        raise OSError("The block is damaged")
+    return data
 
 
 def _blocks_in(folder: Path) -> list[tuple[str, os.stat_result]]:
@@ -63,12 +79,12 @@ class BlockCache:
         limit: int,  # The most bytes that the blocks of all processes may take
     ) -> None:
         self.folder, self.limit = cache_folder(folder) / "blocks" / "v1", limit
-        self._checked: dict[str, float] = {}  # When each block of a sound hash was last marked as used
+        self._marked: dict[str, float] = {}  # When each block was last marked as used
         self._locks: dict[str, tuple[Any, Any]] = {}
 
     def fits(self, size: int) -> bool:
         "Whether a block of `size` bytes can be kept."
-        return size + HASH_BYTES + _COUNT_BYTES <= self.limit
+        return room_for(size) + _COUNT_BYTES <= self.limit
 
     def touch(self, name: str) -> bool:
         "Mark the block `name` as just used, and tell whether it is there."
@@ -83,27 +99,18 @@ class BlockCache:
     def get(self, name: str, parts: Sequence[Sequence[int]]) -> list[bytes] | None:
         "The bytes of the block `name` from each start to each stop in `parts`, or None if it is missing or damaged."
         try:
-            with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-                if name not in self._checked:
-                    whole = memoryview(file.readall())
-                    if _hash(whole[:-HASH_BYTES]) != whole[-HASH_BYTES:]:
-                        return None
-                if time.monotonic() > self._checked.get(name, -1) + 1:
-                    self._remember(name)
-                found = []
-                for start, stop in parts:
-                    file.seek(start)
-                    found.append(file.read(stop - start) if stop - start < 2**30 else file.readall()[: stop - start])
-                    if len(found[-1]) != stop - start:
-                        return None
+            with open(f"{self.folder}/{name}", "rb", buffering=512) as file:
+                found = [_read_pages(file, start, stop) for start, stop in parts]
         except OSError:
             return None
+        if time.monotonic() > self._marked.get(name, -1) + 1:
+            self._remember(name)
         return found
 
     def _remember(self, name: str) -> None:
-        if len(self._checked) > 100_000:
-            self._checked.clear()
-        self._checked[name] = time.monotonic()
+        if len(self._marked) > 100_000:
+            self._marked.clear()
+        self._marked[name] = time.monotonic()
         self.touch(name)
 
     @contextlib.contextmanager
@@ -159,11 +166,11 @@ class BlockCache:
             with self.locked("sum") as held:
                 if not held:
                     return
-                self._make_room(len(data) + HASH_BYTES)
-                file = stack.enter_context(open(part, "wb"))
-                file.truncate(len(data) + HASH_BYTES)
-            file.write(data)
-            file.write(_hash(data))
+                self._make_room(room_for(len(data)))
+                file = stack.enter_context(open(part, "wb", buffering=1 << 18))
+                file.truncate(room_for(len(data)))
+            for at in range(0, len(data), _PAGE):
+                file.writelines([page := memoryview(data)[at : at + _PAGE], _hash(page)])
             file.close()
             with contextlib.suppress(FileNotFoundError):  # It may have made room for another
                 part.replace(self.folder / name)

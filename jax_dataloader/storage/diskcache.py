@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/storage/diskcache.ipynb #105b4115
 import atexit
+import contextlib
 import errno
 import functools
 import json
@@ -15,6 +16,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +27,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError, DataLoaderError
-from .cachefolder import cache_folder, delete_entry, entry_folders, entry_lock, lock_file
+from jax_dataloader.storage.cachefolder import (
+    cache_folder,
+    clear_cache,
+    delete_entry,
+    entry_folders,
+    entry_lock,
+    folder_limit,
+    folder_size,
+    lock_file,
+)
 from .objects import StrPath
 from ..utils import json_digest
 
@@ -48,7 +59,7 @@ def _checksum(path: StrPath, sampled: bool = False) -> int:
     return crc
 
 
-def _stamp(files: Sequence[str]) -> str:
+def stamp_of(files: Sequence[str]) -> str:
     "Changes when any of `files` does. The samples catch edits that a coarse file system clock would hide."
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)]
     samples = [_checksum(file, sampled=True) for file in files if len(files) <= 64 and os.path.isfile(file)]
@@ -138,6 +149,8 @@ def open_entry(path: Path, every_byte: bool = False) -> Entry | None:
             sampled = not every_byte and stat.st_size > _SMALL and stat.st_mtime_ns == spec["mtime_ns"]
             if _checksum(file, sampled) != spec["sampled_crc" if sampled else "crc"]:
                 return None
+        with contextlib.suppress(OSError):  # The folder may be read-only
+            os.utime(path, ns=(now := time.time_ns(), now))  # Marks it as just used
         return Entry(arrays, manifest["meta"], path)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
@@ -183,6 +196,18 @@ def verify_cache(folder: StrPath | None = None) -> list[Path]:
     return damaged
 
 
+_ROOM_LEFT: dict[tuple[Path, int], int] = {}  # What this process may still build before it measures a folder again
+
+
+def _keep_to_limit(built: Path) -> None:
+    "Evict old entries, now that `built` has been added. Its lock is held, so it stays."
+    folder, limit = built.parents[1], folder_limit(built)
+    _ROOM_LEFT[folder, limit] = _ROOM_LEFT.get((folder, limit), 0) - folder_size(built)
+    if _ROOM_LEFT[folder, limit] < 0:
+        _ROOM_LEFT[folder, limit] = limit // 64
+        clear_cache(folder, down_to=limit - limit // 64)
+
+
 def _build(target: Path, slot: str, build: Callable[[Writer], object], unchanged: Callable[[], bool]) -> Entry:
     "Replace whatever is in `slot` with a new entry at `target`. The caller holds the slot's lock."
     if target.exists():
@@ -203,6 +228,7 @@ def _build(target: Path, slot: str, build: Callable[[Writer], object], unchanged
         shutil.rmtree(partial, ignore_errors=True)
     if (entry := open_entry(target)) is None:
         raise DataLoaderError(f"The cache entry {target} does not read back as it was written. Check that disk.")
+    _keep_to_limit(target)
     return entry
 
 # %% ../../nbs/api/storage/diskcache.ipynb #22fa77cd
@@ -210,7 +236,7 @@ def _locate(kind: str, key: Any, paths: Sequence[str], folder: StrPath | None) -
     "The folder of this format's entries, the name that all states of the files share, and that of the present state."
     if not re.fullmatch("[a-z]+", kind):
         raise ConfigurationError(f"kind must be one lower-case word, got {kind!r}")
-    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{json_digest([key, paths])[:24]}", _stamp(paths)
+    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{json_digest([key, paths])[:24]}", stamp_of(paths)
 
 
 def find_cached(kind: str, key: Any, *, files: Iterable[StrPath] = (), folder: StrPath | None = None) -> Entry | None:
@@ -236,7 +262,7 @@ def cached(
     root = _writable(root)
     try:
         with entry_lock(root / name):
-            return open_entry(root / name) or _build(root / name, slot, build, lambda: _stamp(paths) == stamp)
+            return open_entry(root / name) or _build(root / name, slot, build, lambda: stamp_of(paths) == stamp)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

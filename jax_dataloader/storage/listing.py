@@ -8,39 +8,80 @@ __all__ = ['ANY_FILE', 'FileKind', 'objects_at', 'list_objects']
 # %% ../../nbs/api/storage/listing.ipynb #48b1176f
 import contextlib
 import glob
+import itertools
+import math
 import os
 import re
 import stat
-import warnings
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
+from .compression import COMPRESSED_ENDING
 from .objects import MissingObjectError, Paths, StoredObject, is_url, redact
-from .remote import Remote
+from .remote import THREAD, Remote
+from .splits import split_of, without_split
 from .stores import is_http
 
-# %% ../../nbs/api/storage/listing.ipynb #e2a60910
-CONNECTIONS = 32
+# %% ../../nbs/api/storage/listing.ipynb #ec52dff2
+CONNECTIONS, MOST_NAMES = 32, 2_000_000
 _A = TypeVar("_A")
 _B = TypeVar("_B")
 
 
 def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int = CONNECTIONS) -> list[_B]:
-    "`function` of each item, in order. After a failure no more are started."
-    if len(items) < 2 or threads < 2:
+    "`function` of each item, in order. After a failure no more are started, and Ctrl-C waits for none."
+    if threads < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads, "jdl-storage") as pool:
-        return list(pool.map(function, items))
+    jobs, interrupted = enumerate(items), threading.Event()
+    results: dict[int, _B] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        THREAD.interrupted = interrupted
+        for number, item in jobs:
+            if errors or interrupted.is_set():
+                return
+            try:
+                results[number] = function(item)
+            except BaseException as error:
+                errors[number] = error
+
+    # Python waits for the threads of an executor before it exits, and does not wait for these.
+    workers = [threading.Thread(target=work, name="jdl-storage", daemon=True) for _ in items[:threads]]
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            while worker.is_alive():
+                worker.join(0.1)  # A wait with no end can miss Ctrl-C
+    finally:
+        interrupted.set()
+    if errors:
+        raise errors[min(errors)]
+    return [results[number] for number in range(len(items))]
+
+# %% ../../nbs/api/storage/listing.ipynb #35066c0f
+def _unfold(text: str) -> list[str]:
+    from braceexpand import braceexpand
+
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?0*(\d*))?\}", text)
+    count = math.prod(abs(int(last) - int(first)) // int(step or 1) + 1 for first, last, step in ranges)
+    count *= math.prod(choice.count(",") + 1 for choice in re.findall(r"\{[^{}]*\}", text))
+    try:
+        names = [] if count > MOST_NAMES else list(itertools.islice(braceexpand(text, escape=False), MOST_NAMES + 1))
+    except ValueError:
+        raise ConfigurationError(f"The braces in {redact(text)} do not pair up. Write {{000..127}}.") from None
+    if max(count, len(names)) > MOST_NAMES:
+        raise ConfigurationError(f"{redact(text)} is more than the limit of {MOST_NAMES:,} names. Check the range.")
+    return names
 
 
 def expand_braces(paths: Paths) -> list[str]:
     "`paths` as absolute paths and URLs without brace ranges."
-    from braceexpand import braceexpand
-
     expanded: list[str] = []
     for path in paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]:
         if not isinstance(path, str | os.PathLike):
@@ -49,17 +90,17 @@ def expand_braces(paths: Paths) -> list[str]:
         text = unquote(text[7:]) if text.startswith("file://") else text
         if not text:
             raise ConfigurationError("paths holds an empty string. Give a path or a URL.")
-        try:
-            plain = "{" not in text or os.path.exists(text)
-            parts = [text] if plain else list(braceexpand(text, escape=False))
-        except ValueError:
-            raise ConfigurationError(f"The braces in {redact(text)} do not pair up. Write {{000..127}}.") from None
+        parts = [text] if "{" not in text or os.path.exists(text) else _unfold(text)
         expanded += parts if is_url(text) else [os.path.abspath(os.path.expanduser(part)) for part in parts]
     if not expanded:
         raise ConfigurationError("paths is empty. Give at least one file.")
     return expanded
 
 # %% ../../nbs/api/storage/listing.ipynb #b339779b
+# What may follow a kind's own part of a name: the rest of that word, a shard's number and a codec.
+_NAME_END = rf"[a-z]*([-_.]?\d+(-of-\d+)?)?({COMPRESSED_ENDING}|\.(snappy|zlib|z|lz4|lzma|br|zip))?\Z"
+
+
 class FileKind(NamedTuple):
     "Which files are a source's data."
 
@@ -68,10 +109,12 @@ class FileKind(NamedTuple):
     begins_like: Callable[[bytes, str], bool] | None = None  # Given the first 12 bytes and the path of any other file
     is_row: bool = False  # Whether each file is one row
     or_any: bool = False  # Whether a folder with no such name gives all its files
+    keeps_splits: bool = False  # Whether a folder may hold several splits, because its files are kept apart
+    with_empty: bool = False  # Whether a folder also gives each of its empty top folders, with a slash at the end
 
     def has_name(self, name: str) -> bool:
         "Whether `name` is that of a file of this kind."
-        return re.search("(?i)" + self.names, name) is not None
+        return re.search(f"(?i)(?:{self.names}){_NAME_END}", name) is not None
 
     def hides(self, name: str) -> bool:
         "Whether a file or folder called `name` is left out of the folder that holds it."
@@ -90,34 +133,104 @@ class FileKind(NamedTuple):
 
 ANY_FILE = FileKind()
 
-# %% ../../nbs/api/storage/listing.ipynb #e0cab66b
-def _walk(folder: str, kind: FileKind, above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
-    "The sorted paths of the files below `folder`, which ends in a slash."
-    status, names = os.stat(folder), []
-    if status.st_ino and (status.st_dev, status.st_ino) in above:
-        return
+# %% ../../nbs/api/storage/listing.ipynb #41be9e19
+_COPY_MARK = re.compile(rf"(?i)({COMPRESSED_ENDING}|\.\d)$|( \(\d+\)|( -)? copy)(?=\.)")
+_TABLE_LOG = re.compile(r"/(_delta_log|\.hoodie)(/|$)|/metadata/[^/]*\.metadata\.json$")
+
+
+def _unclear(folder: str, what: str) -> ConfigurationError:
+    return ConfigurationError(f"{redact(folder)} holds {what}. Name the files that you mean with a glob or a list.")
+
+
+def _check_no_log(path: str, kind: FileKind) -> None:
+    if kind.names and not kind.is_row and (log := _TABLE_LOG.search(path)):
+        raise _unclear(
+            path[: log.start()],
+            "a Delta, Hudi or Iceberg table, whose files keep removed rows. Its own library lists the live files, "
+            "as DeltaTable(path).file_uris() does",
+        )
+
+
+def _one_dataset(files: Iterable[StoredObject], folder: str, kind: FileKind) -> Iterator[StoredObject]:
+    "`files`, which are below `folder`, until one of them shows that they are not one dataset."
+    splits: dict[str, tuple[str, str]] = {}
+    originals: dict[str, str] = {}
+    for file in files:
+        name = file.address[len(folder) :]
+        name = name.rpartition("/")[0] if kind.is_row else name  # The name of a row says nothing of a split
+        if (other := originals.get(original := name if kind.is_row else _COPY_MARK.sub("", name))) is None:
+            originals[original] = name
+            for part in name.split("/"):
+                if split := split_of(part):
+                    first, other = splits.setdefault(without_split(part) if kind.is_row else "", (split, name))
+                    if first != split and not kind.keeps_splits:
+                        raise _unclear(folder, f"several splits, such as {other!r} and {name!r}. Open one at a time")
+                    break
+        elif other != name and original in (other, name):
+            raise _unclear(folder, f"{other!r} and {name!r}, of which one may be a copy of the other")
+        yield file
+
+# %% ../../nbs/api/storage/listing.ipynb #ceea5801
+def _entries(folder: str, kind: FileKind) -> tuple[list[str], set[str]]:
+    "The names of the folders, each with a slash, and of the data files in `folder`; and which of them are links."
+    names, links = [], set()
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
+            _check_no_log(entry.path, kind)
             if kind.hides(name):
                 continue
             if entry.is_dir():
-                names.append(name + "/")
+                names.append(name := name + "/")
             elif entry.is_file():
                 if kind.has_name(name) or kind.has_start(entry.path):
                     names.append(name)
             elif not os.path.exists(entry.path):  # A broken link
                 if kind.has_name(name):
                     names.append(name)
-                else:
-                    warnings.warn(f"{entry.path} links to nothing, and is left out.", stacklevel=2)
-    names.sort(key=os.fsencode, reverse=True)
-    while names:  # Popped, so that the names of a huge folder are freed as they are used
-        path = folder + names.pop()
-        if path.endswith("/"):
-            yield from _walk(path, kind, (*above, (status.st_dev, status.st_ino)))
-        else:
-            yield path
+                elif "." not in name:
+                    raise _unclear(folder, f"{name!r}, a link to nothing that may be a folder. Mend or delete it")
+            if entry.is_symlink():
+                links.add(name)
+    return sorted(names, key=os.fsencode, reverse=True), links
+
+
+def _walk(top: str, kind: FileKind) -> Iterator[str]:
+    "The sorted paths of the files below `top`, which ends in a slash."
+    real_top = os.path.join(os.path.realpath(top), "")
+    seen: set[str] = set()  # The real paths of the folders, and of the files unless they are rows
+
+    def is_listed_anyway(link: str, target: str) -> bool:
+        if not target.startswith(real_top):
+            return real_top.startswith(target) and link.endswith("/")
+        parts = target[len(real_top) :].split(os.sep)
+        if any(map(kind.hides, parts)) or (parts[-1] and not kind.has_name(parts[-1])):
+            return False
+        if kind.is_row and parts[-1] and parts[:-1][:1] != link[len(top) :].split("/")[:-1][:1]:
+            raise _unclear(top, f"one {kind.noun} under two classes, as {link} is a link to {target}")
+        return os.path.exists(target)
+
+    def below(folder: str, real_folder: str) -> Iterator[str]:
+        names, links = _entries(folder, kind)
+        while names:  # Popped, so that the names of a huge folder are freed as they are used
+            name = names.pop()
+            path, real, is_folder = folder + name, real_folder + name, name.endswith("/")
+            if name in links:
+                real = os.path.realpath(path) + os.sep * is_folder
+                if is_listed_anyway(path, real):
+                    continue
+            if is_folder or not kind.is_row:
+                if real in seen:
+                    continue
+                seen.add(real)
+            if not is_folder:
+                yield path
+                continue
+            if kind.with_empty and folder == top and not any(_walk(path, FileKind(is_row=True))):
+                yield path
+            yield from below(path, real)
+
+    return below(top, real_top)
 
 # %% ../../nbs/api/storage/listing.ipynb #3ba3be2a
 def _local_paths(path: str, kind: FileKind) -> Iterable[str]:
@@ -133,6 +246,9 @@ def _local_paths(path: str, kind: FileKind) -> Iterable[str]:
             found.update(_local_paths(match, kind) if kind.is_row else [])
         elif not kind.is_row or kind.has_name(match) or kind.has_start(match):
             found.add(match)
+    if not kind.is_row:  # Of the paths of one file, the shortest is kept
+        longest_first = sorted(found, key=lambda match: (len(match), match), reverse=True)
+        found = set({os.path.realpath(match): match for match in longest_first}.values())
     return sorted({match.replace(os.sep, "/") for match in found}, key=os.fsencode)
 
 
@@ -172,17 +288,28 @@ def _remote(url: str, kind: FileKind, remote: Remote) -> list[StoredObject]:
     folder = url.rstrip("/") if fixed == url else fixed.rpartition("/")[0]
     if not is_url(folder):
         raise ConfigurationError(f"The name of the bucket in {redact(url)} cannot be a pattern. Give a list.")
-    found = {file.address[len(folder) + 1 :]: file for file in remote.below(folder)}
+    is_glob = fixed != url
+    listed = remote.starting_with(fixed) if is_glob else remote.below(folder)
+    found = {file.address[len(folder) + 1 :]: file for file in listed}
     # A console's "new folder" is an empty object of that name.
     folders = {name[:end] for name in found for end in (slash.start() for slash in re.finditer("/", name))}
     names = sorted(name for name in found.keys() - folders if name)
-    if fixed == url:
-        names = [name for name in names if not any(map(kind.hides, name.split("/")))]
-    else:
+    if is_glob:
         pattern = re.compile(import_extra("fsspec.utils", "cloud").glob_translate(url[len(folder) + 1 :]))
         names = [name for name in names if pattern.match(name) and "/." not in f"/{name}"]
-    takes_all = fixed != url and not kind.is_row
-    return [found[name] for name in names if takes_all or kind.has_name(name.rpartition("/")[2])]
+    else:
+        for name in names:
+            _check_no_log(f"{folder}/{name}", kind)
+        names = [name for name in names if not any(map(kind.hides, name.split("/")))]
+    takes_all = is_glob and not kind.is_row
+    files = [found[name] for name in names if takes_all or kind.has_name(name.rpartition("/")[2])]
+    if kind.with_empty:
+        has_marks = not folders.isdisjoint(found)
+        marks = {name for name in names if not found[name].size and "." not in name and has_marks}
+        filled = {name.partition("/")[0] for name in names if "/" in name}
+        empty = [name for name in (folders | marks) - filled if "/" not in name and not kind.hides(name)]
+        files += [StoredObject(f"{folder}/{name}/", 0, "") for name in empty]
+    return files
 
 # %% ../../nbs/api/storage/listing.ipynb #99f2b015
 def _listed_together(urls: Sequence[str], remote: Remote) -> dict[str, StoredObject]:
@@ -214,8 +341,17 @@ def with_names(files: Sequence[StoredObject]) -> list[StoredObject]:
 def objects_at(address: str, kind: FileKind, remote: Remote) -> Iterable[StoredObject]:
     "The objects, if any, that one absolute path or URL names: a file, a folder or a glob."
     if is_url(address):
-        return _remote(address, kind, remote)
-    return (local_object(path, kind) for path in _local_paths(address, kind))
+        files: Iterable[StoredObject] = _remote(address, kind, remote)
+        is_folder = not is_pattern(address.rstrip("/")) and all(file.address != address for file in files)
+    else:
+        files, is_folder = (local_object(path, kind) for path in _local_paths(address, kind)), os.path.isdir(address)
+    if not is_folder or not kind.names:
+        return files
+    if (table := re.sub(r"(/[^/]+=[^/]*)+/?$", "", address)) != address:  # A partition, whose table's log is above it
+        with contextlib.suppress(OSError):
+            for log in objects_at(f"{table}/_delta_log/", ANY_FILE, remote):
+                _check_no_log(log.address, kind)
+    return _one_dataset(files, address.rstrip("/") + "/", kind)
 
 
 def list_objects(
@@ -230,7 +366,7 @@ def list_objects(
     def find(address: str) -> list[StoredObject]:
         if address in known:
             return [known[address]]
-        for tried in [kind, ANY_FILE] if kind.or_any else [kind]:
+        for tried in [kind, kind._replace(names=".")] if kind.or_any else [kind]:
             if found := list(objects_at(address, tried, remote)):
                 return found
         hint = f" A folder is searched for {kind.noun}s." if kind.names and not kind.or_any else ""

@@ -7,9 +7,7 @@ __all__ = ['Subset', 'ConcatDataset']
 
 # %% ../../nbs/api/views/combine.ipynb #790e2802
 import copy
-import itertools
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +17,9 @@ from .vocabulary import warn_of_vocabularies
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids
 from ..ordering.blocks import join_blocks
-from ..source import Context, Source, Traits, Work, as_ids, hints_of, random_access, slowest_work
+from ..source import Context, Source, Traits, Work, as_ids, random_access, slowest_work
+from .classes import shared_ids
 from .filter import ChosenRows, repeats_too_often
-from .map import Mapped
 from ..trees import join_arrays, scatter
 
 # %% ../../nbs/api/views/combine.ipynb #7c015456
@@ -45,42 +43,12 @@ class Subset(ChosenRows):
     def dataset(self, dataset: object) -> None:
         self.source = random_access(dataset, "Subset")
 
-# %% ../../nbs/api/views/combine.ipynb #49a790d3
-def _named_ids(source: Source) -> Iterator[tuple[str, Sequence[Any]]]:
-    "The names behind each kind of id in the rows of `source`. A user's `map` may have renumbered them."
-    if isinstance(source, Mapped):
-        return
-    if inner := source.traits().parts:
-        yield from itertools.chain.from_iterable(map(_named_ids, inner))
-        return
-    if (classes := hints_of(source).get("classes")) is not None:
-        yield "the labels", classes
-    if isinstance(categories := getattr(source, "categories", None), dict):
-        yield from ((f"the column {column!r}", names) for column, names in categories.items())
-    for names in getattr(source, "stacked_columns", ()):
-        yield f"the stack of the columns {sorted(names, key=str)}", names
-
-
-def warn_of_classes(sources: Iterable[Source]) -> None:
-    "Warn if `sources`, whose rows will share batches, give one id to different classes or categories."
-    known: dict[str, dict[int, Any]] = {}
-    for source in sources:
-        for what, names in dict(_named_ids(source)).items():
-            for number, name in enumerate(names):
-                if (other := known.setdefault(what, {}).setdefault(number, name)) != name:
-                    warnings.warn(
-                        f"In {what}, number {number} is {other!r} in one of these sources and {name!r} in another. "
-                        "Open them all with the same classes=, categorical= and list of columns, or renumber with map.",
-                        stacklevel=3,
-                    )
-                    return
-
 # %% ../../nbs/api/views/combine.ipynb #3ee2490b
 class Joined(Source):
     "Base of datasets whose every row is a row of one of several others."
 
     def __init__(self, datasets: Iterable[Any]) -> None:
-        self.datasets = [random_access(dataset, type(self).__name__) for dataset in datasets]
+        self.datasets = shared_ids([random_access(dataset, type(self).__name__) for dataset in datasets])
         if not self.datasets:
             raise ConfigurationError(f"{type(self).__name__} needs at least one dataset")
 
@@ -163,7 +131,6 @@ class ConcatDataset(Joined):
         super().__init__(datasets)
         self._starts = np.cumsum([0, *map(len, self.datasets)])
         warn_of_vocabularies(self.datasets)
-        warn_of_classes(self.datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -68,7 +68,8 @@ def _cache_key(source: Source, forms: Mapping[Hashable, Form]) -> list[object] |
         return None
     kinds = [type(part).__qualname__ for part in chain]
     examples = [digest(form.example.ravel().view(np.uint8)) for form in forms.values() if form.example is not None]
-    return [_LENGTHS_VERSION, len(source), source.data_fingerprint(), kinds, repr(list(forms)), examples]
+    versions = [version() for part in chain if (version := part.traits().version)]
+    return [_LENGTHS_VERSION, len(source), source.data_fingerprint(), versions, kinds, repr(list(forms)), examples]
 
 
 def measured_lengths(source: Source, forms: Mapping[Hashable, Form]) -> dict[Hashable, Ids]:

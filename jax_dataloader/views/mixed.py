@@ -9,7 +9,7 @@ __all__ = ['MixedDataset', 'mixes_in', 'epoch_order']
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .combine import Joined, warn_of_classes
+from .combine import Joined
 from .vocabulary import warn_of_vocabularies
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids, Order, OrderRequest, choose_order
@@ -51,7 +51,6 @@ class MixedDataset(Joined):
         self._mix = Mix(sizes, self.schedule, self.names)
         weighted = [dataset for dataset in self._weighted() if dataset is not None]
         warn_of_vocabularies(weighted)
-        warn_of_classes(weighted)
 
     def __len__(self) -> int:
         return self._mix.count
