@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap")
 
@@ -46,3 +47,9 @@ def test_parquet_that_expands_to_gigabytes_is_refused(tmp_path):
         assert (tmp_path / name).stat().st_size < 10_000
     found = refusals(tmp_path / name for name in columns)
     assert len(found) == len(columns) and all("the limit of 4" in line for line in found), found
+
+
+def test_a_sound_of_one_sample_a_second_is_not_resampled(tmp_path):
+    soundfile.write(tmp_path / "slow.wav", np.zeros(50_000), 1)
+    (line,) = refusals([tmp_path / "slow.wav"])
+    assert "slow.wav" in line and "the limit is 1/64" in line

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import Bound, Figure, Race
-from benchmarks.races import _photos, _shards
+from benchmarks import Bound, Figure, Race, data_folder
+from benchmarks.races import _photos, _shards, audio, text, tokens
 
 SHARE, CORES = Figure("holds the GIL", "%"), Figure("cores that it allows", "cores", better="higher")
 
@@ -48,12 +48,39 @@ def photo_tars() -> Any:
     return tars.map(jdl.decode_images(_photos.SIDE, field="jpg", resize="random"))
 
 
+def parquet_rows() -> Any:
+    import jax_dataloader as jdl
+
+    return jdl.ParquetDataset(_shards.root() / "table")
+
+
+def speech() -> Any:
+    import jax_dataloader as jdl
+
+    return jdl.AudioFolder(audio.folder()).map(jdl.decode_audio(audio.RATE)).map(jdl.pad(audio.WIDTHS[-1]))
+
+
+def token_files() -> Any:
+    import jax_dataloader as jdl
+
+    return jdl.TokenDataset(data_folder("tokens") / "raw.bin", text.LENGTH, dtype="uint16", eod_token_id=text.END)
+
+
 def prepare() -> None:
     _shards.write_photos()
+    _shards.write_table()
+    audio.write_clips()
+    tokens.write_raw()
 
 
 # Each source, with its batch size and the most that it may hold the GIL.
-SOURCES = {"photos in a folder": (photo_folder, 256, 3), "photos in tar files": (photo_tars, 256, 3)}
+SOURCES = {
+    "photos in a folder": (photo_folder, 256, 3),
+    "photos in tar files": (photo_tars, 256, 3),
+    "Parquet rows": (parquet_rows, 256, 10),
+    "FLAC files": (speech, 16, 10),
+    "token files": (token_files, text.BATCH, 10),
+}
 
 gil = Race(
     "gil",
@@ -61,7 +88,7 @@ gil = Race(
     method="""A loader with one thread worker runs shuffled epochs of local files, while py-spy samples it for 2 s with
     `--gil` and for 2 s without. The share is the first count over the second. Only one thread can hold the GIL, so
     its inverse is the most cores that threads could use. The photos are those of the ImageNet training crop, in batches
-    of 256.""",
+    of 256. The Parquet rows, FLAC files and token files are those of their own races, in batches of 256, 16 and 32.""",
     figures=[SHARE, CORES],
     targets=[Bound(most, of=name) for name, (_, _, most) in SOURCES.items()],
     prepare=prepare,

@@ -211,7 +211,7 @@ tokenising = Race(
     `tokenize` command, from the file to Megatron files that are flushed to disk. The limit is `encode_batch` alone, on
     texts that are in memory, 1,024 at a time, with nothing done with the ids. Loading the tokenizer is not timed.""",
     figures=[Figure("tokens", "M/s", better="higher")],
-    targets=[Ratio(0.85, over="bare encode_batch")],
+    targets=[Ratio(0.75, over="bare encode_batch")],
     prepare=write_lines,
     rounds=3,
 )

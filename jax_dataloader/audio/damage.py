@@ -56,9 +56,9 @@ def after_id3(data: bytes) -> int:
 JOINED = "The file is damaged in the middle, or is several files joined. Encode it again, as one."
 
 
-def check_pages(data: bytes) -> None:
-    "Refuse an Ogg file that is not one whole stream."
-    start, last = 0, False
+def check_pages(data: bytes) -> list[slice]:
+    "Refuse an Ogg file that is not one whole stream. Returns where the content of each page lies."
+    start, last, contents = 0, False, []
     while not last:
         head = data[start : start + 27]
         if len(head) < 27:
@@ -66,9 +66,11 @@ def check_pages(data: bytes) -> None:
         if head[:4] != b"OggS":
             raise RecordError(JOINED)
         last = bool(head[5] & 4) and head[14:18] == data[14:18]
-        start += 27 + head[26] + sum(data[start + 27 : start + 27 + head[26]])
+        first = start + 27 + head[26]
+        contents.append(slice(first, start := first + sum(data[start + 27 : first])))
     if start > len(data) or data[start : start + 4] == b"OggS" and data[start + 5 : start + 6] == b"\2":
         raise RecordError(CUT_SHORT if start > len(data) else JOINED)
+    return contents
 
 # %% ../../nbs/api/audio/damage.ipynb #cec123b4
 _KILOBITS = [

@@ -7,6 +7,7 @@ __all__ = ['decode_audio']
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #18b78e9c
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -15,13 +16,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .formats import Samples, converted, length_and_rate, read_sound, resampled_length
+from .formats import Samples, Stretch, converted, length_and_rate, read_sound, resampled_length
 from ..checks import check_flag, check_int, import_extra
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import KeyPath, replace_at
+from ..fields import KeyPath, find_field, replace_at
 from ..folders.decoding import DecodingView, content_of, each, name_of, values_at
+from ..folders.urls import UrlFiles
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, Traits, View, Work, stream_of
+from ..storage.access import Storage
+from ..storage.objects import StrPath
 from ..trees import detach
 from ..views.lengths import measured_lengths
 from ..views.ragged import Form, forms_of, sample_rows, varies
@@ -42,7 +46,7 @@ def _is_decoded(value: Any) -> bool:
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #a058d227
 def _file_in(value: Any) -> bytes | Path:
-    path = None if isinstance(value, Mapping) else name_of(value)
+    path = None if isinstance(value, Mapping) and value.get("bytes") is not None else name_of(value)
     if path and os.path.isfile(path) and os.access(path, os.R_OK):
         return Path(path)
     if not isinstance(data := content_of(value), bytes):
@@ -52,6 +56,17 @@ def _file_in(value: Any) -> bytes | Path:
         )
     return data
 
+# %% ../../nbs/api/audio/decode_audio.ipynb #8416b840
+def _seconds(value: Any) -> float | None:
+    "A start or a duration, or None if it is missing."
+    try:
+        seconds = math.nan if value is None else float(str(value))
+    except ValueError:
+        seconds = -1
+    if seconds < 0 or seconds > 1e12:
+        raise RecordError(f"A start or a duration must be a number of seconds from 0 up, got {value!r:.80}.")
+    return None if math.isnan(seconds) else seconds
+
 # %% ../../nbs/api/audio/decode_audio.ipynb #a364811c
 @dataclasses.dataclass(frozen=True)
 class DecodeAudio(HostStep):
@@ -60,23 +75,29 @@ class DecodeAudio(HostStep):
     field: Hashable
     rate: int
     mono: bool
+    start_field: Hashable
+    duration_field: Hashable
+    urls: UrlFiles = dataclasses.field(repr=False)
 
     def view_of(self, source: Source) -> Source:
         return DecodedAudio(source, self)
 
-    def samples(self, value: Any) -> Samples:
-        "The sound in a field."
-        samples, rate = _given_samples(value) if _is_decoded(value) else read_sound(_file_in(value))
-        return converted(samples, rate, self.rate, self.mono)
+    def samples(self, value: Any, stretch: Stretch) -> Samples:
+        "That stretch of the sound in a field."
+        if _is_decoded(value):
+            samples, rate = _given_samples(value)
+            wanted = stretch.within(len(samples), rate)
+            return converted(samples[wanted.start : wanted.stop], rate, self.rate, self.mono)
+        return converted(*read_sound(_file_in(value), stretch), self.rate, self.mono)
 
-    def silence(self, value: Any) -> NDArray[np.bool_]:
-        "An array that takes no memory and is as long as `samples(value)`. Only headers are parsed."
+    def silence(self, value: Any, stretch: Stretch) -> NDArray[np.bool_]:
+        "An array that takes no memory and is as long as `samples(value, stretch)`. Only headers are parsed."
         if _is_decoded(value):
             samples, rate = _given_samples(value)
             length = len(samples)
         else:
             length, rate = length_and_rate(_file_in(value))
-        return np.broadcast_to(np.False_, resampled_length(length, rate, self.rate))
+        return np.broadcast_to(np.False_, resampled_length(len(stretch.within(length, rate)), rate, self.rate))
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #8692f70b
 class _Silences(View):
@@ -101,15 +122,21 @@ class DecodedAudio(DecodingView):
     usual_field = "audio"
 
     def __init__(self, source: Source, step: DecodeAudio) -> None:
-        super().__init__(source, [step.field])
+        times = [field for field in (step.start_field, step.duration_field) if field is not None]
+        super().__init__(source, [step.field, *times])
         self.step, self._silences = step, _Silences(self)
 
-    def read_with(self, fn: Callable[[Any], Any], ids: Ids, context: Context) -> tuple[list[Any], KeyPath, list[Any]]:
-        "The undecoded rows `ids`, the path of their sound, and what `fn` makes of each sound."
-        rows = self.source.read_rows(ids, context)
+    def read_with(self, fn: Callable[..., Any], ids: Ids, context: Context) -> tuple[list[Any], KeyPath, list[Any]]:
+        "The undecoded rows `ids`, the path of their sound, and what `fn` makes of each sound and its stretch."
+        step, rows = self.step, self.source.read_rows(ids, context)
         values = values_at(rows, path := self.path_in(rows[0]) if rows else ())
+        starts, durations = (
+            values_at(rows, find_field(rows[0], field, option)) if rows and field is not None else [None] * len(rows)
+            for option, field in [("start_field", step.start_field), ("duration_field", step.duration_field)]
+        )
         with self.naming_errors(self.field, ids, values):
-            return rows, path, each(fn, values)
+            stretches = each(lambda start, length: Stretch(_seconds(start) or 0, _seconds(length)), starts, durations)
+            return rows, path, each(fn, step.urls.fetched(values), stretches)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         distinct, places = np.unique(ids, return_inverse=True)  # The filler rows of a batch repeat its real ones
@@ -128,22 +155,29 @@ class DecodedAudio(DecodingView):
         form = forms_of(list(sample_rows(self.source, 16).values())).get(field)
         return measured_lengths(self.source, {field: form})[field] if form and varies(form.lengths) else None
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #0da3cdad
+# %% ../../nbs/api/audio/decode_audio.ipynb #0ff1baf4
 def decode_audio(
     sample_rate: int,  # Samples a second of the result, whatever the files have
     *,
-    field: Hashable = "audio",  # The key, position or path of encoded bytes, paths or a Hugging Face audio column
+    field: Hashable = "audio",  # The key, position or path of encoded bytes, paths, URLs or Hugging Face audio
     mono: bool = True,  # Whether to mix the channels, to shape (length,). Otherwise it is (length, channels)
+    start_field: Hashable = None,  # Where each row says at which second its sound starts. A missing value is 0
+    duration_field: Hashable = None,  # Where it says how many seconds to decode. A missing value is up to the end
+    storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store that URLs point to
+    cache_dir: StrPath | None = None,  # A cache folder for their files, to use instead of the usual one
 ) -> HostStep:
     """A step for `map` that puts float32 samples from -1 to 1 in `field`. It needs the extra `audio`.
 
-    Clips keep their own lengths, so give the loader `Buckets`, or follow this step with `pad`.
+    Clips keep their own lengths, so give the loader `Buckets`, or follow this step with `pad`. With `start_field` or
+    `duration_field`, only that stretch of a long recording is decoded.
 
         clips = jdl.AudioFolder("train").map(jdl.decode_audio(16_000))
     """
-    if not isinstance(field, str | int | None):
-        raise ArgumentError(f"field must be one key, position or path, got {field!r}")
-    step = DecodeAudio(field, check_int("sample_rate", sample_rate, 1), check_flag("mono", mono))
+    for option, value in {"field": field, "start_field": start_field, "duration_field": duration_field}.items():
+        if not isinstance(value, str | int | None):
+            raise ArgumentError(f"{option} must be one key, position or path, got {value!r}")
+    rate, urls = check_int("sample_rate", sample_rate, 1), UrlFiles(Storage(storage_options, cache_dir))
+    step = DecodeAudio(field, rate, check_flag("mono", mono), start_field, duration_field, urls)
     for module in ("soundfile", "soxr"):
         import_extra(module, "audio")
     return step

@@ -12,7 +12,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,57 +42,117 @@ def _handle(file: bytes | Path) -> int | io.BytesIO:
         return os.dup(memory.fileno())
 
 
+def _content(file: bytes | Path) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def _open(file: bytes | Path) -> Any:
+    try:
+        return _forward_reader()(_handle(file))
+    except import_extra("soundfile", "audio").LibsndfileError:
+        if not (data := _content(file)).startswith(b"OggS") or data[28:33] != b"\x7fFLAC":
+            raise
+    return _forward_reader()(_handle(b"".join(data[page] for page in check_pages(data))[9:]))
+
+
 @contextlib.contextmanager
 def _opened(file: bytes | Path) -> Iterator[Any]:
     try:
-        with _forward_reader()(_handle(file)) as sound:
+        with _open(file) as sound:
             yield sound
     except import_extra("soundfile", "audio").LibsndfileError as error:
         reason = error.error_string.removeprefix("Error : ").rstrip(".")
         raise RecordError(f"The file is damaged, or is no WAV, FLAC, Ogg or MP3 file: {reason}.") from None
 
-# %% ../../nbs/api/audio/formats.ipynb #1b6fdda7
-_BLOCK = 1 << 22
+# %% ../../nbs/api/audio/formats.ipynb #454cff57
+class Stretch(NamedTuple):
+    "A part of a sound, in seconds."
+
+    start: float = 0
+    duration: float | None = None  # None goes on to the end
+
+    def within(self, frames: int, rate: int) -> range:
+        "Its samples in a sound that has `frames` of them."
+        first = round(self.start * rate)
+        stop = frames if self.duration is None else first + round(self.duration * rate)
+        if stop > frames + rate / 10 or (first and first >= frames):
+            raise RecordError(
+                f"The sound has {frames / rate:g} s, and the row wants it up to {max(first, stop) / rate:g} s. Are the "
+                "start and the duration in seconds?"
+            )
+        return range(first, min(stop, frames))
+
+
+WHOLE = Stretch()
+
+# %% ../../nbs/api/audio/formats.ipynb #d9837c90
+_BLOCK, _MOST_SAMPLES = 1 << 22, 1 << 30
 _UNKNOWN = 2**63 - 1  # The length of a FLAC file that was written to a pipe
 
 
-def _read(sound: Any, frames: int) -> NDArray[Any]:
-    dtype, left = "int16" if sound.subtype == "PCM_16" else "float32", frames
-    blocks: list[NDArray[Any]] = []
-    while not blocks or (left and len(blocks[-1]) == _BLOCK):
-        blocks.append(sound.read(min(left, _BLOCK), dtype, always_2d=True))
-        left -= len(blocks[-1])
-    if left and frames != _UNKNOWN:
-        raise RecordError(f"The file has {frames - left:,} of its {frames:,} samples. {CUT_SHORT}")
+def _check_count(samples: int) -> None:
+    if samples > _MOST_SAMPLES:
+        raise RecordError(f"The sound has more than the limit of {_MOST_SAMPLES:,} samples. Decode stretches of it.")
+
+
+def _blocks(sound: Any, frames: int) -> Iterator[NDArray[Any]]:
+    "The next `frames` samples of `sound`."
+    dtype, done = "int16" if sound.subtype == "PCM_16" else "float32", 0
+    while True:
+        yield (block := sound.read(min(frames - done, _BLOCK), dtype, always_2d=True))
+        if (done := done + len(block)) == frames or len(block) < _BLOCK:
+            break
+    if done < frames:
+        raise RecordError(f"The file has {done:,} of its {frames:,} samples. {CUT_SHORT}")
+
+
+def _read(sound: Any, wanted: range) -> NDArray[Any]:
+    _check_count(len(wanted) * sound.channels)
+    if wanted.start:
+        settles = sound.subtype in ("OPUS", "MPEG_LAYER_III")  # These decoders need what comes before
+        early = min(wanted.start, sound.samplerate * settles)
+        sound.seek(wanted.start - early)
+        sound.read(early)
+    blocks = list(_blocks(sound, len(wanted)))
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
-def _content(file: bytes | Path) -> bytes:
-    return file if isinstance(file, bytes) else file.read_bytes()
-
-
-def read_sound(file: bytes | Path) -> tuple[NDArray[Any], int]:
+def read_sound(file: bytes | Path, stretch: Stretch = WHOLE) -> tuple[NDArray[Any], int]:
     "The samples of a file, of shape (length, channels), as int16 or float32, and their rate."
     with _opened(file) as sound:
-        kind, frames = sound.format, sound.frames
-        if kind in ("WAV", "WAVEX", "RF64", "AIFF"):
-            check_chunks(_content(file), frames)
-        elif kind == "NIST":
-            check_sphere(_content(file), frames)
+        kind, frames, rate = sound.format, sound.frames, sound.samplerate
+        if kind in ("WAV", "WAVEX", "RF64", "AIFF", "NIST"):
+            if stretch.within(frames, rate).stop == frames:  # A cut cannot touch what lies before it
+                (check_sphere if kind == "NIST" else check_chunks)(_content(file), frames)
         elif kind == "OGG":
             check_pages(_content(file))
         elif kind not in ("FLAC", "MP3"):
             raise RecordError(f"The file is {sound.format_info}, and not WAV, FLAC, Ogg or MP3. Convert it to FLAC.")
         if kind != "MP3":
-            return _read(sound, frames), sound.samplerate
+            frames = length_and_rate(file)[0] if frames == _UNKNOWN else frames
+            return _read(sound, stretch.within(frames, rate)), rate
     data, frames = whole_mp3(_content(file), frames)
     with _opened(data) as sound:
-        return _read(sound, frames), sound.samplerate
+        return _read(sound, stretch.within(frames, rate)), rate
+
+# %% ../../nbs/api/audio/formats.ipynb #b8ed2e93
+def length_and_rate(file: bytes | Path) -> tuple[int, int]:
+    "What `read_sound` would find in `file`, if it is whole."
+    with _opened(file) as sound:
+        frames = whole_mp3(_content(file), sound.frames)[1] if sound.format == "MP3" else sound.frames
+        if frames == _UNKNOWN:
+            frames = sum(iter(lambda: len(sound.read(_BLOCK, "int16")), 0))
+        return frames, sound.samplerate
 
 # %% ../../nbs/api/audio/formats.ipynb #198e25de
 def resampled_length(frames: int, rate: int, new_rate: int) -> int:
     "How many samples `frames` become at `new_rate`."
-    return (2 * frames * new_rate + rate) // (2 * rate)
+    if new_rate > 64 * rate:
+        raise RecordError(
+            f"The sound has {rate} samples a second, and the limit is 1/64 of {new_rate}. Check its header."
+        )
+    _check_count(length := (2 * frames * new_rate + rate) // (2 * rate))
+    return length
 
 
 def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Samples:
@@ -113,12 +173,3 @@ def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Sa
 
 def _resample(values: Samples, rate: int, new_rate: int) -> Any:
     return import_extra("soxr", "audio").resample(values, rate, new_rate)
-
-# %% ../../nbs/api/audio/formats.ipynb #21d97877
-def length_and_rate(file: bytes | Path) -> tuple[int, int]:
-    "What `read_sound` would find in `file`, if it is whole."
-    with _opened(file) as sound:
-        kind, frames, rate = sound.format, sound.frames, sound.samplerate
-    if kind == "MP3" or frames == _UNKNOWN:
-        frames = whole_mp3(_content(file), frames)[1] if kind == "MP3" else len(read_sound(file)[0])
-    return frames, rate

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..exceptions import ConfigurationError, RecordError
+from ..exceptions import RecordError
 from ..fields import Field, KeyPath, find_field, value_at
 from .listing import read_file
 from .source import FileFolder
@@ -87,7 +87,7 @@ def name_of(value: Any) -> str | None:
     if isinstance(value, ListedFile):
         return value.folder.row_origin(value.row)
     name = value.get("path") if isinstance(value, Mapping) else value
-    return os.path.expanduser(name) if isinstance(name, str | os.PathLike) else None
+    return redact(os.path.expanduser(name)) if isinstance(name, str | os.PathLike) else None
 
 
 def content_of(value: Any) -> Any:
@@ -96,11 +96,9 @@ def content_of(value: Any) -> Any:
         return value.folder.read_files(np.array([value.row]))[0]
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
         value = value.get("path") if value.get("bytes") is None else value["bytes"]
-    if value is None:
+    if value is None or is_url(value):  # `UrlFiles` has fetched those that exist
         raise RecordError("The file is missing.")
     if (path := name_of(value)) is not None:
-        if is_url(path):
-            raise ConfigurationError(f"A field holds the URL {redact(path)}. Give URLs to ImageFolder or AudioFolder.")
         return read_file(path)
     is_bytes = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8
     return bytes(value) if is_bytes or isinstance(value, bytes | bytearray | memoryview) else value

@@ -8,13 +8,15 @@ __all__ = ['decode_images']
 # %% ../../nbs/api/images/decode_images.ipynb #d6a70cfb
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ..checks import check_choice, check_int, check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from ..fields import Fields, as_fields, some_fields
 from .view import DecodeImages
+from ..folders.urls import UrlFiles
+from ..storage.access import Storage
 from .crops import RESIZES, Framing
 from ..source import HostStep
 from ..transforms.operations import check_range, check_size
@@ -40,7 +42,6 @@ def _check_together(options: DecodeImages) -> DecodeImages:
         ("box_format", options.box_format is not None, "box_field", options.box_field is not None),
         ("mask_fill", options.mask_fill != 0, "mask_field", options.mask_field is not None),
         ("cache_size", options.cache_size is not None, 'cache="memory" or "disk"', options.cache is not None),
-        ("cache_dir", options.cache_dir is not None, 'cache="disk"', options.cache is not None),
     ]:
         if given and not met:
             raise ConfigurationError(f"{name} has no effect without {needs}. Add that, or leave {name} out.")
@@ -72,7 +73,8 @@ def decode_images(
     interpolation: str = "bilinear",  # Or "bicubic"
     cache: str | None = None,  # "memory" or "disk" keeps pixels, before the random crop
     cache_size: int | None = None,  # The most that the shorter side of a cached picture may be
-    cache_dir: str | os.PathLike[str] | None = None,  # The disk cache's folder, if not the usual one
+    cache_dir: str | os.PathLike[str] | None = None,  # For cache="disk" and for URLs, if not the usual folder
+    storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store, if `field` holds URLs
 ) -> HostStep:
     """A step for `map` that puts uint8 images of one `size`, channels last, in `field`.
 
@@ -105,5 +107,6 @@ def decode_images(
         check_choice("cache", cache, [None, "memory", "disk"]),
         None if cache_size is None else check_int("cache_size", cache_size, 1),
         cache_dir,
+        UrlFiles(Storage(storage_options, cache_dir)),
     )
     return _check_together(options)

@@ -22,6 +22,7 @@ from ..exceptions import ConfigurationError
 from ..fields import Field, check_fields, find_field, replace_at
 from ..folders.decoding import DecodingView, ListedFile, content_of, each, values_at
 from .clips import pictures_in
+from ..folders.urls import UrlFiles
 from .cache import DiskStore, Kept, MemoryStore, open_store, stamp_of
 from .crops import Framing, Numbers, as_corners, as_window, crop_draws, move_boxes, move_mask
 from .formats import Picture, Pixels, as_mask
@@ -52,6 +53,7 @@ class DecodeImages(HostStep):
     cache: str | None
     cache_size: int | None
     cache_dir: str | os.PathLike[str] | None
+    urls: UrlFiles = dataclasses.field(repr=False, compare=False)
 
     def view_of(self, source: Source) -> Source:
         return DecodedImages(source, self)
@@ -220,7 +222,7 @@ class DecodedImages(DecodingView):
         if option == "box_field":
             return _one_or_all([move_boxes(as_corners(value, self.box_format, shape), each, size) for each in windows])
         axes, files = pictures_in(value, shape)
-        masks = [as_mask(content_of(file)) for file in files]
+        masks = [as_mask(content_of(file)) for file in self.step.urls.fetched(files)]
         views = [[move_mask(mask, shape, window, size, self.step.mask_fill) for mask in masks] for window in windows]
         return _one_or_all([np.reshape(view, axes + view[0].shape) for view in views])
 
@@ -239,12 +241,12 @@ class DecodedImages(DecodingView):
             path, draws = paths[field], self._draws(field, ids, context)
             axes, files = zip(*map(pictures_in, values_at(rows, path)), strict=True)
             counts = np.array(list(map(len, files)))
-            values, starts = list(itertools.chain.from_iterable(files)), counts.cumsum() - counts
+            values, starts = step.urls.fetched(list(itertools.chain.from_iterable(files))), counts.cumsum() - counts
             images, shapes = self._images(field, ids.repeat(counts), values, draws.repeat(counts, 0))
             if not step.keeps_size:
                 refuse_left_behind("decode_images", first, shapes[0], list(paths.values()), step.other_fields, False)
             for option, follower in self.followers.items():
-                with self.naming_errors(follower, ids, values := values_at(rows, paths[follower])):
+                with self.naming_errors(follower, ids, values := step.urls.fetched(values_at(rows, paths[follower]))):
                     moved = each(functools.partial(self._moved, option), values, draws, [shapes[at] for at in starts])
                 rows = [replace_at(row, paths[follower], value) for row, value in zip(rows, moved, strict=True)]
             if stack and len(set(axes)) == 1:

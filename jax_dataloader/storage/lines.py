@@ -14,8 +14,33 @@ from typing import Any, TypeAlias
 
 from ..exceptions import RecordError
 
-# %% ../../nbs/api/storage/lines.ipynb #28dfe4c9
+# %% ../../nbs/api/storage/lines.ipynb #37ce4dcd
 _LONGEST = 1 << 28
+
+
+def _blocks_of_lines(stream: Any, path: str) -> Iterator[list[bytes]]:
+    count = 0
+    while block := stream.read(1 << 18) + stream.readline(_LONGEST + 1):
+        lines = block.splitlines() if b"\r" in block else block.removesuffix(b"\n").split(b"\n")  # Which is quicker
+        count += len(lines)
+        if len(lines[-1]) > _LONGEST or (len(block) > _LONGEST and not block.endswith(b"\n")):
+            cause = f"This is longer than the limit of {_LONGEST:,} bytes. Split it into lines."
+            raise RecordError(cause, file=path, line=count)
+        yield lines
+
+
+def _numbered(stream: Any, path: str) -> Iterator[tuple[int, bytes]]:
+    return enumerate(itertools.chain.from_iterable(_blocks_of_lines(stream, path)), 1)
+
+
+def _decoded(line: bytes, path: str, number: int) -> str:
+    try:
+        if b"\0" in line:
+            raise ValueError("it holds a NUL, as UTF-16 does")
+        return line.decode().removeprefix("\ufeff")
+    except ValueError as error:
+        cause = f"This is not UTF-8 text ({error}). Convert the file, as iconv can."
+        raise RecordError(cause, file=path, line=number) from None
 
 
 def read_lines(
@@ -23,20 +48,7 @@ def read_lines(
     path: str,  # Its name, for messages
 ) -> Iterator[tuple[int, str]]:
     "Each line of `stream` without its end, and before it its number from 1."
-    number = 0
-    while content := stream.readline(_LONGEST + 1):
-        if len(content) > _LONGEST:
-            cause = f"This is longer than the limit of {_LONGEST:,} bytes. Split it into lines."
-            raise RecordError(cause, file=path, line=number + 1)
-        for line in content.splitlines():
-            number += 1
-            try:
-                if b"\0" in line:
-                    raise ValueError("it holds a NUL, as UTF-16 does")
-                yield number, line.decode().removeprefix("\ufeff")
-            except ValueError as error:
-                cause = f"This is not UTF-8 text ({error}). Convert the file, as iconv can."
-                raise RecordError(cause, file=path, line=number) from None
+    return ((number, _decoded(line, path, number)) for number, line in _numbered(stream, path))
 
 # %% ../../nbs/api/storage/lines.ipynb #4906c213
 Record: TypeAlias = tuple[Any, dict[str, Any]]  # A value, and its "file" with its "line" or "row"
@@ -60,19 +72,21 @@ def read_json(
     "The value on each line of `stream` that is not blank."
     import orjson
 
-    lines = read_lines(stream, path)
-    head = list(itertools.islice((each for each in lines if each[1].strip()), 2))
+    lines = _numbered(stream, path)
+    texts = ((number, _decoded(line, path, number)) for number, line in lines)
+    head = list(itertools.islice((each for each in texts if each[1].strip()), 2))
     # A list that is closed on its line, and followed by another value, is the first of JSON Lines.
     if may_be_list and re.match(r"(?s)\[(?!.*\]\n[^,\]])", "\n".join(line.strip() for _, line in head)):
-        numbered = dict([*head, *lines])
+        numbered = dict([*head, *texts])
         text = "\n".join(numbered.get(number, "") for number in range(head[0][0], max(numbered) + 1))
         for row, value in enumerate(_parsed(text, path, head[0][0])):
             yield value, {"file": path, "row": row}
         return
-    for number, line in itertools.chain(head, lines):
-        if line.strip():
-            try:
-                value = orjson.loads(line)
-            except ValueError:  # Python's slower parser takes NaN too, and names each fault
-                value = _parsed(line, path, number)
-            yield value, {"file": path, "line": number}
+    for number, line in itertools.chain(((number, text.encode()) for number, text in head), lines):
+        try:
+            value = orjson.loads(line)
+        except ValueError:  # Python's slower parser takes NaN too, and names each fault
+            if not (text := _decoded(line, path, number)).strip():
+                continue
+            value = _parsed(text, path, number)
+        yield value, {"file": path, "line": number}

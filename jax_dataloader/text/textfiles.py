@@ -98,7 +98,8 @@ def texts_in(
                 keys = () if bare and isinstance(record, str | bytes) else find_field(record, field)
             if not isinstance(text := value_at(record, keys), str):
                 text = bytes.decode(text)
-            text.encode()
+            if not text.isascii():
+                text.encode()
         except FieldError as error:
             raise RecordError(str(error), **place) from None
         except (LookupError, TypeError, UnicodeDecodeError):

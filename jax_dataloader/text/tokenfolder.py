@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from ..exceptions import ConfigurationError, DataLoaderError
 from ..progress import ProgressTracker
-from .ids import Chunk, add_marks
+from .ids import Chunk
 from .inputs import FileInput, SourceInput
 from .layouts import ORIGINS_SUFFIX, PLAN_NAME, RECORD_SUFFIX, RECORD_VERSION, parse_record
 from .megatron import write_megatron
@@ -130,8 +130,8 @@ class TokenFolder:
     def _chunks(self, name: str, texts: Iterator[str]) -> Iterator[Chunk]:
         "`texts` as ids, each with its end mark."
         with ProgressTracker(None, f"Tokenising {name}", " documents", leave=False) as bar:
-            for chunk in self._tokenizer.encode_all(texts):
-                yield add_marks(chunk, None, self._settings["eod_token_id"])
+            for chunk in self._tokenizer.encode_all(texts, self._settings["eod_token_id"]):
+                yield chunk
                 bar.update(len(chunk[1]))
 
     def _write(self, given: Input, name: str, note: Path, origins: Path, index: Path, data: Path) -> dict[str, Any]:

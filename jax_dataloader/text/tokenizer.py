@@ -6,9 +6,9 @@
 __all__ = ['Tokenizer', 'as_tokenizer']
 
 # %% ../../nbs/api/text/tokenizer.ipynb #5e3d039c
+import array
 import functools
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,13 +51,13 @@ class _Compiled:
         self.checksum = json_digest(sorted(ids.items()))[:16]
         self.largest_id: int = max(ids.values())
 
-    def encode(self, texts: Sequence[str]) -> Chunk:
+    def encode(self, texts: Sequence[str], end: int | None) -> Chunk:
         encode = self.backend.encode_batch if self._is_new else self.backend.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
-        lengths = np.fromiter(map(len, encodings), np.int64)
-        if encodings and self._is_new:  # With no Python object for each id
-            return np.concatenate([np.from_dlpack(each.ids_dlpack) for each in encodings], dtype=np.int32), lengths
-        return np.fromiter(itertools.chain.from_iterable(each.ids for each in encodings), np.int32), lengths
+        # Version 1 gives 32-bit ids with no Python object for each.
+        ids = [np.from_dlpack(each.ids_dlpack) if self._is_new else array.array("i", each.ids) for each in encodings]
+        mark = bytearray(b"" if end is None else np.int32(end).tobytes())
+        return np.frombuffer(mark.join([*ids, b""]), np.int32), np.fromiter(map(len, ids), np.int64) + len(mark) // 4
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
@@ -190,14 +190,14 @@ class Tokenizer:
         "The largest id that `encode` can give."
         return self._compiled.largest_id
 
-    def encode(self, texts: Sequence[str]) -> Chunk:
-        "The ids of `texts` end to end, and how many each has. Runs on all cores."
-        return self._compiled.encode(texts)
+    def encode(self, texts: Sequence[str], end: int | None = None) -> Chunk:
+        "The ids of `texts`, each followed by `end` if that is given, and how many each has. Runs on all cores."
+        return self._compiled.encode(texts, end)
 
-    def encode_all(self, texts: Iterable[str]) -> Iterator[Chunk]:
+    def encode_all(self, texts: Iterable[str], end: int | None = None) -> Iterator[Chunk]:
         "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."
         with ThreadPoolExecutor(2) as pool:
-            for chunk, _ in in_order(lambda batch: pool.submit(self.encode, batch), _batches(texts), 2):
+            for chunk, _ in in_order(lambda batch: pool.submit(self.encode, batch, end), _batches(texts), 2):
                 yield chunk
 
 # %% ../../nbs/api/text/tokenizer.ipynb #e0312424
