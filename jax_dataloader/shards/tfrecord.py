@@ -101,7 +101,7 @@ class TFRecordDataset(SequentialSource):
     "The records of TFRecord files, local or remote, compressed or not."
 
     format_name: ClassVar[str] = "tfrecord"
-    file_kind: ClassVar[FileKind] = FileKind("TFRecord file", r"\.tfrec|-of-")
+    file_kind: ClassVar[FileKind] = FileKind("TFRecord file", r"\.tfrec|-of-(\d+\.(tf|rec))?")
 
     def __init__(
         self,

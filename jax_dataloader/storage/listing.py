@@ -98,7 +98,8 @@ def expand_braces(paths: Paths) -> list[str]:
 
 # %% ../../nbs/api/storage/listing.ipynb #b339779b
 # What may follow a kind's own part of a name: the rest of that word, a shard's number and a codec.
-_NAME_END = rf"[a-z]*([-_.]?\d+(-of-\d+)?)?({COMPRESSED_ENDING}|\.(snappy|zlib|z|lz4|lzma|br|zip))?\Z"
+_SHARD_NUMBER = r"(\.?\d+)?([-_][a-z-]*\d+)*"
+_NAME_END = rf"[a-z]*{_SHARD_NUMBER}({COMPRESSED_ENDING}|\.(snappy|zlib|z|lz4|lzma|br|zip))?\Z"
 
 
 class FileKind(NamedTuple):
@@ -134,7 +135,7 @@ class FileKind(NamedTuple):
 ANY_FILE = FileKind()
 
 # %% ../../nbs/api/storage/listing.ipynb #41be9e19
-_COPY_MARK = re.compile(rf"(?i)({COMPRESSED_ENDING}|\.\d)$|( \(\d+\)|( -)? copy)(?=\.)")
+_COPY_MARK = re.compile(rf"(?i)({COMPRESSED_ENDING}|[-_.][a-z]*\d+)$|( \(\d+\)|( -)? copy)(?=\.)")
 _TABLE_LOG = re.compile(r"/(_delta_log|\.hoodie)(/|$)|/metadata/[^/]*\.metadata\.json$")
 
 

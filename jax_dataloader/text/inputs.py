@@ -40,7 +40,7 @@ def find_text_files(storage: Storage, paths: Paths) -> list[StoredObject]:
     "The files of text that `paths` names, each once, in the order of their paths."
 
     def find(address: str) -> list[StoredObject]:
-        found = storage.list_objects(address, FileKind("text file", ENDINGS))
+        found = storage.list_objects(address, FileKind("text file", ENDINGS, keeps_splits=True))
         found = [file for file in found if file.size and not file.path.endswith(BESIDE_TOKENS)]
         found = [file for file in found if file.address == address or not _NOTES.match(os.path.basename(file.path))]
         plain = [file.path for file in found if split_name(file.path)[1] in ("txt", "text")]
