@@ -164,6 +164,33 @@ def test_s3_paths(bucket, expected, paths):
     assert rows_of(loader_of(bucket.open(f"s3://bucket/{paths}"))) == expected
 
 
+def upload(bucket, folder, prefix):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            bucket.store.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+    return f"s3://bucket/{prefix}"
+
+
+def test_a_tfds_folder_on_s3(bucket):
+    local = Path(__file__).parent / "samples/tfds/shapes/1.0.0"
+    source = jdl.TFDSDataset(upload(bucket, local, "shapes"), "validation", storage_options=bucket.options)
+    np.testing.assert_equal(source[:], jdl.TFDSDataset(local, "validation")[:])
+    assert source.classes == ["disc", "square", "triangle"]
+    assert not [request for request in bucket.requests if "-train." in request.path]
+
+
+@pytest.mark.filterwarnings("ignore:.*onsolidated metadata")
+@pytest.mark.parametrize("version, consolidated", [(2, True), (2, False), (3, False)])
+def test_a_zarr_store_on_s3(bucket, tmp_path, version, consolidated):
+    import xarray
+
+    data = xarray.Dataset({"n": ("time", np.arange(40)), "land": ("lat", [1, 0])})
+    data.to_zarr(tmp_path / "a", zarr_format=version, consolidated=consolidated, encoding={"n": {"chunks": (4,)}})
+    url = upload(bucket, tmp_path / "a", f"{version}{consolidated}.zarr")
+    source = jdl.XarrayDataset(url, storage_options=bucket.options)
+    assert source.windows(2)[[38, 3]]["n"].tolist() == [[38, 39], [3, 4]] and source.static["land"].tolist() == [1, 0]
+
+
 def test_a_long_range_is_listed_and_a_longer_one_needs_only_the_index(bucket, tmp_path):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
         tar.addfile(tarfile.TarInfo("a.txt"))

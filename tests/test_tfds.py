@@ -87,7 +87,15 @@ def test_rows_are_what_was_written(folder):
         assert [line.tolist() for line in row["lines"]] == expected["lines"]
         assert row["objects"]["bbox"].shape == (n % 3, 4) and row["objects"]["crowd"].dtype == bool
         assert (row["objects"]["bbox"] == [0, 0.25, 0.5, 1]).all()
-    assert source.traits().tfds_boxes == ["objects/bbox"]
+
+
+def test_boxes_are_never_taken_for_pixels(folder, tmp_path):
+    decode = jdl.decode_images(8, box_field="objects/bbox")
+    boxed = jdl.TFDSDataset(folder, "train").select("image", "objects/bbox")
+    assert boxed.map(decode)[1]["objects"]["bbox"].tolist() == [[2, 0, 8, 4]]
+    rewrite((copy := shutil.copytree(folder, tmp_path / "copy")) / "features.json", "REL_YXYX", "XYWH")
+    with pytest.raises(jdl.ConfigurationError, match="box_format"):
+        jdl.TFDSDataset(copy, "train").select("image", "objects/bbox").map(decode)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +139,18 @@ def test_action_chunks_stay_in_their_episode(robot):
         assert (batch["observation"]["image"][:, 0, 0, :2] == batch["observation"]["state"]).all()
         seen += zip(episode.tolist(), step.tolist(), strict=True)
     assert sorted(seen) == [(e, t) for e, length in enumerate(LENGTHS) for t in range(length)]
+
+
+def test_windows_keep_the_blocks_of_the_shards_and_resume(robot):
+    def loader():
+        steps = jdl.TFDSDataset(robot, "train").steps().select("action")
+        return jdl.DataLoader(steps.windows({"action": [0, 1]}), batch_size=4, shuffle=True)
+
+    first, second = loader(), loader()
+    assert first.dataset.row_blocks().bounds.tolist() == [0, 4, 18, 27, 33]
+    next(first)
+    second.set_state(first.get_state())
+    np.testing.assert_equal([next(second) for _ in range(5)], [next(first) for _ in range(5)])
 
 
 def test_a_store_is_asked_only_for_the_shards_of_a_slice(robot, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,21 +14,25 @@ tfds.core.utils.gcs_utils._is_gcs_disabled = True
 tfds.disable_progress_bar()
 F = tfds.features
 
+__all__ = ["F", "tfds", "write", "write_rlds"]
 
-def write(root, name, features, splits, file_format="tfrecord", shards=3):
+
+def write(
+    root: Path | str, name: str, features: Any, splits: Any, file_format: str = "tfrecord", shards: int = 3
+) -> Path:
     "Prepare a dataset of `splits`, each a list of examples, and return its folder."
 
-    class Written(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    class Written(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[misc, call-arg]
         VERSION = tfds.core.Version("1.0.0")
         url_infos = None  # Nothing is downloaded, so there are no checksums to look for
 
-        def _info(self):
+        def _info(self) -> Any:
             return tfds.core.DatasetInfo(builder=self, features=F.FeaturesDict(features), disable_shuffling=True)
 
-        def _split_generators(self, manager):
+        def _split_generators(self, manager: Any) -> Any:
             return {split: self._generate_examples(rows) for split, rows in splits.items()}
 
-        def _generate_examples(self, rows):
+        def _generate_examples(self, rows: Any) -> Any:
             return enumerate(rows)
 
     Written.name, Written.pkg_dir_path = name, Path(root)
@@ -38,7 +43,7 @@ def write(root, name, features, splits, file_format="tfrecord", shards=3):
     return Path(builder.data_dir)
 
 
-def write_rlds(root, lengths, file_format="tfrecord", shards=3):
+def write_rlds(root: Path | str, lengths: list[int], file_format: str = "tfrecord", shards: int = 3) -> Path:
     "Episodes of `lengths` steps. Step `t` of episode `e` has the state `(e, t)` and the colour `(e, t, 0)`."
     observation = {"image": F.Image(shape=(8, 8, 3)), "state": F.Tensor(shape=(2,), dtype=np.float32)}
     step = {
@@ -51,8 +56,11 @@ def write_rlds(root, lengths, file_format="tfrecord", shards=3):
         {
             "steps": [
                 {
-                    "observation": {"image": np.full((8, 8, 3), (e, t, 0), np.uint8), "state": np.float32([e, t])},
-                    "action": np.float64([t, -e]),
+                    "observation": {
+                        "image": np.full((8, 8, 3), (e, t, 0), np.uint8),
+                        "state": np.array([e, t], np.float32),
+                    },
+                    "action": np.array([t, -e], np.float64),
                     "language_instruction": f"task {e}",
                     "is_last": t == length - 1,
                 }

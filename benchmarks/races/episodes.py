@@ -194,8 +194,8 @@ zarr_windows = Race(
     title="Windows of three steps from a Zarr store",
     method="""4,096 times of a 4 x 64 x 128 float32 grid (537 MB), which xarray wrote in compressed chunks of 8.
     We give one shuffled epoch in batches of 16, with no workers, and count the chunks read and the most private memory
-    gained. torch's `DataLoader` calls `isel` on the store, opened without Dask, in two workers, and is timed over 30
-    batches once they run.""",
+    gained. The speed is that of the next epoch, since the first also pays for fresh memory. torch's `DataLoader` calls
+    `isel` on the store, opened without Dask, in two workers, and is timed over 30 batches once they run.""",
     figures=[Figure("speed", "windows/s", "higher"), Figure("reads of each chunk", "times"), Figure("memory", "MB")],
     targets=[
         Ratio(3, over="torch"),
@@ -210,12 +210,14 @@ def zarr_windows_ours(times: int) -> dict[str, float]:
     import jax_dataloader as jdl
 
     loader = jdl.DataLoader(jdl.XarrayDataset(store_of(times)).windows(3), batch_size=FORECASTS, shuffle=True)
-    before, start = private_memory(), time.perf_counter()
+    before = private_memory()
     most = max(private_memory() for step, _ in enumerate(loader) if step % 50 == 0)
-    seconds, stats = time.perf_counter() - start, loader.stats()
+    stats = loader.stats()
     assert stats["rows"] == times - 2
-    reads = stats["chunks_read"] * TIMES_IN_CHUNK / times
-    return {"speed": stats["rows"] / seconds, "reads of each chunk": reads, "memory": most - before}
+    figures = {"reads of each chunk": stats["chunks_read"] * TIMES_IN_CHUNK / times, "memory": most - before}
+    if times == TIMES:
+        figures["speed"] = stats["rows"] / median_seconds(lambda: deque(loader, maxlen=0), repeat=1, warmup=0)
+    return figures
 
 
 zarr_windows.ours()(functools.partial(zarr_windows_ours, TIMES))

@@ -269,7 +269,7 @@ class AlongDimension:
     def oindex(self) -> Self:
         return self
 
-    def __getitem__(self, rows: Any) -> NDArray[Any]:
+    def __getitem__(self, rows: Any) -> Any:
         part = self._variable.isel({self._dim: rows})
         return np.moveaxis(part.values, part.get_axis_num(self._dim), 0)
 

@@ -106,7 +106,7 @@ class TFDSDataset(View):
 
     def _text(self, name: str) -> str | None:
         try:
-            return self._storage.read(*self._storage.list_objects(f"{self._folder}/{name}")).decode()
+            return self._storage.read(self._storage.list_objects(f"{self._folder}/{name}")[0]).decode()
         except MissingObjectError:
             return None
 
@@ -200,11 +200,10 @@ class TFDSDataset(View):
         return "thread"
 
     def traits(self) -> Traits:
+        # Boxes in another form get a path that names no field, so that `decode_images` asks what they hold
         features: list[StoredFeature] = jax.tree.leaves(self._features)
-        boxes = [feature.key for feature in features if feature.box_format == "REL_YXYX"]
-        return (
-            super().traits().but(known=True, tfds_boxes=boxes, hints={"classes": self.classes} if self.classes else {})
-        )
+        boxes = [each.key + "?" * (each.box_format != "REL_YXYX") for each in features if each.box_format]
+        return self.source.traits().but(tfds_boxes=boxes, hints={"classes": self.classes} if self.classes else {})
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"rows": digest(np.append(self._starts, self._before)), "of": self.source.data_fingerprint()}

@@ -55,7 +55,7 @@ class StoredFeature:
         if self.encoding == "png":
             items = list(map(_as_floats, values))
         else:
-            raw = map({"bytes": bytes, "zlib": zlib.decompress}[self.encoding], values)
+            raw = values if self.encoding == "bytes" else map(zlib.decompress, values)
             shapes: Any = [self.shape] * len(values)
             if has_shapes:
                 shapes = example[f"{self.key}/shape{flat}"].reshape(-1, len(self.shape))

@@ -177,8 +177,9 @@ class TFRecordDataset(SequentialSource):
         return DecodedBlock({name: Uneven(column, share) for name, column in cells.items()}, len(rows))
 
     def _parse(self, record: bytes, path: str) -> dict[str, Any] | RecordError:
+        row: dict[str, Any] = {}
         try:
-            features, row = parse_example(record), {}
+            features = parse_example(record)
         except ValueError as error:
             return RecordError(f"{error}. features=False gives the bytes.", file=path)
         if self._all and (unknown := features.keys() - self.shapes.keys()):

@@ -70,9 +70,9 @@ class Steps(View):
         self._bounds, self._open = np.append(0, self._lengths.cumsum()), OpenBlocks(self._lengths)
         self._never_changes = all(part.traits().known for part in all_sources(self.source))
         first = int(np.argmax(self._lengths > 0))
-        self._structure: Any = jax.tree.structure(self._arrays(self.source[first] if first else row, first))
+        columns, self._structure = jax.tree.flatten(self._arrays(self.source[first], first))
         # A step with the number of its column in place of each value. `select` prunes it.
-        self._columns = self._structure.unflatten(range(self._structure.num_leaves))
+        self._columns = jax.tree.unflatten(self._structure, range(len(columns)))
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -93,12 +93,12 @@ class Steps(View):
         now = None if self._never_changes else (context.seed, context.epoch)
 
         def load(episode: int) -> _Episode:
-            [row] = self.source.read_rows(np.array([episode]), context._replace(draw=0, on_random=None))
+            [row] = self.source.read_rows(np.array([episode]), context._replace(draw=0))
             columns, structure = jax.tree.flatten(self._arrays(row, episode))
             if structure != self._structure or set(map(len, columns)) != {self._lengths[episode]}:
                 raise RecordError(
                     f"Episode {episode} should have {self._lengths[episode]} steps in each of the usual fields, "
-                    f"and has {structure.unflatten(map(len, columns))}. Make them alike with map or select.",
+                    f"and has {jax.tree.unflatten(structure, map(len, columns))}. Make them alike with map.",
                     file=self.source.row_origin(episode),
                 )
             return _Episode(columns, tree_size(columns), now)
@@ -109,7 +109,7 @@ class Steps(View):
         for slots in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
             if (kept := found[slots[0]]).read_in != now:
                 self._open.keep(episode := int(episodes[slots[0]]), kept := load(episode))
-            yield structure.unflatten([kept.columns[number][places[slots]] for number in numbers]), slots
+            yield jax.tree.unflatten(structure, [kept.columns[number][places[slots]] for number in numbers]), slots
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..checks import check_choice, check_int
 from ..exceptions import ConfigurationError
-from ..fields import KeyPath, find_field, replace_at, value_at
+from ..fields import KeyPath, _parts, find_field, replace_at, value_at
 from ..ordering import Blocks, Ids, digest
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
 from ..source.context import Context
@@ -58,11 +58,12 @@ def episodes_of(source: Source) -> Ids | None:
 # %% ../../nbs/api/views/windows.ipynb #60e573b5
 def _gather(source: Source, rows: Ids, context: Context) -> Any:
     "The `rows` of `source`, with as many leading axes as `rows` has."
-    if source.worker_preference() == "none":
-        batch = source.read_batch(rows.ravel(), context)
-        return jax.tree.map(lambda leaf: leaf.reshape(*rows.shape, *leaf.shape[1:]), batch) if rows.ndim > 1 else batch
-    distinct, places = np.unique(rows, return_inverse=True)
-    return take_rows(source.read_batch(distinct, context), places.reshape(rows.shape))
+    if source.worker_preference() != "none":
+        distinct, places = np.unique(rows, return_inverse=True)
+        if len(distinct) < rows.size:
+            return take_rows(source.read_batch(distinct, context), places.reshape(rows.shape))
+    batch = source.read_batch(rows.ravel(), context)
+    return jax.tree.map(lambda leaf: leaf.reshape(*rows.shape, *leaf.shape[1:]), batch)
 
 # %% ../../nbs/api/views/windows.ipynb #b787efe4
 _JOINED_PER_EXTRA = 4  # Blocks that are joined for each further one that a window may need
@@ -77,7 +78,7 @@ class Windows(View):
         # The rows of a group before its first window's own row, and the rows that one window needs
         self._lead, self.size = (0, 1) if clamp else (-int(offsets[0]), int(offsets[-1] - offsets[0]) + 1)
         episodes = episodes_of(source)
-        changes = [] if episodes is None else episodes[1:-1]
+        changes: Any = [] if episodes is None else episodes[1:-1]
         if groups is not None:
             changes = np.flatnonzero(np.diff(one_per_row("groups", groups, source))) + 1
         self._firsts = np.append(0, changes).astype(np.int64)  # Each group's first row
@@ -157,7 +158,7 @@ def _other_paths(node: Any, named: list[KeyPath], above: KeyPath = ()) -> Iterat
     if not any(path[: len(above)] == above for path in named):
         yield above
     elif above not in named:
-        for key, part in node.items() if isinstance(node, Mapping) else enumerate(node):
+        for key, part in _parts(node).items():
             yield from _other_paths(part, named, (*above, key))
 
 
