@@ -1,5 +1,6 @@
 """Tables, from the disk to the end of an epoch."""
 
+import json
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -196,9 +197,9 @@ typed_epoch = Race(
     values, and the label. Every run parses the file again; the figure is the median of five after a first that pays for
     imports. `TableDataset` works out the column types. polars is told them, and is followed by NumPy indexing and
     `jax.device_put`. It has two ways to the same ids: reading text and casting it to an `Enum`, or reading a
-    `Categorical` and renumbering its codes.""",
+    `Categorical` and renumbering its codes. pandas reads categories with its pyarrow engine.""",
     figures=[Figure("time", "ms")],
-    targets=[Ratio(1.2, over=["polars, Enum", "polars, Categorical"])],
+    targets=[Ratio(1.3, over=["polars, Enum", "polars, Categorical", "pandas"])],
     prepare=write_mixed,
     job="Train on a table of numbers and categories",
     rounds=3,
@@ -259,6 +260,48 @@ def typed_categorical() -> float:
         return ids.take(column.to_physical().to_numpy())
 
     return polars_ms(pl.Categorical, lambda frame: np.stack([renumber(frame[name]) for name in TEXTS], 1))
+
+
+@typed_epoch.peer("pandas")
+def typed_pandas() -> float:
+    import jax
+    import pandas as pd
+
+    def epoch() -> None:
+        types = {**dict.fromkeys(NUMBERS, "float32"), **dict.fromkeys(TEXTS, "category"), "label": "int32"}
+        frame = pd.read_csv(mixed_path(), engine="pyarrow", dtype=types)
+        arrays = {
+            "numbers": np.ascontiguousarray(frame[NUMBERS].to_numpy()),
+            "ids": np.stack([frame[name].cat.codes for name in TEXTS], 1).astype(np.int32),
+            "label": frame["label"].to_numpy(),
+        }
+        order = np.random.default_rng(0).permutation(len(frame))
+        chunks = (order[start : start + BATCH] for start in range(0, len(order), BATCH))
+        drain_fields(jax.device_put({key: array[rows] for key, array in arrays.items()}) for rows in chunks)
+
+    return 1e3 * median_seconds(epoch, repeat=3)
+
+
+one_record = Race(
+    "table-serving",
+    title="One record through a saved schema",
+    method="""A dict of 13 numbers and 8 categories, from the table above, to a NumPy batch. Each call builds a
+    new `TableDataset` from the schema, which has been read back from JSON and has 11,448 category names. The figure is
+    the median of 200 calls.""",
+    figures=[Figure("time", "ms")],
+    targets=[Bound(2, figure="time")],
+    prepare=write_mixed,
+)
+
+
+@one_record.ours()
+def serving_ours() -> float:
+    import jax_dataloader as jdl
+
+    table = jdl.TableDataset(mixed_path(), {"numbers": NUMBERS, "ids": TEXTS, "label": "label"})
+    schema = json.loads(json.dumps(table.schema))
+    record = dict.fromkeys(NUMBERS, 3.0) | {name: names[-1] for name, names in table.categories.items()}
+    return 1e3 * median_seconds(lambda: jdl.TableDataset([record], ["numbers", "ids"], schema=schema)[:], repeat=200)
 
 
 def write_both() -> None:

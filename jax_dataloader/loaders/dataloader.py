@@ -218,7 +218,7 @@ class DataLoader(DataLoaderJAX):
         return self._files._build_engine()
 
     def __getattr__(self, name: str) -> Any:
-        of_files = name in ("classes", "feature_names", "categories") and self._files is not None
+        of_files = name in ("classes", "feature_names", "categories", "schema") and self._files is not None
         return object.__getattribute__(self._files if of_files else self, name)
 
     def get_metadata(self) -> dict[str, Any]:

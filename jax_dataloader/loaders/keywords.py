@@ -96,7 +96,9 @@ class ConfigOptions(SharedOptions, total=False):
     classes: Iterable[Any] | None
     fill_value: float | None
     categorical_columns: Iterable[str | int] | None
+    schema: Mapping[str, Any] | Literal[False] | None
     delimiter: str | None
+    quote: str | Literal[False] | None
     decimal: str | None
     thousands: str | None
     encoding: str | None

@@ -6,44 +6,93 @@
 __all__ = ['CSVLoader', 'ParquetLoader', 'JSONLoader']
 
 # %% ../../nbs/api/loaders/tables.ipynb #7653383e
+import contextlib
 import functools
+import numbers
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
-from ..exceptions import ArgumentError
-from ..tables.dataset import TableRows, check_storing
+from ..exceptions import ArgumentError, ConfigurationError
+from ..tables.numbers import cast
+from ..tables.rows import TableRows, check_storing
 from ..tables.files import check_paths, find_files
-from ..tables.options import Column, TableOptions, check_column, check_columns, table_options
+from jax_dataloader.tables.options import (
+    Column,
+    TableOptions,
+    as_list,
+    check_column,
+    check_columns,
+    check_dtype,
+    table_options,
+)
 from .files import FileLoader, on_features
 from .keywords import BatchSize, FileOptions, Shuffle, Workers
 from ..storage.objects import Paths, StrPath
 from ..trees import narrow
 
-# %% ../../nbs/api/loaders/tables.ipynb #394e4aa0
+# %% ../../nbs/api/loaders/tables.ipynb #424b9a33
+def _reword(features: str, message: str) -> str:
+    "`message` with the names of a loader's arguments in place of those of `TableDataset`."
+    own = {"categorical": "categorical_columns", "fill": "fill_value", "dtypes": "dtype", "fields": features}
+    return re.sub(rf"\b({'|'.join(own)})=", lambda found: f"{own[found[1]]}=", message)
+
+
 class TableLoader(FileLoader):
-    "What the three table loaders share. A subclass keeps its arguments as attributes."
+    "What the three table loaders share: a table with the fields `features` and `labels`. Arguments are attributes."
 
     _ROW_ARGUMENTS = frozenset({"header", "skip_rows", "totals_row"})
     _STEP_ARGUMENTS = frozenset({"preprocess_fn"})
     _FORMAT: str
+    _FEATURES = "feature_columns"  # The argument that names them
     _source: TableRows
+    _loaded: tuple[Any, ...] = (
+        None,
+        None,
+        None,
+    )  # The path and options that `load` was called with, and the schema kept
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> tuple[Any, Any]:
+        "The features and the label."
         target, features = self.target_column, self.feature_columns
-        features = None if features is None else check_columns("feature_columns", features)
-        return {"target": None if target is None else check_column("target_column", target), "features": features}
+        return (
+            None if features is None else check_columns("feature_columns", features),
+            None if target is None else check_column("target_column", target),
+        )
 
     def _table_options(self) -> TableOptions:
-        names = {*TableOptions._fields, "categorical_columns"} & self._arguments - {"classes"}
-        max_errors = self._options.max_errors if self._options.on_error == "skip" else 0
-        given = {name: getattr(self, name) for name in names} | self._columns()
-        return table_options(self._FORMAT, classes=self._classes, max_errors=max_errors, **given)
+        (features, target), categorical = self._columns(), self.categorical_columns
+        if target is None and (self._classes is not None or self.label_dtype is not None):
+            raise ConfigurationError("classes and label_dtype describe labels, but no label column is named")
+        if not isinstance(categorical, Mapping):
+            categorical = {check_column("categorical_columns", column): None for column in as_list(categorical)}
+        dtypes = [("features", "dtype"), ("labels", "label_dtype")]
+        dtype_of = {key: check_dtype(name, given) for key, name in dtypes if (given := getattr(self, name)) is not None}
+        if not isinstance(self.fill_value, numbers.Real | None):
+            raise ArgumentError(f"fill_value must be a number, got {self.fill_value!r}")
+        if (
+            self.fill_value is not None
+            and cast(np.array([self.fill_value]), np.dtype(dtype_of.get("features", "f4")))[1]
+        ):
+            raise ConfigurationError(
+                f"fill_value={self.fill_value!r} does not fit dtype {dtype_of.get('features', 'float32')}"
+            )
+        return table_options(
+            self._FORMAT,
+            fields=[("features", features), *[("labels", target)] * (target is not None)],
+            matrix=True,
+            categorical={**categorical, **({} if self._classes is None else {target: self._classes})},
+            dtypes=dtype_of,
+            fill=self.fill_value,
+            max_errors=self._options.max_errors if self._options.on_error == "skip" else 0,
+            **{name: getattr(self, name) for name in self._arguments & {*TableOptions._fields}},
+        )
 
     def _check(self) -> None:
         check_paths(self.data_path)
@@ -51,11 +100,14 @@ class TableLoader(FileLoader):
         self._table_options()
 
     def _open(self) -> TableRows:
-        storing = check_storing(self.chunk_size, self.cache_dir, self.storage_options)
-        room = None if self._options.memory is None else self._options.memory.get_usage()["available"]
-        rows = TableRows(
-            find_files(self.data_path, self._FORMAT, storing.storage), self._table_options(), storing, room
+        origin, options = check_storing(self.chunk_size, self.cache_dir, self.storage_options), self._table_options()
+        origin = origin._replace(
+            paths=self.data_path,
+            data=find_files(self.data_path, self._FORMAT, origin.storage),
+            room=None if self._options.memory is None else self._options.memory.get_usage()["available"],
         )
+        schema = self._loaded[2] if self._loaded[:2] == (self.data_path, options) else self._schema
+        rows = TableRows(origin, options, schema, functools.partial(_reword, self._FEATURES))
         for name, array in zip(["dtype", "label_dtype"], rows.table.arrays.values(), strict=False):
             if array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype:
                 fix = 'To keep them, call jax.config.update("jax_enable_x64", True).'
@@ -65,21 +117,45 @@ class TableLoader(FileLoader):
         return rows
 
     @property
+    def schema(self) -> dict[str, Any]:
+        "All that was given or fitted, as plain JSON. Give it to another loader, or to `TableDataset`, as `schema=`."
+        return self._source.schema.to_json()
+
+    @schema.setter
+    def schema(self, schema: Any) -> None:
+        self._schema, self._loaded = schema, TableLoader._loaded
+
+    @property
     def feature_names(self) -> list[str]:
         "The name of each feature, in order."
-        return list(self._source.table.meta["feature_names"])
+        field = self._source.schema.fields[0]
+        return [
+            column.name + "".join(f"[{n}]" for n in index)
+            for column in field.columns
+            for index in np.ndindex(*column.shape if field.layout == "flat" else ())
+        ]
 
     @property
     def categories(self) -> dict[str, list[Any]]:
-        "For each categorical feature, its values by id. Pass this as another split's `categorical_columns`."
+        "For each categorical feature, its values by id."
         return self._source.categories
 
     def load(
         self,
         data_path: Paths,  # A path, URL, list, glob or folder
     ) -> Any:
-        "Switch to `data_path`, at the start of epoch 0, and return all its features, in file order."
-        self._switch(data_path)
+        """Switch to `data_path`, at the start of epoch 0, and return all its features, in file order.
+
+        The loader keeps its schema and classes. To fit new ones, set the attribute `data_path` instead.
+        """
+        before = self._loaded
+        with contextlib.suppress(FileNotFoundError):  # Its own path may have been a stand-in
+            self._loaded = data_path, self._table_options(), self._source.schema
+        try:
+            self._switch(data_path)
+        except BaseException:
+            self._loaded = before
+            raise
         features = self._source.table.arrays["features"]
         return features if isinstance(features, np.memmap) else jax.device_put(narrow(features))
 
@@ -127,12 +203,14 @@ class CSVLoader(TableLoader):
         fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         delimiter: str | None = None,  # None detects it
+        quote: str | Literal[False] | None = None,  # The quote character, or False for none
         decimal: str | None = None,  # "." or ",". None detects it
         thousands: str | None = None,  # The mark in 1,234. None detects it where it is beyond doubt
         encoding: str | None = None,  # None detects it
         header: bool | None = None,  # Whether the table starts with names. None detects it
         skip_rows: int | None = None,  # Lines above the table. None detects them
         totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
+        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
@@ -167,6 +245,7 @@ class ParquetLoader(TableLoader):
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
+        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
@@ -183,7 +262,7 @@ class JSONLoader(TableLoader):
         loader = JSONLoader("pets.jsonl", data_key=["weight", "height"], label_key="kind")
     """
 
-    _FORMAT = "json"
+    _FORMAT, _FEATURES = "json", "data_key"
 
     def __init__(
         self,
@@ -204,6 +283,7 @@ class JSONLoader(TableLoader):
         fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN, with a warning
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         encoding: str | None = None,  # None detects it
+        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
@@ -221,10 +301,10 @@ class JSONLoader(TableLoader):
         own = [] if self.preprocess_fn is None else [functools.partial(on_features, self.preprocess_fn)]
         return self._preprocess_steps(JSONLoader.preprocess) or [*own]
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> tuple[Any, Any]:
         if self.preprocess_fn is not None:
             check_callable("preprocess_fn", self.preprocess_fn)
         keys = None if self.data_key is None else check_columns("data_key", self.data_key)
         if not all(isinstance(key, str | None) for key in [self.label_key, *(keys or ())]):
             raise ArgumentError(f"data_key and label_key must be text, got {self.data_key!r} and {self.label_key!r}")
-        return {"target": self.label_key, "features": keys, "keep_shape": isinstance(self.data_key, str)}
+        return self.data_key if isinstance(self.data_key, str) else keys, self.label_key

@@ -7,118 +7,79 @@ __all__ = []
 
 # %% ../../nbs/api/tables/csv.ipynb #a5e1313c
 import functools
-import itertools
+import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader.tables.cells import ABSENT_WORDS, FLOAT, bits, is_number, read_cell, sort_of, view
-from jax_dataloader.tables.dialect import Row, detect_dialect, detect_marks, sample_rows
+from jax_dataloader.tables.dialect import detect_dialect, sample_rows
 from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.libraries import arrow_csv, pa, pc
+from jax_dataloader.tables.numbers import FLOAT, Spelling, read_cell
 from jax_dataloader.tables.options import MAX_LINE, TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import ColumnSpec, Marks, Piece, TableReader
-from jax_dataloader.tables.records import RowRun, Syntax, cell_text
+from jax_dataloader.tables.reader import Jobs, Parsed, TableReader
+from jax_dataloader.tables.records import RowRun, Syntax
 from jax_dataloader.tables.text import TextFile, compression_of, count_lines
 
-# %% ../../nbs/api/tables/csv.ipynb #416a2c5f
+# %% ../../nbs/api/tables/csv.ipynb #f486ac00
 BLOCK_SIZE = 4 << 20
 _TOTAL = re.compile(rb'[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]', re.IGNORECASE)
 _QUOTES = (
     f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
-    "Inside a quoted field, write a quote as two"
+    "Inside a quoted field, write a quote as two. If the file has no quoting, pass quote=False."
 )
 
 
-def _has_blank_row(columns: Sequence[Any]) -> bool:
-    blank = np.ones(len(columns[0]), bool)
-    for column in sorted(columns, key=lambda column: not is_number(column.type)):
-        if is_number(column.type):
-            blank &= ~bits(column)
-        elif pa.types.is_dictionary(column.type):
-            blank &= (view(pc.binary_length(pc.ascii_trim_whitespace(column.dictionary))) == 0)[view(column.indices)]
-        else:
-            blank &= view(pc.binary_length(pc.ascii_trim_whitespace(column))) == 0
-        if not blank.any():
-            return False
-    return True
+def _has_blank_cell(column: Any) -> bool:
+    is_text = pa.types.is_dictionary(column.type)
+    return bool(column.null_count or (is_text and pc.any(pc.utf8_is_space(column.dictionary)).as_py()))
 
-# %% ../../nbs/api/tables/csv.ipynb #3dbdf237
+# %% ../../nbs/api/tables/csv.ipynb #75574308
 class CSVReader(TableReader):
     "One file of separated values."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
         super().__init__(file, options)
-        self._text = TextFile(file, options.encoding, self.notes.append)
-        self._head_line, self._head, lines = (options.skip_rows or 0) + 1, b"", 0
-        for _, data in self._lines_from(self._head_line, 1 << 18):
-            self._head, lines = self._head + data, lines + count_lines(data)
-            if lines > 20 or len(self._head) > MAX_LINE:
+        self._text, first, head = TextFile(file, options.encoding), (options.skip_rows or 0) + 1, b""
+        for _, data in self._lines_from(first, 1 << 18):
+            if count_lines(head := head + data) > 20 or len(head) > MAX_LINE:
                 break
-        self.dialect = detect_dialect(self._head, self._head_line, self.path, options, file.keys)
-        self.names, self._syntax = self.dialect.names, Syntax(self.dialect.delimiter)
-        self.unlisted = frozenset(position for position, name in enumerate(self.names) if not name)
-        self._types: dict[int, Any] = {}  # What the last block was parsed as, by position. Decides speed only
-
-    def describe(self) -> dict[str, Any]:
-        line = self.dialect.header_line
-        return {
+        if options.quote is None and options.delimiter in (None, "\t") and self._has_stray_quotes(head, first):
+            options = options._replace(quote=False, delimiter="\t")
+        self.dialect = dialect = detect_dialect(head, first, self.path, options, file.keys)
+        self._syntax, rows = Syntax(dialect.delimiter, options.quote), dialect.rows
+        if b"," in head and (dialect.delimiter != "," or b'"' in head):  # A decimal comma may take longer to show
+            rows = sample_rows(head, first, self._syntax, self.path, most=2000)
+        self._rows = [row.cells for row in rows if len(row.cells) == dialect.width and row.line >= dialect.data_line]
+        unnamed = {position for position, name in enumerate(dialect.names) if not name}
+        spacers = {position for position in unnamed - {0} if not any(self.sample(position))}
+        self._empty = {*spacers, *range(len(dialect.names), dialect.width)}  # A value in one of these is an error
+        self.names = [name or (str(position) if position else "") for position, name in enumerate(dialect.names)]
+        self.unlisted, self.has_header = frozenset(spacers | unnamed & {0}), dialect.header_line is not None
+        self.detected = {
             "format": "CSV",
-            "compression": compression_of(self.file),
+            "compression": compression_of(file),
             "encoding": self._text.encoding or "utf-8",
-            "delimiter": repr(self.dialect.delimiter),
-            "decimal": repr(self.decimal),
-            "thousands": self.thousands and repr(self.thousands),
-            "header": f"line {line}" if line else "none",
+            "delimiter": repr(dialect.delimiter),
+            "quote": "none" * (options.quote is False),
+            "header": f"line {dialect.header_line}" if self.has_header else "none",
         }
-
-    def advice(self) -> str:
-        if self.dialect.header_line is None:
-            return " No header was found. Name columns by position, such as -1 for the last, or pass header=True."
-        return (
-            f" The header was taken to be line {self.dialect.header_line}, separated by {self.dialect.delimiter!r}."
+        self.advice = (
+            f" The header was taken to be line {dialect.header_line}, separated by {dialect.delimiter!r}."
             " If that is wrong, pass skip_rows= or delimiter=."
+            if self.has_header
+            else " No header was found. Name columns by position, such as -1 for the last, or pass header=True."
         )
+        if 0 in unnamed and options.takes_every_column and any(self.sample(0)):
+            self.notes.append(
+                f"The column at position 0 of {self.path} has no name, so it is taken for an index and left out. "
+                "Pass fields= to choose the columns yourself."
+            )
 
-    def pieces(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[float, Callable[[], Piece]]]:
-        self._settle_marks(specs)
-        self._types = {spec.position: self._first_type(spec) for spec in specs}
-        for position in sorted(self.unlisted - {spec.position for spec in specs}):
-            if self.options.features is None and any(any(row.cells[position:][:1]) for row in self.dialect.rows):
-                self.notes.append(
-                    f"The column at position {position} of {self.path} has no name, so it is taken for an index and "
-                    f"left out. Pass {self.options.argument('feature_columns')}= to choose the features yourself."
-                )
-        size = min(max(BLOCK_SIZE, 4096 * self.dialect.width), MAX_LINE)
-        held: tuple[float, RowRun] | None = None  # One block behind, to know the last
-        blocks = self._syntax.runs(self._lines_from(self.dialect.data_line, size))
-        for block in self._noting_blank_rows(blocks) if len(self.names) == 1 else blocks:
-            if re.search(rb"[^\s,;|]", block.data) or len(self.names) == 1:
-                if held:
-                    yield held[0], functools.partial(self._parse, held[1], specs)
-                held = self._text.share, block
-        if held:
-            yield 1.0, functools.partial(self._parse_last, held[1], specs)
-
-    def _noting_blank_rows(self, blocks: Iterator[RowRun]) -> Iterator[RowRun]:
-        "`blocks`, with a warning for the first blank row that has data after it."
-        blank, line = re.compile(rb"\n[ \t,;|]*\n"), None
-        for block in blocks:
-            yield block
-            rest = b"\n" + block.data
-            if line is None and blank.search(rest):
-                rest = re.sub(rb'"[^"]*"', lambda quoted: quoted[0].replace(b"\n", b'"\n"'), rest)
-                if found := blank.search(rest):
-                    line, rest = block.line + rest.count(b"\n", 0, found.start()), rest[found.end() :]
-            if line is not None and rest.strip(b" \t,;|\n"):
-                self.notes.append(
-                    f"Blank rows in {self.path} were left out, the first at line {line}. If they are missing values "
-                    'of its one column, write them as NA or "".'
-                )
-                break
-        yield from blocks
+    def sample(self, position: int) -> Sequence[Any]:
+        return [row[position] for row in self._rows]
 
     def _lines_from(self, first: int, size: int) -> Iterator[tuple[int, bytes]]:
         for line, data in self._text.blocks(size):
@@ -128,149 +89,121 @@ class CSVReader(TableReader):
             if start < len(data):
                 yield line, data[start:]
 
-    def marks(self, specs: Sequence[ColumnSpec]) -> Marks | None:
-        def marks(rows: Sequence[Row]) -> tuple[str, str | None] | None:
-            rows = [row for row in rows if len(row.cells) == self.dialect.width and row.line >= self.dialect.data_line]
-            cells = (row.cells[spec.position] for row in rows for spec in specs if spec.kind != "text")
-            return detect_marks(cells, self.options)
+    def _has_stray_quotes(self, head: bytes, first: int) -> bool:
+        "Whether this is a tab-separated file without quoting."
+        tabs, sound, stray = head.partition(b"\n")[0].count(b"\t"), Syntax("\t").row.match, False
+        for _, data in self._lines_from(first, BLOCK_SIZE) if tabs else ():
+            for line in io.BytesIO(data) if b'"' in data else ():
+                if line.count(b"\t") != tabs and line.strip():
+                    return False
+                stray = stray or (b'"' in line and not sound(line))
+        return stray
 
-        found = marks(self.dialect.rows)
-        if found is None and b"," in self._head and (self.dialect.delimiter != "," or b'"' in self._head):
-            found = marks(sample_rows(self._head, self._head_line, self.dialect.delimiter, self.path, most=5000))
-        return found and (self.dialect.delimiter, *found)
+    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
+        types = dict.fromkeys(self._empty, pa.null())
+        for position, kind in kinds.items():
+            top = (read_cell(Spelling(decimal), row[position])[0] for row in self._rows[:20])
+            floats = kind in ("number", None) and FLOAT in top
+            types[position] = pa.float64() if floats else pa.dictionary(pa.int32(), pa.string())
+        parse = functools.partial(self._parse, types, decimal)
+        size, held = min(max(BLOCK_SIZE, 8192 * self.dialect.width), MAX_LINE), None
+        for block in self._syntax.runs(self._lines_from(self.dialect.data_line, size)):
+            if re.search(rb"[^\s,;|]", block.data):
+                if held:  # One block behind, to know the last
+                    yield self._text.share, functools.partial(parse, held)
+                held = block
+        if held:
+            yield 1.0, functools.partial(parse, *self._without_totals(held))
 
-    def _settle_marks(self, specs: Sequence[ColumnSpec]) -> None:
-        own = self.marks(specs)
-        shown = {own} if own else self.table_marks() if self.table_marks else set()
-        shown = {marks for marks in shown if marks[0] == self.dialect.delimiter}
-        self.decimal, self.thousands = ".", self.options.thousands
-        if len({decimal for _, decimal, _ in shown}) == 1:
-            _, self.decimal, self.thousands = max(shown, key=lambda marks: marks[2] or "")
-        elif shown:
-            positions = [spec.position for spec in specs if spec.kind != "text"]
-            for row in self.dialect.rows:
-                for cell in (row.cells[position] for position in positions if position < len(row.cells)):
-                    if re.fullmatch(r"[+-]?\d+[.,]\d{3}", cell):
-                        cause = (
-                            f"{cell!r} could have a decimal or a thousands mark, and the other files differ in theirs. "
-                            "Read the files apart, each with its decimal=."
-                        )
-                        raise TableError(cause, file=self.path, line=row.line)
-
-    def _parse_last(self, block: RowRun, specs: Sequence[ColumnSpec]) -> Piece:
-        start = block.data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1
-        before, last = block.data[:start], block.data[start:]
-        total = _TOTAL.match(last)
-        suspect = self.options.totals_row is None and total is not None and total[1] not in before
-        if last.count(b'"') % 2 or not (suspect or self.options.totals_row):
-            return self._parse(block, specs)
-        piece = self._parse(block._replace(data=before), specs)
-        if total is None or not suspect:
-            return piece
+    def _without_totals(self, block: RowRun) -> tuple[RowRun, list[TableError]]:
+        start, told = block.data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1, self.options.totals_row
+        total = _TOTAL.match(block.data, start)
+        suspect = told is None and total and total[1] not in block.data[:start]
+        if block.data.count(self._syntax.quote, start) % 2 or not (suspect or told):
+            return block, []
+        block = block._replace(data=block.data[:start])
+        if told or total is None:
+            return block, []
         cause = (
             f"the last row starts with {total[1].decode()!r}, so it may be a sum and not data. "
             "Pass totals_row=True to leave it out, or totals_row=False to keep it."
         )
-        error = TableError(cause, file=self.path, line=block.line + count_lines(before))
-        return piece._replace(errors=[*piece.errors, error])
+        return block, [TableError(cause, file=self.path, line=block.line + count_lines(block.data))]
 
-    def _parse(self, block: RowRun, specs: Sequence[ColumnSpec], verbatim: bool = False) -> Piece:
+    def _parse(self, types: dict[int, Any], decimal: str, block: RowRun, errors: Sequence[TableError] = ()) -> Parsed:
         tidied = functools.cache(functools.partial(self._tidy, block))
-        columns = self._columns(block.data, specs, verbatim) if block.regular else None
-        errors: list[TableError] = []
-        if columns is None or _has_blank_row(columns):
-            data, _, errors = tidied()
-            columns = self._columns(data, specs, verbatim)
+        columns = self._columns(block.data, types, decimal) if block.regular else None
+        if columns is None or all(map(_has_blank_cell, columns.values())):
+            data, _, unparsed = tidied()
+            columns, errors = self._columns(data, types, decimal), [*unparsed, *errors]
             assert columns is not None, "Every tidied row has the right length"
-        again = None if verbatim else functools.partial(self._parse, block, specs, verbatim=True)
-        return Piece(columns, functools.partial(self._place, block, len(columns[0]), tidied), errors, again)
+        rows = len(next(iter(columns.values())))
+        if len(self.names) == 1 and re.search(rb"\n[ \t]*\n", re.sub(rb'"[^"]*"', b"x", block.data.rstrip())):
+            self.notes.append(f"Blank rows in {self.path} were left out. If they are missing values, write them as NA.")
 
-    def _place(self, block: RowRun, count: int, tidied: Callable[[], Any], row: int) -> dict[str, Any]:
-        one_to_one = block.regular and count_lines(block.data) == count
-        return {"file": self.path, "line": block.line + row if one_to_one else tidied()[1][row]}
+        def place(row: int) -> dict[str, Any]:
+            one_to_one = block.regular and count_lines(block.data) == rows
+            return {"line": block.line + row if one_to_one else tidied()[1][row]}
 
-    def _first_type(self, spec: ColumnSpec) -> Any:
-        "What to parse a column as, going by its first rows."
-        if spec.kind == "number" and spec.dtype is not None and not spec.is_label:
-            return pa.int64() if np.dtype(spec.dtype).kind in "iu" else pa.float64()
-        top = [cell for row in self.dialect.rows[:-1][:20] for cell in row.cells[spec.position :][:1]]
-        if spec.kind not in ("number", None) or any(sort_of(cell) not in ("number", "gap") for cell in top):
-            return pa.dictionary(pa.int32(), pa.string())
-        return pa.float64() if any(map(self._makes_floats, top)) else pa.int64()
+        return Parsed(rows, columns, place, errors)
 
-    def _makes_floats(self, cell: str) -> bool:
-        "Whether `cell` makes its whole column floats. A row that may be skipped proves nothing."
-        return read_cell(cell, self.decimal)[0] == FLOAT and not self.options.max_errors
-
-    def _columns(self, data: bytes, specs: Sequence[ColumnSpec], verbatim: bool) -> list[Any] | None:
-        "An Arrow array for each of `specs`, or None if some row has the wrong length."
-        names, types = list(map(str, range(self.dialect.width))), dict(self._types)
-        if pa.int64() in types.values() and (b"x" in data or b"X" in data) and re.search(rb"0[xX]", data):
-            types = {n: pa.string() if kind == pa.int64() else kind for n, kind in types.items()}  # 0x10 is no number
-        own = [spec.missing for spec in specs if spec.missing is not None]
-        usual = [ABSENT_WORDS] if len(own) < len(specs) else []
-        nulls = ["", *set.intersection(*map(set, [*own, *usual]))]
-        for refusals in itertools.count():
-            if verbatim or refusals > 3:
-                types = {n: pa.string() if is_number(kind) else kind for n, kind in types.items()}
-            by_name = {names[n]: kind for n, kind in types.items()} | dict.fromkeys(names[len(self.names) :], pa.null())
-            try:
-                table = arrow_csv.read_csv(
-                    pa.BufferReader(data or b"\n"),
-                    arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
-                    arrow_csv.ParseOptions(delimiter=self.dialect.delimiter, newlines_in_values=b'"' in data),
-                    arrow_csv.ConvertOptions(
-                        column_types=by_name,
-                        include_columns=list(by_name),
-                        null_values=nulls,
-                        decimal_point=self.decimal,
-                        check_utf8=False,
-                    ),
-                ).combine_chunks()
-                break
-            except pa.ArrowInvalid as error:
-                if "conversion error" not in str(error) or "error to null" in str(error):
-                    return None
-                if found := re.search(r"column #(\d+).*?invalid value '(.*)'", str(error), re.DOTALL):
-                    floats = types[position := int(found[1])] == pa.int64() and self._makes_floats(found[2])
-                    types[position] = self._types[position] = pa.float64() if floats else pa.string()
-        columns = [table[names[spec.position]] for spec in specs]
-        return [column.chunk(0) if len(column) else pa.nulls(0, column.type) for column in columns]
+    def _columns(self, data: bytes, types: dict[int, Any], decimal: str) -> dict[int, Any] | None:
+        "An Arrow array for each position in `types`, or None if some row has the wrong length."
+        by_name, quote = {str(position): kind for position, kind in types.items()}, self._syntax.quote
+        names, text = list(map(str, range(self.dialect.width))), pa.dictionary(pa.int32(), pa.string())
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(data or b"\n"),
+                arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
+                arrow_csv.ParseOptions(
+                    delimiter=self.dialect.delimiter,
+                    quote_char=quote.isascii() and quote.decode(),
+                    newlines_in_values=quote in data,
+                ),
+                arrow_csv.ConvertOptions(
+                    column_types=by_name,
+                    include_columns=list(by_name),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    decimal_point=decimal,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            if not (found := re.search(r"^In CSV column #(\d+).*?conversion error to double", str(error))):
+                return None
+            types[int(found[1])] = text  # For later blocks too
+        else:
+            columns = {
+                int(name): table[name].combine_chunks() if table[name].num_chunks != 1 else table[name].chunk(0)
+                for name in by_name
+            }
+            floats = (each.to_numpy(zero_copy_only=False) for each in columns.values() if each.type == pa.float64())
+            if not any(np.isinf(each).any() for each in floats):  # Arrow takes 1e999 for infinity
+                return columns
+        return self._columns(data, {n: text if kind == pa.float64() else kind for n, kind in types.items()}, decimal)
 
     def _tidy(self, block: RowRun) -> tuple[bytes, list[int], list[TableError]]:
         "The sound rows of `block` as Arrow wants them, the line of each, and an error for each other row."
         rows, lines, errors = list[bytes](), list[int](), list[TableError]()
-        named, width, line = len(self.names), self.dialect.width, block.line
-        mark, simple = self._syntax.delimiter, named == width and self._syntax.delimiter != b" "
-        for row, sound in self._syntax.rows(block.data):
-            if len(errors) > self.options.max_errors:  # The table is refused
-                break
-            if (
-                simple
-                and row.count(mark) == width - 1
-                and b'"' not in row
-                and row.strip(mark + b" \t\n-")[:1].isalnum()
-            ):
-                rows.append(row)  # Most rows need nothing
-                lines.append(line)
-                line += 1
-                continue
-            fields = self._syntax.fields(row) if sound else []
+        syntax, named, width, line = self._syntax, len(self.names), self.dialect.width, block.line
+        for row, sound in syntax.rows(block.data):
+            fields = syntax.fields(row)
             if not sound:
                 errors.append(TableError(_QUOTES, file=self.path, line=line))
-            elif not any(map(cell_text, fields)) and not (width == 1 and row.strip() == b'""'):
-                pass
-            elif len(fields) in (named, width) and not any(map(cell_text, fields[named:])):
-                rows.append(mark.join(fields[:named] + [b""] * (width - named)) + b"\n")
-                lines.append(line)
-            else:
-                errors.append(TableError(self._wrong_length(row, len(fields)), file=self.path, line=line))
+            elif any(map(syntax.text, fields)) or (width == 1 and row.strip() == b'""'):
+                whole = fields + [b""] * (width - len(fields))
+                if len(fields) in (named, width) and not any(syntax.text(whole[each]) for each in self._empty):
+                    for each in self._empty:
+                        whole[each] = b""
+                    rows.append(syntax.delimiter.join(whole) + b"\n")
+                    lines.append(line)
+                else:
+                    count = f"{len(fields)} field{'s' * (len(fields) != 1)}"
+                    cause = (
+                        f"{shorten(row.decode().strip())} has {count}, but the table has {named} columns. "
+                        f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
+                    )
+                    errors.append(TableError(cause, file=self.path, line=line))
             line += row.count(b"\n")
         return b"".join(rows), lines, errors
-
-    def _wrong_length(self, row: bytes, count: int) -> str:
-        fix = "Check the row, and delimiter=."
-        if count > len(self.names):
-            fix = f"A field that holds {self.dialect.delimiter!r} needs quotes. {fix}"
-        fields = f"{count} field{'s' * (count != 1)}"
-        return f"{shorten(row.decode().strip())} has {fields}, but the table has {len(self.names)} columns. {fix}"

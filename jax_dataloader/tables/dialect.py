@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax_dataloader.tables.cells import BOOLEAN, FLOAT, WORD, read_cell
+from jax_dataloader.tables.numbers import ABSENT, ANSWER, FLOAT, Spelling, read_cell
 from jax_dataloader.tables.options import TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import check_width, fold
-from jax_dataloader.tables.records import Syntax, cell_text
+from jax_dataloader.tables.reader import EmptyFile, check_width, fold
+from jax_dataloader.tables.records import Syntax
 
 # %% ../../nbs/api/tables/dialect.ipynb #9ffa726c
-_NUMERIC = re.compile(r"[+\-\u2212]?[.,]?\d[\d.,'\u00a0\u202f]*([eE][+-]?\d+)?")
+_NUMERIC = re.compile(r"[+\-\u2212]?[$€£¥]?[.,]?\d[\d.,'\u00a0\u202f]*([eE][+-]?\d+| ?[%€])?")
 
 
 class Row(NamedTuple):
@@ -33,15 +33,15 @@ class Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def sample_rows(data: bytes, line: int, delimiter: str, path: str, most: int = 100) -> list[Row]:
+def sample_rows(data: bytes, line: int, syntax: Syntax, path: str, most: int = 100) -> list[Row]:
     "The first rows of `data` that are not blank."
-    syntax, rows, cells = Syntax(delimiter), list[Row](), 0
+    rows, cells = list[Row](), 0
     for row, sound in syntax.rows(data):
         fields = syntax.fields(row) if sound else [b" " + row]
         check_width(len(fields), path, line)
-        if delimiter == " " and fields[0] == b"#":
+        if syntax.delimiter == b" " and fields[0] == b"#":
             fields[:2] = [b" ".join(fields[:2])]
-        found = Row(line, line + row.count(b"\n"), list(map(cell_text, fields)))
+        found = Row(line, line + row.count(b"\n"), list(map(syntax.text, fields)))
         line, cells = found.end, cells + len(fields)
         if any(found.cells):
             rows.append(found)
@@ -68,6 +68,10 @@ def _is_numeric(cell: str) -> bool:
     return _NUMERIC.fullmatch(cell) is not None
 
 
+def _is_word(cell: str) -> bool:
+    return not _is_numeric(cell) and ANSWER < read_cell(Spelling(), cell)[0] < ABSENT
+
+
 def _merit(delimiter: str, rows: Sequence[Row], wanted: set[str]) -> tuple[float, ...]:
     if not rows:
         return (-1,)
@@ -82,14 +86,14 @@ def _merit(delimiter: str, rows: Sequence[Row], wanted: set[str]) -> tuple[float
 def _is_one_column(rows: Sequence[Row], path: str, options: TableOptions) -> bool:
     "Whether `rows`, which were split at spaces, hold one number each."
     body = list(itertools.dropwhile(lambda row: not _is_numeric(row.cells[0]), rows))
-    if not body or any(read_cell(" ".join(row.cells))[0] == WORD for row in body):
+    if not body or any(read_cell(Spelling(), " ".join(row.cells))[0] in range(ANSWER + 1, ABSENT) for row in body):
         return False
     split = [row for row in body if len(row.cells) > 1]
     if split and any(_has(row, set(map(fold, options.wanted))) for row in rows):
         return False
     if not split or any(cell.startswith("0") for row in split for cell in row.cells[1:]):
         return True
-    if options.target is not None:
+    if "labels" in dict(options.fields or ()):
         return False
     text = shorten(" ".join(split[0].cells))
     cause = f"{text} could be one number or several. Pass delimiter=',' for one, or delimiter=' ' for several."
@@ -137,7 +141,7 @@ def _starts_with_counts(rows: Sequence[Row], data: bytes, path: str) -> bool:
         and len(row.cells) > 2
         and row.cells[0].isdecimal()
         and row.cells[1] == str(_usual_width(below) - 1)
-        and all(not _is_numeric(cell) and read_cell(cell)[0] == WORD for cell in row.cells[2:])
+        and all(map(_is_word, row.cells[2:]))
         and all(_is_numeric(cell) for other in below for cell in other.filled)
     ):
         return False
@@ -155,14 +159,10 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
     "Whether `row` holds names, or None if that cannot be told."
     numbers = [cell for cell in row.cells if _is_numeric(cell)]
     if not numbers:
-        recurring = [any(other.cells[n : n + 1] == [cell] for other in below) for n, cell in enumerate(row.cells)]
-        if (
-            not _has(row, wanted)
-            and 2 * sum(recurring) > len(recurring)
-            and not any(o.cells == row.cells for o in below)
-        ):
-            return None  # Words all through, and these are like the others
-        return bool(wanted) or any(read_cell(cell)[0] in (WORD, BOOLEAN) for cell in row.cells) or None
+        recurring = any(other.cells[n : n + 1] == [cell] for other in below for n, cell in enumerate(row.cells) if cell)
+        if not _has(row, wanted) and recurring and not any(o.cells == row.cells for o in below):
+            return None  # Words all through, and one of them is a value further down
+        return bool(wanted) or any(FLOAT < read_cell(Spelling(), cell)[0] < ABSENT for cell in row.cells) or None
 
     def heads_numbers(position: int) -> bool:
         cells = [other.cells[position] for other in below[:20] if position < len(other.cells)]
@@ -172,7 +172,7 @@ def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
         cells = [cell for other in below[:20] for cell in other.cells[position : position + 1] if _is_numeric(cell)]
         return 2 * sum("." in cell or "," in cell for cell in cells) > len(cells)
 
-    words = [n for n, cell in enumerate(row.cells) if not _is_numeric(cell) and read_cell(cell)[0] == WORD]
+    words = [n for n, cell in enumerate(row.cells) if _is_word(cell)]
     whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
     if any(map(heads_numbers, words)):
         return True if len(whole) == len(numbers) or _has(row, wanted) else None
@@ -202,7 +202,7 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions, els
     samples, refusals = {}, []
     for mark in marks:
         try:
-            samples[mark] = sample_rows(data, line, mark, path)
+            samples[mark] = sample_rows(data, line, Syntax(mark, options.quote), path)
         except TableError as error:
             refusals.append(error)
     if refusals and not any(rows and _usual_width(rows) > 1 for rows in samples.values()):
@@ -212,7 +212,7 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions, els
         delimiter = ","
     rows = samples[delimiter]
     if not all(samples.values()):
-        raise TableError("the file is empty" + (" after skip_rows" if options.skip_rows else ""), file=path)
+        raise EmptyFile("the file is empty" + (" after skip_rows" if options.skip_rows else ""), file=path)
     if options.skip_rows is None and options.header is None and not _has(rows[0], wanted):
         rows = rows[1:] if _starts_with_counts(rows, data, path) else rows
     first = 0 if options.skip_rows is not None else _first_row(rows, wanted)
@@ -244,23 +244,3 @@ def detect_dialect(data: bytes, line: int, path: str, options: TableOptions, els
     if width < len(names) or any(any(other.cells[len(names) :]) for other in below if len(other.cells) == width):
         width = len(row.cells)
     return Dialect(delimiter, names, width, row.line, row.end, below)
-
-# %% ../../nbs/api/tables/dialect.ipynb #4d020d05
-def detect_marks(cells: Iterable[str], options: TableOptions) -> tuple[str, str | None] | None:
-    "The decimal and the thousands mark that `cells` show, or None if they show neither."
-    other = {".": ",", ",": "."}
-    votes, grouped = Counter[str](), set[str]()
-    for cell in cells:
-        if "," not in cell and ("." not in cell or votes["."] >= 50):
-            continue
-        readings = [mark for mark in other if read_cell(cell, mark, other[mark])[0] <= FLOAT]
-        if len(readings) == 1:
-            votes[readings[0]] += 1
-            grouped.update(mark for mark in readings if other[mark] in cell)
-        if votes[","] >= 200:
-            break
-    decimal = options.decimal or other.get(options.thousands or "")
-    if not decimal and not votes:
-        return None
-    decimal = decimal or ("," if votes[","] > votes["."] else ".")
-    return decimal, options.thousands or (other[decimal] if decimal in grouped else None)

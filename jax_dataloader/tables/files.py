@@ -7,15 +7,13 @@ __all__ = []
 
 # %% ../../nbs/api/tables/files.ipynb #e353ff12
 import os
-import re
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.compression import COMPRESSED_ENDING
+from jax_dataloader.storage.hive import hive_keys
 from jax_dataloader.storage.listing import FileKind, in_parallel
 from jax_dataloader.storage.objects import is_url, redact
 
@@ -33,14 +31,14 @@ class TableFile(NamedTuple):
     keys_listed: bool = False  # Whether "every column" includes them
 
 
-def _file_kind(format: str | None) -> FileKind:
+def file_kind(format: str | None) -> FileKind:
     endings = SUFFIXES[format] if format else "|".join(SUFFIXES.values())
     return FileKind("table", rf"\.({endings})({COMPRESSED_ENDING}|\.snappy)?$", or_any=True)
 
 
 def format_by_name(path: str) -> str | None:
     "The format that the end of `path` names, if any."
-    return next((format for format in SUFFIXES if _file_kind(format).has_name(path)), None)
+    return next((format for format in SUFFIXES if file_kind(format).has_name(path)), None)
 
 
 def check_paths(data_path: Any) -> list[str]:
@@ -52,17 +50,6 @@ def check_paths(data_path: Any) -> list[str]:
         raise ConfigurationError("data_path is empty. Give the path of the data.")
     return [os.fsdecode(path) for path in paths]
 
-# %% ../../nbs/api/tables/files.ipynb #dce510fc
-def _hive_keys(path: str, given: str) -> dict[str, str | None]:
-    folders, keys = PurePath(path).parts[:-1], list[tuple[str, str]]()
-    fixed = len(PurePath(os.path.commonprefix([path, given])).parts)
-    for depth in reversed(range(len(folders))):
-        if found := re.fullmatch(r"([^=]+)=(.*)", folders[depth]):
-            keys.insert(0, (unquote(found[1]), unquote(found[2])))
-        elif depth < fixed:
-            break
-    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in keys}
-
 # %% ../../nbs/api/tables/files.ipynb #43891b4f
 def find_files(
     data_path: Any,  # A path, URL, glob, brace range or folder, or a list of them
@@ -73,13 +60,13 @@ def find_files(
     "The files that `data_path` means."
     storage, files = storage or Storage(), []
     for path in (paths := list(map(os.path.expanduser, check_paths(data_path)))):
-        found = storage.list_objects(path, _file_kind(format))
+        found = storage.list_objects(path, file_kind(format))
         given = redact(path) if is_url(path) else os.path.abspath(path)
         is_folder = found[0].path.startswith(given.rstrip("/") + "/")
         listed = is_folder or (list_keys and (len(paths) > 1 or found[0].path != given))
         shown = str if is_folder or is_url(path) or os.path.isabs(path) else os.path.relpath
         copies = in_parallel(storage.local_file, found, 8 if found[0].is_remote else 1)
         for file, copy in zip(found, copies, strict=True):
-            keys = _hive_keys(shown(file.path), shown(given))
+            keys = hive_keys(shown(file.path), shown(given))
             files.append(TableFile(shown(file.path), str(copy), file.size, keys, listed))
     return files

@@ -23,7 +23,6 @@ class _OnFirstUse:
 
 pa: Any = _OnFirstUse("pyarrow")
 pc: Any = _OnFirstUse("pyarrow.compute")
-pq: Any = _OnFirstUse("pyarrow.parquet")
 arrow_csv: Any = _OnFirstUse("pyarrow.csv")
 arrow_json: Any = _OnFirstUse("pyarrow.json")
 orjson: Any = _OnFirstUse("orjson")

@@ -8,109 +8,58 @@ __all__ = []
 # %% ../../nbs/api/tables/parquet.ipynb #3a0e1e36
 import contextlib
 import functools
-import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+from jax_dataloader.shards.parquetcolumns import open_parquet
+from jax_dataloader.tables.cells import cells_of, python_values
 from jax_dataloader.tables.files import TableFile
-
-from jax_dataloader.tables.cells import bits, is_text, select
-from jax_dataloader.tables.libraries import pa, pq
-from jax_dataloader.tables.options import MAX_RANK, Column, TableError, TableOptions
-from jax_dataloader.tables.reader import ColumnSpec, Piece, Shape, TableReader, check_width
+from jax_dataloader.tables.libraries import pa
+from jax_dataloader.tables.options import Column, TableError, TableOptions
+from jax_dataloader.tables.reader import Jobs, Parsed, TableReader, check_width, from_row
 from jax_dataloader.tables.text import compression_of, read_chunks
 from jax_dataloader.utils import is_instance
 
-# %% ../../nbs/api/tables/parquet.ipynb #a9d45e18
-def _tensor_shape(kind: Any) -> Shape | None:
-    "The shape that a tensor type means, or None for any other type."
-    if not isinstance(kind, pa.FixedShapeTensorType):
-        return None
-    return tuple(kind.shape[axis] for axis in kind.permutation or range(len(kind.shape)))
-
-
-def is_permuted(kind: Any) -> bool:
-    "Whether `kind` is a tensor type whose values are not stored in the order that they mean."
-    return _tensor_shape(kind) is not None and (kind.permutation or []) != sorted(kind.permutation or [])
-
-
-def _plain(array: Any, flat: bool) -> Any:
-    "`array` without extension or view types. A tensor becomes nested lists, or one list if `flat`."
-    kind, array = array.type, getattr(array, "storage", array)
-    if (shape := _tensor_shape(kind)) is None:
-        return array.cast(pa.large_string()) if is_text(kind) and "view" in str(kind) and not kind.num_fields else array
-    present = bits(array)
-    order = np.arange(math.prod(shape)).reshape(kind.shape).transpose(kind.permutation or range(len(shape))).ravel()
-    values = select(array, present).flatten()
-    if is_permuted(kind):
-        values = values.take((np.arange(0, len(values), len(order))[:, None] + order).ravel())
-    for length in reversed([len(order)] if flat else shape):
-        values = pa.FixedSizeListArray.from_arrays(values, length)
-    return values if present.all() else values.take(pa.array(present.cumsum() - 1, mask=~present))
-
-# %% ../../nbs/api/tables/parquet.ipynb #41c3020c
+# %% ../../nbs/api/tables/parquet.ipynb #a21313c3
 class ArrowReader(TableReader):
     "A table with typed columns. A subclass gives `type_of` and `batches`."
 
-    typed, rows = True, 0
+    rows = 0
+    categoricals: frozenset[str] = frozenset()  # The names of the columns that pandas calls so
 
     def type_of(self, position: int) -> Any:
-        "The Arrow type of a column."
+        "The Arrow type of a column, or None if it holds Python objects."
         raise NotImplementedError
 
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[list[Any]]:
         "These columns, at most `rows` rows at a time."
         raise NotImplementedError
 
-    def shapes(self, positions: Sequence[int]) -> list[Shape]:
-        return [self._shape(position) for position in positions]
+    def sample(self, position: int) -> Sequence[Any]:
+        if (kind := self.type_of(position)) is None or not pa.types.is_primitive(kind):
+            for (column,) in self.batches([position], 4096):
+                cells = column if kind is None else python_values(column.drop_null()[:50])
+                if present := [cell for cell in cells if hasattr(cell, "__len__") and len(cell)]:
+                    return present[:50]
+        return []
 
-    def meaning(self, spec: ColumnSpec) -> str:
-        kind = self.type_of(spec.position) if spec.position < len(self.names) else pa.null()
-        if len(shape := _tensor_shape(kind) or ()) > 1:
-            return f"tensors of shape {shape}"
-        while hasattr(kind := getattr(kind, "storage_type", kind), "value_type"):
-            kind = kind.value_type
-        converted = self.options.by_field and spec.kind != "text" and not spec.shape
-        if (pa.types.is_temporal(kind) and not converted) or (pa.types.is_decimal(kind) and spec.kind == "text"):
-            return f"{kind.scale} decimal places" if pa.types.is_decimal(kind) else str(kind)
-        if pa.types.is_temporal(kind):
-            return "dates" if pa.types.is_date(kind) or pa.types.is_timestamp(kind) else "times"
-        return "" if pa.types.is_null(kind) else "plain values"
+    def declared(self, position: int) -> list[Any] | None:
+        kind = self.type_of(position)
+        if isinstance(kind, pa.DictionaryType) and (kind.ordered or self.names[position] in self.categoricals):
+            for (column,) in self.batches([position], 1):
+                return [cells_of([name]).values[0] for name in column.dictionary.to_pylist()]
+        return None
 
-    def pieces(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[float, Callable[[], Piece]]]:
-        def piece(start: int, columns: list[Any]) -> Piece:
-            plain = [_plain(column, flat=not self.options.by_field) for column in columns]
-            return Piece(plain, lambda row: {"file": self.path, "row": start + row})
-
-        rows, start = max(64, 500_000 // sum(math.prod(spec.shape) for spec in specs)), 0
-        for columns in self.batches([spec.position for spec in specs], rows):
-            yield min((start + len(columns[0])) / max(self.rows, 1), 1), functools.partial(piece, start, columns)
-            start += len(columns[0])
-
-    def _shape(self, position: int) -> Shape:
-        "The shape of the first cell that is not null or empty."
-        kind, name = self.type_of(position), self.names[position]
-        if (tensor := _tensor_shape(kind)) is not None:
-            return tensor if self.options.by_field else (math.prod(tensor),)
-        if not pa.types.is_nested(kind := getattr(kind, "storage_type", kind)):
-            return ()
-        if "map<" in str(kind) or "struct<" in str(kind):
-            fix = f"Leave it out of {self.options.argument('feature_columns')}=, or read it with ParquetDataset."
-            raise TableError(f"its type, {kind}, is neither numbers nor text. {fix}", file=self.path, column=name)
-        for (cells,) in self.batches([position], 256):
-            cells, shape = getattr(cells, "storage", cells), list[int]()
-            while hasattr(cells, "value_lengths") and len(shape) <= MAX_RANK:
-                lengths = [length for length in cells.value_lengths()[:256].to_pylist() if length]
-                shape.append(max(lengths, key=lengths.count, default=0))
-                cells = cells.flatten()
-            if len(shape) > MAX_RANK:
-                raise TableError(f"it has more than the limit of {MAX_RANK} dimensions", file=self.path, column=name)
-            if 0 not in shape:
-                return tuple(shape)
-        raise TableError("it holds no values", file=self.path, column=name)
+    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
+        start = 0
+        for columns in self.batches(list(kinds), max(64, 500_000 // width)):
+            rows, place = len(columns[0]), functools.partial(from_row, start)
+            start += rows
+            yield (
+                start / max(self.rows, start, 1),
+                functools.partial(Parsed, rows, dict(zip(kinds, columns, strict=True)), place),
+            )
 
 # %% ../../nbs/api/tables/parquet.ipynb #8d9fe3a1
 class ParquetReader(ArrowReader):
@@ -119,21 +68,21 @@ class ParquetReader(ArrowReader):
     def __init__(self, file: TableFile, options: TableOptions) -> None:
         super().__init__(file, options)
         source: Any = file.local
-        if compression_of(file):  # Parquet is read from its end, so it has to be unpacked first
+        if compression := compression_of(file):  # Parquet is read from its end, so it has to be unpacked first
             source = tempfile.TemporaryFile()  # noqa: SIM115
             source.writelines(chunk for chunk, _ in read_chunks(file, 1 << 20, whole=True))
             source.flush()
         with self._reading():
-            self._file = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
+            self._file = open_parquet(source, buffer_size=1 << 16)
             self._schema, footer = self._file.schema_arrow, self._file.metadata
             self.rows = sum(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-        self.names = self._schema.names
+        self.names, pandas = self._schema.names, self._schema.pandas_metadata or {}
         check_width(len(self.names), self.path)
-        index = (self._schema.pandas_metadata or {}).get("index_columns", [])
-        self.unlisted = frozenset(position for position, name in enumerate(self.names) if name in index)
-
-    def describe(self) -> dict[str, Any]:
-        return {"format": "Parquet", "compression": compression_of(self.file), "row groups": self._file.num_row_groups}
+        self.unlisted = frozenset(n for n, name in enumerate(self.names) if name in pandas.get("index_columns", []))
+        self.categoricals = frozenset(
+            each["name"] for each in pandas.get("columns", []) if each["pandas_type"] == "categorical"
+        )
+        self.detected = {"format": "Parquet", "compression": compression, "row groups": footer.num_row_groups}
 
     def type_of(self, position: int) -> Any:
         return self._schema[position].type
@@ -163,10 +112,10 @@ class ParquetReader(ArrowReader):
 class FrameReader(ArrowReader):
     "A pandas, Polars or Arrow table."
 
-    def __init__(self, frame: Any, options: TableOptions) -> None:
-        super().__init__(TableFile(f"the {type(frame).__name__}", "", 1, {}), options)
+    def __init__(self, file: TableFile, options: TableOptions, frame: Any) -> None:
+        super().__init__(file, options)
         self._columns: list[Any]
-        if is_instance(frame, "pandas", "DataFrame"):
+        if is_pandas := is_instance(frame, "pandas", "DataFrame"):
             levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
             self._labels = [*frame.columns, *levels]
             self._columns = [*(column for _, column in frame.items()), *map(frame.index.get_level_values, levels)]
@@ -176,28 +125,25 @@ class FrameReader(ArrowReader):
         else:
             self._labels, self._columns = frame.schema.names, list(frame.columns)
         self.names, self.rows = list(map(str, self._labels)), len(frame)
-
-    def describe(self) -> dict[str, Any]:
-        return {"format": "frame"}
+        self.categoricals = frozenset(self.names if is_pandas else ())
 
     def find(self, column: Column) -> int:
         return super().find(str(column) if isinstance(column, int) and column in self._labels else column)
 
     def _column(self, position: int) -> Any:
         column = self._columns[position]
-        if not isinstance(column, pa.Array | pa.ChunkedArray):
+        if not isinstance(column, pa.Array | pa.ChunkedArray | list):
             try:
                 column = column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
-            except (pa.ArrowException, OverflowError, TypeError) as error:
-                cause = f"its values are not all numbers, all text or all dates ({error}). Give the column one type."
-                raise TableError(cause, file=self.path, column=self.names[position]) from None
+            except (pa.ArrowException, OverflowError, TypeError):  # Its values are of several types
+                column = list(column)
             self._columns[position] = column
         return column
 
     def type_of(self, position: int) -> Any:
-        return self._column(position).type
+        return getattr(self._column(position), "type", None)
 
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[list[Any]]:
         for start in range(0, self.rows, rows):
             parts = [self._column(position)[start : start + rows] for position in positions]
-            yield [part if isinstance(part, pa.Array) else part.combine_chunks() for part in parts]
+            yield [part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in parts]

@@ -17,6 +17,9 @@ import numpy as np
 from jax_dataloader.tables.options import MAX_LINE
 
 # %% ../../nbs/api/tables/records.ipynb #48ad204a
+_NO_QUOTE = b"\xff"  # UTF-8 never has this byte
+
+
 class RowRun(NamedTuple):
     "Whole rows of a file."
 
@@ -24,87 +27,71 @@ class RowRun(NamedTuple):
     data: bytes
     regular: bool  # Arrow will see the same fields as `Syntax` does
 
-# %% ../../nbs/api/tables/records.ipynb #8221d52b
+# %% ../../nbs/api/tables/records.ipynb #2ab953f8
 class Syntax:
     "The rules of CSV for one delimiter. Spaces may surround a quoted field, and a quote inside a bare one is literal."
 
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, delimiter: str, quote: str | bool | None = None) -> None:
         self.delimiter = delimiter.encode()
-        mark, spaced = re.escape(self.delimiter), delimiter == " "
-        pad, gap = (b"", rb" ++") if spaced else (rb" *+", mark)
-        opened = pad + rb'"(?:[^"]++|"")*+'
-        field = rb'%b"%b|(?!%b")[^%b\n]*+' % (opened, pad, pad, mark)
+        self.quote = _NO_QUOTE if quote is False else str(quote or '"').encode()
+        mark, quoted = re.escape(self.delimiter), re.escape(self.quote)
+        pad, gap = (b"", rb" ++") if delimiter == " " else (rb" *+", mark)
+        opened = pad + rb"Q(?:[^Q]++|QQ)*+".replace(b"Q", quoted)
+        field = rb"%b%b%b|(?!%b%b)[^%b\n]*+" % (opened, quoted, pad, pad, quoted, mark)
         self._field = re.compile(rb"(%b)(?:%b|\n)" % (field, gap))
-        self._row = re.compile(rb"(?:(?:%b)%b)*+(?:%b)\n" % (field, gap, field))
+        self.row = re.compile(rb"(?:(?:%b)%b)*+(?:%b)\n" % (field, gap, field))
         self._unfinished = re.compile(rb"(?:(?:%b)%b)*+%b\Z" % (field, gap, opened))
         self._borders = np.zeros(256, bool)
-        self._borders[list(self.delimiter + b'"\n')] = True
+        self._borders[list(self.delimiter + self.quote + b"\n")] = True
 
     def rows(self, data: bytes, final: bool = True) -> Iterator[tuple[bytes, bool]]:
         "Each row, and whether its quotes are sound. Unless `final`, stops at a row that more data could complete."
-        if b'"' not in data:
-            yield from zip(io.BytesIO(data), itertools.repeat(True))
-            return
-        start = 0
-        while start < len(data):
-            if data.find(b'"', start) < 0:
-                yield from self.rows(data[start:])
+        start, last_quote = 0, data.rfind(self.quote)
+        while start <= last_quote:
+            match = self.row.match(data, start)
+            if not (match or final) and len(data) - start <= MAX_LINE and self._unfinished.match(data, start):
                 return
-            if match := self._row.match(data, start):
-                end = match.end()
-            elif not final and len(data) - start <= MAX_LINE and self._unfinished.match(data, start):
-                return
-            else:
-                end = data.index(b"\n", start) + 1
+            end = match.end() if match else data.index(b"\n", start) + 1
             yield data[start:end], match is not None
             start = end
+        yield from zip(io.BytesIO(data[start:]), itertools.repeat(True))
 
     def fields(self, row: bytes) -> list[bytes]:
         "The fields of a sound `row`, with their quotes still on."
         if self.delimiter == b" ":
             row = row.strip(b" \n") + b"\n"
-        elif b'"' not in row:
+        elif self.quote not in row:
             return row[:-1].split(self.delimiter)
         return [field.strip(b" ") for field in self._field.findall(row)]
 
-    def runs(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[RowRun]:
-        "Blocks of whole lines, cut again so that no row spans two."
-        line, rest = 0, list[bytes]()
-        for number, data in itertools.chain(lines, [(0, b"")]):
-            line, final = line if rest else number, not data
-            rest.append(data)
-            if len(rest) > 1 and not final and b'"' not in data and sum(map(len, rest)) <= MAX_LINE:
-                continue  # The open quote is still open
-            data = b"".join(rest)
-            while data and (run := self._first_run(line, data, final)).data:
-                yield run
-                if data := data[len(run.data) :]:
-                    line += run.data.count(b"\n")
-                if not final:
-                    break
-            rest = [data] if data else []
-            if data and b'"' not in data:  # What a stray quote had held back
-                yield RowRun(line, data, self._regular_end(data) is not None)
-                rest = []
+    def text(self, field: bytes) -> str:
+        "What `field` says, without its quotes and outer spaces."
+        quote = self.quote
+        return (field[1:-1].replace(2 * quote, quote) if field.startswith(quote) else field).decode().strip()
 
-    def _first_run(self, line: int, data: bytes, final: bool) -> RowRun:
-        end = self._regular_end(data)
-        if end is not None and len(data) - end <= (0 if final else MAX_LINE):
-            return RowRun(line, data[:end], True)
-        end, last_quote = 0, data.rfind(b'"')
-        for row, _ in self.rows(data, final):
-            if (end := end + len(row)) > last_quote >= 0:
-                break
-        return RowRun(line, data[:end], False)
+    def runs(self, blocks: Iterable[tuple[int, bytes]]) -> Iterator[RowRun]:
+        "Blocks of whole lines, cut again so that no row spans two."
+        line, rest = 0, b""
+        for number, data in blocks:
+            line, data = line if rest else number, rest + data
+            end = self._regular_end(data)
+            if end is None or not (regular := len(data) - end <= MAX_LINE):
+                end, regular = sum(len(row) for row, _ in self.rows(data, final=False)), False
+            if end:
+                yield RowRun(line, data[:end], regular)
+            if rest := data[end:]:
+                line += data.count(b"\n", 0, end)
+        if rest:
+            yield RowRun(line, rest, False)
 
     def _regular_end(self, data: bytes) -> int | None:
         "The end of the last whole row, if every quote opens a field, closes one or doubles another."
         if self.delimiter == b" " and (data.startswith(b" ") or any(run in data for run in [b"  ", b" \n", b"\n "])):
             return None
-        if b'"' not in data:
+        if self.quote not in data:
             return len(data)
         codes = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(codes == ord('"'))
+        quotes = np.flatnonzero(codes == ord(self.quote))
         # Before the first byte, index -1 finds the closing newline.
         if not (self._borders[codes[quotes[::2] - 1]].all() and self._borders[codes[quotes[1::2] + 1]].all()):
             return None
@@ -113,8 +100,3 @@ class Syntax:
         ends = np.flatnonzero(codes == ord("\n"))
         outside = ends[np.searchsorted(quotes, ends) % 2 == 0]
         return int(outside[-1]) + 1 if len(outside) else 0
-
-
-def cell_text(field: bytes) -> str:
-    "What `field` says, without its quotes and outer spaces."
-    return (field[1:-1].replace(b'""', b'"') if field.startswith(b'"') else field).decode().strip()

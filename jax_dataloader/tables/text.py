@@ -8,10 +8,8 @@ __all__ = []
 # %% ../../nbs/api/tables/text.ipynb #fe7dc299
 import codecs
 import contextlib
-import io
-import itertools
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -34,20 +32,11 @@ def compression_of(file: TableFile) -> str | None:
         return codec_of(opened.read(16))
 
 
-def _to_line_end(opened: io.BufferedReader, size: int) -> int:
-    "About `size` bytes that end with a line, if one ends nearby. Such a chunk need not be copied."
-    start = opened.tell()
-    opened.seek(start + size)
-    more = len(opened.readline(size // 256))
-    opened.seek(start)
-    return size + more
-
-
 def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
     "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
     room = limit = max(32 << 20, 100 * file.size)
     with open(file.local, "rb") as opened, unpacking(opened, file.path, error=TableError) as stream:
-        while chunk := stream.read(_to_line_end(opened, size) if stream is opened else size):
+        while chunk := stream.read(size):
             if whole and (room := room - len(chunk)) < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
                 raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
@@ -59,12 +48,18 @@ def first_bytes(file: TableFile, size: int = 4096) -> bytes:
     with contextlib.closing(read_chunks(file, size)) as chunks:
         return next(chunks, (b"", 0))[0][:size]
 
-# %% ../../nbs/api/tables/text.ipynb #99ee8b7c
-def _encoding_of(sample: bytes, candidates: list[str]) -> str | None:
+# %% ../../nbs/api/tables/text.ipynb #97d55301
+def _encoding_of(chunk: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    best = from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
-    return None if best is None else codecs.lookup(best.encoding).name
+    wide = b"\0" in chunk and (4 * chunk.count(0) > len(chunk) or chunk.startswith((b"\xff\xfe", b"\xfe\xff")))
+    text = chunk.decode(errors="replace")
+    if not wide and ("\ufffd" not in text[:-1] or re.search(r"[^\0-\x7f\ufffd]", text)):
+        return "utf-8"
+    start = 0 if wide else max(text.index("\ufffd") - 100, 0)
+    candidates = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if wide else ["cp1252"]
+    best = from_bytes(chunk[start : start + 400], cp_isolation=candidates, preemptive_behaviour=False).best()
+    return "ascii" if best is None else codecs.lookup(best.encoding).name
 
 
 def count_lines(block: bytes) -> int:
@@ -72,98 +67,56 @@ def count_lines(block: bytes) -> int:
     codes = np.frombuffer(block, np.uint8)
     return sum(int(np.count_nonzero(codes[start : start + (1 << 19)] == 10)) for start in range(0, len(codes), 1 << 19))
 
-# %% ../../nbs/api/tables/text.ipynb #7b5a03b8
+# %% ../../nbs/api/tables/text.ipynb #18e2a3d0
 class TextFile:
     "A text file, which may be read more than once."
 
-    def __init__(self, file: TableFile, encoding: str | None, note: Callable[[str], None]) -> None:
-        self.file, self.path, self._note, self.share = file, file.path, note, 0.0
-        self.encoding = encoding or self._wide_encoding()
-        self._settled = self.encoding is not None
-
-    def _wide_encoding(self) -> str | None:
-        "The encoding of a file that has more than stray zero bytes, as only UTF-16 and UTF-32 text does."
-        start = first_bytes(self.file)
+    def __init__(self, file: TableFile, encoding: str | None) -> None:
+        self.file, self.encoding, self.share = file, encoding, 0.0
+        start = first_bytes(file)
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
-                raise TableError(f"this is not text but {what}.", file=self.path)
-        if b"\0" not in start or (
-            4 * start.count(0) <= len(start) and "\ufffd" not in start.decode(errors="replace")[:-1]
-        ):
-            return None
-        if encoding := _encoding_of(start, ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]):
-            return encoding
-        raise TableError("this is binary data, not text. If it is text after all, pass encoding=.", file=self.path)
+                raise TableError(f"this is not text but {what}.", file=file.path)
+        if b"\0" in start:
+            self.encoding = encoding or _encoding_of(start)
 
     def blocks(self, size: int, whole: bool = False) -> Iterator[tuple[int, bytes]]:
         "Blocks of about `size` bytes that end in a newline, each with the number of its first line."
-        line, pending, length, blank = 1, list[bytes | memoryview](), 0, 0
-        chunks = itertools.chain(self._chunks(size, whole), [(b"", 1.0)])
-        for (chunk, share), (following, _) in itertools.pairwise(chunks):
-            self.share = share
-            if not following and not chunk.endswith(b"\n"):
-                chunk = chunk.rstrip(b"\x1a") + b"\n"  # DOS ends a file with Ctrl-Z
-            end, blank = chunk.rfind(b"\n") + 1, blank + len(chunk) if chunk.isspace() else 0
-            if not whole and max(blank, length + (chunk.find(b"\n") if end else len(chunk))) > MAX_LINE:
-                what = "the blank lines are" if blank > MAX_LINE else "the line is"
-                raise TableError(f"{what} longer than the limit of {MAX_LINE >> 20} MB", file=self.path, line=line)
-            if not end:
-                pending.append(chunk)
-                length += len(chunk)
-                continue
-            block = b"".join([*pending, memoryview(chunk)[:end]]) if length or end < len(chunk) else chunk
-            pending, length = [chunk[end:]], len(chunk) - end
-            yield line, self._as_utf8(block, line)
-            line += count_lines(block)
-
-    def _chunks(self, size: int, whole: bool) -> Iterator[tuple[bytes, float]]:
-        "The content with plain newlines, in UTF-8 if the encoding is known."
-        recode = self._settled and self.encoding != "utf-8"
-        decoder = codecs.getincrementaldecoder(str(self.encoding))() if recode else None
-        line, after_return = 1, False
+        line, rest, blank = 1, b"", 0
         try:
-            for chunk, share in read_chunks(self.file, size, whole):
-                if decoder and not (chunk := decoder.decode(chunk).encode()):
-                    continue
-                if after_return and chunk.startswith(b"\n"):
-                    chunk = chunk[1:]
-                after_return = chunk.endswith(b"\r")
-                if b"\r" in chunk:
-                    chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                line += count_lines(chunk) if decoder else 0
-                if chunk:
-                    yield chunk, share
-            if decoder:
-                decoder.decode(b"", final=True)
+            for chunk in self._chunks(size, whole):
+                end, blank = chunk.rfind(b"\n") + 1, blank + len(chunk) if chunk.isspace() else 0
+                if not whole and max(blank, len(rest) + (chunk.find(b"\n") if end else len(chunk))) > MAX_LINE:
+                    what = "the blank lines are" if blank > MAX_LINE else "the line is"
+                    cause = f"{what} longer than the limit of {MAX_LINE >> 20} MB"
+                    raise TableError(cause, file=self.file.path, line=line)
+                if end:
+                    yield line, (block := b"".join([rest, memoryview(chunk)[:end]]))
+                    line, rest = line + count_lines(block), b""
+                rest += chunk[end:]
         except UnicodeError as error:
-            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            raise self._undecodable(line + before.count(b"\n")) from None
+            line += getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0))
+            fix = "Pass the file's encoding as encoding=, for example 'cp1252', 'cp1251', 'shift_jis' or 'gbk'."
+            cause = f"this is binary data, or the text is not valid {self.encoding}. {fix}"
+            raise TableError(cause, file=self.file.path, line=line) from None
+        if rest := rest.rstrip(b"\x1a"):  # DOS ends a file with Ctrl-Z
+            yield line, rest + b"\n"
 
-    def _as_utf8(self, block: bytes, line: int) -> bytes:
-        if block.isascii():
-            return block
-        try:
-            block.decode()
-        except UnicodeDecodeError as error:
-            line += block.count(b"\n", 0, error.start)
-            sample = block[max(error.start - 100, 0) : error.start + 300]
-            mixed = self.encoding == "utf-8" or not block.decode(errors="ignore").isascii()
-            if self._settled or mixed or not (self.encoding or _encoding_of(sample, ["cp1252"])):
-                raise self._undecodable(line) from None
-            self.encoding = "cp1252"
-            self._note(
-                f"{self.path} is not UTF-8, so it was read as Windows-1252. Pass encoding= to confirm or change."
-            )
-            try:
-                return block.decode("cp1252").encode()
-            except UnicodeDecodeError:
-                raise self._undecodable(line) from None
-        if self.encoding == "cp1252" and not self._settled:
-            raise TableError("the file mixes UTF-8 with another encoding. Pass encoding=.", file=self.path, line=line)
-        self.encoding = self.encoding or "utf-8"
-        # Files that were joined end to end have a byte order mark at each seam.
-        return block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-
-    def _undecodable(self, line: int) -> TableError:
-        fix = "Pass the file's encoding as encoding=, for example 'cp1252', 'cp1251', 'shift_jis' or 'gbk'."
-        return TableError(f"the text is not valid {self.encoding or 'utf-8'}. {fix}", file=self.path, line=line)
+    def _chunks(self, size: int, whole: bool) -> Iterator[bytes]:
+        "The content in UTF-8, with plain newlines."
+        decoder, after_return = None, False
+        for chunk, self.share in read_chunks(self.file, size, whole):  # noqa: B020
+            is_last = len(chunk) < size
+            if self.encoding is None and not chunk.isascii():
+                self.encoding = _encoding_of(chunk + b"\n\n" * is_last)
+            if self.encoding is not None:
+                decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+                # Files that were joined end to end have a byte order mark at each seam.
+                chunk = decoder.decode(chunk).replace("\ufeff", "").encode()
+            if is_last and not chunk.endswith((b"\n", b"\r")):  # The last line then needs no block of its own
+                chunk = chunk.rstrip(b"\x1a") + b"\n"
+            if chunk:
+                chunk, after_return = chunk.removeprefix(b"\n" * after_return), chunk.endswith(b"\r")
+                yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+        if decoder:
+            decoder.decode(b"", final=True)

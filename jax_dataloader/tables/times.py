@@ -9,90 +9,89 @@ __all__ = []
 import contextlib
 import datetime
 import re
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_dataloader.tables import cells
+from jax_dataloader.tables.cells import Cells, cells_of
 from jax_dataloader.tables.libraries import pa
+from jax_dataloader.tables.numbers import EMPTY, FLOAT, INTEGER, MONTHS, Numbers
 
-# %% ../../nbs/api/tables/times.ipynb #d5e45ed7
-class Times(NamedTuple):
-    "A column of dates or times."
-
-    values: NDArray[Any]  # NaT where a cell is missing or wrong
-    wrong: NDArray[np.bool_]
-    zoned: set[bool]  # Whether its moments have a time zone: True, False or both
-
-
-def _stored(array: Any) -> Times:
-    kind = array.type
-    if pa.types.is_date(kind):
-        values = cells.view(array.cast(pa.date32(), safe=False)).astype("M8[D]")
-    else:
-        values = cells.view(array).astype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
-    values[~cells.bits(array)] = "NaT"
-    zoned = {kind.tz is not None} if pa.types.is_timestamp(kind) and array.null_count < len(array) else set()
-    return Times(values, np.zeros(len(array), bool), zoned)
+# %% ../../nbs/api/tables/times.ipynb #e4d12fc8
+_DAYS = [
+    r"(?P<year>\d{4})([/.-])(?P<month>\d\d?)\2(?P<day>\d\d?)",
+    rf"(?P<day>\d\d?)\.?[ -](?P<month>{MONTHS})[a-z]*[ .,-]+(?P<year>\d{{4}})",
+    rf"(?P<month>{MONTHS})[a-z]*\.? (?P<day>\d\d?),? (?P<year>\d{{4}})",
+]
 
 
-def _parse(text: str, kind: str, format: str | None) -> datetime.date | datetime.timedelta | None:
-    if kind == "time":
-        found = re.fullmatch(r"(\d{1,6}):([0-5]\d):([0-5]\d(\.\d+)?)", text)
-        return found and datetime.timedelta(hours=int(found[1]), minutes=int(found[2]), seconds=float(found[3]))
-    if format is not None:
-        with contextlib.suppress(ValueError):
+def _moment(text: str, format: str | None) -> datetime.date | None:
+    with contextlib.suppress(ValueError):
+        if format is not None:
             moment = datetime.datetime.strptime(text, format)
             return moment if re.search("%[HIcX]", format) else moment.date()
-    if found := re.fullmatch(r"(\d{4})([/.-])(\d\d?)\2(\d\d?)([ T].+)?", text):
-        with contextlib.suppress(ValueError):
-            day = datetime.date(int(found[1]), int(found[3]), int(found[4]))
-            return datetime.datetime.fromisoformat(f"{day}{found[5]}".replace(" UTC", "Z")) if found[5] else day
+    for pattern in _DAYS:
+        if found := re.fullmatch(f"(?i){pattern}([ T,]+(?P<time>.+))?", text):
+            month = found["month"].lower()
+            month = int(month) if month.isdecimal() else MONTHS.split("|").index(month) + 1
+            with contextlib.suppress(ValueError):
+                day, time = datetime.date(int(found["year"]), month, int(found["day"])), found["time"]
+                return datetime.datetime.fromisoformat(f"{day} {time}".replace(" UTC", "Z")) if time else day
     return None
 
 
-def _from_text(texts: list[str | None], kind: str, format: str | None) -> Times:
-    if kind == "date" and format is None:
-        array, first = pa.array(texts, pa.string()), pa.array([next(filter(None, texts), None)], pa.string())
-        for target in [pa.date32(), *(pa.timestamp(unit, zone) for unit in ["us", "ns"] for zone in [None, "UTC"])]:
-            with contextlib.suppress(pa.ArrowInvalid):
-                first.cast(target)  # Arrow is slow to refuse a whole column
-                return _stored(array.cast(target))
-    parsed = [text and _parse(text, kind, format) for text in texts]
-    moments = [(n, value) for n, value in enumerate(parsed) if isinstance(value, datetime.datetime)]
-    for n, moment in moments:
-        parsed[n] = moment.replace(tzinfo=None) - (moment.utcoffset() or datetime.timedelta())
-    values = np.array(parsed, "m8[us]" if kind == "time" else "M8[us]" if moments else "M8[D]")
-    wrong = np.isnat(values) & np.array([text is not None for text in texts], bool)
-    return Times(values, wrong, {moment.tzinfo is not None for _, moment in moments})
+def _duration(cell: Any) -> Any:
+    if found := re.fullmatch(r"(\d{1,6}):([0-5]\d):([0-5]\d(\.\d+)?)", str(cell).strip()):
+        return datetime.timedelta(hours=int(found[1]), minutes=int(found[2]), seconds=float(found[3]))
+    return cell if isinstance(cell, np.timedelta64) else None
+
+# %% ../../nbs/api/tables/times.ipynb #00b3075c
+class Times(NamedTuple):
+    "Each of a column's `values` as a date or a time."
+
+    values: NDArray[Any]  # NaT where it is none
+    zoned: set[bool]  # Whether its moments have a time zone: True, False or both
 
 
-def read_times(array: Any, kind: str, format: str | None = None, missing: Collection[str] | None = None) -> Times:
-    "The cells of a flat Arrow `array` as the `kind` date or time."
-    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) and not cells.is_text(array.type) else array
-    if pa.types.is_temporal(array.type) and (times := _stored(array)).values.dtype.kind == "Mm"[kind == "time"]:
-        return times
-    found = cells.distinct(array)
-    gaps = {"", "NaT", *(cells.TEXT_GAPS if missing is None else missing)}
-    texts = [None if (name := (text or "").strip()) in gaps else name for text in found.texts]
-    values, wrong, zoned = _from_text(texts, kind, format)
-    return Times(values[found.which], wrong[found.which], zoned)
+def _from_text(texts: list[str | None], format: str | None) -> Times:
+    array, first = pa.array(texts, pa.string()), pa.array([next(filter(None, texts), None)], pa.string())
+    targets = [pa.date32(), *(pa.timestamp(unit, zone) for unit in ["us", "ns"] for zone in [None, "UTC"])]
+    for target in targets if format is None else []:
+        with contextlib.suppress(pa.ArrowInvalid):
+            first.cast(target)  # Arrow is slow to refuse a whole column
+            cells = cells_of(array.cast(target))
+            return Times(cells.spread(cells.values, "NaT"), set() if target == pa.date32() else {cells.zoned})
+    parsed = [text and _moment(text, format) for text in texts]
+    moments = {place: each for place, each in enumerate(parsed) if isinstance(each, datetime.datetime)}
+    for place, moment in moments.items():
+        parsed[place] = moment.replace(tzinfo=None) - (moment.utcoffset() or datetime.timedelta())
+    return Times(np.array(parsed, "M8[us]" if moments else "M8[D]"), {bool(each.tzinfo) for each in moments.values()})
+
+
+def read_times(cells: Cells, absent: NDArray[np.bool_], kind: str, format: str | None = None) -> Times:
+    "`cells.values` as the `kind` date or time. Those that are `absent` are NaT."
+    letter, values = "Mm"[kind == "time"], cells.values
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind == letter:
+            return Times(values, {cells.zoned} if letter == "M" and values.size and values.dtype != "M8[D]" else set())
+        values = values.astype(str).tolist()  # Such as 20240131, for a format
+    values = values if isinstance(values, list) else values.to_pylist()
+    values = [None if gap else value for value, gap in zip(values, absent.tolist(), strict=True)]
+    if kind == "time":
+        return Times(np.array(list(map(_duration, values)), "m8[us]"), set())
+    return _from_text([None if value is None else str(value).strip() for value in values], format)
 
 # %% ../../nbs/api/tables/times.ipynb #f604807f
-def as_numbers(times: Times, unit: str) -> cells.Numbers:
+def as_numbers(times: NDArray[Any], unit: str) -> Numbers:
     "`times` as multiples of the NumPy `unit`."
-    steps = np.ones((), times.values.dtype.str.replace("M", "m")), np.ones((), f"m8[{unit}]")
+    steps = np.ones((), times.dtype.str.replace("M", "m")), np.ones((), f"m8[{unit}]")
     own, wanted = (int(step.astype("m8[ns]").astype(np.int64)) for step in steps)
-    gaps = np.isnat(times.values)
-    ticks, kinds = (
-        np.where(gaps, 0, times.values.view(np.int64)),
-        np.where(gaps, cells.EMPTY, cells.INTEGER).astype(np.uint8),
-    )
+    gaps = np.isnat(times)
+    ticks, sorts = np.where(gaps, 0, times.view(np.int64)), np.where(gaps, EMPTY, INTEGER).astype(np.uint8)
     if own >= wanted:
         fits = int(np.abs(ticks).max(initial=0)) * (own // wanted) < 2**63
-        return cells.Numbers((ticks if fits else ticks.astype(object)) * (own // wanted), kinds)
+        return Numbers(sorts, (ticks if fits else ticks.astype(object)) * (own // wanted))
     whole, rest = np.divmod(ticks, wanted // own)
-    kinds[rest != 0] = cells.FLOAT
-    return cells.Numbers(whole + rest / (wanted // own) if rest.any() else whole, kinds)
+    sorts[rest != 0] = FLOAT
+    return Numbers(sorts, whole + rest / (wanted // own) if rest.any() else whole)
