@@ -7,6 +7,7 @@ BENCH_VENV ?= .venv-bench
 QUARTO_ENV ?= .venv-quarto
 S3_ENV ?= .venv-s3
 SOX_ENV ?= .venv-sox
+TOKENIZERS_ENV ?= .venv-tokenizers
 JOBS ?= auto
 # An editable install compiles these, so a change to one installs again.
 KERNEL := setup.py $(wildcard kernel/*)
@@ -23,7 +24,7 @@ export PATH := $(PATH):$(abspath $(S3_ENV))/bin:$(abspath $(SOX_ENV))/bin
 # Installs skip byte-compiling, which takes minutes for torch and TensorFlow, so what is used is compiled on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo check-device s3 sox test test-nbdev lint format export readme sync-check docs bench install quarto has-quarto clean
+.PHONY: help demo check-device s3 sox test test-nbdev test-tokenizers lint format export readme sync-check docs bench install quarto has-quarto clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -42,6 +43,13 @@ test-nbdev: $(DEV) ## Run every notebook on its own copy of the code (SAVE=1 sto
 	JAX_DATALOADER_CACHE=$$cache JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 HF_UPDATE_DOWNLOAD_COUNTS=0 \
 	$(BIN)/nbdev-test $(if $(SAVE),--save --n-workers 1,$(if $(filter-out auto,$(JOBS)),--n-workers $(JOBS))) $(TESTS)
 	$(if $(SAVE),$(BIN)/nbdev-clean)
+
+# transformers holds tokenizers below 1.0 in the development environment, but the `hf` extra alone gets 1.0.
+WITH_TOKENIZERS := $(addprefix nbs/api/text/,tokenizer spans chat preferences prompts tokenize) \
+	nbs/recipes/masked_lm nbs/tutorials/10_buckets
+test-tokenizers: $(DEV) ## Run the pages that tokenise on tokenizers 1.x, which is installed in a folder of its own
+	test -d $(TOKENIZERS_ENV)/tokenizers || $(BIN)/python -m pip install --quiet --no-deps --target $(TOKENIZERS_ENV) 'tokenizers>=1'
+	PYTHONPATH=$(CURDIR):$(abspath $(TOKENIZERS_ENV)) $(BIN)/python -m pytest $(addsuffix .ipynb,$(WITH_TOKENIZERS))
 
 lint: $(DEV) ## Run ruff and mypy
 	$(BIN)/ruff check
@@ -111,9 +119,11 @@ $(DEMO_VENV)/.installed: settings.ini $(KERNEL)
 endif
 
 # PyPI's jax-dataloader is another project with our import name, so it goes where only its own races look.
+# So does transformers, which needs an older tokenizers.
 $(BENCH_VENV)/.installed: settings.ini $(KERNEL) benchmarks/requirements.txt
 	$(create)
 	$(pip) --editable '.[all]' --requirement benchmarks/requirements.txt
 	$(pip) --no-deps litdata mosaicml-streaming
 	$(pip) --no-deps --upgrade --target $(@D)/namesake jax-dataloader==0.1.4
+	$(pip) --upgrade --target $(@D)/transformers transformers
 	touch $@

@@ -74,3 +74,11 @@ def test_show_batch_marks_what_is_learnt(capsys):
     jdl.DataLoader(jdl.MixedDataset(parts), batch_size=2).show_batch()
     shown = capsys.readouterr().out
     assert "2 + 2?" in shown and f"⟦4{END}⟧" in shown and f"⟦Four{END}⟧" in shown
+
+
+def test_show_batch_decodes_pairs_and_prompts(capsys):
+    rows = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "Five"}]
+    jdl.DataLoader(jdl.PreferenceDataset(rows, SMOL, 64), batch_size=1).show_batch()
+    jdl.DataLoader(jdl.PromptDataset(rows, "gpt2", 64), batch_size=1).show_batch()
+    shown = capsys.readouterr().out
+    assert f"⟦4{END}⟧" in shown and "Row 0, rejected" in shown and "<|endoftext|>2 + 2?" in shown and "!!" not in shown

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import as_labels
-from ..exceptions import ArgumentError, LengthMismatchError
+from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..ordering import Blocks, Ids
 from ..fields import check_fields
 from jax_dataloader.source import (
@@ -21,6 +21,7 @@ from jax_dataloader.source import (
     Source,
     Traits,
     Work,
+    all_sources,
     hints_of,
     is_fixed,
     random_access,
@@ -51,6 +52,11 @@ class ZipDataset(Source):
         if len(set(map(len, self._parts.values()))) > 1:
             lengths = ", ".join(f"{key!r} has {len(part)}" for key, part in self._parts.items())
             raise LengthMismatchError(f"Zipped datasets must have the same number of rows, but {lengths}")
+        if sum(each.traits().regroups for each in all_sources(self)) > 1:
+            raise ConfigurationError(
+                "These datasets pack or drop conversations, so their rows do not belong together. Use "
+                "PreferenceDataset for pairs."
+            )
 
     @property
     def datasets(self) -> tuple[Source, ...] | dict[Any, Source]:

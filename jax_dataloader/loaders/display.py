@@ -19,7 +19,7 @@ from ..images.display import as_blocks, as_images, can_plot, draw_grid, with_box
 from ..storage.objects import StrPath
 from ..tables.display import Columns, Fields, Names, first_rows_by_name, show_table, table_columns
 from ..printing import in_notebook, safe_text, write
-from ..text.display import LLM_FIELDS, Decode, decoded, show_documents
+from ..text.display import Decode, decoded, llm_batches_in, show_documents
 from ..exceptions import ConfigurationError
 from ..fields import as_fields, find_field, replace_at, value_at
 
@@ -102,7 +102,7 @@ def show_batch(
         option = "path= saves an image grid" if path is not None else "Masks and boxes are drawn on images"
         raise ConfigurationError(f"{option}, but this batch holds no images. Leave it out.")
     if decode is not None:
-        if fields.keys() >= LLM_FIELDS:
+        if llm_batches_in(fields):
             return show_documents(fields, check_callable("decode", decode))
         fields = decoded(fields, check_callable("decode", decode))
     if not images:

@@ -94,6 +94,7 @@ class Traits:
     counters: Mapping[str, float] = dataclasses.field(default_factory=dict)  # This process's totals, for `stats()`
     skipped: Sequence[RecordError] = ()  # Records that were left out when it was opened, for `loader.skipped`
     decoder: str | None = None  # The libraries that decide the last bits of its values. Hosts must agree on it
+    regroups: bool = False  # It packs or drops the chats that it was given, so two such sources do not line up
     place: Callable[[int], str] | None = None  # Where a row lies within its `row_origin`, such as "row 7"
     spare_key: bool | None = (
         None  # It adds a `__key__` unasked, which a device batch leaves out. None: as its parts say

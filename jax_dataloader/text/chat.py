@@ -12,13 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ..checks import check_choice, check_flag
-from ..exceptions import ConfigurationError
 from ..fields import Field
 from ..ordering import Ids
 from ..source import Traits
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
-from .chatcache import Chats, TooLong, check_fit, fitting_rows
+from .chatcache import Chats, TooLong
 from .conversations import read_conversation
 from .documentrows import TokenRows
 from .template import ChatTemplate, Rendered
@@ -64,16 +63,13 @@ class ChatDataset(TokenRows):
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         seed: int | None = None,  # Picks which conversations share a row; None is the global seed
     ) -> None:
-        length, pack, seed = check_fit(length, too_long), check_flag("pack", pack), resolve_seed(seed)
+        pack, seed = check_flag("pack", pack), resolve_seed(seed)
         check_choice("train_on", train_on, ["assistant", "last", "all"])
-        chats = Chats(conversations, tokenizer, chat_template, template_variables, Storage(storage_options, cache_dir))
-        self._tokenizer = chats.tokenizer
-        with chats.locating:
-            documents, first = chats.store(lambda row: _render(row, field, chats.template, train_on), field, train_on)
-            _, count, self.dropped = fitting_rows(np.diff(documents.offsets) - 1, first, length, too_long)
-        if self.dropped and not pack and field in ("chosen", "rejected"):
-            raise ConfigurationError("Dropping rows from one side would part the pairs. Use PreferenceDataset.")
-        self._first_learnt, long = first, "drop" if too_long == "drop" else "truncate"
+        storage = Storage(storage_options, cache_dir)
+        chats = Chats(conversations, tokenizer, length, too_long, chat_template, template_variables, storage)
+        documents, first = chats.store(lambda row: _render(row, field, chats.template, train_on), field, train_on)
+        _, count, self.dropped = chats.fitting(np.diff(documents.offsets) - 1, first)
+        self._tokenizer, self._first_learnt, long = chats.tokenizer, first, "drop" if too_long == "drop" else "truncate"
         super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
         self.too_long = count
 
@@ -83,7 +79,7 @@ class ChatDataset(TokenRows):
         return counts
 
     def _report(self) -> None:
-        "`fitting_rows` has reported already."
+        "`Chats.fitting` has reported already."
 
     def traits(self) -> Traits:
-        return super().traits().but(hints={"decode": self._tokenizer.decode})
+        return super().traits().but(hints={"decode": self._tokenizer.decode}, regroups=self._pack or self.dropped > 0)

@@ -6,7 +6,6 @@
 __all__ = ['open_chats']
 
 # %% ../../nbs/api/text/chatrows.ipynb #f381d910
-import contextlib
 import hashlib
 import json
 import os
@@ -24,6 +23,7 @@ from ..shards.parquet import ParquetDataset
 from ..source import Source, all_sources
 from ..storage.access import Storage
 from ..storage.listing import FileKind
+from ..storage.lines import Record
 from .corpus import Corpus, files_of
 from .textfiles import TextFiles, split_name
 from ..trees import split_rows
@@ -81,29 +81,34 @@ def _rows(data: Any) -> Any:
         )
     return data
 
-# %% ../../nbs/api/text/chatrows.ipynb #8064d9c4
+# %% ../../nbs/api/text/chatrows.ipynb #7c9cad78
 def open_chats(
     data: Any,  # Files, or any table, dataset, source or iterable
     storage: Storage,
-) -> tuple[Corpus, contextlib.AbstractContextManager[None]]:
-    "The rows of `data`, and a context within which an error about a row names its file and line."
+) -> Corpus:
+    "The rows of `data`, each with its place: its file, if it has one, and its line or row."
     paths = data if isinstance(data, list | tuple) else [data]
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         found = storage.list_objects(paths, FileKind("JSON or Parquet file", r"\.(json|ndjson|parquet|pq)"))
+        files, tables = (
+            TextFiles(found, storage=storage),
+            {f.path for f in found if "json" not in split_name(f.path)[1]},
+        )
 
-        def read() -> Iterator[Any]:
-            for file in found:
-                records = TextFiles([file])
-                yield from records if "json" in split_name(file.path)[1] else map(_as_given, records)
+        def read() -> Iterator[Record]:
+            return ((_as_given(row) if place["file"] in tables else row, place) for row, place in files.placed())
 
-        files = TextFiles(found)
-        return Corpus(read, None, "files", files.local_paths), files.locating()
+        return Corpus(read, None, "files", files.local_paths)
     if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
-        rows, key, stored = data.with_format(None), ["hf", dataset_fingerprint(data)], files_of(data)
+        rows, key, stored = data.with_format(None), dataset_fingerprint(data), files_of(data)
     else:
         rows, content = list(map(_plain, _rows(data))), hashlib.sha256()
         for row in rows:
             content.update(json.dumps(row, default=str).encode())
-        key, stored = [content.hexdigest(), _is_columnar(data)], []
-    restored = _is_columnar(data)
-    return Corpus(lambda: map(_as_given, rows) if restored else rows, len(rows), key, stored), contextlib.nullcontext()
+        key, stored = content.hexdigest(), []
+    is_typed = _is_columnar(data)
+
+    def numbered() -> Iterator[Record]:
+        return ((_as_given(row) if is_typed else row, {"row": number}) for number, row in enumerate(rows))
+
+    return Corpus(numbered, len(rows), [key, is_typed], stored)

@@ -19,7 +19,13 @@ from jax_dataloader.exceptions import ConfigurationError
 # %% ../../nbs/api/text/display.ipynb #317a61fc
 Decode: TypeAlias = Callable[[list[int]], str]
 _Stretch: TypeAlias = tuple[str, bool]  # Text, and whether it is learnt
-LLM_FIELDS = {"inputs", "targets", "inputs_segmentation", "targets_segmentation"}
+_LLM_FIELDS = ("inputs", "targets", "inputs_segmentation", "targets_segmentation")
+
+
+def llm_batches_in(fields: Fields) -> list[str]:
+    "What the names of each `LLMBatch` among `fields` start with."
+    sides = [name.removesuffix("inputs") for name in fields if name.endswith("inputs")]
+    return [side for side in sides if all(side + name in fields for name in _LLM_FIELDS)]
 
 
 def _stretches(ids: list[int], learnt: list[bool], decode: Decode) -> Iterator[_Stretch]:
@@ -32,12 +38,16 @@ def _stretches(ids: list[int], learnt: list[bool], decode: Decode) -> Iterator[_
 
 
 def _documents(fields: Fields, decode: Decode) -> Iterator[tuple[str, list[_Stretch]]]:
-    for row, segments in enumerate(fields["inputs_segmentation"]):
-        for segment in np.unique(segments[segments > 0]):
-            places = np.flatnonzero(segments == segment)
-            ids = [int(fields["inputs"][row, places[0]]), *fields["targets"][row, places].tolist()]
-            learnt = [False, *(fields["targets_segmentation"][row, places] > 0).tolist()]
-            yield f"Row {row}, document {segment}", list(_stretches(ids, learnt, decode))
+    for side in llm_batches_in(fields):
+        for row, segments in enumerate(fields[f"{side}inputs_segmentation"]):
+            for segment in np.unique(segments[segments > 0]):
+                places = np.flatnonzero(segments == segment)
+                ids = [int(fields[f"{side}inputs"][row, places[0]]), *fields[f"{side}targets"][row, places].tolist()]
+                learnt = [False, *(fields[f"{side}targets_segmentation"][row, places] > 0).tolist()]
+                yield (
+                    f"Row {row}, {safe_text(side[:-1], html=in_notebook()) or f'document {segment}'}",
+                    list(_stretches(ids, learnt, decode)),
+                )
 
 # %% ../../nbs/api/text/display.ipynb #df220fc0
 def show_documents(fields: Fields, decode: Decode) -> None:
@@ -64,5 +74,7 @@ def decoded(fields: Fields, decode: Decode) -> Fields:
     for name in names:
         lengths = fields.get(f"{name}_length", [None] * len(fields[name]))
         rows = [np.asarray(ids)[:length].tolist() for ids, length in zip(fields[name], lengths, strict=True)]
+        if "positions" in fields and "mask" in fields:  # Prompts, which are padded on the left
+            rows = [ids[mask > 0].tolist() for ids, mask in zip(fields[name], fields["mask"], strict=True)]
         texts[name] = np.array(list(map(decode, rows)), object)
     return fields | texts

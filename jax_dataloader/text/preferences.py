@@ -17,7 +17,7 @@ from ..source import Context
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
 from .batch import LLMBatch
-from .chatcache import Chats, ChatRows, TooLong, check_fit
+from .chatcache import Chats, ChatRows, TooLong
 from .conversations import conversation_of, read_messages
 from .filling import Pieces, fill_rows
 from .template import ChatTemplate, Rendered
@@ -67,12 +67,11 @@ class PreferenceDataset(ChatRows):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
     ) -> None:
-        self.length = check_fit(length, too_long)
-        chats = Chats(pairs, tokenizer, chat_template, template_variables, Storage(storage_options, cache_dir))
-        with chats.locating:
-            documents, first = chats.store(lambda row: _render_pair(row, chats.template), "pairs")
-            sizes, first = np.diff(documents.offsets).reshape(-1, 2) - 1, first.reshape(-1, 2)
-            self._keep(chats, documents, sizes.max(1), np.where(first.min(1) < 0, -1, first.max(1)), too_long)
+        storage = Storage(storage_options, cache_dir)
+        chats = Chats(pairs, tokenizer, length, too_long, chat_template, template_variables, storage)
+        documents, first = chats.store(lambda row: _render_pair(row, chats.template), "pairs")
+        sizes, first = np.diff(documents.offsets).reshape(-1, 2) - 1, first.reshape(-1, 2)
+        super().__init__(chats, documents, sizes.max(1), np.where(first.min(1) < 0, -1, first.max(1)))
 
     def read_batch(self, ids: Ids, context: Context) -> dict[str, LLMBatch]:
         rows, ones = 2 * self._kept[ids], np.ones(len(ids), np.int64)

@@ -6,7 +6,7 @@
 __all__ = ['PromptDataset']
 
 # %% ../../nbs/api/text/prompts.ipynb #9f50d674
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..ordering import Ids
 from ..source import Context
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
-from .chatcache import Chats, ChatRows, TooLong, check_fit
+from .chatcache import Chats, ChatRows, TooLong
 from .conversations import conversation_of, read_messages
 from .template import ChatTemplate, Rendered
 from ..trees import collate, object_array, take_rows
@@ -33,9 +33,9 @@ def _render_prompt(row: Any, field: Field, template: ChatTemplate) -> list[Rende
     return [template.render(conversation_of(row, messages, len(messages)), prompt=True)]
 
 
-def _column(values: list[Any]) -> Any:
+def _column(values: Sequence[Any]) -> Any:
     try:
-        return collate(values)
+        return collate(list(values))
     except ValueError:  # Such as a list of accepted answers
         return object_array(values)
 
@@ -63,16 +63,14 @@ class PromptDataset(ChatRows):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
     ) -> None:
-        self.length, keep = check_fit(length, too_long), as_fields("keep", keep)
-        if taken := {"tokens", "mask", "positions"}.intersection(keep):
+        if taken := {"tokens", "mask", "positions"}.intersection(keep := as_fields("keep", keep)):
             raise ConfigurationError(f"keep names {taken.pop()!r}, which every row has already. Rename that field.")
-        chats = Chats(prompts, tokenizer, chat_template, template_variables, Storage(storage_options, cache_dir))
-        with chats.locating:
-            documents, _ = chats.store(lambda row: _render_prompt(row, field, chats.template), "prompts", field)
-            sizes = np.diff(documents.offsets)
-            self._keep(chats, documents, sizes, np.zeros_like(sizes), too_long)
-            values = list(chats.each(lambda row: [value_at(row, find_field(row, name, "keep")) for name in keep]))
-        self._columns = {name: _column(values[number :: len(keep)]) for number, name in enumerate(keep)}
+        storage = Storage(storage_options, cache_dir)
+        chats = Chats(prompts, tokenizer, length, too_long, chat_template, template_variables, storage)
+        documents, _ = chats.store(lambda row: _render_prompt(row, field, chats.template), "prompts", field)
+        super().__init__(chats, documents, np.diff(documents.offsets), np.zeros(len(documents), np.int64))
+        rows = chats.each(lambda row: [value_at(row, find_field(row, name, "keep")) for name in keep]) if keep else ()
+        self._columns = dict(zip(keep, map(_column, zip(*(values for values, _ in rows), strict=True)), strict=True))
 
     def read_batch(self, ids: Ids, context: Context) -> dict[Any, Any]:
         rows, offsets = self._kept[ids], np.asarray(self._documents.offsets)

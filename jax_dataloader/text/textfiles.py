@@ -6,8 +6,6 @@
 __all__ = ['ENDINGS', 'split_name', 'TextFiles', 'texts_in']
 
 # %% ../../nbs/api/text/textfiles.ipynb #0c9b6374
-import contextlib
-import itertools
 import os
 import re
 import shutil
@@ -70,17 +68,6 @@ class TextFiles(Stream):
 
     def pull(self, context: Context) -> Iterator[Any]:
         return (record for record, _ in self.placed())
-
-    @contextlib.contextmanager
-    def locating(self) -> Iterator[None]:
-        "Within this, an error that names only the number of a record is given its file and line instead."
-        try:
-            yield
-        except RecordError as error:
-            if error.file or error.row is None:
-                raise
-            _, place = next(itertools.islice(self.placed(), error.row, None))
-            raise RecordError(error.cause, **place) from error.__cause__
 
 # %% ../../nbs/api/text/textfiles.ipynb #5f069b07
 def texts_in(

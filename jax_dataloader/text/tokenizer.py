@@ -54,8 +54,11 @@ class _Compiled:
     def encode(self, texts: Sequence[str], end: int | None) -> Chunk:
         encode = self.backend.encode_batch if self._is_new else self.backend.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
-        # Version 1 gives 32-bit ids with no Python object for each.
-        ids = [np.from_dlpack(each.ids_dlpack) if self._is_new else array.array("i", each.ids) for each in encodings]
+        # Version 1 gives 64-bit ids with no Python object for each.
+        ids = [
+            np.from_dlpack(each.ids_dlpack).astype(np.int32) if self._is_new else array.array("i", each.ids)
+            for each in encodings
+        ]
         mark = bytearray(b"" if end is None else np.int32(end).tobytes())
         return np.frombuffer(mark.join([*ids, b""]), np.int32), np.fromiter(map(len, ids), np.int64) + len(mark) // 4
 
