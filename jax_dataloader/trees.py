@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
-           'split_rows', 'concatenate', 'scatter', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays', 'without_keys',
-           'narrow']
+           'split_rows', 'concatenate', 'scatter', 'copy_array', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays',
+           'without_keys', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c7b10b16
 import copy
@@ -178,8 +178,24 @@ def scatter(batches: Sequence[Any], slots: Sequence[NDArray[np.int64]]) -> Any:
     return jax.tree.map(fill, *batches)
 
 
+def copy_array(array: NDArray[Any]) -> NDArray[Any]:
+    "`array.copy()`, at an address where copying is quick and a CPU device needs no further copy."
+    if array.nbytes < 16 * 1024 or array.dtype.hasobject:
+        return array.copy()
+    # Some AMD processors copy ten times slower to just past the source's place within a page. The allocator puts the
+    # copy exactly there whenever an array fills whole pages, as most batches do.
+    room = np.empty(array.nbytes + 128, np.uint8)
+    start = -(address := room.ctypes.data) % 64
+    start += 64 * ((address + start - array.ctypes.data) % 4096 < 64)
+    copied: NDArray[Any] = np.ndarray(array.shape, array.dtype, room, start)
+    copied[...] = array
+    return copied
+
+
 def copy_leaf(leaf: Any) -> Any:
     "A copy of `leaf` if it can be written to in place."
+    if type(leaf) is np.ndarray:
+        return copy_array(leaf)
     if isinstance(leaf, np.ndarray | list):
         return leaf.copy()
     if isinstance(leaf, _SCALARS):
@@ -191,7 +207,7 @@ def copy_leaf(leaf: Any) -> Any:
 
 def detach(row: Any) -> Any:
     "`row` with its containers and arrays copied, so that nothing its maker does later can change it."
-    return row.copy() if type(row) is np.ndarray else jax.tree.map(copy_leaf, row, is_leaf=is_field)
+    return copy_array(row) if type(row) is np.ndarray else jax.tree.map(copy_leaf, row, is_leaf=is_field)
 
 # %% ../nbs/api/trees.ipynb #fe0edcdc
 def only_ragged(lengths: Sequence[NDArray[np.int64] | None]) -> NDArray[np.int64] | None:

@@ -61,6 +61,34 @@ for name in ["mapped", "weighted", "parquet", "mix"]:
         loader = build(name)
         loader.set_state(json.loads((FOLDER / "4-0.json").read_text())[name]["state"])
         report[name]["resumed"] = list(map(own_rows, loader.repeat(count)))
+
+
+def predictions(sharding, buckets):
+    """Each id with its prediction, from a run that resumes after two steps. A prediction is the sum of a row."""
+    rows = [{"id": f"q{row}", "tokens": np.full(1 + row * 7 % 30, row)} for row in range(45)]
+    source = jdl.as_source(rows).with_row_numbers()
+    options = {"buckets": jdl.Buckets([8, 32], field="tokens")} if buckets else {"pad_last": True}
+    options |= {"batch_size": 8, "shuffle": True, "seed": 3, "sharding": sharding, "host_fields": ["id", "row"]}
+    first, second = (jdl.DataLoader(source if buckets else source.map(jdl.pad(32)), **options) for _ in range(2))
+    items = list(first.repeat(2))
+    second.set_state(first.get_state())
+    found, everywhere = [], jax.NamedSharding(MESH, jax.P())
+    for batch, mask in [*items, *second]:
+        real, tokens = jdl.local_rows((mask, batch["tokens"]))
+        sums = second.local_rows(jax.jit(lambda tokens: tokens.sum(1), out_shardings=everywhere)(batch["tokens"]))
+        assert np.array_equal(tokens[:, 0], batch["row"]) and len(sums) == len(real) == len(batch["id"])
+        found += zip(batch["id"][real].tolist(), sums[real].tolist(), strict=True)
+    return found
+
+
+GRID = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+BY_ROW, BY_BOTH = (jax.NamedSharding(GRID, spec) for spec in [jax.P("data"), jax.P("data", "model")])
+report["predictions"] = {
+    "buckets": predictions(MESH, buckets=True),
+    "padded": predictions(MESH, buckets=False),
+    "model axis": predictions(BY_ROW, buckets=True),
+    "by field": predictions({"tokens": BY_BOTH}, buckets=False),
+}
 try:  # The first batch is alike on all hosts, and only a later one is not
     rows = [np.ones(2)] * 4 + [np.ones(5)] * 4
     next(jdl.DataLoader(rows, batch_size=4, sharding=MESH, buckets=jdl.Buckets([2, 8 + INDEX])))

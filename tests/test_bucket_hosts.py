@@ -1,4 +1,4 @@
-"""Buckets on 1, 2 and 4 real `jax.distributed` processes, which run buckets_program.py."""
+"""Buckets and host fields on 1, 2 and 4 real `jax.distributed` processes, which run buckets_program.py."""
 
 import json
 import os
@@ -55,3 +55,13 @@ def test_any_hosts_get_the_same_batches(tmp_path):
     epoch = joined(four, "parquet", "steps")[:-SAVED_AT]
     assert sorted(row for rows, *_, mask in epoch for row, real in zip(rows, mask, strict=True) if real) == [*range(80)]
     assert all("disagree on shapes" in report["other widths"] for report in four + two)
+
+    # Each prediction comes once, beside its id. Along a model axis, both hosts that hold a row have it.
+    right = sorted([f"q{row}", row * (1 + row * 7 % 30)] for row in range(45))
+    for case in ["buckets", "padded", "model axis", "by field"]:
+        for reports in [one, two, four]:
+            found = [report["predictions"][case] for report in reports]
+            if reports is four and case in ("model axis", "by field"):
+                assert found[::2] == found[1::2]
+                found = found[::2]
+            assert sorted(sum(found, [])) == right

@@ -45,6 +45,7 @@ CHOICES = {
     "drop_last": [True],
     "pad_last": [True, "zeros"],
     "sharding": [jax.devices()[-1], jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))],
+    "host_fields": [],  # Only the full route takes them, and scan refuses them
     "num_workers": [2],
     "worker_type": ["thread"],
     "prefetch_factor": [1],

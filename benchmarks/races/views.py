@@ -19,14 +19,24 @@ def renamed(batch: dict[str, Any]) -> dict[str, Any]:
     return {"x": batch["image"], "label": batch["label"]}
 
 
+def as_floats(batch: dict[str, Any]) -> dict[str, Any]:
+    return {"x": batch["image"].astype(np.float32), "label": batch["label"]}
+
+
 batched_views = Race(
     "batched-views",
     title="A batched map and a select",
     method="""Shuffled epochs of Fashion-MNIST as a dict of arrays, in host batches of 128 with no workers. Epochs of
     the plain gather and of each view take turns, and a figure is the view's share of the plain speed, as the median of
     80 turns. The function in `map` only renames a field, so that what shows is the view's own cost. `select` keeps the
-    same two fields out of three.""",
-    figures=[Figure("batched map", "%", "higher"), Figure("select", "%", "higher"), Figure("plain epoch", "ms")],
+    same two fields out of three. The last figure is a `map` that makes float32 images, which we copy in case the
+    function fills one buffer again, as a share of the speed of calling that function in the loop.""",
+    figures=[
+        Figure("batched map", "%", "higher"),
+        Figure("select", "%", "higher"),
+        Figure("plain epoch", "ms"),
+        Figure("map to new arrays", "%", "higher"),
+    ],
     targets=[Bound(80), Bound(80, figure="select")],
 )
 
@@ -37,18 +47,25 @@ def batched_views_ours() -> dict[str, float]:
 
     data = columns()
     plain, wider = jdl.as_source(data), jdl.as_source(data | {"copy": data["image"].copy()})
-    sources = [plain, plain.map(renamed, batched=True), wider.select("image", "label")]
+    sources = [
+        plain,
+        plain.map(renamed, batched=True),
+        wider.select("image", "label"),
+        plain.map(as_floats, batched=True),
+    ]
     loaders = [jdl.DataLoader(source, batch_size=BATCH, shuffle=True) for source in sources]
+    in_loop = jdl.DataLoader(plain, batch_size=BATCH, shuffle=True)
 
     def epoch(loader: Any) -> float:
         return median_seconds(lambda: deque(loader, maxlen=0), repeat=1, warmup=0)
 
-    turns = [list(map(epoch, loaders)) for _ in range(80)]
+    turns = [[*map(epoch, loaders), epoch(map(as_floats, in_loop))] for _ in range(80)]
     assert all(loader.stats()["rows"] == len(turns) * 60_000 for loader in loaders)
     return {
         "batched map": 100 * statistics.median(turn[0] / turn[1] for turn in turns),
         "select": 100 * statistics.median(turn[0] / turn[2] for turn in turns),
         "plain epoch": 1e3 * statistics.median(turn[0] for turn in turns),
+        "map to new arrays": 100 * statistics.median(turn[4] / turn[3] for turn in turns),
     }
 
 

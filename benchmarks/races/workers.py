@@ -64,7 +64,7 @@ python_rows = Race(
     repeated dataset, so that its processes last too. The limit is one process that only calls `__getitem__`, times
     {WORKERS}.""",
     figures=[Figure("speed", "rows/s", "higher"), Figure("first batch", "s")],
-    targets=[Ratio(1, over="torch"), Ratio(1.2, over="torch")],
+    targets=[Ratio(1.1, over=["torch", "Grain"]), Ratio(1.2, over="torch")],
     rounds=3,
 )
 
@@ -89,7 +89,7 @@ python_rows.peer("torch")(functools.partial(python_rows_torch, "fork"))
 python_rows.peer("torch, spawned", once=True)(functools.partial(python_rows_torch, "spawn"))
 
 
-@python_rows.peer("Grain", once=True)
+@python_rows.peer("Grain")
 def python_rows_grain() -> dict[str, float]:
     import grain
     from absl import flags

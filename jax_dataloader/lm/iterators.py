@@ -28,8 +28,9 @@ from jax_dataloader.lm.configs import (
 )
 from .rows import load_rows
 from ..loaders.base import BaseDataLoader
-from ..ordering import derive_key
+from ..ordering import Order, OrderRequest, derive_key
 from ..ordering.batches import BatchSchedule
+from ..ordering.mix import MixOrder
 from ..ordering.schedule import Weights, parse_weights
 from ..source import Source
 from ..views.mixed import MixedDataset
@@ -128,19 +129,26 @@ def _names(configs: Sequence[DataConfig]) -> list[str] | None:
 
 def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
     "The config whose settings a mix follows: the first with a weight."
-    for name in ["shuffle_data", "drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
-        first = getattr(weighted[0] if name == "shuffle_data" else weighted[0]._epochs(), name)
-        if any(getattr(config, name, None) not in (first, None) for config in weighted):
-            warnings.warn(f"The sources differ in {name}. The whole mix follows the first: {first}.", stacklevel=3)
+    for name in ["drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
+        first = getattr(weighted[0]._epochs(), name)
+        if any(getattr(config, name, None) not in (first, None, False) for config in weighted):
+            raise ConfigurationError(f"The sources differ in {name}, and a mix has one. Give each the first's: {first}")
     return weighted[0]
 
 # %% ../../nbs/api/lm/iterators.ipynb #a9502e7e
 class _SteppedMix(MixedDataset):
     "A mix whose schedule of weights is in steps."
 
-    def __init__(self, datasets: Any, weights: Mapping[int, Any], config: DataConfig) -> None:
+    def __init__(self, datasets: Any, weights: Mapping[int, Any], config: DataConfig, flipped: list[int]) -> None:
+        self._flipped = flipped  # The sources whose `shuffle_data` is not that of `config`
         self._batches, self._drop_last = config._schedule(), config._epochs().drop_remainder
         super().__init__(datasets, {self._rows_before(step): shares for step, shares in weights.items()})
+
+    def epoch_order(self, request: OrderRequest) -> Order:
+        order = super().epoch_order(request)
+        assert isinstance(order, MixOrder)
+        order.flip(self._flipped)
+        return order
 
     def _rows_before(self, step: int) -> int:
         "The rows of the run's first `step` steps."
@@ -198,7 +206,8 @@ def create_mixed_data_iterator(
     sources = dict(zip(names, rows, strict=True)) if names else rows
     weights: Any = [1] * len(given) if dataset_weights is None else dataset_weights
     by_step = weights if isinstance(weights, Mapping) and 0 in weights else {0: weights}
-    mix = _SteppedMix(sources, by_step, leader)
+    flipped = [number for number, config in enumerate(given) if config.shuffle_data != leader.shuffle_data]
+    mix = _SteppedMix(sources, by_step, leader, flipped)
     if names is None:
         return DataIterator(mix, leader, sharding, seed)
     return _NamedMixIterator(mix, leader, sharding, seed, dict(zip(names, map(int, seeds), strict=True)))

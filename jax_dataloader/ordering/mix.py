@@ -89,6 +89,11 @@ class _Track(NamedTuple):
     lanes: int = 0  # 0 unless it is shuffled in blocks
     checksum: str = ""  # Of those blocks
     shuffle: BlockShuffle | None = None
+    flipped: bool = False  # It keeps its stored order in a shuffled mix, or is shuffled in one that is not
+
+
+def _flip(tracks: Sequence[_Track], numbers: Sequence[int]) -> list[_Track]:
+    return [track._replace(flipped=number in numbers) for number, track in enumerate(tracks)]
 
 
 def _open_tracks(mix: Mix, blocks: Sequence[Blocks | None], request: OrderRequest) -> list[_Track]:
@@ -132,13 +137,15 @@ def _read_state(saved: Any, position: int) -> tuple[Stage, int | None, list[_Tra
     if max(lanes) > MAX_LANES or (any(names) and len(set(names) - {""}) < count):
         raise damaged(f"'names' must differ and 'lanes' be at most {MAX_LANES}, got {names} and {lanes}")
     tracks = [_Track(name, lanes=n, checksum=own) for name, n, own in zip(names, lanes, checksums, strict=True)]
-    return stage, saved_int(saved, "start"), tracks
+    flipped = saved_list(saved, "flipped", int) if "flipped" in saved else []
+    return stage, saved_int(saved, "start"), _flip(tracks, flipped)
 
 # %% ../../nbs/api/ordering/mix.ipynb #135a3a8b
 def _continued(track: _Track, saved: _Track, cursor: int, asked: int | None) -> _Track:
     "Today's `track`, shuffled as it was when it gave its first `cursor` rows."
     if track.source is None:
         return saved._replace(name=track.name)
+    track = track._replace(flipped=saved.flipped)
     if cursor and track.checksum != saved.checksum:
         raise ConfigurationError(
             f"Source {track.name or track.source!r} of the mix was shuffled in other blocks when the state was saved, "
@@ -182,6 +189,11 @@ class MixOrder(Order):
         self._in_blocks = any(track.shuffle for track in self._opened)
         self._use(self._opened)
 
+    def flip(self, sources: Sequence[int]) -> None:
+        "Before any use: shuffle `sources` if the others are not, and keep them in order if the others are."
+        self._opened = _flip(self._opened, sources)
+        self._use(self._opened)
+
     def _use(self, tracks: list[_Track]) -> None:
         schedule = {
             row: [0.0 if track.source is None else weights[track.source] for track in tracks]
@@ -203,9 +215,9 @@ class MixOrder(Order):
         for number in np.unique(numbers).tolist():
             track, slots = self._tracks[number], np.flatnonzero(numbers == number)
             key, (passes, rows) = derive_key(self.seed, epoch, Purpose.MIX, number), np.divmod(turns[slots], track.size)
-            if track.shuffle is not None:
+            if track.shuffle is not None and not track.flipped:
                 rows = track.shuffle.rows(key, turns[slots], self._stretches[number])
-            elif self.shuffle:
+            elif self.shuffle != track.flipped:
                 rows = permute(rows, track.size, hash_each(key, passes))
             ids[slots] = self.mix.ids(track.source, rows)
         return ids
@@ -252,8 +264,10 @@ class MixOrder(Order):
     def save(self, epoch: int, position: int) -> dict[str, Any]:
         stage = self._turns.stage(epoch, position)
         saved = {"weights": stage.weights, "since": stage.since, "cursors": stage.cursors_at(position)}
-        names, _, _, lanes, checksums, _ = map(list, zip(*self._tracks, strict=True))
-        if len(self.mix.schedule) == 1 and not any([*names, *lanes]):
+        names, _, _, lanes, checksums, _, flipped = map(list, zip(*self._tracks, strict=True))
+        if any(flipped):
+            saved["flipped"] = np.flatnonzero(flipped).tolist()
+        elif len(self.mix.schedule) == 1 and not any([*names, *lanes]):
             return saved
         start = self._turns.start(epoch)
         return {"version": MIX_VERSION, **saved, "start": start, "names": names, "lanes": lanes, "blocks": checksums}

@@ -26,7 +26,7 @@ from .dataset import Dataset
 from .held import Generators
 from .streams import StreamDataset
 from .view import without_stale_claims
-from ..trees import collate, concatenate, detach, field_name, is_field, only_ragged, split_rows
+from ..trees import collate, concatenate, copy_array, detach, field_name, is_field, only_ragged, split_rows
 from ..utils import is_instance
 
 # %% ../../nbs/api/source/user.ipynb #20d2d60d
@@ -72,7 +72,7 @@ def as_batch(result: Any, count: int, fix: str = "", given: Collection[int] = ()
     """
     leaves, structure = jax.tree.flatten(result, _is_list)
     if leaves and all(type(leaf) is np.ndarray and leaf.shape[:1] == (count,) for leaf in leaves):
-        return jax.tree.unflatten(structure, [leaf if id(leaf) in given else leaf.copy() for leaf in leaves])
+        return jax.tree.unflatten(structure, [leaf if id(leaf) in given else copy_array(leaf) for leaf in leaves])
     columns, structure = _columns(result, count, fix)
     stacked = [collate(column, field_name(path)) if _is_list(column) else column for path, column in columns]
     return jax.tree.unflatten(structure, stacked)
