@@ -92,6 +92,15 @@ def test_each_document_is_there_once_after_any_change(tmp_path):
         run()
 
 
+def test_splits_stay_apart(tmp_path):
+    write_lines(tmp_path / "corpus/train/a.jsonl", TEXTS[:3])
+    write_lines(tmp_path / "corpus/test/b.jsonl", TEXTS[3:6])
+    jdl.tokenize(tmp_path / "corpus", tmp_path / "tokens", "gpt2")
+    assert texts_in(tmp_path / "tokens/train-*") == ended(TEXTS[:3])
+    with pytest.raises(ValueError, match="several splits"):
+        texts_in(tmp_path / "tokens")
+
+
 @pytest.mark.parametrize("content", ["", "\n\n"])
 def test_an_empty_input_is_refused(tmp_path, content):
     (tmp_path / "a.jsonl").write_text(content)

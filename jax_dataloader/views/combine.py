@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .vocabulary import warn_of_vocabularies
+from .vocabulary import check_vocabularies
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids
 from ..ordering.blocks import join_blocks
@@ -130,7 +130,7 @@ class ConcatDataset(Joined):
     ) -> None:
         super().__init__(datasets)
         self._starts = np.cumsum([0, *map(len, self.datasets)])
-        warn_of_vocabularies(self.datasets)
+        check_vocabularies(self.datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

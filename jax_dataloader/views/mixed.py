@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .combine import Joined
-from .vocabulary import warn_of_vocabularies
+from .vocabulary import check_vocabularies
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids, Order, OrderRequest, choose_order
 from ..ordering.mix import Mix, MixOrder
@@ -50,7 +50,7 @@ class MixedDataset(Joined):
         sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]
         self._mix = Mix(sizes, self.schedule, self.names)
         weighted = [dataset for dataset in self._weighted() if dataset is not None]
-        warn_of_vocabularies(weighted)
+        check_vocabularies(weighted)
 
     def __len__(self) -> int:
         return self._mix.count

@@ -71,6 +71,8 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name:
 
 def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDArray[Any], side: Side) -> bool:
     "Copy `values` into the flat `padded`, if they are flat arrays of its dtype. A memoryview checks that, and quickly."
+    if width > 1 << 15:  # A memoryview holds the GIL while it copies, so long rows are left to NumPy
+        return False
     try:
         cells = padded.data
         for start, length, row in zip(range(0, len(cells), width), lengths, values, strict=True):
