@@ -6,6 +6,8 @@ The model holds a dataset as a list. From the package it takes only the order in
 import itertools
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -41,7 +43,7 @@ def random_source(rng, stream):
     source = jdl.as_source((Replayable if stream else rng.choice([np.array, list, Listed]))(values))
     for _ in range(rng.randint(0, 3)):
         view, step = (
-            rng.choice(["map", "batched", "filter"] + ["subset", "concat", "zip"] * (not stream)),
+            rng.choice(["map", "batched", "filter"] + ["subset", "concat", "zip", "mix"] * (not stream)),
             rng.randint(2, 5),
         )
         if view in ("map", "batched"):
@@ -56,6 +58,10 @@ def random_source(rng, stream):
         elif view == "concat":
             more = [max(values) + 1 + number for number in range(step)]
             source, values = jdl.ConcatDataset([source, np.array(more)]), values + more
+        elif view == "mix":  # Of equal parts, so that no row repeats. The subset gives it a plain order
+            more = [max(values) + 1 + number for number in range(len(values))]
+            source = jdl.Subset(jdl.MixedDataset([source, np.array(more)]), slice(None))
+            values = [value for pair in zip(values, more, strict=True) for value in pair]
         elif view == "zip":
             source = jdl.ZipDataset({"a": source, "b": np.arange(len(values))}).map(lambda row: row["a"])
     return source, values
@@ -120,6 +126,112 @@ def test_any_chain_of_resumes_gives_the_models_rows(kind):
         padded = jdl.DataLoader(source, batch_size=6, pad_last=True, on_error="skip", seed=seed, **order)
         counted = [value for item in padded for value, counts in pairs(item) if counts]
         assert counted == [value for value in expected[: len(epochs[0])] if value not in bad]
+
+
+def random_repeats(rng, make):
+    """Views over a mix of `make(numbers)`, which repeat rows, and the stored number of each row."""
+    first, second = list(range(rng.randint(4, 20))), list(range(100, 100 + rng.randint(1, 6)))
+    weights = [rng.randint(1, 3), rng.randint(1, 3)]
+    source = jdl.MixedDataset([make(first), make(second)], weights)
+    values = jdl.MixedDataset([first, second], weights)[:].tolist()
+    for _ in range(rng.randint(0, 3)):
+        view = rng.choice(["subset", "mask", "concat", "map"])
+        if view == "subset":
+            rows = rng.choices(range(len(values)), k=rng.randint(2, 30))
+            source, values = jdl.Subset(source, rows), [values[row] for row in rows]
+        elif view == "mask":
+            mask = [row < 2 or rng.random() < 0.7 for row in range(len(values))]
+            source, values = source.filter(mask), list(itertools.compress(values, mask))
+        elif view == "concat":
+            source, values = jdl.ConcatDataset([source, source]), values * 2
+        else:
+            source = source.map(tuple)
+    return source, values
+
+
+def noisy(kind):
+    """A function that makes a dataset of `(number, noise)`, with new generators each time."""
+    own, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    add_noise = {
+        "rng": lambda number, rng: (number, rng.random()),
+        "global": lambda number: (number, np.random.rand() + random.random()),
+        "own": lambda number: (number, own.random() + legacy.normal() + plain.random()),
+    }[kind]
+    return lambda numbers: jdl.as_source(numbers).map(add_noise)
+
+
+@pytest.mark.parametrize("kind", ["rng", "global", "own"])
+def test_views_over_a_mix_repeat_no_draw_through_resumes(kind):
+    for trial in range(12):
+
+        def build(trial=trial):
+            np.random.seed(0)
+            source, values = random_repeats(random.Random(trial), noisy(kind))
+            return jdl.DataLoader(source, batch_size=5, shuffle=trial % 3 > 0, seed=trial), values
+
+        def rows(batches):
+            return [row for batch in batches for row in zip(*(field.tolist() for field in batch), strict=True)]
+
+        unbroken, values = build()
+        epochs = [rows(unbroken) for _ in range(2)]
+        assert np.random.rand() == np.random.RandomState(0).rand()
+        assert all(len(epoch) == len(values) and {number for number, _ in epoch} == set(values) for epoch in epochs)
+        assert len({noise for epoch in epochs for _, noise in epoch}) == 2 * len(values)
+
+        got, state = [], build()[0].get_state()
+        while state["epoch"] < 2:
+            loader = build()[0]
+            loader.set_state(json.loads(json.dumps(state)))
+            got += rows(itertools.islice(loader, 3))
+            state = loader.get_state()
+        assert got == epochs[0] + epochs[1], trial
+
+
+def test_a_split_of_views_over_a_mix_is_refused_only_if_it_would_leak():
+    rng, refused = random.Random(0), 0
+    for seed in range(60):
+        source, values = random_repeats(rng, lambda numbers: np.array(numbers)[:, None])
+        sizes = [len(values) - 1, 1]
+        train, test = (set(part) for part in [part[:].tolist() for part in jdl.random_split(values, sizes, seed)])
+        if train & test:
+            refused += 1
+            with pytest.raises(jdl.ConfigurationError, match="both sides"):
+                jdl.random_split(source, sizes, seed)
+        else:
+            assert set(np.ravel(jdl.random_split(source, sizes, seed)[1][:])) == test
+    assert 0 < refused < 60
+
+
+OVER_THE_LIMITS = """
+import functools, resource
+import numpy as np, pytest
+import jax_dataloader as jdl
+
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+rows = [np.ones(1 + row % 7) for row in range(20_000)]
+mix = jdl.MixedDataset([rows, rows], [100_000, 1])
+for too_much in [
+    lambda: jdl.DataLoader(mix, batch_size=8, buckets=jdl.Buckets([4, 8])),
+    lambda: mix.filter(len),
+    lambda: jdl.random_split(mix, [0.5, 0.5]),
+]:
+    with pytest.raises(jdl.ConfigurationError, match="The limit for that is"):
+        too_much()
+assert len(next(jdl.DataLoader(jdl.Subset(mix, range(99)), batch_size=8, buckets=jdl.Buckets([4, 8])))[0]) == 8
+
+for wrap in [lambda ds, _: ds.map(abs), lambda ds, _: jdl.Subset(ds, [0, 1]), lambda ds, _: jdl.ConcatDataset([ds])]:
+    with pytest.raises(jdl.ConfigurationError, match="at most 150"):
+        functools.reduce(wrap, range(1500), jdl.as_source(np.arange(2)))
+    longest = functools.reduce(wrap, range(150), jdl.as_source(np.arange(2)))
+    loader = jdl.DataLoader(longest, batch_size=2, num_workers=1)
+    loader.set_state(loader.get_state())
+    assert next(loader).tolist() == [0, 1]
+"""
+
+
+def test_what_is_over_a_limit_is_refused_within_a_cap_on_memory_and_time():
+    run = subprocess.run([sys.executable, "-c", OVER_THE_LIMITS], capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr[-2000:]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -135,10 +135,44 @@ def test_processes_know_local_pytrees_and_attributes_set_between_epochs():
 
     dataset = Rows(2, Example)
     with jdl.DataLoader(dataset, batch_size=2, num_workers=1) as loader:
-        assert loader.get_state() == jdl.DataLoader(dataset).get_state()
+        assert loader.get_state() == jdl.DataLoader(dataset, batch_size=2).get_state()
         assert [batch.x.tolist() for batch in loader] == [[0, 1]]
         dataset.make = lambda row: Example(row + 5)
         assert [batch.x.tolist() for batch in loader] == [[5, 6]]
+
+
+def test_processes_follow_deep_changes_and_stay_while_there_are_none():
+    settings, values = {"k": 1}, np.arange(5000)
+    source = jdl.Subset(values, [0, 4999]).map(lambda value: (value * settings["k"], os.getpid()))
+    with jdl.DataLoader(source, batch_size=2, num_workers=1) as loader:
+        [(_, first)], _, [(_, second)] = list(loader), loader.get_state(), list(loader)
+        assert first[0] == second[0]
+        settings["k"] = 2
+        assert [batch[0].tolist() for batch in loader] == [[0, 9998]]
+        values[4999] = 3
+        assert loader.batch_at(0)[0].tolist() == [0, 6]
+
+
+def test_a_datasets_own_generator_repeats_no_draw_and_needs_no_workers():
+    def draws(workers):
+        own = np.random.default_rng(0)
+        dataset = Rows(16, lambda row: [own.random(), np.random.random()])
+        with jdl.DataLoader(dataset, batch_size=2, num_workers=workers) as loader:
+            first = list(loader)
+            dataset.epoch = 1
+            return np.concatenate([*first, *loader]).ravel().tolist()
+
+    first = draws(2)
+    assert len(set(first)) == 64 and first == draws(0)
+
+
+def test_a_dataset_that_grows_is_refused():
+    rows = [1, 2]
+    loader = jdl.DataLoader(jdl.as_source(rows).map(abs))
+    assert len(list(loader)) == 2
+    rows.append(3)
+    with pytest.raises(jdl.ConfigurationError, match="gained or lost rows"):
+        list(loader)
 
 
 def test_a_stream_gives_each_row_once():

@@ -184,6 +184,7 @@ class TreeDataset(Source):
             return Traits(fixed=True, arrays=self._as_arrays())
         stored = self._stored_leaves
         return Traits(
+            stored=True,
             notice=max((array.read_ahead_rows() for array in stored), default=0),
             caches=[array.cache for array in stored],
             counters={"chunks_read": sum(array.chunks_read for array in stored)} if stored else {},

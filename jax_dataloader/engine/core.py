@@ -9,7 +9,6 @@ __all__ = ['Engine']
 import dataclasses
 import functools
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,11 +29,12 @@ from .plans.indexed import IndexedPlan
 from .plans.samplers import SamplerPlan
 from .plans.streams import StreamPlan
 from .scan.epoch import Scanner, ScanStep
-from .state import decode_state, encode_state
+from .state import check_values, decode_state, encode_state
 from .stats import Stats, read_counters
 from ..exceptions import ConfigurationError
 from ..ordering import Order, OrderRequest, WeightedOrder
 from ..source import Source, all_sources, stream_of
+from ..source.values import sampled_values
 from ..transforms.core import Transform
 from ..views.balance import balanced_weights
 from ..views.buckets import Bucketed
@@ -108,6 +108,7 @@ class Engine:
         self.feed.note_skipped(list(unparsed.values()), replaced=False)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._agreed, self._counted_before = False, read_counters(source)
+        self._lengths_before = self._lengths()
 
     def batches(self) -> Batches:
         "An iterator over the next epoch."
@@ -135,6 +136,7 @@ class Engine:
 
     def first_batch(self, epoch: int) -> Any:
         "The first batch of `epoch`, without its mask and without moving the loader."
+        self._follow_changes()
         if (step := self.cursor.active()[0].peek(epoch)) is None:
             raise ConfigurationError("This loader has no batch to show")
         item = self.feed.item(step, with_other_hosts=False)
@@ -147,10 +149,28 @@ class Engine:
         counted.update(meter.counted)
         return Stats({**meter.report(), **counted, **self.plan.counts})
 
-    def begin_epoch(self) -> None:
-        "What must happen before an epoch's first read."
+    def _lengths(self) -> list[int]:
+        "Those of all the sources, if the order depends on them."
+        return [] if self.plan.order is None else list(map(len, all_sources(self.dataset)))
+
+    def _follow_changes(self) -> None:
+        "Drop what was taken from the dataset, if that has changed since."
+        if self._lengths() != self._lengths_before:
+            raise ConfigurationError(
+                "The dataset has gained or lost rows since this loader was built. Build its views and the loader "
+                "again, and call set_epoch to go on counting epochs."
+            )
+        vars(self).pop("_values", None)
         if self.feed.workers.is_stale():
             self.close()
+
+    @functools.cached_property
+    def _values(self) -> dict[str, str]:
+        return dict(sampled_values(self.dataset)) if self.options.dataset_id is None else {}
+
+    def begin_epoch(self) -> None:
+        "What must happen before an epoch's first read."
+        self._follow_changes()
         # Before the first batch, and the first after `set_state`, make sure that all hosts are about to do the same.
         placement, options = self.plan.placement, self.options
         if placement.spans_hosts and not self._agreed:
@@ -160,6 +180,7 @@ class Engine:
             facts |= {"rows": order["rows"], "order": order, "data": self.fingerprint["data"], "place": list(place)}
             facts |= {"shapes": plan.shapes, "steps": plan.count(place.epoch), "saved order": plan.save(place)}
             facts["decoders"] = sorted({each.traits().decoder or "" for each in all_sources(self.dataset)} - {""})
+            facts["stored values"] = self._values
             agree(placement.sharding, facts)
             self._agreed = True
 
@@ -178,20 +199,22 @@ class Engine:
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
         if self.cursor.current is not None and self.cursor.current.drawn_ahead:
-            warnings.warn(
+            raise ConfigurationError(
                 "A pipeline draws on this loader ahead of your loop, so resuming from this state would skip the "
-                "batches in its buffers. Save the get_state of the pipeline instead.",
-                stacklevel=3,
+                "batches in its buffers. Save the get_state of the pipeline instead."
             )
         return self.state_at(*self.cursor.position())
 
     def state_at(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
         "The state that goes on from `place`."
-        return encode_state(place, self.fingerprint, plan.save(place)) | {"history": self.history.save(plan, place)}
+        state = encode_state(place, self.fingerprint, plan.save(place))
+        return state | {"history": self.history.save(plan, place), "values": dict(self._values)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."
-        self.restore(*decode_state(state, self.fingerprint), state.get("history"))
+        saved = decode_state(state, self.fingerprint)
+        check_values(state, self._values)
+        self.restore(*saved, state.get("history"))
 
     def saved_place(self, plan: Plan, place: Bookmark) -> tuple[Any, ...]:
         "The arguments with which another engine's `restore` goes on from `place`."
@@ -214,6 +237,7 @@ class Engine:
 
     def locate(self, step: int, epoch: int | None, placement: Placement | None = None) -> tuple[Step, NDArray[Any]]:
         "One step of `epoch`, or of the run if that is None, and its real rows."
+        self._follow_changes()
         epoch = None if epoch is None else check_int("epoch", epoch)
         return self.history.locate(check_int("step", step), epoch, placement or self.plan.placement)
 

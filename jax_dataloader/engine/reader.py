@@ -21,7 +21,7 @@ from ..checks import takes_rng
 from .workers.threads import in_our_thread
 from ..source.base import rows_of
 from ..source.draws import DrawReader
-from ..source.held import Generators, runs_users_code, seed_globals
+from ..source.held import Generators, may_draw, runs_users_code, seed_globals
 from .options import Options
 from .plans.base import Step
 from .stats import read_counters
@@ -89,7 +89,7 @@ class Reader:
     "Gathers, collates and transforms the rows of a step."
 
     _counted: Counter[str] | None = None  # Set in worker processes
-    _generators: tuple[int, Generators] | None = None  # Those that were found in that epoch
+    _generators: tuple[int, Generators | None] = -1, None  # Those that were found in that epoch
 
     def __init__(
         self,
@@ -104,7 +104,12 @@ class Reader:
         self._zeros = options.pad_last == "zeros"
         self.order = order if self.skip else None
         self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *self.host_steps]]
-        self.runs_users_code = bool(self.host_steps or self.collate_fn) or runs_users_code(source)
+        self._runs_users_code = bool(self.host_steps or self.collate_fn) or runs_users_code(source)
+
+    def needs_seeding(self) -> bool:
+        "Whether the user's code may draw from a generator that does not come from the loader."
+        in_worker = self._counted is not None
+        return self._runs_users_code and (in_worker or may_draw((self.source, self.collate_fn, self.host_steps)))
 
     def start_in_worker(self, number: int) -> int:
         "Prepare this copy, which lives in worker process `number`, and return the seed of its global generators."
@@ -154,11 +159,12 @@ class Reader:
             del failure  # A cycle through the traceback would keep the loader's workers alive
 
     def _read(self, step: Step, ids: Ids, draws: Ids | None, transform: bool = True) -> Loaded:
-        if not self.runs_users_code or in_our_thread():  # Threads share their generators, so none may seed them
+        if self._generators[0] != step.epoch:
+            found = Generators((self.source, self.collate_fn, self.host_steps)) if self.needs_seeding() else None
+            self._generators = step.epoch, found
+        if (generators := self._generators[1]) is None or in_our_thread():  # Threads share them, so none may seed them
             return self._make(step, ids, draws, transform)
-        if self._generators is None or self._generators[0] != step.epoch:
-            self._generators = step.epoch, Generators((self.source, self.collate_fn, self.host_steps))
-        with self._generators[1].borrowed(derive_key(self.seed, step.epoch, step.after.row, int(ids[0]))):
+        with generators.borrowed(derive_key(self.seed, step.epoch, step.after.row, int(ids[0]))):
             return self._make(step, ids, draws, transform)
 
     def _make(self, step: Step, ids: Ids, draws: Ids | None, transform: bool) -> Loaded:

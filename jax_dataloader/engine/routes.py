@@ -59,7 +59,7 @@ def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:
         traceable = all(step.is_traceable for step in feed.device_steps if isinstance(step, Transform))
         fits = traceable and is_fixed(source) and len(source) > 0
         return Route.RESIDENT if fits and chosen <= _HONOURS[Route.RESIDENT] else Route.FULL
-    if feed.device_steps or feed.workers.count or feed.reader.runs_users_code:
+    if feed.device_steps or feed.workers.count or feed.reader.needs_seeding():
         return Route.FULL
     if feed.placement is None:
         return Route.GATHER if chosen <= _HONOURS[Route.GATHER] else Route.FULL

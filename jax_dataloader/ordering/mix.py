@@ -22,6 +22,7 @@ from jax_dataloader.ordering.blocks import (
     check_lanes_kept,
     check_request,
     choose_lanes,
+    too_few_lanes,
 )
 from .interleave import Interleave
 from .keys import Ids, Purpose, derive_key, hash_each
@@ -90,6 +91,7 @@ class _Track(NamedTuple):
     checksum: str = ""  # Of those blocks
     shuffle: BlockShuffle | None = None
     flipped: bool = False  # It keeps its stored order in a shuffled mix, or is shuffled in one that is not
+    refusal: str | None = None  # Why the user must choose the lanes, unless a saved state gives them
 
 
 def _flip(tracks: Sequence[_Track], numbers: Sequence[int]) -> list[_Track]:
@@ -108,6 +110,7 @@ def _open_tracks(mix: Mix, blocks: Sequence[Blocks | None], request: OrderReques
                 lanes = request.lanes or 2 ** (choose_lanes(own, request.batch_size, sharing).bit_length() - 1)
                 shuffle = BlockShuffle(own.bounds, own.members)
                 track = track._replace(lanes=min(lanes, size), checksum=own.checksum(), shuffle=shuffle)
+                track = track._replace(refusal=too_few_lanes(own, request, sharing))
         tracks.append(track)
     return tracks
 
@@ -155,7 +158,7 @@ def _continued(track: _Track, saved: _Track, cursor: int, asked: int | None) -> 
         return track
     if not saved.lanes:
         raise damaged("a source with 'blocks' has no 'lanes'")
-    return track._replace(lanes=check_lanes_kept(saved.lanes, asked and track.lanes))
+    return track._replace(lanes=check_lanes_kept(saved.lanes, asked and track.lanes), refusal=None)
 
 
 def _match_tracks(own: list[_Track], saved: list[_Track]) -> list[_Track]:
@@ -210,6 +213,8 @@ class MixOrder(Order):
         return self._turns.start(epoch) >= max(self.mix.schedule)
 
     def rows(self, epoch: int, positions: Ids) -> Ids:
+        if refusal := next((track.refusal for track in self._tracks if track.refusal), None):
+            raise ConfigurationError(refusal)
         numbers, turns = self._turns.locate(epoch, positions)
         ids = np.empty_like(positions)
         for number in np.unique(numbers).tolist():
@@ -264,7 +269,7 @@ class MixOrder(Order):
     def save(self, epoch: int, position: int) -> dict[str, Any]:
         stage = self._turns.stage(epoch, position)
         saved = {"weights": stage.weights, "since": stage.since, "cursors": stage.cursors_at(position)}
-        names, _, _, lanes, checksums, _, flipped = map(list, zip(*self._tracks, strict=True))
+        names, _, _, lanes, checksums, _, flipped, _ = map(list, zip(*self._tracks, strict=True))
         if any(flipped):
             saved["flipped"] = np.flatnonzero(flipped).tolist()
         elif len(self.mix.schedule) == 1 and not any([*names, *lanes]):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Self
 
 import jax
+import numpy as np
 from .sources import Loaded, RowNumbers, Rows, source_stage
 from .state import encode_place, restore_place
 
@@ -24,16 +25,23 @@ from . import steps
 from .boundary import Traced, boundary, checked_next, settle
 from .elements import Slices
 from .stages import Counters, Place, Stage, calls
+from ..read_ahead import drawing_ahead
+from ..source.values import checksum, spaced_rows
 from ..trees import detach
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/pipeline/dataset.ipynb #5adbc5d7
+def _sampler(element: Callable[[int], Any], count: int) -> Callable[[], dict[str, str]]:
+    return lambda: {"data": checksum(list(map(element, spaced_rows(count).tolist())))}
+
+
 class Dataset:
     "A one-shot iterator of same-shaped pytrees."
 
     _stopped_at: Place | None = None  # The place before the draw that ended or failed
     _looped = False
     _spent_at: int | None = None  # If the newest loop may be over spent data: the count when it began
+    _sample: Callable[[], dict[str, str]] = staticmethod(dict)  # Gives a checksum of the data, if that is cheap
 
     def __init__(
         self,
@@ -45,6 +53,8 @@ class Dataset:
         kind = "a loader" if isinstance(self._stage, Loaded) else "an iterable"
         indexed = kind == "an iterable" and self._stage.can_seek() and isinstance(it, Sized)
         self._steps: tuple[str, ...] = (f"{len(it)} elements" if indexed else kind,)  # type: ignore[arg-type]
+        if isinstance(it, list | tuple | np.ndarray):
+            self._sample = _sampler(it.__getitem__, len(it))
 
     @classmethod
     def from_next_fn(
@@ -63,6 +73,7 @@ class Dataset:
         "A dataset with one pytree of the same structure for each index along `axis`."
         slices, dataset = Slices(pytree, check_int("axis", axis, minimum=None)), cls.__new__(cls)
         dataset._stage, dataset._steps = Rows(RowNumbers(slices.length), slices), (f"{slices.length} slices",)
+        dataset._sample = _sampler(lambda row: slices.block(slice(row, row + 1)), slices.length)
         return dataset
 
     def __iter__(self) -> Self:
@@ -77,6 +88,8 @@ class Dataset:
             return checked_next(self._stage)
         except BaseException as error:
             self._stopped_at = before
+            if not drawing_ahead.get():
+                self._stage.drained()
             if isinstance(error, StopIteration) and self._spent_at == self._stage.at.count:
                 self._spent_at = None
                 warnings.warn(
@@ -91,7 +104,8 @@ class Dataset:
         if self.is_jit_compatible:
             settle()
         with self._stage.lock:
-            return encode_place(self._stage, self._stopped_at or self._stage.place(), self._steps)
+            state = encode_place(self._stage, self._stopped_at or self._stage.place(), self._steps)
+        return state | {"values": self._sample()}
 
     def set_state(
         self,
@@ -101,7 +115,7 @@ class Dataset:
         if self.is_jit_compatible:
             settle()
         with self._stage.lock:
-            restore_place(self._stage, state, self._steps)
+            restore_place(self._stage, state, self._steps, self._sample())
         self._stopped_at, self._looped, self._spent_at = None, False, None
 
     @property
@@ -258,6 +272,7 @@ class Dataset:
         "The dataset of `stage`. A step that decides which elements come has a `name`, which saved state must match."
         dataset = type(self).__new__(type(self))
         dataset._stage, dataset._steps = stage, (*self._steps, name) if name else self._steps
+        dataset._sample = self._sample
         return dataset
 
     def _then(self, run: Callable[[Stage, Counters], Iterator[Any]], name: str = "") -> Self:

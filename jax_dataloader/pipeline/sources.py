@@ -73,6 +73,10 @@ class Loaded(Iterated):
         self.at.turn, self.at.above = int(epoch.finished), functools.partial(engine.state_at, epoch.plan, epoch.place)
         return batch
 
+    def drained(self) -> None:
+        if (epoch := self.loader._engine.cursor.current) is not None and self._ended:
+            epoch.drawn_ahead = False
+
     def _place_above(self) -> Any:
         return functools.partial(self.loader._engine.state_at, *self.loader._engine.cursor.upcoming)
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.pipeline.elements import Stacker
+from jax_dataloader.source.base import check_depth
 from jax_dataloader.trees import detach
 
 # %% ../../nbs/api/pipeline/stages.ipynb #1f361f30
@@ -61,6 +62,7 @@ class Stage:
         seeks: bool = True,  # False if it depends on more than its place
     ) -> None:
         self.parent, self._run, self._one_to_one, self._seeks = parent, run, one_to_one, seeks
+        check_depth(len(list(self.chain())) - 1)
         self.lock, self.at = threading.RLock(), Counters()
         self._iterator: Iterator[Any] | None = None
         self._error: Exception | None = None
@@ -146,6 +148,11 @@ class Stage:
     def is_spent(self) -> bool:
         "Whether this stage has reached its end, or has yet to start on one that has."
         return self._ended or (not self.has_started() and self.parent is not None and self.parent.is_spent())
+
+    def drained(self) -> None:
+        "Hear that the caller has had all that this stage drew, if it has ended."
+        if self._ended and self.parent is not None:
+            self.parent.drained()
 
     def can_rewind(self) -> bool:
         "Whether `rewind` would bring the elements back."

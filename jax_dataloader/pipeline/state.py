@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jax_dataloader.engine.state import check_state
+from jax_dataloader.engine.state import check_state, check_values
 from jax_dataloader.pipeline.sources import Loaded
 
 from jax_dataloader.checks import check_int
@@ -77,9 +77,10 @@ def _replay(stage: Stage, counters: list[list[int]], progress: list[int], loader
         )
 
 
-def restore_place(stage: Stage, state: Any, steps: Sequence[str]) -> None:
-    "Have `stage` go on from `state`."
+def restore_place(stage: Stage, state: Any, steps: Sequence[str], values: Mapping[str, str]) -> None:
+    "Have `stage`, whose data has the checksums `values`, go on from `state`."
     _check_chain(state, steps)
+    check_values(state, values)
     counters, place = _numbers(state, "counters", _flatten(stage.place())[0]), state.get("loader")
     if any(start > count for _, _, start, count in counters):
         raise ConfigurationError("The state is damaged: in its counters, a start is past its count")

@@ -83,9 +83,8 @@ class Traits:
     wrapped: Any = None  # The user's own dataset or iterable, if it reads from one
     renumbers: bool = True  # False: each row is made from the row with that number in its one part
     fixed: bool = False  # It is cheap and draws no random numbers, so `scan` may keep all rows on the device
-    known: bool = (
-        False  # Its fingerprint and `version` cover all that goes into its rows, so their lengths may be cached
-    )
+    known: bool = False  # Its fingerprint and `version` cover all that makes its rows, so their lengths may be cached
+    stored: bool = False  # Its rows are values as stored, and a few are cheap to read. `fixed` says so too
     repeats: float = 1  # How many rows it gives for each row of its parts, if it goes through them again
     arrays: Any = None  # A pytree of whole arrays, if a batch is just their rows
     notice: int | None = None  # How many rows early `read_ahead` should hear of a row. None: as its parts say

@@ -13,7 +13,7 @@ import gc
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,7 +24,14 @@ from .base import Source, all_sources
 
 # %% ../../nbs/api/source/held.ipynb #a6385d84
 _PLAIN = {str, bytes, int, float, tuple, list, dict, np.ndarray}
-_CLOSED = sys.stdlib_module_names - {"__main__", "argparse", "builtins", "collections", "functools", "types"}
+_CLOSED = {*sys.stdlib_module_names, "jaxlib"} - {
+    "__main__",
+    "argparse",
+    "builtins",
+    "collections",
+    "functools",
+    "types",
+}
 
 
 def _is_users(module: str | None) -> bool:
@@ -34,15 +41,16 @@ def _is_users(module: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_read(code: types.CodeType) -> list[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    return own + [name for inner in code.co_consts if type(inner) is types.CodeType for name in _globals_read(inner)]
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    inner = [each for part in code.co_consts if type(part) is types.CodeType for each in _instructions(part)]
+    return [*dis.get_instructions(code), *inner]
 
 
 def _inside(item: Any) -> Iterable[Any]:
     kind = type(item)
     if kind is types.FunctionType:
-        names = _globals_read(item.__code__) if _is_users(item.__module__) else []
+        code = _instructions(item.__code__) if _is_users(item.__module__) else []
+        names = [each.argval for each in code if each.opname == "LOAD_GLOBAL"]
         return item.__closure__, item.__defaults__, item.__kwdefaults__, *map(item.__globals__.get, names)
     if issubclass(kind, type):
         return (*vars(item).values(), *item.__bases__) if _is_users(item.__module__) else ()
@@ -54,13 +62,13 @@ def _inside(item: Any) -> Iterable[Any]:
     return () if issubclass(kind, dict) and len(found) > 256 and type(found[0]) in _PLAIN else found
 
 
-def held_by(holder: object, kinds: tuple[type, ...]) -> Iterator[Any]:
-    "The objects of `kinds` that `holder` holds, however deeply. What they hold in turn is left out."
+def held_by(holder: object, wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    "The `wanted` objects that `holder` holds, however deeply. What they hold in turn is left out."
     waiting, seen = [holder], {}
     while waiting:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item
-            if issubclass(type(item), kinds):
+            if wanted(item):
                 yield item
             else:
                 waiting += _inside(item)
@@ -72,9 +80,9 @@ def sources_in(source: Source) -> list[Source]:
     if traits.parts or type(traits.wrapped) in _PLAIN:
         return list(traits.parts)
     own = vars(source) if _is_users(type(source).__module__) else traits.wrapped
-    return [inner for inner in held_by(own, (Source,)) if inner is not source]
+    return [inner for inner in held_by(own, lambda item: issubclass(type(item), Source)) if inner is not source]
 
-# %% ../../nbs/api/source/held.ipynb #9b4d1302
+# %% ../../nbs/api/source/held.ipynb #ebee12c9
 def runs_users_code(source: Source) -> bool:
     "Whether reading `source` may call code that draws random numbers in its own way."
     return any(
@@ -84,6 +92,24 @@ def runs_users_code(source: Source) -> bool:
     )
 
 
+_DRAW_NOTHING = {*sys.stdlib_module_names, "numpy", "jax", "jaxlib", "jax_dataloader"}  # Outside their `random`
+
+
+def _leads_to_draws(item: Any) -> bool:
+    if type(item) is types.ModuleType:
+        return item.__name__.partition(".")[0] not in _DRAW_NOTHING or "random" in item.__name__
+    module = str((item if issubclass(type(item), type | types.FunctionType) else type(item)).__module__)
+    if not _is_users(module):
+        return module.partition(".")[0] not in _DRAW_NOTHING or "random" in module
+    code = _instructions(item.__code__) if type(item) is types.FunctionType else []
+    return any(each.opname == "IMPORT_NAME" or each.argval == "random" for each in code)
+
+
+def may_draw(holder: object) -> bool:
+    "False if `holder` reaches no generator and no library that might use one, so that nothing has to be seeded."
+    return any(True for _ in held_by(holder, _leads_to_draws))
+
+# %% ../../nbs/api/source/held.ipynb #9b4d1302
 def _state(generator: Any) -> Any:
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
@@ -127,7 +153,8 @@ class Generators:
     def __init__(self, holder: object) -> None:
         torch = sys.modules.get("torch")
         kinds = random.Random, np.random.RandomState, np.random.BitGenerator, *([torch.Generator] if torch else [])
-        self._own = [each for each in held_by(holder, kinds) if not isinstance(each, random.SystemRandom)]
+        found = held_by(holder, lambda item: issubclass(type(item), kinds))
+        self._own = [each for each in found if not isinstance(each, random.SystemRandom)]
         self._all = [random, np.random, *([torch.default_generator] if torch else []), *self._own]
 
     def mark(self) -> list[Any]:

@@ -27,6 +27,7 @@ from ..source.base import BUILDERS, Source, Stream, Traits, all_sources, stream_
 from ..source.context import Context
 from ..source.facts import known_length, notice_of, stream_of
 from ..source.held import Generators, runs_users_code
+from ..source.values import checksum
 from ..source.view import View
 from ..trees import collate, concatenate, detach
 from ..utils import asnumpy
@@ -133,7 +134,9 @@ def _run(keep: Callable[[Any], Any], source: Source, batched: bool) -> NDArray[n
     mask, generators = np.empty(len(source), bool), Generators(source) if runs_users_code(source) else None
     before = generators and generators.mark()
     for ids, batch in read_through(source, "Filtering", not batched, _refuse_random):
-        if generators and generators.mark() != before:
+        # Others may have drawn, such as a type checker or another thread. So the rows must also come out differently.
+        drew = generators and generators.mark() != before
+        if drew and checksum(batch) != checksum((source.read_batch if batched else source.read_rows)(ids, Context())):
             _refuse_random()
         if batched:
             mask[ids] = _as_mask(keep(batch), len(ids), "The result of the function in filter")

@@ -6,14 +6,13 @@
 __all__ = ['ReplayPlan']
 
 # %% ../../../nbs/api/engine/plans/replay.ipynb #7ccb2fd0
+import dataclasses
 import itertools
 import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 
 from ...source import Stream, known_length
@@ -21,28 +20,36 @@ from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, Plan, Step, users_object
 from ...exceptions import ConfigurationError, DataLoaderError
-from ...ordering import digest
-from ...utils import asnumpy
+from ...source.values import checksum
 
-# %% ../../../nbs/api/engine/plans/replay.ipynb #1241d2ab
-class Entry(NamedTuple):
+# %% ../../../nbs/api/engine/plans/replay.ipynb #a4cea04f
+@dataclasses.dataclass(slots=True)
+class Entry:
     "One row of an epoch."
 
     number: int
     value: Any  # The row itself, or the sampler's key
     draw: int = 0
     more: int = 0  # With a `batch_sampler`: how many entries follow it in its batch
+    trail: str = ""  # See `_with_trail`
+
+    def check(self) -> str:
+        "What a state keeps of the entries up to this one. Older states have only its first half."
+        return checksum(self.value) + self.trail
 
 
-def checksum(row: Any) -> str:
-    "A checksum of the numbers and text in `row`."
-    parts = []
-    for leaf in jax.tree.leaves(row):
-        if isinstance(leaf, str | bytes | int | float):
-            parts.append(ascii(leaf.item() if isinstance(leaf, np.generic) else leaf).encode())
-        elif hasattr(leaf, "__array__") and not (array := asnumpy(leaf)).dtype.hasobject:
-            parts.append(array.tobytes())
-    return digest(np.frombuffer(b"\0".join(parts), np.uint8))
+def _with_trail(entries: Iterator[Entry]) -> Iterator[Entry]:
+    "`entries`, each with a checksum of those up to it at the positions 0, 1, 2, 4, 8 and so on."
+    trail = ""
+
+    def marked(entry: Entry, position: int) -> Entry:
+        nonlocal trail
+        if not position & (position - 1):
+            trail = checksum([trail, entry.value])
+        entry.trail = trail
+        return entry
+
+    return map(marked, entries, itertools.count())
 
 # %% ../../../nbs/api/engine/plans/replay.ipynb #ef94cd53
 class _Tape:
@@ -138,19 +145,19 @@ class ReplayPlan(Plan):
 
     def _entries_from(self, epoch: int, position: int) -> Iterator[Entry]:
         if not self.one_shot:
-            return itertools.islice(self._entries(epoch), position, None)
+            return itertools.islice(_with_trail(self._entries(epoch)), position, None)
         if self._tape is None or self._tape.epoch != epoch:
-            self._tape = _Tape(self._entries(epoch), epoch)
+            self._tape = _Tape(_with_trail(self._entries(epoch)), epoch)
         return self._tape.play(position)
 
     def _verify(self, place: Bookmark, entry: Entry | None) -> None:
         if entry is None:
             raise ConfigurationError(f"The state is at row {place.row}, but this {self.name} ended before that")
-        if place.check is not None and checksum(entry.value) != place.check:
-            warnings.warn(
-                f"Read again, this {self.name} does not give the row that the state was saved after, so rows may be "
-                "repeated or lost in this epoch. Make it repeatable, and leave shuffling to the loader.",
-                stacklevel=2,
+        if not entry.check().startswith(place.check or ""):
+            raise ConfigurationError(
+                f"Read again, this {self.name} gives other rows than before, so going on would repeat some and lose "
+                "others. Leave shuffling to the loader, with shuffle=True or weights=, or start an epoch afresh with "
+                'set_epoch. If the order is the same and only the values are random, del state["check"].'
             )
 
     def _next_batch(self, entries: Iterator[Entry]) -> list[Entry]:
@@ -175,9 +182,7 @@ class ReplayPlan(Plan):
             except Exception as error:  # Raised in its turn, after the batch that was read whole
                 following, failure = [], error
             end, step = row + len(batch), step + 1
-            after = (
-                Bookmark(epoch, end, step, checksum(batch[-1].value)) if following or failure else Bookmark(epoch + 1)
-            )
+            after = Bookmark(epoch, end, step, batch[-1].check()) if following or failure else Bookmark(epoch + 1)
             near = [*past, *batch, *(opening[end:] if end < self._spares else ())] if self._spares else []
             yield self._step(batch, epoch, after, near, len(past))
             past.extend(batch)

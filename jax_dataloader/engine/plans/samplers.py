@@ -20,7 +20,8 @@ from ...source.streams import StreamDataset
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Step
-from .replay import Entry, ReplayPlan, checksum
+from .replay import Entry, ReplayPlan
+from ...source.values import checksum
 from ...exceptions import ConfigurationError
 from ...source import Context, Source, as_ids
 from ...source.held import Generators

@@ -33,8 +33,14 @@ class Stretch(NamedTuple):
     after: Bookmark
 
 
+def in_device_memory(sharding: Any) -> Any:
+    "`sharding` in the memory that its devices compute in. A loop cannot index into `pinned_host`."
+    return sharding and sharding.with_memory_kind(next(iter(sharding.addressable_devices)).default_memory().kind)
+
+
 def with_spec(sharding: Any, *spec: Any) -> Any:
-    "`sharding` with another spec. One device, or none, stays as it is."
+    "`sharding` in device memory, with another spec unless it is one device or none."
+    sharding = in_device_memory(sharding)
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=PartitionSpec(*spec))
     if sharding is not None and sharding.num_devices > 1:

@@ -63,7 +63,7 @@ class Scanner:
             try:
                 if (data := self.resident.data(self._feed)) is not None:
                     return self._epoch(fn, carry, data, began)
-            except RuntimeError as error:
+            except (RuntimeError, ValueError) as error:
                 if not is_out_of_memory(error):
                     raise
                 data = None

@@ -21,7 +21,7 @@ from jax_dataloader.engine.budget import Budget
 from jax_dataloader.engine.feed import DeviceStep, Feed, check_for_device, run_on_device
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plans.base import Bookmark, Plan
-from jax_dataloader.engine.scan.data import Stretch, check_sizes, with_spec
+from jax_dataloader.engine.scan.data import Stretch, check_sizes, in_device_memory, with_spec
 from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
 from jax_dataloader.ordering import row_key_data
@@ -41,25 +41,22 @@ def _room(device: Any, copies: int) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    "Whether `error` says that a device has run out of memory."
-    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+    "Whether `error` says that a device has run out of memory. JAX raises several types for that."
+    return "RESOURCE_EXHAUSTED" in str(error)
 
 # %% ../../../nbs/api/engine/scan/resident.ipynb #844f4b6c
-_SAMPLED_ROWS = 64
-
-
 def versions_of(steps: Sequence[DeviceStep]) -> Hashable:
     "What `steps` consist of now, since a `Transform` can grow in place."
     return tuple(step.operations for step in steps if isinstance(step, Transform))
 
 
-def _mark(array: Any, rows: Any) -> Hashable:
+def _mark(array: Any) -> Hashable:
     "What tells `array` from another, or from itself once it has changed."
     import xxhash
 
     if isinstance(array, jax.Array):
         return id(array)
-    seen = np.ascontiguousarray(array if array.nbytes <= 2**24 else array[rows])
+    seen = np.ascontiguousarray(array)
     return array.dtype, array.shape, xxhash.xxh3_64_intdigest(seen.reshape(-1).view(np.uint8).data)
 
 
@@ -86,23 +83,23 @@ class Resident(Cache):
         source, arrays, count = feed.source, whole_arrays(feed.source), len(feed.source)
         # A row that cannot be read or held is an error only if it is delivered, which the full route sees to.
         with contextlib.suppress(DataLoaderError):
-            rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS)).astype(np.int64)
-            leaves, structure = jax.tree.flatten(source.read_batch(rows, Context()) if arrays is None else arrays)
-            empty = narrow([leaf if isinstance(leaf, jax.Array) else leaf[:0] for leaf in leaves])
-            marks = tuple(_mark(leaf, slice(None) if arrays is None else rows) for leaf in leaves)
-            places = tuple(leaf.ctypes.data for leaf in jax.tree.leaves(arrays) if isinstance(leaf, np.ndarray))
-            if (held := self.get(key := (structure, marks, places, count, versions_of(feed.device_steps)))) is not None:
+            sample = jax.tree.leaves(source.read_batch(np.arange(1), Context()) if arrays is None else arrays)
+            empty = narrow([leaf if isinstance(leaf, jax.Array) else leaf[:0] for leaf in sample])
+            if not (self.keys() or self._fits(empty, count, feed.budget)):
+                return None
+            whole = source.read_batch(np.arange(count), Context()) if arrays is None else arrays
+            leaves, structure = jax.tree.flatten(whole)
+            if (held := self.get(key := (structure, *map(_mark, leaves), versions_of(feed.device_steps)))) is not None:
                 return held[0]
             self.clear()
             if not self._fits(empty, count, feed.budget):
                 return None
-            whole = source.read_batch(np.arange(count), Context()) if arrays is None else arrays
             check_for_device(feed.device_steps, whole)
             data = jax.block_until_ready(jax.device_put(narrow(whole), self._sharding))
             if self not in feed.budget.caches:
                 feed.budget.caches.append(self)
                 self.bind(feed.budget.manager)
-            self.put(key, (data, arrays))  # Holding `arrays` keeps others from taking their addresses
+            self.put(key, (data, arrays))  # Holding `arrays` keeps others from taking their ids
             return data
         return None
 
@@ -164,13 +161,13 @@ class Gather(NamedTuple):
         return batch if mask is None else (batch, mask)
 
     def _rows(self, leaf: Any, ids: Any) -> Any:
-        sharding = self.placement.for_rank(1)
+        sharding = in_device_memory(self.placement.for_rank(1))
         explicit = sharding.mesh.explicit_axes if isinstance(sharding, NamedSharding) else ()
         out_sharding = _on_axes(sharding, explicit) if explicit else None
         return leaf.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding)
 
     def _pin(self, name: str, leaf: Any) -> Any:
-        sharding = self.placement._checked(name, leaf)
+        sharding = in_device_memory(self.placement._checked(name, leaf))
         if isinstance(sharding, NamedSharding):
             if sharding.mesh.explicit_axes:
                 return jax.sharding.reshard(leaf, _on_axes(sharding, sharding.mesh.explicit_axes))

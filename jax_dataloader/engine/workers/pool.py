@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ...source import Stream, Work, all_sources
+from ...source import Work
 from ..options import Options
 from .processes import Processes, Startups
 from ..reader import Reader
@@ -44,7 +44,6 @@ class Workers:
     def __init__(self, reader: Reader, options: Options, work: Work) -> None:
         self.kind, self.count = choose_workers(options, work)
         self._reader, self._initialise = reader, options.worker_init_fn if options.num_workers else None
-        self._sent: list[dict[str, Any]] = []
         self._startups, self._pid = Startups(), os.getpid()
         self._frugal = options.memory is not None
         self._running: tuple[ThreadPool, Reader | Processes, Callable[[], object]] | None = None
@@ -58,24 +57,15 @@ class Workers:
         pool, reader, _ = self._running
         return pool.submit(task, reader, *args)
 
-    def _attributes(self) -> list[dict[str, Any]]:
-        "Those of each dataset of the user's that the processes get a copy of. A stream stays here."
-        sent = (part for part in all_sources(self._reader.source) if not isinstance(part, Stream))
-        return [dict(getattr(part.traits().wrapped, "__dict__", {})) for part in sent]
-
     @property
     def inherited(self) -> bool:
         "Whether this is a forked child of the process that started workers."
         return self._running is not None and self._pid != os.getpid()
 
     def is_stale(self) -> bool:
-        "Whether an attribute of the user's dataset has been set since the processes got their copy."
-        if self.kind != "process" or self._running is None:
-            return False
-        return any(
-            now.keys() != then.keys() or any(now[name] is not then[name] for name in now)
-            for now, then in zip(self._attributes(), self._sent, strict=True)
-        )
+        "Whether the dataset or a function has changed since the processes got their copy."
+        running = None if self._running is None else self._running[1]
+        return isinstance(running, Processes) and running.is_stale(self._reader, self._initialise)
 
     def wait(self, future: Future[Any], timeout: float | None) -> bool:
         "Whether `future` ends within `timeout` seconds, not counting the time that workers take to start."
@@ -93,7 +83,6 @@ class Workers:
         initialise = self._initialise
         startups = self._startups = Startups(range(self.count))
         if self.kind == "process":
-            self._sent = self._attributes()
             processes = Processes(self._reader, self.count, initialise, self._frugal, startups)
             return ThreadPool(self.count, processes.scope), processes, weakref.finalize(self, processes.kill)
 

@@ -82,21 +82,21 @@ class Startups:
         now = time.monotonic()
         return now if any(now - began < _START_SECONDS for began in list(self._began.values())) else self._ended
 
-# %% ../../../nbs/api/engine/workers/processes.ipynb #c4e4271f
+# %% ../../../nbs/api/engine/workers/processes.ipynb #5cf1874f
+def _checksum(pickled: bytes, buffers: list[memoryview]) -> list[int]:
+    import xxhash
+
+    return [xxhash.xxh3_64_intdigest(part) for part in (pickled, *buffers)]
+
+
 class _Payload:
     "What every worker starts from, pickled into shared memory."
 
     def __init__(self, reader: Reader, initialise: WorkerInit, count: int) -> None:
-        self.caches: list[Cache] = []
+        self.caches: dict[int, Cache] = {}
         self.mapped = MappedFiles()
-        start = reader, initialise, count, _users_dataset(reader.source, initialise)
-        try:
-            pickled, buffers = dumps(start, self._leave_behind, with_pytrees=True, mapped=self.mapped)
-        except Exception as error:
-            raise ConfigurationError(
-                f"The dataset or a function given to the loader cannot be sent to worker processes ({error}). "
-                'Open files and connections on first use instead of in __init__, or pass worker_type="thread".'
-            ) from error
+        pickled, buffers = self.pickle(reader, initialise, count)
+        self.checksum = _checksum(pickled, buffers)
         self.file, self.environment = shared_file(), _environment()
         weakref.finalize(self, self.file.close)
         try:
@@ -107,13 +107,23 @@ class _Payload:
                 'Keep its arrays in memory-mapped files, or pass worker_type="thread".'
             ) from error
 
+    def pickle(self, reader: Reader, initialise: WorkerInit, count: int) -> tuple[bytes, list[memoryview]]:
+        start = reader, initialise, count, _users_dataset(reader.source, initialise)
+        try:
+            return dumps(start, self._leave_behind, with_pytrees=True, mapped=self.mapped)
+        except Exception as error:
+            raise ConfigurationError(
+                f"The dataset or a function given to the loader cannot be sent to worker processes ({error}). "
+                'Open files and connections on first use instead of in __init__, or pass worker_type="thread".'
+            ) from error
+
     def _leave_behind(self, item: Any) -> Any:
         if isinstance(item, Stream):  # Its rows come with each step
             return Stream, ()
         if not isinstance(item, Cache):
             return NotImplemented
-        self.caches.append(item)
-        return RemoteCache, (len(self.caches) - 1,)
+        self.caches[id(item)] = item
+        return RemoteCache, (id(item),)
 
 # %% ../../../nbs/api/engine/workers/processes.ipynb #8e8ac989
 class _Worker:
@@ -232,10 +242,14 @@ class Processes:
     ) -> None:
         if os.name != "posix":
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
-        payload = _Payload(reader, initialise, count)
+        payload = self._payload = _Payload(reader, initialise, count)
         self._workers = [_Worker(number, payload, frugal, startups or Startups()) for number in range(count)]
         self._known: dict[int, RecordError] = {}  # Rows that kill a worker, kept for later epochs
         self._own, self._skip, self._parent = threading.local(), reader.skip, os.getpid()
+
+    def is_stale(self, reader: Reader, initialise: WorkerInit) -> bool:
+        "Whether new processes would get another copy than these have."
+        return _checksum(*self._payload.pickle(reader, initialise, len(self._workers))) != self._payload.checksum
 
     @contextlib.contextmanager
     def scope(self, number: int) -> Iterator[None]:
