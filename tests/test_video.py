@@ -6,6 +6,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
+from jax_dataloader.cli import main
 from jax_dataloader.video import Frame, decoder
 from tools.lerobot_writer import AV1, CAMERAS, H264, numbered, numbers_in, write_lerobot, write_video
 from tools.shard_server import ShardServer
@@ -150,6 +152,13 @@ def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
         assert not server.requests
 
 
+def test_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    (tmp_path / "a.mp4").touch()
+    with pytest.raises(ImportError, match=r"\[video\]"):
+        jdl.VideoFolder(tmp_path, 1)[0]
+
+
 def test_decoders_and_handles_are_bounded(tmp_path):
     first = write_video(tmp_path / "0.mp4", numbered([5]))
     for number in range(1, count := 10_000):
@@ -221,6 +230,9 @@ def test_lerobot_files_that_disagree_with_the_metadata(own_copy):
         pq.write_table(table.set_column(table.column_names.index(name), name, values), path)
         with pytest.raises(jdl.RecordError, match=f"{path.name}, row 2, column '{name}'.*disagrees"):
             jdl.LeRobotDataset(own_copy)[2]
+    pq.write_table(table.set_column(2, "timestamp", pa.array(table["timestamp"].to_numpy() + 0.1)), path)
+    with pytest.raises(jdl.RecordError, match="disagrees|No frame is within"):  # Never the next episode's first frame
+        jdl.LeRobotDataset(own_copy)[6][TOP].pixels()
     pq.write_table(table, path)
     write_video(video := min(own_copy.glob(f"videos/**/{TOP}/**/*.mp4")), numbered(range(6)))
     with pytest.raises(jdl.RecordError, match=f"{video.name}: No frame is within half a period"):
@@ -310,3 +322,12 @@ def test_the_sources_conform(robot_folder):
     jdl.test_source(chunks_of(jdl.LeRobotDataset(robot_folder), resize="random"))
     jdl.test_source(jdl.LeRobotDataset(robot_folder))
     jdl.test_source(jdl.VideoFolder(robot_folder / "videos", 3, start="random"))
+
+
+def test_inspect_knows_both_folders(robot_folder, capsys):
+    main(["inspect", str(robot_folder)])
+    report = capsys.readouterr().out
+    assert "jdl.LeRobotDataset(" in report and "Episodes: 5, of 5 to 12 frames at 10 a second" in report
+    main(["inspect", str(robot_folder / "videos")])
+    report = capsys.readouterr().out
+    assert "jdl.VideoFolder(" in report and "Frame(" in report

@@ -75,6 +75,13 @@ def token_facts(tokens: Any) -> Facts:
     return lines
 
 
+def lerobot_facts(robot: Any) -> Facts:
+    "The episodes, the rate and the cameras."
+    lengths = np.diff(robot.traits().episodes)
+    episodes = f"Episodes: {len(lengths):,}, of {lengths.min():,} to {lengths.max():,} frames at {robot.fps} a second"
+    return [episodes, f"Cameras: {robot.cameras}"]
+
+
 def folder_facts(folder: Any) -> Facts:
     "The number of files in each class."
     return [f"Classes: {_counts(folder.classes, folder.labels, 20)}"]

@@ -19,6 +19,7 @@ from jax_dataloader.cli.facts import (
     Facts,
     folder_facts,
     image_facts,
+    lerobot_facts,
     shard_facts,
     table_facts,
     tfds_facts,
@@ -35,6 +36,8 @@ from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import MissingObjectError, StoredObject
 from jax_dataloader.tables.dataset import TableDataset
 from jax_dataloader.text.tokens import TokenDataset
+from jax_dataloader.video.folder import VideoFolder
+from jax_dataloader.video.lerobot import LeRobotDataset
 
 # %% ../../nbs/api/cli/kinds.ipynb #200afab1
 class Kind(NamedTuple):
@@ -57,11 +60,13 @@ KINDS = {
         TFDSDataset, r"(^|/)features\.json$", tfds_facts, votes=math.inf, required={"split": "train[:1shard]"}
     ),
     "xarray": Kind(XarrayDataset, r"(^|/)zarr\.json$|\.zarr/|\.nc4?$", xarray_facts),
+    "lerobot": Kind(LeRobotDataset, r"(^|/)meta/info\.json$", lerobot_facts, votes=math.inf),
     "tar": Kind(TarDataset, r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", shard_facts, scans=True),
     "parquet": Kind(ParquetDataset, r"\.(parquet|parq|pq)$", shard_facts),
     "arrayrecord": Kind(ArrayRecordDataset, r"\.(a|array[-_]?)records?\b[^./]*$", shard_facts),
     "tfrecord": Kind(TFRecordDataset, r"\.tfrec(ords?)?\b[^./]*(\.gz)?$|-of-\d+(\.gz)?$", shard_facts, scans=True),
     "images": Kind(ImageFolder, ImageFolder.kind.names, image_facts),
+    "video": Kind(VideoFolder, VideoFolder.kind.names, folder_facts, required={"frames": 1}),
     "audio": Kind(AudioFolder, AudioFolder.kind.names, folder_facts),
     "tokens": Kind(TokenDataset, r"\.(bin|idx|npy)$", token_facts, required={"length": 8}),
     "table": Kind(TableDataset, r"\.(csv|tsv|jsonl|ndjson)\b[^/]*$", table_facts, votes=0.5),

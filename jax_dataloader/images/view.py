@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ..exceptions import ConfigurationError
+from ..exceptions import ConfigurationError, RecordError
 from ..fields import Field, check_fields, find_field, replace_at
 from ..folders.decoding import DecodingView, ListedFile, content_of, each, values_at
 from .clips import pictures_in
@@ -270,7 +270,10 @@ class DecodedImages(DecodingView):
         if set(fields) >= set(self.fields) or stream_of(self) is not None or not len(self):
             return super().select(*fields)
         # Only a row shows which of our fields lie within those that are chosen. The others need not be decoded.
-        row, other = self.source[0], self.with_source(self.source)
+        try:
+            row, other = self.source[0], self.with_source(self.source)
+        except RecordError:  # It is reported when it is really read
+            return super().select(*fields)
         chosen = [find_field(row, field, "select") for field in check_fields(fields)]
         paths = {field: self.path_in(row, field) for field in self.fields}
         other.fields = [field for field, path in paths.items() if any(path[: len(each)] == each for each in chosen)]

@@ -165,7 +165,8 @@ class LeRobotDataset(View):
         if "task" in self.fields:
             agrees["task_index"] = np.array([number in self._tasks for number in columns["task_index"].flat], bool)
         if "timestamp" in columns:
-            agrees["timestamp"] = np.isfinite(columns["timestamp"].ravel())
+            times, ends = columns["timestamp"].ravel(), [self._episodes[place].seconds for place in places]
+            agrees["timestamp"] = (times >= 0) & (times + 0.5 / self.fps < ends)
         for name, sound in agrees.items():
             for row in ids[~sound].tolist():
                 cause = "This value disagrees with the metadata. Copy the dataset again, or leave out its episode."

@@ -9,6 +9,7 @@ __all__ = []
 import contextlib
 import io
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Episode(NamedTuple):
     length: int
     data: str  # The path or URL of its Parquet file
     videos: dict[str, tuple[str, float]]  # By camera: the video, and the time at which the episode begins in it
+    seconds: float  # How long it lasts in all of them. A later frame would be another episode's
 
 
 class Metadata:
@@ -99,12 +101,15 @@ class Metadata:
         found, cameras = {}, [name for name, kind in self.kinds.items() if kind == "video"]
         with self._records("episodes.jsonl", "episodes/*/*.parquet") as records:
             for record in sorted(records, key=lambda record: record["episode_index"]):
-                videos = {}
+                videos, seconds = {}, math.inf
                 for camera in cameras:
-                    start = record[f"videos/{camera}/from_timestamp"] if self.is_joined else 0
-                    videos[camera] = self._path("video_path", record, f"videos/{camera}", camera), float(start)
+                    part, start = f"videos/{camera}", 0.0
+                    if self.is_joined:
+                        start = float(record[f"{part}/from_timestamp"])
+                        seconds = min(seconds, record[f"{part}/to_timestamp"] - start)
+                    videos[camera] = self._path("video_path", record, part, camera), start
                 data = self._path("data_path", record, "data")
-                found[record["episode_index"]] = Episode(int(record["length"]), data, videos)
+                found[record["episode_index"]] = Episode(int(record["length"]), data, videos, seconds)
             totals = len(found), sum(episode.length for episode in found.values())
             if totals != (stated := (self.info["total_episodes"], self.info["total_frames"])):
                 raise ValueError(f"it has {totals} episodes and frames, but info.json states {stated}")
