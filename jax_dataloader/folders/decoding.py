@@ -93,7 +93,7 @@ def name_of(value: Any) -> str | None:
 def content_of(value: Any) -> Any:
     "The bytes of the file in a field, or the field itself if it is no file."
     if isinstance(value, ListedFile):
-        return value.folder.read_files(np.array([value.row]))[0]
+        return value.folder.read_one(value.row)
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
         value = value.get("path") if value.get("bytes") is None else value["bytes"]
     if value is None or is_url(value):  # `UrlFiles` has fetched those that exist

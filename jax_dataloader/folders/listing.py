@@ -38,11 +38,11 @@ class Listing(NamedTuple):
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."
-        return os.fsdecode(self.names[self.bounds[row] : self.bounds[row + 1]].tobytes())
+        return os.fsdecode(self.names[self.bounds.item(row) : self.bounds.item(row + 1)].tobytes())
 
     def path(self, row: int) -> str:
         "The absolute path or URL of file `row`."
-        return f"{self.root}/{self.name(row)}" if "://" in self.root else os.path.join(self.root, self.name(row))
+        return self.root.rstrip(os.sep) + ("/" if "://" in self.root else os.sep) + self.name(row)
 
 # %% ../../nbs/api/folders/listing.ipynb #6da597ee
 def build_listing(

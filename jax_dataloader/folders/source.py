@@ -155,15 +155,17 @@ class FileFolder(Source):
             spans = self._spans(ids)
             self._storage.fetch_ahead([span for span in spans if span.stop], urgent=True)
             return [self._storage.read_span(span) if span.stop else b"" for span in spans]
-        listing, contents = self.listing, []
-        paths = [listing.path(row) for row in ids.tolist()]
+        return [self.read_one(row) for row in ids.tolist()]
+
+    def read_one(self, row: int) -> bytes:
+        "The content of one file."
+        if self._objects:
+            return self.read_files(np.array([row]))[0]
         try:
-            for path, size in zip(paths, listing.sizes[ids].tolist(), strict=True):
-                contents.append(read_file(path, size))
+            return read_file(self.listing.path(row), self.listing.sizes.item(row))
         except RecordError as error:
-            error.row = int(ids[len(contents)])
+            error.row = row
             raise
-        return contents
 
     def read_labels(self, ids: Ids) -> list[Any]:
         "The label of each of the rows `ids`."

@@ -152,16 +152,17 @@ class DecodingSource(ShardedSource):
                 self.fetch_blocks(missing, True)
             yield slots, opened.contents(numbers[slots], places[slots], self.open_block), places[slots].tolist()
 
-    def read_row(self, content: Any, place: int) -> Any:
-        "The row at `place` in a block's `content`."
-        return content.row(place)
+    def read_places(self, contents: list[Any], places: list[int]) -> Iterator[Any]:
+        "The row at each of `places`, in the block that has the same place in `contents`."
+        return (content.row(place) for content, place in zip(contents, places, strict=True))
 
     def _rows(self, ids: Ids, groups: Iterator[tuple[Ids, list[Any], list[int]]]) -> list[Any]:
         rows: list[Any] = [None] * len(ids)
         for slots, contents, places in groups:
-            for slot, content, place in zip(slots.tolist(), contents, places, strict=True):
+            found = self.read_places(contents, places)
+            for slot in slots.tolist():
                 try:
-                    rows[slot] = self.read_row(content, place)
+                    rows[slot] = next(found)
                 except RecordError as error:
                     error.row = int(ids[slot])
                     raise

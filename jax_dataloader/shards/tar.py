@@ -11,7 +11,8 @@ import functools
 import io
 import json
 import math
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -96,28 +97,39 @@ class TarDataset(SequentialSource):
             return _TarBlock(samples, span, data, len(data) + 1024 * len(samples))
         return _TarBlock(samples, span, None, 1024 * len(samples))
 
-    def read_row(self, content: _TarBlock, place: int) -> dict[str, Any]:
-        key, _, _, fields = content.samples[place]
-        if self._selected is not None:
-            fields = [field for field in fields if field[0] in self._selected]
-        if content.data is None:
-            values = self.storage.read_parts(content.span, [field[1:] for field in fields])
-        else:
-            values = [content.data[start:stop] for _, start, stop in fields]
+    def read_places(self, contents: list[_TarBlock], places: list[int]) -> Iterator[dict[str, Any]]:
+        samples = [content.samples[place] for content, place in zip(contents, places, strict=True)]
+        wanted, parts, found = self._selected, defaultdict(list), []
+        for content, sample in zip(contents, samples, strict=True):
+            fields = [field for field in sample.fields if wanted is None or field[0] in wanted]
+            # A local shard is opened once for all its rows. A remote one is cached by block.
+            span = content.span if self.is_remote else Span(content.span.file, 0, 0)
+            if content.data is None:
+                offset = content.span.start - span.start
+                parts[span] += [(offset + start, offset + stop) for _, start, stop in fields]
+            found.append((content, sample, fields, span))
+        read = {span: iter(self.storage.read_parts(span, own)) for span, own in parts.items()}
+        for content, sample, fields, span in found:
+            data = content.data
+            values = [(name, data[start:stop] if data else next(read[span])) for name, start, stop in fields]
+            yield self._row(sample, values, span.file)
+
+    def _row(self, sample: Sample, values: list[tuple[str, bytes]], file: StoredObject) -> dict[str, Any]:
+        key = sample.key
         row: dict[str, Any] = {"__key__": key}
-        for (name, _, _), value in zip(fields, values, strict=True):
+        for name, value in values:
             try:
                 if name in row:
                     raise ValueError("The archive has it twice")
                 row[name] = decode(value) if (decode := _DECODERS.get(name.rpartition(".")[2])) else value
             except (ValueError, RecursionError) as error:
                 cause = f"{f'{key}.{name}'!r} cannot be read ({error}). Mend it, or pass on_error='skip'."
-                raise RecordError(cause, file=content.span.file.path) from None
+                raise RecordError(cause, file=file.path) from None
         if self._selected is None:
             return row
         if lacking := [name for name in self._selected if name not in row]:
-            present = [name for name, _, _ in content.samples[place].fields]
-            raise KeyError(f"The sample {key!r} of {content.span.file.path} has no {lacking[0]!r}, only {present}.")
+            present = [name for name, _, _ in sample.fields]
+            raise KeyError(f"The sample {key!r} of {file.path} has no {lacking[0]!r}, only {present}.")
         return {name: row[name] for name in self._selected}
 
     def select(self, *fields: Hashable) -> Source:
