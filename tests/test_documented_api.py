@@ -79,7 +79,9 @@ def test_each_documented_call_means_the_same():
             member = find(name)
             function = member.__init__ if inspect.isclass(member) and not issubclass(member, tuple) else member
             faults += [f"{name}: {fault}" for fault in breaks(parameters, function)]
-    assert faults == []
+    # With no epoch, these two count steps across epochs. CHANGELOG.md has the upgrade step.
+    changed = [f"jdl.BaseDataLoader.{name}: the default of epoch is None, not 0" for name in ["batch_at", "indices_at"]]
+    assert faults == changed
 
 
 def test_each_option_of_a_loader_is_a_keyword_and_an_attribute():

@@ -61,7 +61,9 @@ def _environment() -> dict[str, str]:
     settings = ["jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"]
     fixed = {name.upper(): str(getattr(jax.config, name)) for name in settings if hasattr(jax.config, name)}
     fixed |= {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    return {**one_thread, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **fixed}
+    # Without these, glibc hands each batch's memory back to the system, and the next batch faults it in again.
+    keep_memory = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+    return {**one_thread, **keep_memory, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ, **fixed}
 
 
 class Startups:
