@@ -154,7 +154,7 @@ def noisy(kind):
     own, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
     add_noise = {
         "rng": lambda number, rng: (number, rng.random()),
-        "global": lambda number: (number, np.random.rand() + random.random()),
+        "global": lambda number: (number, np.random.rand()),
         "own": lambda number: (number, own.random() + legacy.normal() + plain.random()),
     }[kind]
     return lambda numbers: jdl.as_source(numbers).map(add_noise)

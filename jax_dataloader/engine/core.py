@@ -15,7 +15,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..views.mixed import epoch_order, mixes_in
+from ..views.mixed import epoch_order, mixes_in, ordering_mix
 from ..checks import check_int
 from .cursor import Batches, Cursor, Repeats
 from .feed import DeviceStep, Feed
@@ -46,7 +46,7 @@ def _choose_order(source: Source, options: Options) -> Order:
         return epoch_order(source, request)
     if options.shuffle == "blocks":
         raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
-    if any(len(mix) == len(source) for mix in mixes_in(source)):
+    if ordering_mix(source) is not None:
         raise ConfigurationError("A mix decides its own order. Give weights to the MixedDataset, not to the loader.")
     weights = balanced_weights(source) if isinstance(options.weights, str) else options.weights
     return WeightedOrder(len(source), options.seed, weights)
