@@ -219,7 +219,9 @@ tokenising = Race(
 
 @tokenising.ours()
 def tokenising_ours() -> float:
+    import jax_dataloader as jdl
     from jax_dataloader.cli import main
+    from jax_dataloader.text.tokenizer import Tokenizer
 
     def run(path: Path) -> float:
         began = time.perf_counter()
@@ -231,6 +233,8 @@ def tokenising_ours() -> float:
     run(Path("warm.txt"))
     seconds = run(data_folder("tokens") / "corpus.jsonl")
     record = json.loads(Path("corpus/corpus.meta.json").read_text())
+    first = text.texts()[0]
+    assert Tokenizer(TOKENIZER).decode(jdl.TokenDataset("corpus", LENGTH).documents[0][:-1]) == first
     return float(record["tokens"] - record["documents"]) / seconds / 1e6
 
 

@@ -34,7 +34,9 @@ def noting_origins(documents: Iterable[Record], path: Path) -> Iterator[str]:
             unit = "line" if "line" in place else "row"
             if (label := (file := place.get("file"), unit)) != last:
                 last, start = label, labels.tell()
-                labels.write(os.fsencode(", ".join(filter(None, [file, unit in place and f"{unit} "]))) + b"\0")
+                labels.write(
+                    os.fsencode(", ".join(filter(None, [file, f"{unit} " if unit in place else None]))) + b"\0"
+                )
             entries.write(_ENTRY.pack(start, place.get(unit, -1)))
             yield text
         labels.seek(0)

@@ -82,7 +82,7 @@ def tokenize(
         raise ConfigurationError("tokenize writes local or mounted files. Copy them to the store afterwards.")
     path = Path(os.path.abspath(os.path.expanduser(output)))
     storage = Storage(storage_options, path / f".download-{number}-{parts}")
-    listed = data if isinstance(data, list | tuple) else [data]
+    listed: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     are_paths = all(isinstance(each, str | os.PathLike) for each in listed)
     found = find_text_files(storage, listed) if are_paths else adapt(data)
     nothing = ConfigurationError("The input holds no document. Check the path, or the filter.")

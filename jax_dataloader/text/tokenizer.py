@@ -6,7 +6,6 @@
 __all__ = ['Tokenizer', 'as_tokenizer']
 
 # %% ../../nbs/api/text/tokenizer.ipynb #5e3d039c
-import array
 import functools
 import hashlib
 import json
@@ -54,13 +53,11 @@ class _Compiled:
     def encode(self, texts: Sequence[str], end: int | None) -> Chunk:
         encode = self.backend.encode_batch if self._is_new else self.backend.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
-        # Version 1 gives 64-bit ids with no Python object for each.
-        ids = [
-            np.from_dlpack(each.ids_dlpack).astype(np.int32) if self._is_new else array.array("i", each.ids)
-            for each in encodings
-        ]
-        mark = bytearray(b"" if end is None else np.int32(end).tobytes())
-        return np.frombuffer(mark.join([*ids, b""]), np.int32), np.fromiter(map(len, ids), np.int64) + len(mark) // 4
+        # Version 1 gives the ids with no Python object for each.
+        ids = [np.from_dlpack(each.ids_dlpack) if self._is_new else np.array(each.ids, np.int32) for each in encodings]
+        mark = np.array([] if end is None else [end], np.int32)
+        parts = [mark[:0], *(part for each in ids for part in (each, mark))]
+        return np.concatenate(parts, dtype=np.int32), np.fromiter(map(len, ids), np.int64) + len(mark)
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
