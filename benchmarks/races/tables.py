@@ -300,7 +300,8 @@ def serving_ours() -> float:
 
     table = jdl.TableDataset(mixed_path(), {"numbers": NUMBERS, "ids": TEXTS, "label": "label"})
     schema = json.loads(json.dumps(table.schema))
-    record = dict.fromkeys(NUMBERS, 3.0) | {name: names[-1] for name, names in table.categories.items()}
+    record = {name: 3 if number % 2 else 0.5 for number, name in enumerate(NUMBERS)}
+    record |= {name: names[-1] for name, names in table.categories.items()}
     return 1e3 * median_seconds(lambda: jdl.TableDataset([record], ["numbers", "ids"], schema=schema)[:], repeat=200)
 
 

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import numbers
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Unpack
 
@@ -20,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
 from ..exceptions import ArgumentError, ConfigurationError
-from ..tables.numbers import cast
+from ..tables.numbers import WHOLE_FLOAT32, cast
 from ..tables.rows import TableRows, check_storing
 from ..tables.files import check_paths, find_files
 from jax_dataloader.tables.options import (
@@ -109,10 +108,11 @@ class TableLoader(FileLoader):
         schema = self._loaded[2] if self._loaded[:2] == (self.data_path, options) else self._schema
         rows = TableRows(origin, options, schema, functools.partial(_reword, self._FEATURES))
         for name, array in zip(["dtype", "label_dtype"], rows.table.arrays.values(), strict=False):
-            if array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype:
-                fix = 'To keep them, call jax.config.update("jax_enable_x64", True).'
-                warnings.warn(
-                    f"{name} is float64, but JAX rounds batches to float32, which holds 7 digits. {fix}", stacklevel=2
+            narrowed = array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype
+            if narrowed and max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > WHOLE_FLOAT32:
+                raise ConfigurationError(
+                    f"{name} is float64, but JAX rounds batches to float32, which skips whole numbers of this size. To "
+                    'keep them, call jax.config.update("jax_enable_x64", True). To round them, ask for float32.'
                 )
         return rows
 

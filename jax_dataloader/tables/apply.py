@@ -21,6 +21,7 @@ from jax_dataloader.tables.numbers import (
     ABSENT,
     ANSWER,
     FLOAT,
+    WHOLE_FLOAT32,
     Marks,
     Numbers,
     Spelling,
@@ -99,10 +100,10 @@ class _ColumnEncoder:
     def numbers(self, numbers: Numbers | None = None) -> NDArray[Any]:
         column, stored = self.column, self.cells.values
         typed = isinstance(stored, np.ndarray)
-        if typed and stored.dtype.kind == self.dtype.kind == "f" and not (column.missing or column.exact):
-            with np.errstate(over="ignore"):
-                if np.isfinite(rounded := stored.astype(self.dtype)).all():  # Most pieces need nothing else
-                    return np.asarray(rounded)
+        if typed and not numbers and stored.dtype.kind in "fi" and self.dtype == np.float32 and not column.missing:
+            low, high = float(stored.min(initial=0)), float(stored.max(initial=0))
+            if low > -WHOLE_FLOAT32 and high < WHOLE_FLOAT32 and self.cells.which is None:
+                return np.asarray(stored, self.dtype)  # Most pieces need nothing else
         sorts, values = numbers or read_numbers(self.cells, self.spelling)
         if sorts.max(initial=0) > FLOAT:
             last = ANSWER if column.booleans or column.shape or typed else FLOAT
@@ -174,7 +175,8 @@ class _ColumnEncoder:
                 return f"{'a missing value' if cell is None else shorten(cell)} is not in {known}. {fix}"
 
             self.refuse(found == UNKNOWN, why, False, null == UNKNOWN)
-        result = self._cast(np.where(found == UNKNOWN, count, np.maximum(found, 0)))
+        found = np.where(found == UNKNOWN, count, np.maximum(found, 0))
+        result = found.astype(np.int32) if self.dtype == np.int32 else self._cast(found)
         return self.cells.spread(result, count if null < 0 else null) if is_kept else self._filled(result, absent)
 
     def text(self) -> NDArray[Any]:
@@ -196,7 +198,7 @@ class Encoder:
 
     def __init__(self, schema: Schema, max_errors: int, is_csv: bool) -> None:
         self.schema, self.max_errors = schema, max_errors
-        self.ids = [Ids(column, is_csv) for column in schema.columns]
+        self.ids = [Ids(column, is_csv) if column.kind == "category" else None for column in schema.columns]
 
     def __call__(self, piece: Piece) -> Encoded:
         arrays, problems, gaps, inputs = {}, list[_Problem](), Counter[str](), zip(piece.cells, self.ids, strict=True)
@@ -204,7 +206,7 @@ class Encoder:
             parts, dtype = [], np.dtype(field.dtype)
             for column, (cells, ids) in zip(field.columns, inputs, strict=False):
                 encoder = _ColumnEncoder(column, cells, piece.marks, dtype)
-                if column.kind == "category":
+                if ids is not None:
                     values = encoder.categories(ids, self.schema.unknown)
                 elif column.kind in ("date", "time"):
                     values = encoder.times(self.schema.dates)

@@ -9,6 +9,7 @@ __all__ = []
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -29,7 +30,9 @@ def name_of(cell: Any) -> Any:
 
 
 def _alike(name: Any) -> Any:
-    return name.casefold().replace(" ", "").replace("_", "") if isinstance(name, str) and len(name) > 2 else name
+    if not isinstance(name, str) or len(name) <= 2:
+        return name
+    return unicodedata.normalize("NFKC", name).casefold().replace(" ", "").replace("_", "").removesuffix(".")
 
 
 def _as_numbers(names: Collection[str]) -> set[Any]:
@@ -84,12 +87,17 @@ def _meaning(cell: Any) -> Any:
     return value if sort <= BOOLEAN else cell
 
 
+@functools.lru_cache(64)  # A server gives one schema again and again
+def _numbered(names: tuple[Any, ...]) -> dict[Any, int]:
+    return dict(zip(names, itertools.count()))
+
+
 class Ids(dict[Any, int]):
     "The id of each cell of a column, or `GAP` or `UNKNOWN`. It is worked out when it is first asked for."
 
     def __init__(self, column: ColumnSchema, tidy: bool) -> None:
         self.column, self.tidy, self.names = column, tidy or column.tidy, column.categories or []
-        self.listed = dict(zip(self.names, itertools.count()))
+        self.listed = _numbered(tuple(self.names))
         self.gaps = {None, "", *(GAP_WORDS if column.missing is None else column.missing)}
 
     def _by(self, key: Callable[[Any], Any]) -> dict[Any, int]:

@@ -106,7 +106,10 @@ def _items(value: Any, length: int) -> Any:
 def _from_list(values: list[Any], shape: Sequence[int]) -> Cells:
     for length in shape:
         values = list(itertools.chain.from_iterable(_items(value, length) for value in values))
-    if len(values) > 64 and (types := set(map(type, values)) - {type(None)}) in ({int}, {float}, {int, float}, {str}):
+    types = set(map(type, values))
+    if types == {float} or (types == {int} and min(values) >= -(2**63) and max(values) < 2**63):
+        return Cells(np.array(values))
+    if len(values) > 64 and (types := types - {type(None)}) in ({int}, {float}, {int, float}, {str}):
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return _from_arrow(pa.array(values, from_pandas=len(types) > 1))
     return Cells(list(map(_plain, values)))
@@ -123,7 +126,7 @@ def _from_arrow(array: Any) -> Cells:
         if "string" not in str(kind) or array.dictionary.null_count:
             return _from_arrow(array.dictionary_decode())
         which = array.indices.cast(pa.int32()).fill_null(-1) if array.null_count else array.indices
-        values = array.dictionary.cast(pa.large_string())
+        values = array.dictionary if kind.value_type == pa.string() else array.dictionary.cast(pa.large_string())
         return Cells(values, which.to_numpy().astype(np.int32, copy=False))
     if not pa.types.is_primitive(kind) or pa.types.is_null(kind):
         return _from_list(array.to_pylist(), ())

@@ -29,6 +29,7 @@ from jax_dataloader.tables.numbers import (
     PADDED,
     SORTS,
     TIME,
+    WHOLE_FLOAT32,
     WORD,
     Marks,
     Numbers,
@@ -40,9 +41,6 @@ from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, with_fill
 from jax_dataloader.tables.times import as_numbers, read_times
 
 # %% ../../nbs/api/tables/fit.ipynb #20207263
-_WHOLE_FLOAT32 = 2**24  # From here on, float32 skips integers
-
-
 class Tally:
     "What the cells of one column have shown. Pieces may be added in any order, from any thread."
 
@@ -80,7 +78,7 @@ class Tally:
     def _add_small_floats(self, values: Any) -> bool:
         "Count a piece of floats that has nothing to note, as most have, and say whether this was one."
         plain = isinstance(values, np.ndarray) and values.dtype.kind == "f" and not self.column.missing
-        if not (plain and self.given_kind in ("number", None) and float(abs(values).max(initial=0)) < _WHOLE_FLOAT32):
+        if not (plain and self.given_kind in ("number", None) and float(abs(values).max(initial=0)) < WHOLE_FLOAT32):
             return False
         self.votes[FLOAT] += len(values)
         self.taken_for.add("number")
@@ -104,11 +102,12 @@ class Tally:
             else:
                 self.cells |= {None, *cells.listed().values} if nulls else set(cells.listed().values)
         if kind == "category":
-            counts, nulls = (cells := cells.listed()).counts()
+            cells = cells.listed()
+            counts = cells.counts()[0] if isinstance(values, np.ndarray) else counts
             self.cells.update(cells.values if counts is None else itertools.compress(cells.values, counts.tolist()))
             self.cells.update([None] if nulls else [])
         elif kind == "number":
-            self._add_numbers(numbers, cells, _WHOLE_FLOAT32)
+            self._add_numbers(numbers, cells, WHOLE_FLOAT32)
         elif kind:
             times = read_times(cells, numbers.sorts >= ABSENT, kind, self.column.date_format)
             self.zoned |= times.zoned
@@ -220,7 +219,8 @@ def fit_field(draft: FieldSchema, tallies: Sequence[Tally]) -> FieldSchema:
                 one, other = tally.close[merged[0] :][:2]
                 cause = (
                     f"{one:.17g} and {other:.17g} would be equal as float32. To keep them apart, give dtypes= "
-                    "an integer or float64, or list ids in categorical=. To round them, give it float32."
+                    "an integer (or float64, with JAX's x64 on), "
+                    "or list ids in categorical=. To round them, give it float32."
                 )
         if cause:
             raise TableError(cause, column=column.name)

@@ -25,7 +25,7 @@ from jax_dataloader.tables.options import shorten
 # %% ../../nbs/api/tables/numbers.ipynb #2c524220
 SORTS = INTEGER, PADDED, FLOAT, BOOLEAN, ANSWER, AMOUNT, DATE, TIME, WORD, UNFIT, ABSENT, EMPTY = range(12)
 GAP_WORDS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N", "?"}
-EXACT = 2**53  # From here on, float64 skips integers
+WHOLE_FLOAT32, EXACT = 2**24, 2**53  # From here on, float32 and float64 skip integers
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 
 _GAPS = {word.casefold() for word in GAP_WORDS} | {"nat"}
@@ -158,17 +158,19 @@ def _read_texts(texts: Any, spelling: Spelling) -> Numbers:
         with contextlib.suppress(pa.ArrowInvalid):
             if (whole := texts.cast(pa.int64())).cast(texts.type).equals(texts):
                 return Numbers(np.full(len(texts), INTEGER, np.uint8), whole.to_numpy())
-    if len(texts) < 256 or all(text[:1].isalpha() for text in start):
+    if len(texts) < 256:
         return _one_by_one(texts.to_pylist(), spelling)
     sorts, values = np.full(len(texts), WORD, np.uint8), np.zeros(len(texts))
     whole = r"-?(0|[1-9]\d{0,14})"
     patterns = {INTEGER: whole, FLOAT: rf"{whole}[{spelling.decimal}]\d+", DATE: r"\d{4}-\d\d-\d\d([ T]\d.*)?"}
-    for sort, pattern in patterns.items():
+    for sort, pattern in () if all(text[:1].isalpha() for text in start) else patterns.items():
         found = pc.match_substring_regex(texts, f"^{pattern}$").to_numpy(zero_copy_only=False)
         sorts[found] = sort
         if sort != DATE:
             values[found] = pc.replace_substring(texts.filter(found), ",", ".").cast(pa.float64())
     left = sorts == WORD
+    if not spelling.missing:  # Most words show by their first letters that they are nothing else
+        left &= pc.match_substring_regex(texts, f"(?i)^([^a-z]|$|true|false|yes|n[aou/]|inf|{MONTHS})").to_numpy(False)
     rest = _one_by_one(texts.filter(left).to_pylist(), spelling)
     values = values.astype(rest.values.dtype)
     sorts[left], values[left] = rest

@@ -10,6 +10,7 @@ import codecs
 import contextlib
 import re
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +33,20 @@ def compression_of(file: TableFile) -> str | None:
         return codec_of(opened.read(16))
 
 
+def _to_line_end(opened: Any, size: int) -> int:
+    "About `size` bytes that end with a line, if one ends nearby. Such a chunk need not be copied."
+    start = opened.tell()
+    opened.seek(start + size)
+    more = len(opened.readline(size // 256))
+    opened.seek(start)
+    return size + more
+
+
 def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
     "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
     room = limit = max(32 << 20, 100 * file.size)
     with open(file.local, "rb") as opened, unpacking(opened, file.path, error=TableError) as stream:
-        while chunk := stream.read(size):
+        while chunk := stream.read(_to_line_end(opened, size) if stream is opened else size):
             if whole and (room := room - len(chunk)) < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
                 raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
@@ -91,7 +101,7 @@ class TextFile:
                     cause = f"{what} longer than the limit of {MAX_LINE >> 20} MB"
                     raise TableError(cause, file=self.file.path, line=line)
                 if end:
-                    yield line, (block := b"".join([rest, memoryview(chunk)[:end]]))
+                    yield line, (block := rest + chunk[:end])
                     line, rest = line + count_lines(block), b""
                 rest += chunk[end:]
         except UnicodeError as error:
