@@ -45,7 +45,7 @@ def _text(part: Any) -> str:
 
 
 def _message(given: Mapping[str, Any], knows_role: Callable[[str], bool]) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in given.items() if value is not None and value == value}  # Not NaN
     role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
     if not isinstance(role, str):
         raise ValueError(f'A message needs a "role" and a "content", and has the keys {list(given)}. Rename them.')
