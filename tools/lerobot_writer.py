@@ -3,7 +3,9 @@
 import io
 import json
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,20 +28,20 @@ PATHS = {
 }
 
 
-def numbered(numbers):
+def numbered(numbers: Any) -> Any:
     """Frames of 64 x 96 whose 12 upright stripes are the bits of each of `numbers`."""
     bits = np.asarray(numbers)[:, None] >> np.arange(12) & 1
     return np.broadcast_to((bits * 255).astype(np.uint8).repeat(8, 1)[:, None, :, None], (len(bits), 64, 96, 3))
 
 
-def numbers_in(pixels):
+def numbers_in(pixels: Any) -> Any:
     """The numbers that `numbered` wrote, from frames of any size with any leading axes."""
     pixels = np.asarray(pixels)
     middles = ((np.arange(12) + 0.5) * pixels.shape[-2] / 12).astype(int)
     return (pixels[..., pixels.shape[-3] // 2, :, 0][..., middles] > 127) @ (1 << np.arange(12))
 
 
-def write_video(path, frames, fps=10, options=H264):
+def write_video(path: Any, frames: Any, fps: int = 10, options: str = H264) -> Any:
     """Encode uint8 RGB `frames` with ffmpeg's output `options`."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     source = f"-f rawvideo -pix_fmt rgb24 -s {frames.shape[2]}x{frames.shape[1]} -r {fps} -i -"
@@ -49,29 +51,29 @@ def write_video(path, frames, fps=10, options=H264):
     return path
 
 
-def _stats(values):
+def _stats(values: Any) -> dict[str, Any]:
     found = {name: getattr(values, name)(axis=0).tolist() for name in ("min", "max", "mean", "std")}
     return found | {"count": [len(values)]}
 
 
-def _png(pixels):
+def _png(pixels: Any) -> dict[str, Any]:
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return {"bytes": file.getvalue(), "path": None}
 
 
 def write_lerobot(
-    root,
-    lengths,
-    version="v3.0",
+    root: Path,
+    lengths: Sequence[int],
+    version: str = "v3.0",
     *,
-    fps=10,
-    cameras=CAMERAS,
-    kind="video",
-    film=None,
-    columns=None,
-    options=H264,
-    joined=2,
-):
+    fps: int = 10,
+    cameras: Sequence[str] = CAMERAS,
+    kind: str = "video",
+    film: Callable[[int, Any], Any] | None = None,
+    columns: dict[str, Any] | None = None,
+    options: str = H264,
+    joined: int = 2,
+) -> Path:
     """A folder with episodes of `lengths`. Version 3 has `joined` of them in a data file, and one more in a video.
 
     `film(camera, rows)` gives the pictures of those rows, or None for no video. By default they are numbered with the
@@ -94,12 +96,12 @@ def write_lerobot(
     if kind == "image":
         arrays |= {name: pa.array(map(_png, film(number, index))) for number, name in enumerate(cameras)}
     table, tasks = pa.table(arrays | counters), ["Push the block", "Pull it back"]
-    records = [
+    records: list[dict[str, Any]] = [
         {"episode_index": number, "tasks": [tasks[number % 2]], "length": int(length)}
         for number, length in enumerate(lengths)
     ]
 
-    def files(template, part, count, camera=""):
+    def files(template: str, part: str, count: int, camera: str = "") -> Iterator[tuple[Path, Any]]:
         "Each file's path and rows. The records learn where their episodes are."
         count = 1 if is_old else count
         for number, first in enumerate(range(0, len(lengths), count)):
@@ -126,15 +128,15 @@ def write_lerobot(
     info |= {"chunks_size": 2, "data_path": data_path, "video_path": video_path, "features": features}
     (meta / "info.json").write_text(json.dumps(info))
     if is_old:
-        stats = [
+        stats: list[dict[str, Any]] = [
             {
                 "episode_index": n,
                 "stats": {name: _stats(each[bounds[n] : bounds[n + 1]]) for name, each in columns.items()},
             }
             for n in range(len(lengths))
         ]
-        tasks = [{"task_index": number, "task": task} for number, task in enumerate(tasks)]
-        for name, lines in [("episodes", records), ("tasks", tasks), ("episodes_stats", stats)]:
+        named: list[dict[str, Any]] = [{"task_index": number, "task": task} for number, task in enumerate(tasks)]
+        for name, lines in [("episodes", records), ("tasks", named), ("episodes_stats", stats)]:
             (meta / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     else:
         (meta / "episodes" / "chunk-000").mkdir(parents=True)

@@ -40,7 +40,8 @@ def _frames_of(rows: NDArray[Any]) -> dict[int, NDArray[Any]]:
 
 def _as_stills(fields: Fields, *layers: list[NDArray[Any]]) -> tuple[Any, ...]:
     "`fields` and the masks and boxes, with some frames of each clip in its place."
-    stills, clips = {}, []
+    stills: Fields = {}
+    clips = []
     for name, rows in fields.items():
         if rows.ndim == 5 and rows.size and as_images(rows[:1, 0]) is not None:
             stills |= {f"{name}, frame {time}": frame for time, frame in _frames_of(rows).items()}

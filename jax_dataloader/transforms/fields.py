@@ -98,7 +98,7 @@ def _option_for(path: KeyPath, value: Any, size: Sequence[int], batched: bool) -
     if in_tuple and shape[1:] == (4,):
         return "box_field"
     suspect = in_tuple or re.search("mask|seg|label|target|annotation", name)
-    if tuple(size) in itertools.pairwise(shape) and (suspect or shape[-3:] != (*size, 3)):
+    if (size[0], size[1]) in itertools.pairwise(shape) and (suspect or shape[-3:] != (*size, 3)):
         return "mask_field"
     first = value.flat[0] if isinstance(value, np.ndarray) and value.dtype == object and value.size else value
     return "mask_field" if suspect and _is_lossless_picture(first) else None

@@ -85,7 +85,7 @@ def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
     timed = jax.tree.map(lambda array: 1 if array.shape[1:4] == clip.shape[1:4] else None, scene[:2])
     if any(array.ndim == 5 and array.shape[1:4] != clip.shape[1:4] for array in jax.tree.leaves(scene[:2])):
         raise ConfigurationError(f"{step.name} needs one length, height and width in all clips that it moves together")
-    axes = Scene(*timed, None, None)
+    axes = Scene(timed[0], timed[1], None, None)
     return jax.vmap(lambda frame: run_operation(step, frame, keys, real), (axes,), axes)(scene)
 
 
