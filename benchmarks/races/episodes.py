@@ -133,7 +133,8 @@ def tfds_with_tf_data() -> float:
         return row | {"image": tf.saturate_cast(tf.image.resize(window, (photos.SIDE, photos.SIDE)) + 0.5, tf.uint8)}
 
     builder = tfds.builder_from_directory(tfds_folder("tfrecord"))
-    rows = builder.as_dataset("train", shuffle_files=True, decoders={"image": tfds.decode.SkipDecoding()})
+    config, decoders = tfds.ReadConfig(enable_ordering_guard=False), {"image": tfds.decode.SkipDecoding()}
+    rows = builder.as_dataset("train", shuffle_files=True, decoders=decoders, read_config=config)
     batches = rows.shuffle(1000).map(crop, tf.data.AUTOTUNE).batch(photos.BATCH).prefetch(tf.data.AUTOTUNE)
     return speed_of(batches.as_numpy_iterator)
 

@@ -185,7 +185,9 @@ class StoredArray(LazyArray):
         cache, read = self.cache, self._open().__getitem__
         for chunk in chunks:
             self._coming.pop(chunk, None)
-        while self._coming and len(chunks) < min(2 * _AT_ONCE, len(cache.free)):
+        # Windows never free a slot, but the oldest chunks are done with. Neighbours then share a request
+        most = min(8 * _AT_ONCE, cache.room // 6) if self._lanes[2] else min(2 * _AT_ONCE, len(cache.free))
+        while self._coming and len(chunks) < most:
             chunks.update(cache.missing([self._coming.popitem(last=False)[0]]))
         longest = _REQUEST_BYTES // (cache.rows * self.row_bytes)
         with ThreadPoolExecutor(_AT_ONCE, "jax_dataloader-zarr") as pool:

@@ -51,9 +51,11 @@ def join_blocks(parts: Sequence[Blocks]) -> Blocks:
     if any(part.members is not None for part in parts):
         own = [np.arange(part.bounds[-1]) if part.members is None else part.members for part in parts]
         members = np.concatenate([rows + start for rows, start in zip(own, starts, strict=False)])
-    return Blocks(bounds, max(part.block_bytes for part in parts), any(part.preferred for part in parts), members)
+    size, preferred = max(part.block_bytes for part in parts), any(part.preferred for part in parts)
+    joinable, ample = all(part.joinable for part in parts), max(part.ample_bytes for part in parts)
+    return Blocks(bounds, size, preferred, members, joinable=joinable, ample_bytes=ample)
 
-# %% ../../nbs/api/ordering/blocks.ipynb #b4a10f7f
+# %% ../../nbs/api/ordering/blocks.ipynb #964ccea5
 _OPEN_BYTES, _OPEN_BATCHES = 3 * 2**30, 16
 MAX_LANES = 2**20
 _FEW_LANES, _AMPLE_LANES, _BLOCKS_PER_LANE = 64, 1024, 10

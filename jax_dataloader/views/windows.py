@@ -137,7 +137,7 @@ class Windows(View):
         return blocks._replace(bounds=np.unique(started.clip(self._before[groups], self._before[groups + 1])))
 
     def traits(self) -> Traits:
-        return super().traits().but(notice=-(-notice_of(self.source) // len(self._offsets)), hints={})
+        return super().traits().but(notice=-(-notice_of(self.source) * self._joined // len(self._offsets)), hints={})
 
     def read_ahead(self, ids: Ids) -> None:
         self.source.read_ahead(self.covered_rows(ids).ravel())
