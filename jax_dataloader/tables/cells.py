@@ -95,7 +95,7 @@ def _items(value: Any, length: int) -> Any:
     if isinstance(value, str):  # A CSV holds a list as text
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value or "null")
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", False):
         wrong = f"its list has length {len(value)}, but other rows have {length}"
         return value if len(value) == length else [Unfit(wrong)] * length
     if isinstance(value, Unfit) or _plain(value) is None:

@@ -110,7 +110,7 @@ class TableDataset(View):
             held = find_files(data, check_choice("format", format, [None, *SUFFIXES]), origin.storage, True)
         self._origin, self._schema = origin._replace(paths=None if kind else data, data=held), schema
         kind = kind or format or format_of(held)
-        parsing = {"encoding": encoding, "delimiter": delimiter, "quote": quote}
+        parsing: dict[str, Any] = {"encoding": encoding, "delimiter": delimiter, "quote": quote}
         parsing |= {"header": header, "skip_rows": skip_rows, "totals_row": totals_row}
         given = {"format": format, "chunk_size": chunk_size} | parsing
         applies = {

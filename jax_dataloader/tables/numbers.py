@@ -93,7 +93,7 @@ def read_cell(spelling: Spelling, cell: Any) -> tuple[int, Any]:
         if digits := re.fullmatch(r"[+-]?(\d{1,400})", number):
             return PADDED if re.match(r"0\d", digits[1]) else INTEGER, int(number)
         return FLOAT, float(number)
-    patterns = {DATE: _DATE, TIME: r"\d\d?:\d\d:\d\d(\.\d+)?", AMOUNT: _AMOUNT}
+    patterns: dict[int, Any] = {DATE: _DATE, TIME: r"\d\d?:\d\d:\d\d(\.\d+)?", AMOUNT: _AMOUNT}
     return next((sort for sort, pattern in patterns.items() if re.fullmatch(pattern, text)), WORD), 0
 
 # %% ../../nbs/api/tables/numbers.ipynb #50187b5c

@@ -63,7 +63,7 @@ class TableOptions(NamedTuple):
     fields: Sequence[tuple[str, Any]] | None = None  # Each key with its column, or a tuple of them. None: every column
     selected: Sequence[str] | None = None  # The only keys to read
     matrix: bool = False  # The fields are a loader's: `features`, where None is every other column, and `labels`
-    categorical: ByColumn = ()  # With the categories, or None to fit them
+    categorical: Sequence[tuple[Any, Any]] = ()  # With the categories, or None to fit them
     text: Sequence[Column] = ()
     dtypes: Sequence[tuple[str, str]] = ()
     fill: ByColumn = ()

@@ -118,7 +118,7 @@ def schema_from_json(saved: Any) -> Schema:
 
 # %% ../../nbs/api/tables/schema.ipynb #c994d8e5
 def _shape_of(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", False):
         return (len(value), *(_shape_of(value[0]) if len(value) else ()))
     return ()
 
@@ -238,7 +238,7 @@ def _disagreements(schema: Schema, options: TableOptions) -> Iterator[str]:
             yield "fields"
         if dict(options.dtypes).get(field.key, field.dtype) != field.dtype:
             yield "dtypes"
-    said = [("text", "kind", name, "text") for name in options.text]
+    said: list[Any] = [("text", "kind", name, "text") for name in options.text]
     said += [
         ("categorical", "categories" if each else "kind", name, each or "category")
         for name, each in options.categorical

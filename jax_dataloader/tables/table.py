@@ -198,7 +198,10 @@ class Passes:
 def _count(passes: Passes, draft: Schema, kinds: Sequence[str | None], kept: Sequence[Any] = ()) -> list[Tally]:
     first, known = passes.first, iter(kinds)
     declared = [first.declared(n) or [] if n < len(first.names) else [] for n in _positions(first, draft)]
-    tallies = [Tally(*each, passes.options, names) for *each, names in zip(draft.columns, kinds, declared, strict=True)]
+    tallies = [
+        Tally(column, kind, passes.options, names)
+        for column, kind, names in zip(draft.columns, kinds, declared, strict=True)
+    ]
 
     def add(number: int, piece: Piece) -> None:
         for tally, cells in zip(tallies, piece.cells, strict=True):
