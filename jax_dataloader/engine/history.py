@@ -58,7 +58,7 @@ class History:
         if saved is not None:
             saved = jax.tree.map(lambda leaf: leaf.item() if hasattr(leaf, "item") else leaf, saved)
             check_version(saved, "the history of steps", HISTORY_VERSION)
-            read = {name: (saved_entry if name == "order" else saved_int)(saved, name) for name in Record._fields}
+            read: Any = {name: (saved_entry if name == "order" else saved_int)(saved, name) for name in Record._fields}
             taken, record = saved_int(saved, "taken"), Record(**read)
         # Until a batch is handed over, new settings have changed nothing, and the state stays as it came.
         self._before_change = record

@@ -38,7 +38,7 @@ def local_rows(
 # %% ../../nbs/api/engine/hostfields.ipynb #e3179ac0
 def set_aside(batch: Any, fields: Sequence[Field]) -> tuple[Any, dict[KeyPath, Any]]:
     "`batch` with None in place of `fields`, and their values by path."
-    aside = {}
+    aside: dict[KeyPath, Any] = {}
     for path in sorted((find_field(batch, field, "host_fields") for field in fields), key=len):
         if not any(path[: len(outer)] == outer for outer in aside):
             value = value_at(batch, path)
