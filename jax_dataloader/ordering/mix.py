@@ -63,7 +63,8 @@ class Mix:
     def passes(self, ids: Ids) -> Ids:
         "For each of `ids`, how often its row has come before."
         sources, turns = self._interleave.locate(ids)
-        return turns // np.take(self._sizes, sources)
+        passes: Ids = turns // np.take(self._sizes, sources)
+        return passes
 
     def ids(self, source: int, rows: Ids) -> Ids:
         "The number at which each of `rows` of `source` first appears."

@@ -20,7 +20,7 @@ from .filter import read_through
 
 # %% ../../nbs/api/views/balance.ipynb #274b9095
 def _read_labels(source: Source) -> Any:
-    row = source[0] if len(source) else ()
+    row: Any = source[0] if len(source) else ()
     keys = row if isinstance(row, Mapping) else [1] if isinstance(row, tuple | list) and len(row) == 2 else []
     for field in ["label", "labels", 1]:
         if field in keys and np.size(row[field]) == 1:

@@ -88,7 +88,7 @@ class Startups:
 def _checksum(pickled: bytes, buffers: list[memoryview]) -> list[int]:
     import xxhash
 
-    return [xxhash.xxh3_64_intdigest(part) for part in (pickled, *buffers)]
+    return list(map(xxhash.xxh3_64_intdigest, [memoryview(pickled), *buffers]))
 
 
 class _Payload:
