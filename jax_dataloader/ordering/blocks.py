@@ -89,7 +89,8 @@ def choose_lanes(
     "The number of lanes for `shuffle_lanes=None`."
     count, most = len(blocks.bounds) - 1, _room(blocks, batch_size, sources)
     if batch_size <= most:
-        return batch_size * max(min(most, _AMPLE_LANES, count // _BLOCKS_PER_LANE) // batch_size, 1)
+        ample = min(_AMPLE_LANES, count // _BLOCKS_PER_LANE, blocks.ample_bytes // max(blocks.block_bytes, 1))
+        return batch_size * max(min(most, ample) // batch_size, 1)
     return next((lanes for lanes in range(most, most // 3, -1) if batch_size % lanes == 0), most)
 
 # %% ../../nbs/api/ordering/blocks.ipynb #37834def
