@@ -25,7 +25,11 @@ def write_chats() -> None:
     if (folder := data_folder("chats")).joinpath("chats.jsonl").exists():
         return
     texts, rng = [text.strip()[:300] for text in paragraphs()], np.random.default_rng(0)
-    for name, turns in [("short", [4] * 2000), ("long", [400] * 20), ("chats", rng.integers(2, 7, CHATS))]:
+    for name, turns in [
+        ("short", [4] * 2000),
+        ("long", [400] * 20),
+        ("chats", list(map(int, rng.integers(2, 7, CHATS)))),
+    ]:
         with open(folder / f"{name}.jsonl", "w", encoding="utf-8") as file:
             for count in turns:
                 roles = ["system", *["user", "assistant"] * count]

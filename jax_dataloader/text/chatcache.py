@@ -134,7 +134,7 @@ class Chats:
             raise RecordError(
                 f"The conversation has {sizes[long][0]:,} tokens to place, and a row takes {length:,}. {count:,} of "
                 f'{total:,} are too long. Give a length of {sizes.max()}, or too_long="truncate" or "drop".',
-                **next(itertools.islice(self._rows.read(), long.argmax(), None))[1],
+                **next(itertools.islice(self._rows.read(), int(long.argmax()), None))[1],
             )
         if not len(kept):
             fix = " within a row. Give a greater length" if count else ""

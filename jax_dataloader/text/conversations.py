@@ -29,7 +29,7 @@ def _parsed(value: Any, kind: type, name: str) -> Any:
 
 
 def _call(given: Any) -> Message:
-    call = _parsed(given, dict, "A tool call")
+    call: dict[str, Any] = _parsed(given, dict, "A tool call")
     call = call if "function" in call else call | {"type": "function", "function": call}
     if not isinstance((function := _parsed(call["function"], dict, "A call's function")).get("name"), str):
         raise ValueError(f"A tool call needs a name, got {given!r:.80}")

@@ -115,9 +115,10 @@ class _Writer:
         return fitted
 
     def _find_call_form(self, content: str | None, count: int) -> tuple[Message, Callable[[Message], Message]]:
-        fillings: list[Message] = [{}, {"content": ""}, {"content": None}] if content is None else [{}]
+        converters: list[Callable[[Message], Message]] = [dict, _with_json_arguments]
+        fillings: list[dict[str, Any]] = [{}, {"content": ""}, {"content": None}] if content is None else [{}]
         message = self._fit({"role": "assistant", "content": [] if content is None else [content]})
-        for filling, convert in itertools.product(fillings, [dict, _with_json_arguments]):
+        for filling, convert in itertools.product(fillings, converters):
             call = message | filling | {"tool_calls": list(map(convert, made_up_calls(count)))}
             if self._writes([self._fit(say("user", "Hi")), call], count):
                 return filling, convert
@@ -168,7 +169,7 @@ class ChatTemplate:
             raise ConfigurationError("template_variables cannot set messages or add_generation_prompt")
         self.tokenizer, self.sources = tokenizer, _own_templates(tokenizer) if source is None else {"default": source}
         named = _special_tokens(tokenizer, " ".join(["bos_token eos_token", *self.sources.values()]))
-        self.variables = {"tools": None, "documents": None} | named | dict(variables or {})
+        self.variables: dict[str, Any] = {"tools": None, "documents": None} | named | dict(variables or {})
         self._dialects: dict[str, tuple[_Writer, Callable[[], Turns]]] = {}
 
     def knows_role(self, role: str) -> bool:
