@@ -14,7 +14,15 @@ from .printing import safe_message, safe_text
 
 # %% ../nbs/api/exceptions.ipynb #d019bbb8
 class DataLoaderError(Exception):
-    "Base of every error that this package raises on its own account. It shows no secret and no escape code."
+    """Base of every error that this package raises on its own account. It shows no secret and no escape code.
+
+    An exception from your own code is not wrapped in it, and arrives as itself.
+
+        try:
+            jdl.DataLoader(range(8), batch_size=0)
+        except jdl.DataLoaderError as error:
+            print(error)
+    """
 
     def __str__(self) -> str:
         # KeyError would put the message in quotes.
@@ -25,7 +33,15 @@ class DataLoaderError(Exception):
 
 
 class ConfigurationError(DataLoaderError, ValueError):
-    "An argument, a combination of arguments or a saved state cannot be used."
+    """An argument, a combination of arguments or a saved state cannot be used.
+
+    Trying again does not help. The message names what to change.
+
+        try:
+            jdl.DataLoader(range(8), seed=0).set_state(jdl.DataLoader(range(8), seed=1).get_state())
+        except jdl.ConfigurationError as error:
+            print(error)  # The state was saved by a different loader: ...
+    """
 
 
 class ArgumentError(ConfigurationError, TypeError):
@@ -53,11 +69,26 @@ class WorkerError(DataLoaderError, RuntimeError):
 
 
 class StorageError(DataLoaderError, OSError):
-    "A store or disk failed, or an object changed. No row is at fault, so `on_error='skip'` never passes over it."
+    """A store or disk failed, or an object changed. No row is at fault, so `on_error='skip'` never passes over it.
+
+    The iterator keeps its place, so once the store is back, the next call reads the same batch.
+
+        try:
+            batch = next(batches)
+        except jdl.StorageError:
+            time.sleep(60)
+            batch = next(batches)
+    """
 
 # %% ../nbs/api/exceptions.ipynb #0fb65e08
 class RecordError(DataLoaderError):
-    "One record cannot be read. Says where it is and why."
+    """One record cannot be read. Says where it is and why.
+
+    `cause` says what is wrong. `file`, `line`, `row` and `column` say where, as far as that is known. A loader with
+    `on_error="skip"` lists these errors in `loader.skipped`. Raise one for a bad record in a source of your own.
+
+        raise jdl.RecordError("The age is negative", file="people.csv", line=7, column="age")
+    """
 
     def __init__(
         self,

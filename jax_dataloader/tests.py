@@ -175,7 +175,12 @@ def test_source(
     *,
     in_process: bool | None = None,  # Whether to start a worker process. None does if the source prefers them
 ) -> None:
-    "Raise an `AssertionError` that names the first promise that `source` breaks."
+    """Raise an `AssertionError` that names the first promise that `source` breaks.
+
+    Call it in the tests of a source that you wrote. `in_process` says whether to try it in a worker process too.
+
+        jdl.test_source(jdl.as_source(np.arange(100)))
+    """
     checked = as_source(source)
     if (stream := stream_of(checked)) is not None and stream.one_shot:
         raise ArgumentError("The check would use up this iterator. Pass an object whose __iter__ starts again.")
@@ -235,7 +240,12 @@ def test_dataloader(
     samples: int = 1000,  # Rows in that dataset
     batch_size: int = 12,  # Rows in a batch
 ) -> None:
-    "Raise an `AssertionError` that names the first promise that `cls` breaks."
+    """Raise an `AssertionError` that names the first promise that `cls` breaks.
+
+    `cls` is a loader class. It gets a dataset of the kind `ds_type` with `samples` rows, and `batch_size`.
+
+        jdl.test_dataloader(jdl.DataLoader, "jax", samples=100, batch_size=12)
+    """
     check_choice("ds_type", ds_type, ["jax", "hf", "torch", "tf"])
     dataset = _make_dataset(ds_type, check_int("samples", samples, minimum=1))
     full, rest = divmod(samples, check_int("batch_size", batch_size, minimum=1))

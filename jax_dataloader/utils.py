@@ -47,14 +47,25 @@ _config = Config()
 
 
 def get_config() -> Config:
-    "The package's settings."
+    """The package's settings.
+
+    The only one is `global_seed`, which `manual_seed` sets.
+
+        jdl.get_config().global_seed  # 42, unless it has been set
+    """
     return _config
 
 
 def manual_seed(
     s: int,  # From 0 to 2**64 - 1
 ) -> None:
-    "Set the seed of every loader that is built from now on without its own."
+    """Set the seed of every loader that is built from now on without its own.
+
+    `s` is a whole number from 0 to 2**64 - 1. Loaders that exist keep their seeds.
+
+        jdl.manual_seed(0)
+        loader = jdl.DataLoader(range(100), batch_size=10, shuffle=True)
+    """
     _config.global_seed = check_seed(s)
 
 # %% ../nbs/api/utils.ipynb #c4f4045f
@@ -82,7 +93,13 @@ def _seed_of(generator: Any) -> int:
 
 
 class Generator:
-    "A seed that JAX and PyTorch can both use. It holds no moving state: using it does not advance it."
+    """A seed that JAX and PyTorch can both use. It holds no moving state: using it does not advance it.
+
+    `generator` is another `Generator`, a JAX key or a `torch.Generator` to take the seed from. None is the global seed.
+
+        generator = jdl.Generator().manual_seed(0)
+        loader = jdl.DataLoader(range(100), batch_size=10, shuffle=True, generator=generator)
+    """
 
     def __init__(
         self,
@@ -134,7 +151,12 @@ def json_digest(value: Any) -> str:
 def asnumpy(
     x: Any,  # A NumPy, JAX, PyTorch or TensorFlow array, or a list of numbers
 ) -> NDArray[Any]:
-    "`x` as a NumPy array of the same dtype, without a copy where that is possible."
+    """`x` as a NumPy array of the same dtype, without a copy where that is possible.
+
+    It takes a NumPy, JAX, PyTorch or TensorFlow array, or a list of numbers.
+
+        jdl.asnumpy(jax.numpy.arange(3))  # array([0, 1, 2], dtype=int32)
+    """
     if type(x) is np.ndarray:
         return x
     if is_instance(x, "torch", "Tensor"):
@@ -152,7 +174,12 @@ def asnumpy(
 def format_size(
     size: float,  # Bytes
 ) -> str:
-    "`size` for people to read, in steps of 1024."
+    """`size` for people to read, in steps of 1024.
+
+    `size` is a number of bytes.
+
+        print(jdl.format_size(3 * 2**20))
+    """
     for unit in ["B", "KB", "MB", "GB", "TB"]:
         if abs(round(size, 2)) < 1024:
             return f"{size:.2f} {unit}"
@@ -209,7 +236,12 @@ def get_total_memory() -> int:
 
 
 def get_available_memory() -> int:
-    "The bytes of RAM that this process could take now without swapping, or passing its own or its container's limit."
+    """The bytes of RAM that this process could take now without swapping, or passing its own or its container's limit.
+
+    Use it to size a cache or a loader's `memory_limit`.
+
+        cache = jdl.Cache(jdl.get_available_memory() // 4)
+    """
     import psutil
 
     rooms = [int(psutil.virtual_memory().available), *(room for _, room in _container_memory())]
@@ -222,7 +254,12 @@ def get_available_memory() -> int:
 
 
 def get_device_count() -> int:
-    "The number of JAX devices, on all hosts. Asking starts JAX's backend."
+    """The number of JAX devices, on all hosts. Asking starts JAX's backend.
+
+    A batch that is split over all devices needs a multiple of this many rows.
+
+        batch_size = 32 * jdl.get_device_count()
+    """
     return jax.device_count()
 
 
@@ -231,7 +268,12 @@ def calculate_batch_size(
     max_memory: float,  # Bytes to spend
     sample_size: float,  # Bytes in one row
 ) -> int:
-    "How many rows fit in 80% of `max_memory`: at least 1, at most `total_size`."
+    """How many rows fit in 80% of `max_memory`: at least 1, at most `total_size`.
+
+    `total_size` is the rows of the dataset. `max_memory` and `sample_size`, the size of one row, are in bytes.
+
+        jdl.calculate_batch_size(10_000, max_memory=1_000_000, sample_size=4000)  # 200
+    """
     total_size = check_int("total_size", total_size, minimum=1)
     max_memory = check_number("max_memory", max_memory, low=0)
     if check_number("sample_size", sample_size, low=0) == 0:

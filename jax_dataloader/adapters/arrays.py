@@ -210,7 +210,14 @@ class TreeDataset(Source):
 
 # %% ../../nbs/api/adapters/arrays.ipynb #c3b90991
 class ArrayDataset(TreeDataset):
-    "Arrays with the same number of rows. Indexing always gives a tuple."
+    """Arrays with the same number of rows. Indexing always gives a tuple.
+
+    `arrays` are NumPy, JAX, PyTorch, HDF5, Zarr or sparse arrays, or pytrees of them. `asnumpy=False` keeps them as
+    they are, so a JAX array stays on its device.
+
+        pairs = jdl.ArrayDataset(np.ones((100, 3)), np.arange(100))
+        features, labels = pairs[:8]
+    """
 
     def __init__(
         self,

@@ -142,7 +142,13 @@ def _refuse_misreadings(data: Any) -> None:
 def to_jax_dataset(
     dataset: Any,  # Any input in the table above
 ) -> Dataset:
-    "`dataset` as one of our datasets. Ours pass through, and arrays are not copied."
+    """`dataset` as one of our datasets. Ours pass through, and arrays are not copied.
+
+    A loader does this to its data, so call it only to index the data yourself. `as_source` also gives the views.
+
+        rows = jdl.to_jax_dataset({"x": np.arange(10)})
+        rows[:3]  # {"x": array([0, 1, 2])}
+    """
     if isinstance(dataset, Dataset):
         return dataset
     if isinstance(dataset, HoldsSource):
@@ -179,11 +185,18 @@ def to_jax_dataset(
         "or an iterable of rows."
     )
 
-# %% ../../nbs/api/adapters/convert.ipynb #4c5e4531
+# %% ../../nbs/api/adapters/convert.ipynb #0b23bedb
 def as_source(
     x: object,  # Anything that `to_jax_dataset` takes
 ) -> Source:
-    "`x` as a `Source`, with `map`, `filter` and the other views."
+    """`x` as a `Source`, with `map`, `filter` and the other views.
+
+    `x` is anything that a loader takes: arrays, a tuple or dict of them, a list of rows, a frame, an iterable, or a
+    Hugging Face, PyTorch or TensorFlow dataset.
+
+        source = jdl.as_source({"x": np.arange(10)})
+        doubled = source.map(lambda row: {"x": 2 * row["x"]})
+    """
     return with_protocol(to_jax_dataset(x))
 
 

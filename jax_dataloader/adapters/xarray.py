@@ -43,8 +43,11 @@ def _open(path: str, storage: Storage) -> Any:
 class XarrayDataset(TreeDataset):
     """The indices along one dimension of an xarray dataset, read lazily. A row is a dict of its data variables.
 
-    era5 = jdl.XarrayDataset("era5.zarr", "time")
-    pairs = era5.windows(2)  # The weather now, and a step later
+    `data` is an xarray object, or the path or URL of a Zarr store or NetCDF file. The rows lie along `dim`, and
+    variables without it are in the attribute `static`. It needs the extra `xarray`.
+
+        era5 = jdl.XarrayDataset("era5.zarr", "time")
+        pairs = era5.windows(2)  # The weather now, and a step later
     """
 
     def __init__(

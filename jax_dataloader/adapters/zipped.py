@@ -37,7 +37,13 @@ def _holds_scalars(part: Source) -> bool:
 
 # %% ../../nbs/api/adapters/zipped.ipynb #7e0dc1cc
 class ZipDataset(Source):
-    "Datasets of equal length, side by side."
+    """Datasets of equal length, side by side.
+
+    `datasets` is a tuple or a dict of them, and each row has the same form.
+
+        rows = jdl.ZipDataset({"x": np.ones((10, 3)), "y": np.arange(10)})
+        rows[2]["y"]  # 2
+    """
 
     def __init__(
         self,

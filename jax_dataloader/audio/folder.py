@@ -14,9 +14,15 @@ from ..folders import FileFolder, FileKind
 def _begins_like_sound(start: bytes, path: str) -> bool:
     return bool(re.match(rb"(?s)(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xe3\xf3\xfb]", start))
 
-# %% ../../nbs/api/audio/folder.ipynb #3e364ed2
+# %% ../../nbs/api/audio/folder.ipynb #66d1264a
 class AudioFolder(FileFolder):
-    "Sound files as rows of `{'audio': bytes, 'label': id}`. It has the attributes `paths`, `labels` and `classes`."
+    """Sound files as rows of `{'audio': bytes, 'label': id}`. It has the attributes `paths`, `labels` and `classes`.
+
+    `paths` is a folder of class folders, a glob or a list of files, on disk or at URLs. `classes` gives the names by
+    id. With a list of files, `labels` can give each one's label. `decode_audio` turns the bytes into samples.
+
+        clips = jdl.AudioFolder("train").map(jdl.decode_audio(16_000))
+    """
 
     field = "audio"
     kind = FileKind(

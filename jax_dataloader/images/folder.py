@@ -18,9 +18,15 @@ def _begins_like_an_image(start: bytes, path: str) -> bool:
         return not os.path.splitext(path)[1]
     return bool(re.match(rb"(?s)\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0", start))
 
-# %% ../../nbs/api/images/folder.ipynb #0bb6044c
+# %% ../../nbs/api/images/folder.ipynb #9b040e9b
 class ImageFolder(FileFolder):
-    "Image files as rows of `{'image': bytes, 'label': id}`. It has the attributes `paths`, `labels` and `classes`."
+    """Image files as rows of `{'image': bytes, 'label': id}`. It has the attributes `paths`, `labels` and `classes`.
+
+    `paths` is a folder of class folders, a glob or a list of files, on disk or at URLs. `classes` gives the names by
+    id. With a list of files, `labels` can give each one's label. `decode_images` turns the bytes into pixels.
+
+        photos = jdl.ImageFolder("train").map(jdl.decode_images(224, resize="random"))
+    """
 
     field = "image"
     kind = FileKind(

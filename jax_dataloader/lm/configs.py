@@ -78,7 +78,13 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {  # By field, in whichever c
 # %% ../../nbs/api/lm/configs.ipynb #9776b33a
 @dataclasses.dataclass(kw_only=True)
 class DataConfig:
-    "What every source has."
+    """The base of the configs that `create_data_iterator` takes, with the fields that they all have.
+
+    `global_batch_size` is the rows of a batch over all hosts, and `max_target_length` the tokens of a row.
+    `shuffle_data` and `data_shuffle_seed` choose the order. Use a subclass, which names the data.
+
+        config = jdl.TokenFilesDataConfig(data_path="tokens", global_batch_size=64, max_target_length=2048)
+    """
 
     global_batch_size: int  # Rows in a batch, over all hosts
     max_target_length: int | None = None  # Tokens in a row. It must be set before an iterator is made
@@ -153,10 +159,16 @@ class DataConfig:
             )
         return train, validation
 
-# %% ../../nbs/api/lm/configs.ipynb #7a4f24d6
+# %% ../../nbs/api/lm/configs.ipynb #5f02ded7
 @dataclasses.dataclass(kw_only=True)
 class SyntheticDataConfig(DataConfig):
-    "Constant batches, for timing a model: every token is 0, and every row is one full document."
+    """Constant batches, for timing a model: every token is 0, and every row is one full document.
+
+    An epoch has `num_batches` batches. The other fields are those of `DataConfig`.
+
+        config = jdl.SyntheticDataConfig(global_batch_size=8, max_target_length=128, num_batches=10)
+        batches = jdl.create_data_iterator(config, mesh)
+    """
 
     num_batches: int = 100  # In an epoch
 
@@ -182,7 +194,14 @@ class EpochConfig(DataConfig):
 # %% ../../nbs/api/lm/configs.ipynb #9727d7db
 @dataclasses.dataclass(kw_only=True)
 class TokenFilesDataConfig(EpochConfig):
-    "Megatron, llm.c, NumPy or raw files of token ids, read where they lie."
+    """Megatron, llm.c, NumPy or raw files of token ids, read where they lie.
+
+    This is `TokenDataset` as a config. `data_path` names files, folders or globs, on disk or at URLs. Raw files need
+    `dtype`. `eod_token_id` starts each segment, and files that `tokenize` made know theirs.
+
+        config = jdl.TokenFilesDataConfig(data_path="tokens", global_batch_size=64, max_target_length=2048)
+        batches = jdl.create_data_iterator(config, mesh)
+    """
 
     data_path: StrPath | Sequence[StrPath]  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
     dtype: DTypeLike | None = None  # Of the ids in raw files
@@ -237,7 +256,16 @@ class TextConfig(EpochConfig):
 # %% ../../nbs/api/lm/configs.ipynb #31cd36fb
 @dataclasses.dataclass(kw_only=True)
 class HFHubDataConfig(TextConfig):
-    "Whatever `datasets.load_dataset` can load, a `save_to_disk` folder, or a dataset that you have loaded."
+    """Whatever `datasets.load_dataset` can load, a `save_to_disk` folder, or a dataset that you have loaded.
+
+    `hf_path` names the data. The text in `data_column` is tokenised once with `tokenizer_path`, into the disk cache. It
+    needs the extra `hf`.
+
+        config = jdl.HFHubDataConfig(
+            hf_path="corpus", tokenizer_path="gpt2", global_batch_size=64, max_target_length=1024
+        )
+        batches = jdl.create_data_iterator(config, mesh)
+    """
 
     hf_path: StrPath | None = None  # A hub name, a folder, or a format such as "json", "parquet" or "text"
     hf_name: str | None = None  # The subset, such as "en" of "allenai/c4"
@@ -266,7 +294,16 @@ class HFHubDataConfig(TextConfig):
 # %% ../../nbs/api/lm/configs.ipynb #eb55f8d2
 @dataclasses.dataclass(kw_only=True)
 class GrainArrayRecordsDataConfig(TextConfig):
-    "ArrayRecord files, one document to a record."
+    """ArrayRecord files, one document to a record.
+
+    The files are `data_path/split/*_<n>.arecord`. Their text is tokenised once with `tokenizer_path`, into the disk
+    cache. It needs the extras `records` and `hf`, and not Grain.
+
+        config = jdl.GrainArrayRecordsDataConfig(
+            data_path="corpus", tokenizer_path="gpt2", global_batch_size=64, max_target_length=1024
+        )
+        batches = jdl.create_data_iterator(config, mesh)
+    """
 
     data_path: StrPath  # The files are data_path/split/*_<n>.arecord, read in the order of n
     tokenize_data: bool = True  # Records are UTF-8 text; False reads native int32 ids

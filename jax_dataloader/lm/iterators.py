@@ -105,7 +105,15 @@ def create_data_iterator(
     *,
     sharding: Sharding | None = None,  # Another way to split a batch
 ) -> DataIterator:
-    "Batches of one source. Text is tokenised now, unless the token store has it from an earlier run."
+    """Batches of one source. Text is tokenised now, unless the token store has it from an earlier run.
+
+    `config` names the data and the size of a batch. Each batch is an `LLMBatch` whose rows are split over all axes of
+    `mesh`, or as `sharding` says. The iterator has `repeat`, `get_state` and `set_state`, as a loader does.
+
+        config = jdl.TokenFilesDataConfig(data_path="tokens", global_batch_size=64, max_target_length=2048)
+        for batch in jdl.create_data_iterator(config, mesh).repeat(1000):
+            train(batch.inputs, batch.targets)
+    """
     sharding = _choose_sharding(mesh, sharding)
     _check_source(config, sharding)
     return DataIterator(load_rows(config), config, sharding, config.data_shuffle_seed)
@@ -187,7 +195,13 @@ def create_mixed_data_iterator(
     *,
     sharding: Sharding | None = None,  # Another way to split a batch
 ) -> DataIterator:
-    "Batches that interleave the rows of several sources. Without weights their shares are equal."
+    """Batches that interleave the rows of several sources. Without weights their shares are equal.
+
+    `configs` is a list or a dict of configs with one batch size and row length. `dataset_weights` gives each its share
+    of the rows, and `{step: shares}` is a schedule. `mesh` and `sharding` are as in `create_data_iterator`.
+
+        batches = jdl.create_mixed_data_iterator({"web": web, "code": code}, mesh, {"web": 3, "code": 1})
+    """
     keys = list(configs) if isinstance(configs, Mapping) else None
     given = (
         [configs]
@@ -219,7 +233,13 @@ def get_process_loading_data(
     *,
     sharding: Sharding | None = None,  # As given to the iterator
 ) -> list[int]:
-    "The sorted indices of the processes that hold rows of a batch. Only those may create an iterator."
+    """The sorted indices of the processes that hold rows of a batch. Only those may create an iterator.
+
+    Give it the `config`, `mesh` and `sharding` that the iterator will get.
+
+        if jax.process_index() in jdl.get_process_loading_data(config, mesh):
+            batches = jdl.create_data_iterator(config, mesh)
+    """
     if not isinstance(config, DataConfig):
         raise ArgumentError(f"config must be a DataConfig, got {type(config).__name__}")
     return sorted({device.process_index for device in _choose_sharding(mesh, sharding).device_set})

@@ -74,6 +74,9 @@ class BaseDataLoader(Epochs):
     """The methods that `DataLoader`, `DataLoaderJAX` and the file loaders share.
 
     Use it for `isinstance` and in annotations. To load data of your own, give a dataset to `DataLoader`.
+
+        def evaluate(loader: jdl.BaseDataLoader) -> float:
+            return np.mean([accuracy(batch) for batch in loader])
     """
 
     _options = Options()

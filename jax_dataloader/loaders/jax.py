@@ -70,6 +70,11 @@ def EpochIterator(
     batch_size: int,  # The length of each piece
     indices: Sequence[int] | NDArray[Any] | jax.Array,  # Row numbers, in the order wanted
 ) -> Iterator[Any]:
-    "`data[chunk]` for consecutive chunks of `indices`, the short last one too."
+    """`data[chunk]` for consecutive chunks of `indices`, the short last one too.
+
+    It is one plain pass over `data`, `batch_size` of the `indices` at a time, with no workers or saved state.
+
+        list(jdl.EpochIterator(np.arange(10, 15), 2, [4, 0, 2]))  # [array([14, 10]), array([12])]
+    """
     size = check_int("batch_size", batch_size, minimum=1)
     return (data[indices[start : start + size]] for start in range(0, len(indices), size))

@@ -22,7 +22,15 @@ from .saved import check_version, saved_int
 
 # %% ../../nbs/api/ordering/blocks.ipynb #4eb9225c
 class Blocks(NamedTuple):
-    "How a source's rows lie in storage."
+    """How a source's rows lie in storage.
+
+    Return it from a source's `row_blocks`, and `shuffle=True` reads each block once in an epoch. Block `n` holds the
+    rows from `bounds[n]` to `bounds[n + 1]`. `block_bytes` is the memory that a typical open block takes.
+
+        class Chunked(jdl.View):
+            def row_blocks(self):
+                return jdl.Blocks(np.append(np.arange(0, len(self), 100), len(self)), block_bytes=2**20)
+    """
 
     bounds: Ids  # From 0 to the row count: block `n` holds the rows from `bounds[n]` to `bounds[n + 1]`
     block_bytes: int  # What a typical block takes while it is open

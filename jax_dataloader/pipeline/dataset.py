@@ -36,7 +36,13 @@ def _sampler(element: Callable[[int], Any], count: int) -> Callable[[], dict[str
 
 
 class Dataset:
-    "A one-shot iterator of same-shaped pytrees."
+    """A one-shot iterator of same-shaped pytrees.
+
+    `it` is any iterable, such as a generator or a loader. Chain steps on it as in tf.data. For data that has row
+    numbers, a `DataLoader` does more.
+
+        squares = jdl.pipeline.Dataset(range(10)).map(lambda n: n * n).batch(2).prefetch(1)
+    """
 
     _stopped_at: Place | None = None  # The place before the draw that ended or failed
     _looped = False

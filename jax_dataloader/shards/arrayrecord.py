@@ -80,7 +80,14 @@ class _ShardReader:
 
 # %% ../../nbs/api/shards/arrayrecord.ipynb #3985698b
 class ArrayRecordDataset(DecodingSource):
-    "The records of ArrayRecord files, local or remote."
+    """The records of ArrayRecord files, local or remote.
+
+    `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is the bytes of one record. It needs
+    the extra `records`.
+
+        records = jdl.ArrayRecordDataset("corpus/*.arecord")
+        texts = records.map(lambda record: record.decode())
+    """
 
     format_name: ClassVar[str] = "arrayrecord"
     file_kind: ClassVar[FileKind] = FileKind("ArrayRecord file", r"\.(a|array[_-]?)record")

@@ -66,7 +66,14 @@ class _TarBlock(NamedTuple):
 
 # %% ../../nbs/api/shards/tar.ipynb #4558c097
 class TarDataset(SequentialSource):
-    "The samples of tar files in the WebDataset layout, local or remote."
+    """The samples of tar files in the WebDataset layout, local or remote.
+
+    `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is a dict of one sample's files by
+    extension. `cls`, `txt`, `json` and `npy` are decoded, and all else stays bytes. `index` saves the first scan.
+
+        photos = jdl.TarDataset("s3://bucket/train-{000..127}.tar").select("jpg", "cls")
+        crops = photos.map(jdl.decode_images(224, field="jpg", resize="random"))
+    """
 
     format_name: ClassVar[str] = "tar"
     file_kind: ClassVar[FileKind] = FileKind(".tar or .tgz file", r"\.(tar|tgz|txz|tbz2?|tzst)")

@@ -70,8 +70,11 @@ def _shard_name(info: Mapping[str, Any], split: Mapping[str, Any], number: int) 
 class TFDSDataset(View):
     """A split of a prepared TFDS folder, local or remote. Images stay encoded, and text is `str`.
 
-    train = jdl.TFDSDataset("gs://my-bucket/imagenet2012/5.1.0", "train[:99%]")
-    train.select("image", "label").map(jdl.decode_images(224, resize="random"))
+    `path` is the folder that has `dataset_info.json`. `split` takes TFDS's slices and sums. It needs the extra
+    `records`, and no TensorFlow.
+
+        train = jdl.TFDSDataset("gs://my-bucket/imagenet2012/5.1.0", "train[:99%]")
+        crops = train.select("image", "label").map(jdl.decode_images(224, resize="random"))
     """
 
     def __init__(

@@ -98,7 +98,14 @@ def _shapes(features: object) -> dict[str, tuple[int, ...] | None]:
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #3074c59c
 class TFRecordDataset(SequentialSource):
-    "The records of TFRecord files, local or remote, compressed or not."
+    """The records of TFRecord files, local or remote, compressed or not.
+
+    `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is a `tf.train.Example` as a dict.
+    `features` lists the keys to read, or maps them to their shapes. It needs the extra `records`, and no TensorFlow.
+
+        rows = jdl.TFRecordDataset("train-*.tfrecord", ["image", "label"])
+        crops = rows.map(jdl.decode_images(224))
+    """
 
     format_name: ClassVar[str] = "tfrecord"
     file_kind: ClassVar[FileKind] = FileKind("TFRecord file", r"\.tfrec|-of-(\d+\.(tf|rec))?")

@@ -116,6 +116,13 @@ class Source(Dataset):
     """Base of datasets that read a whole batch in one call. Give it `__len__` and `read_batch`.
 
     `map`, `filter`, `select` and `windows` give views of it. The other methods are hooks, each with a safe default.
+
+        class Squares(jdl.Source):
+            def __len__(self):
+                return 100
+
+            def read_batch(self, ids, context):
+                return {"x": ids, "y": ids**2}
     """
 
     def read_batch(
@@ -258,7 +265,14 @@ class Source(Dataset):
 
 # %% ../../nbs/api/source/base.ipynb #7ecaefac
 class Stream(Source):
-    "Base of sources without random access. Give it `pull`, and `__len__` if you know the number of rows."
+    """Base of sources without random access. Give it `pull`, and `__len__` if you know the number of rows.
+
+    `pull` must give the same rows for the same `context`, because a stream resumes by being read again.
+
+        class Countdown(jdl.Stream):
+            def pull(self, context):
+                yield from [3, 2, 1]
+    """
 
     one_shot = False  # True if `pull` goes on where it stopped, instead of starting again
 
@@ -285,9 +299,16 @@ class Stream(Source):
     def data_fingerprint(self) -> dict[str, Any]:
         return {"stream": True}
 
-# %% ../../nbs/api/source/base.ipynb #7258ffcf
+# %% ../../nbs/api/source/base.ipynb #12eaa7b0
 class HostStep:
-    "Base of the ready-made steps that `map` takes, which need more of a source than its rows."
+    """Base of the ready-made steps that `map` takes, which need more of a source than its rows.
+
+    `decode_images` and `pad` return one. To write your own, give it `view_of`, which `map` calls once with the source.
+
+        class FirstHalf(jdl.HostStep):
+            def view_of(self, source):
+                return jdl.Subset(source, range(len(source) // 2))
+    """
 
     def view_of(self, source: Source) -> Source:
         "`source` with this step applied."

@@ -18,7 +18,13 @@ from ..ordering import Ids, Purpose, derive_key, hash_each, row_key_data
 
 # %% ../../nbs/api/source/context.ipynb #fb86620b
 class Context(NamedTuple):
-    "The seed, the epoch and the draw of a read."
+    """The seed, the epoch and the draw of a read.
+
+    A loader hands one to `read_batch`. Take random numbers from `rng(row)` or `keys(ids)`, and they are the same with
+    any workers and after a resume.
+
+        noise = jdl.Context(seed=0, epoch=2).rng(7).normal()  # That of row 7 in epoch 2
+    """
 
     seed: int = 0
     epoch: int = 0

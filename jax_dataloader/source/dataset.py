@@ -14,6 +14,13 @@ class Dataset:
     """Base class of your own datasets: give it `__len__` and `__getitem__`.
 
     `__getitem__` gets one row number at a time. Set `batched = True` on the class to get a NumPy array of them instead.
+
+        class Squares(jdl.Dataset):
+            def __len__(self):
+                return 100
+
+            def __getitem__(self, row):
+                return {"x": row, "y": row**2}
     """
 
     batched: bool | None = False

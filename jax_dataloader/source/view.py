@@ -25,6 +25,10 @@ class View(Source):
     """Base of sources that wrap one other, which is `self.source`.
 
     Override `read_batch` to change values, or `__len__` and `source_rows` to choose rows.
+
+        class Doubled(jdl.View):
+            def read_batch(self, ids, context):
+                return 2 * super().read_batch(ids, context)
     """
 
     keeps_values = False  # True promises that each row is a row of `source`, unchanged

@@ -42,7 +42,14 @@ def _index(field: Any, index: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class LLMBatch:
-    "A frozen pytree of six int32 arrays of shape `(rows, length)`."
+    """A frozen pytree of six int32 arrays of shape `(rows, length)`.
+
+    `inputs` and `targets` are token ids. Each has a `_position`, which counts from 0 in each document, and a
+    `_segmentation`, which numbers a row's documents from 1. Learn only where `targets_segmentation` is not 0.
+
+        batch = next(jdl.DataLoader(jdl.PackedDataset([[1, 2, 3], [4, 5]], 8, 99), batch_size=1))
+        loss_mask = batch.targets_segmentation > 0
+    """
 
     inputs: Any  # The token before each target
     targets: Any  # The token to predict

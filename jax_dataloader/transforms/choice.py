@@ -77,7 +77,12 @@ def one_of(
     *steps: Transform,  # Ready-made steps or chains of them. An empty `Transform()` leaves a row as it is
     weights: Sequence[float] | NDArray[Any] | None = None,  # How often each is taken. None is equally
 ) -> Transform:
-    "A step that applies one of `steps` to each row, chosen at random."
+    """A step that applies one of `steps` to each row, chosen at random.
+
+    `weights` says how often each is taken. An empty `Transform()` leaves a row as it is.
+
+        sometimes = jdl.one_of(jdl.gaussian_blur((0.1, 2.0)), jdl.Transform(), weights=[1, 3])
+    """
     if not steps:
         raise ArgumentError("one_of needs at least one step")
     branches, totals = tuple(map(_branch, steps)), np.cumsum(_shares(weights, len(steps)))

@@ -58,7 +58,13 @@ def normalize(
     mean: ArrayLike | Sequence[float],  # One number, or one for each channel or column, in the units of the data
     std: ArrayLike | Sequence[float],  # Likewise
 ) -> Transform:
-    "A step that computes `(x - mean) / std`. Integers become float32."
+    """A step that computes `(x - mean) / std`. Integers become float32.
+
+    `mean` and `std` are one number, or one for each channel or column. They are in the units of the data, so from 0 to
+    255 for uint8 images.
+
+        scale = jdl.normalize([123.7, 116.3, 103.5], [58.4, 57.1, 57.4])
+    """
     return ready_made(Operation("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))
 
 # %% ../../nbs/api/transforms/color.ipynb #b5961a14
@@ -77,7 +83,12 @@ def _cast(features: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 def cast(
     dtype: DTypeLike,  # Such as `jnp.bfloat16` or `"float32"`
 ) -> Transform:
-    "A step that gives the features another type. It does not rescale. To an integer type it rounds and clips."
+    """A step that gives the features another type. It does not rescale. To an integer type it rounds and clips.
+
+    `dtype` is a type or its name.
+
+        halve = jdl.Transform().chain(jdl.normalize(128, 64), jdl.cast("bfloat16"))
+    """
     try:
         wanted = jnp.dtype(jax.dtypes.canonicalize_dtype(dtype) if dtype is float or dtype is int else dtype)
     except TypeError:
@@ -94,14 +105,24 @@ def _by_random_factor(images: jax.Array, kernel: Any, factors: Range, keys: jax.
 def random_brightness(
     factors: Range,  # (lo, hi): 0 is black, 1 changes nothing
 ) -> Transform:
-    "A step that multiplies each image by a random factor."
+    """A step that multiplies each image by a random factor.
+
+    `factors` is `(lo, hi)`. A factor of 0 gives black, and 1 changes nothing.
+
+        augment = jdl.Transform().add(jdl.random_brightness((0.6, 1.4)))
+    """
     return image_step("random_brightness", _by_random_factor, tones.brightness, check_range("factors", factors, 0))
 
 # %% ../../nbs/api/transforms/color.ipynb #f86ccf9a
 def random_contrast(
     factors: Range,  # (lo, hi): 0 is flat grey, 1 changes nothing
 ) -> Transform:
-    "A step that multiplies each image's distance from its mean grey by a random factor."
+    """A step that multiplies each image's distance from its mean grey by a random factor.
+
+    `factors` is `(lo, hi)`. A factor of 0 gives flat grey, and 1 changes nothing.
+
+        augment = jdl.Transform().add(jdl.random_contrast((0.6, 1.4)))
+    """
     return image_step("random_contrast", _by_random_factor, tones.contrast, check_range("factors", factors, 0))
 
 # %% ../../nbs/api/transforms/color.ipynb #7c97d26e
@@ -129,7 +150,13 @@ def color_jitter(
     saturation: float | Range = 0,  # Likewise
     hue: float | Range = 0,  # A turn of the colour wheel from -this to this, at most 0.5, or (lo, hi)
 ) -> Transform:
-    "A step that changes each image's brightness, contrast, saturation and hue at random, in that order."
+    """A step that changes each image's brightness, contrast, saturation and hue at random, in that order.
+
+    Each argument is a range `(lo, hi)`, or one number. A `brightness`, `contrast` or `saturation` of 0.4 means a factor
+    from 0.6 to 1.4. A `hue` of 0.1 means up to a tenth of the colour wheel, either way.
+
+        augment = jdl.Transform().add(jdl.color_jitter(0.4, 0.4, 0.4, 0.1))
+    """
     factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_around(name, value, 1, 0, np.inf) for name, value in factors.items()]
     return image_step("color_jitter", _color_jitter, *ranges, _around("hue", hue, 0, -0.5, 0.5), resamples=True)
@@ -143,7 +170,12 @@ def _random_grayscale(images: jax.Array, probability: float, keys: jax.Array) ->
 def random_grayscale(
     probability: float,  # The chance of each image losing its colour
 ) -> Transform:
-    "A step that turns images grey at random. They keep their three channels."
+    """A step that turns images grey at random. They keep their three channels.
+
+    `probability` is the chance for each image.
+
+        augment = jdl.Transform().add(jdl.random_grayscale(0.2))
+    """
     return image_step(
         "random_grayscale", _random_grayscale, check_number("probability", probability, 0, 1), resamples=True
     )
@@ -156,5 +188,10 @@ def _gaussian_blur(images: jax.Array, sigmas: tuple[float, float], keys: jax.Arr
 def gaussian_blur(
     sigmas: Range,  # (lo, hi): the standard deviation in pixels, at most 100
 ) -> Transform:
-    "A step that blurs each image by a random amount. Beyond the edge, the edge pixels repeat."
+    """A step that blurs each image by a random amount. Beyond the edge, the edge pixels repeat.
+
+    `sigmas` is the range `(lo, hi)` of the standard deviation, in pixels.
+
+        augment = jdl.Transform().add(jdl.gaussian_blur((0.1, 2.0)))
+    """
     return image_step("gaussian_blur", _gaussian_blur, check_range("sigmas", sigmas, 0, 100), resamples=True)

@@ -40,7 +40,12 @@ def _cutout(images: jax.Array, size: tuple[int, int], keys: jax.Array) -> jax.Ar
 def cutout(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
-    "A step that sets a window of each image to zero, at a random place wholly inside it."
+    """A step that sets a window of each image to zero, at a random place wholly inside it.
+
+    `size` is the window's `(height, width)`, or one number for a square.
+
+        augment = jdl.Transform().add(jdl.cutout(8))
+    """
     return image_step("cutout", _cutout, check_size(size))
 
 # %% ../../nbs/api/transforms/erasing.ipynb #28b85d61
@@ -64,7 +69,13 @@ def random_erasing(
     area: Range = (0.02, 0.33),  # (lo, hi): the window's share of the image
     ratio: Range = (0.3, 3.3),  # (lo, hi): its height over its width
 ) -> Transform:
-    "A step that sets a window of random size and shape to zero, in some of the images."
+    """A step that sets a window of random size and shape to zero, in some of the images.
+
+    `probability` is the chance for each image. `area` is the range of the window's share of the image, and `ratio` that
+    of its height over its width.
+
+        augment = jdl.Transform().add(jdl.random_erasing(0.25, area=(0.02, 0.2)))
+    """
     chance = check_number("probability", probability, 0, 1)
     ranges = check_range("area", area, 0, 1), check_range("ratio", ratio, 1e-3, 1e3)
     return image_step("random_erasing", _random_erasing, chance, *ranges)

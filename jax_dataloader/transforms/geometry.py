@@ -30,7 +30,12 @@ def _resize(images: jax.Array, move: Move) -> jax.Array:
 def resize(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
-    "A step that resizes images, antialiased and bilinear."
+    """A step that resizes images, antialiased and bilinear.
+
+    `size` is `(height, width)`, or one number for a square. Files of different sizes need `decode_images` instead.
+
+        smaller = jdl.Transform().add(jdl.resize(16))
+    """
     return image_step("resize", _resize, check_size(size), random=False, resamples=True, move=_resize_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #9e69abd5
@@ -51,7 +56,12 @@ def _center_crop(images: jax.Array, move: Move) -> jax.Array:
 def center_crop(
     size: Size,  # (height, width), or one number for a square
 ) -> Transform:
-    "A step that keeps the middle of each image."
+    """A step that keeps the middle of each image.
+
+    `size` is `(height, width)`, or one number for a square.
+
+        evaluate = jdl.Transform().chain(jdl.resize(256), jdl.center_crop(224))
+    """
     return image_step("center_crop", _center_crop, check_size(size), random=False, move=_center_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #a4922351
@@ -76,7 +86,13 @@ def random_crop(
     size: Size,  # (height, width), or one number for a square
     padding: int = 0,  # Pixels of zeros to add on every side first
 ) -> Transform:
-    "A step that keeps a window of each image, at a random place."
+    """A step that keeps a window of each image, at a random place.
+
+    `size` is `(height, width)`, or one number for a square. `padding` adds that many pixels of zeros on every side
+    first.
+
+        augment = jdl.Transform().add(jdl.random_crop(32, padding=4))
+    """
     return image_step("random_crop", _random_crop, check_size(size), check_int("padding", padding), move=_crop_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #c2916f0c
@@ -93,7 +109,13 @@ def _random_resized_crop(images: jax.Array, move: Move) -> jax.Array:
 def random_resized_crop(
     area: Range,  # (lo, hi): the window's share of the image's area, above 0 and up to 1
 ) -> Transform:
-    "A step that enlarges a random window of each image to the image's size. The window has the image's proportions."
+    """A step that enlarges a random window of each image to the image's size. The window has the image's proportions.
+
+    `area` is the range `(lo, hi)` of the window's share of the image. To crop from the original file, as the ImageNet
+    recipe does, use `decode_images(224, resize="random")`.
+
+        augment = jdl.Transform().add(jdl.random_resized_crop((0.5, 1.0)))
+    """
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
@@ -112,7 +134,12 @@ def _random_flip(images: jax.Array, move: Move) -> jax.Array:
 def random_flip(
     probability: float = 0.5,  # The chance of each image being mirrored
 ) -> Transform:
-    "A step that mirrors images left to right, at random."
+    """A step that mirrors images left to right, at random.
+
+    `probability` is the chance for each image.
+
+        augment = jdl.Transform(field="image").add(jdl.random_flip())
+    """
     return image_step("random_flip", _random_flip, check_number("probability", probability, 0, 1), move=_flip_move)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #db1f3c28
@@ -127,6 +154,11 @@ def _random_rotation(images: jax.Array, move: Move) -> jax.Array:
 def random_rotation(
     degrees: Range,  # (lo, hi), anticlockwise
 ) -> Transform:
-    "A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners."
+    """A step that turns each image about its centre by a random angle, bilinear, with zeros in the corners.
+
+    `degrees` is the range `(lo, hi)`, anticlockwise.
+
+        augment = jdl.Transform().add(jdl.random_rotation((-15, 15)))
+    """
     degrees = check_range("degrees", degrees)
     return image_step("random_rotation", _random_rotation, degrees, resamples=True, move=_rotation_move)

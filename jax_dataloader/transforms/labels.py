@@ -50,7 +50,13 @@ def one_hot(
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
-    "A step that turns class ids into float32 rows of zeros with a single one."
+    """A step that turns class ids into float32 rows of zeros with a single one.
+
+    The ids in `label_field` run from 0 to one below `num_classes`. `label_smoothing` is the share of each label that is
+    spread evenly over all classes.
+
+        encode = jdl.Transform(field="image").add(jdl.one_hot(10, label_smoothing=0.1))
+    """
     return ready_made(_on_labels("one_hot", "labels", _smooth_one_hot, num_classes, label_smoothing, label_field))
 
 # %% ../../nbs/api/transforms/labels.ipynb #f135a11d
@@ -105,7 +111,13 @@ def mixup(
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
-    "A step that blends each row, and its one-hot label, with another row of the batch."
+    """A step that blends each row, and its one-hot label, with another row of the batch.
+
+    The other row's share is drawn from Beta(`alpha`, `alpha`). `num_classes`, `label_smoothing` and `label_field` are
+    as in `one_hot`.
+
+        augment = jdl.Transform(field="image").add(jdl.mixup(0.2, num_classes=10))
+    """
     alpha = check_number("alpha", alpha, 0)
     return ready_made(_on_labels("mixup", "pairs", _mixup, num_classes, label_smoothing, label_field, alpha))
 
@@ -148,7 +160,13 @@ def cutmix(
     label_smoothing: float = 0.0,  # The share of each label to spread evenly over all classes
     label_field: Field = "label",  # The key, position or path of the labels. In a tuple the default is position 1
 ) -> Transform:
-    "A step that pastes a window of another image of the batch into each, and mixes their labels by area."
+    """A step that pastes a window of another image of the batch into each, and mixes their labels by area.
+
+    The window's share of the image is drawn from Beta(`alpha`, `alpha`). `num_classes`, `label_smoothing` and
+    `label_field` are as in `one_hot`.
+
+        augment = jdl.Transform(field="image").add(jdl.cutmix(1.0, num_classes=10))
+    """
     alpha = check_number("alpha", alpha, 0)
     step = _on_labels("cutmix", "pairs", _cutmix, num_classes, label_smoothing, label_field, alpha)
     return ready_made(step._replace(takes_images=True, also_moves=True))

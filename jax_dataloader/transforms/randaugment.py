@@ -92,7 +92,12 @@ def rand_augment(
     num_ops: int = 2,  # How many operations each image gets, one after another
     magnitude: float = 9,  # Their strength, from 0 to 30
 ) -> Transform:
-    "A step that applies RandAugment to RGB or grey images."
+    """A step that applies RandAugment to RGB or grey images.
+
+    Each image gets `num_ops` random operations, one after another. `magnitude` is their strength, from 0 to 30.
+
+        augment = jdl.Transform().add(jdl.rand_augment(2, 9))
+    """
     settings = (check_int("num_ops", num_ops), check_number("magnitude", magnitude, 0, 30) / 30)
     step = Operation("rand_augment", "scene", _rand_augment, settings, random=True, resamples=True, takes_images=True)
     return ready_made(step._replace(also_moves=True))

@@ -26,7 +26,15 @@ from ..utils import asnumpy
 
 # %% ../../nbs/api/views/buckets.ipynb #8374b3e1
 class Buckets:
-    "How a loader groups rows by length. Give it as `buckets=`."
+    """How a loader groups rows by length. Give it as `buckets=`.
+
+    Each batch is padded to one of `widths`, so `jit` sees only a few shapes. Give the widths, or how many to choose.
+    `budget` caps a batch's rows times its width, in place of the loader's `batch_size`. `field` picks the bucket, and
+    `too_long` says what becomes of a row that no width holds.
+
+        rows = [{"tokens": np.arange(length)} for length in range(1, 60)]
+        loader = jdl.DataLoader(rows, shuffle=True, buckets=jdl.Buckets([16, 32, 64], budget=256))
+    """
 
     def __init__(
         self,

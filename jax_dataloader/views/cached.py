@@ -21,7 +21,13 @@ from ..trees import collate, detach
 
 # %% ../../nbs/api/views/cached.ipynb #07888c61
 class CachedDataset(LightView):
-    "A dataset whose rows are kept in a `Cache` once they have been made."
+    """A dataset whose rows are kept in a `Cache` once they have been made.
+
+    Use it where `dataset` has rows that are costly and the same in every epoch. Several datasets may share one `cache`.
+
+        squares = jdl.as_source(np.arange(100)).map(lambda row: row**2)
+        kept = jdl.CachedDataset(squares, jdl.Cache("1GB"))
+    """
 
     def __init__(
         self,

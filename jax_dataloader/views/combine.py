@@ -24,7 +24,12 @@ from ..trees import join_arrays, scatter
 
 # %% ../../nbs/api/views/combine.ipynb #7c015456
 class Subset(ChosenRows):
-    "Some rows of a dataset."
+    """Some rows of a dataset.
+
+    `indices` are row numbers of `ds` in the order wanted, a slice or a boolean mask. No data is copied.
+
+        first = jdl.Subset(np.arange(1000), range(100))
+    """
 
     def __init__(
         self,
@@ -122,7 +127,13 @@ class Joined(Source):
 
 # %% ../../nbs/api/views/combine.ipynb #3dc9b964
 class ConcatDataset(Joined):
-    "Several datasets, one after another."
+    """Several datasets, one after another.
+
+    `datasets` need random access, and rows of one structure. To draw from them in set shares, use `MixedDataset`.
+
+        both = jdl.ConcatDataset([np.arange(10), np.arange(5)])
+        len(both)  # 15
+    """
 
     def __init__(
         self,

@@ -31,7 +31,13 @@ class _Unopened(Source):
 
 # %% ../../nbs/api/views/mixed.ipynb #4b6df362
 class MixedDataset(Joined):
-    "Rows of several datasets, interleaved in proportion to `weights`."
+    """Rows of several datasets, interleaved in proportion to `weights`.
+
+    `datasets` is a list, or a dict by name, so that one can be added or dropped at a resume. `{row: weights}` is a
+    schedule. An epoch ends when each weighted dataset has been seen in full, and smaller ones repeat until then.
+
+        mix = jdl.MixedDataset({"web": np.zeros(900), "code": np.ones(100)}, {"web": 3, "code": 1})
+    """
 
     def __init__(
         self,

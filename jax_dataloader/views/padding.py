@@ -305,8 +305,11 @@ def pad(
 ) -> HostStep:
     """A step for `map` that pads ragged fields along their first axis.
 
-    A dict row gains `<field>_length` for each field that `width` names, or with one `width` for each array.
-    A field is named by its key, its position or its path, as in `source.map(pad({"prompt/tokens": 128}))`.
+    `width` is one number, or a dict by key, position or path. `value` fills the rest, on the given `side`. A dict row
+    gains `<field>_length` for each field that `width` names, or with one `width` for each array.
+
+        rows = jdl.as_source([{"tokens": [1, 2]}, {"tokens": [3]}]).map(jdl.pad(4))
+        rows[1]  # tokens is [3, 0, 0, 0], and tokens_length is 1
     """
     if isinstance(width, Mapping) and width:
         width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}

@@ -229,6 +229,13 @@ def standardize(
     *,
     fill: float | None = None,  # What a missing value becomes afterwards: 0 is the mean. None leaves NaN
 ) -> _Standardize:
-    "A step for `map` that subtracts each field's mean and divides by its standard deviation."
+    """A step for `map` that subtracts each field's mean and divides by its standard deviation.
+
+    `stats` comes from `statistics` of the training data. `fields` are those to scale, by default all that hold floats.
+    `fill` is what a missing value becomes, where 0 is the mean.
+
+        train = jdl.as_source({"x": np.random.rand(100, 3)})
+        scaled = train.map(jdl.standardize(jdl.statistics(train)))
+    """
     names = some_fields("fields", fields)
     return _Standardize(stats, names, None if fill is None else check_number("fill", fill))

@@ -137,7 +137,11 @@ def random_split(
 ) -> list[Subset]:
     """Split `ds` at random. Every row is in exactly one part, and no two parts read the same stored row.
 
-    For example, `train, test = random_split(ds, [0.8, 0.2], stratify="label", groups="patient")`.
+    `fractions` are shares that add up to 1, or row counts. `stratify` gives every part its share of each class, and
+    `groups` keeps rows that share a value in one part. Each is a field's name, or a value for each row.
+
+        visits = {"x": np.ones((100, 3)), "patient": np.arange(100) // 4}
+        train, test = jdl.random_split(visits, [0.8, 0.2], seed=0, groups="patient")
     """
     dataset = random_access(ds, "random_split")
     check_pass(dataset)
