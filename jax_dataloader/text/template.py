@@ -180,7 +180,7 @@ class ChatTemplate:
     def _dialect(self, chat: Conversation) -> tuple[_Writer, Callable[[], Turns]]:
         "The writer for the variables of `chat`, and what finds its turns. Chats that differ only in tools share them."
         if (key := repr((chat.variables, not chat.tools))) not in self._dialects:
-            variables = self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+            variables: dict[str, Any] = self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
             if not (source := (variables["tools"] and self.sources.get("tool_use")) or self.sources.get("default")):
                 raise ConfigurationError(
                     f"The tokenizer {self.tokenizer.name!r} has no chat template. Use that of an instruction-tuned "
