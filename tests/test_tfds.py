@@ -89,6 +89,22 @@ def test_rows_are_what_was_written(folder):
         assert (row["objects"]["bbox"] == [0, 0.25, 0.5, 1]).all()
 
 
+def test_joined_folders_give_each_class_one_id(folder, tmp_path):
+    rows = {"train": [{"label": label} for label in (0, 1, -1)]}
+    other = write(tmp_path, "other", {"label": F.ClassLabel(names=["bird", "cat"])}, rows, shards=1)
+    first, second = jdl.TFDSDataset(folder, "train[:3]").select("label"), jdl.TFDSDataset(other, "train")
+    joined = jdl.ConcatDataset([first, second])
+    assert joined[:]["label"].tolist() == [0, 1, 2, 3, 0, -1] and second[:]["label"].tolist() == [0, 1, -1]
+    assert jdl.ConcatDataset([second, joined])[3:]["label"].tolist() == [1, 2, 3, 0, 1, -1]
+
+
+def test_a_sequence_of_a_fixed_length_whose_items_have_any(tmp_path):
+    features = {"two": F.Sequence(F.Tensor(shape=(None,), dtype=np.int32), length=2)}
+    written = {"two": np.arange(6, dtype=np.int32).reshape(2, 3)}
+    row = jdl.TFDSDataset(write(tmp_path, "pair", features, {"train": [written]}, shards=1), "train")[0]
+    np.testing.assert_equal(row, written)
+
+
 def test_boxes_are_never_taken_for_pixels(folder, tmp_path):
     decode = jdl.decode_images(8, box_field="objects/bbox")
     boxed = jdl.TFDSDataset(folder, "train").select("image", "objects/bbox")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import av
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -135,6 +136,20 @@ def test_a_damaged_frame_is_not_concealed(tmp_path):
     path.write_bytes(content)
     with pytest.raises(jdl.RecordError, match="a.mp4.*damaged"):
         numbers_of(clip_of(path, 10))
+
+
+@pytest.mark.parametrize("options", [f"{B_FRAMES}:cabac=0", "-c:v mpeg4 -q:v 2 -bf 2"])
+def test_b_frames_that_are_made_from_a_damaged_frame(tmp_path, options):
+    noise = np.random.default_rng(0).integers(100, 140, size=(9, 64, 96, 3), dtype=np.uint8)
+    content = bytearray(write_video(path := tmp_path / "a.mp4", noise, options=options).read_bytes())
+    with av.open(path) as video:
+        start, size = [(packet.pos, packet.size) for packet in video.demux()][1]  # Shown after the first B-frames
+    content[start + size // 3 : start + size // 2] = bytes(size // 2 - size // 3)
+    path.write_bytes(content)
+    first, second, *_ = clip_of(path, 9)
+    assert first.pixels().shape == (64, 96, 3)
+    with pytest.raises(jdl.RecordError, match="a.mp4.*damaged"):
+        second.pixels()
 
 
 def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
@@ -309,6 +324,18 @@ def test_random_clips_are_drawn_as_crops_are(tmp_path):
 
     assert starts(0) == starts(0, batch_size=7, shuffle=True, num_workers=2) != starts(1)
     assert set(starts(0)) == set(range(5)) and len(set(starts(0, weights=np.arange(40) == 0))) > 2
+
+
+def test_steps_of_a_random_clip_do_not_depend_on_what_was_read_before(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered(range(40)))
+    used, fresh = (
+        jdl.DataLoader(
+            jdl.VideoFolder([path], 4, start="random").steps().map(jdl.decode_images(24, field="video")), batch_size=2
+        )
+        for _ in range(2)
+    )
+    used.batch_at(0, epoch=0)
+    assert (used.batch_at(0, epoch=1)["video"] == fresh.batch_at(0, epoch=1)["video"]).all()
 
 
 def test_a_short_video_can_be_skipped(tmp_path):

@@ -7,12 +7,13 @@ __all__ = ['TFDSDataset']
 
 # %% ../../nbs/api/shards/tfds.ipynb #d3ab8fca
 import copy
+import dataclasses
 import json
 import os
 import re
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -206,7 +207,19 @@ class TFDSDataset(View):
         # Boxes in another form get a path that names no field, so that `decode_images` asks what they hold
         features: list[StoredFeature] = jax.tree.leaves(self._features)
         boxes = [each.key + "?" * (each.box_format != "REL_YXYX") for each in features if each.box_format]
-        return self.source.traits().but(tfds_boxes=boxes, hints={"classes": self.classes} if self.classes else {})
+        hints = {"classes": self.classes} if self.classes else {}
+        has_ids = any(each.key == "label" and each.dtype == "int64" for each in features)
+        names = hints if has_ids else {}
+        return self.source.traits().but(tfds_boxes=boxes, hints=hints, names=names, renamed=self._renamed)
+
+    def _renamed(self, names: Mapping[Hashable, list[Any]]) -> Self:
+        "A copy whose labels are places in `names['classes']`."
+        other, label = copy.copy(self), self._features["label"]
+        places = {str(name): place for place, name in enumerate(names["classes"])}
+        ids = np.array([places[str(name)] for name in self.classes or ()])
+        label = dataclasses.replace(label, new_ids=ids if label.new_ids is None else ids[label.new_ids])
+        other._features, other.classes = self._features | {"label": label}, names["classes"]
+        return other
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"rows": digest(np.append(self._starts, self._before)), "of": self.source.data_fingerprint()}

@@ -42,12 +42,16 @@ class StoredFeature:
     encoding: str = "none"
     optional: bool = False
     box_format: str | None = None
+    new_ids: NDArray[np.int64] | None = None  # Of each stored class, after a join with other classes
 
     def _items(self, example: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
         "Its values, with the items of all sequences along the first axis, if it is in any."
-        flat, leading = "/ragged_flat_values" * (len(self.levels) > 1), (-1,) * bool(self.levels)
+        flat = "/ragged_flat_values" * (len(self.levels) > 1)
+        leading = (-1,) if flat else self.levels
         has_shapes = self.shape.count(-1) > 1 and self.encoding != "png"
         values = example[self.key + "/value" * has_shapes + flat]
+        if self.new_ids is not None:
+            values = np.where(values < 0, values, self.new_ids[values])  # -1 is no label
         if self.encoding == "none":
             if self.dtype == "string":
                 values = object_array(list(map(_as_text, values)))

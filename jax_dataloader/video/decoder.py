@@ -55,6 +55,7 @@ def damaged(what: str) -> RecordError:
 
 # %% ../../nbs/api/video/decoder.ipynb #05a8e7fa
 _SAME_TIME = 5e-4  # Seconds. It covers the rounding of a float32 timestamp
+_B_FRAME, _MOST_RECENT = 3, 18  # FFmpeg's number for the kind. H.264 encoders put up to 16 in a row
 
 
 class Decoder:
@@ -75,9 +76,7 @@ class Decoder:
         self.converter = av.video.reformatter.VideoReformatter()
         self.size = 16 * stream.width * stream.height + 40 * stream.frames + (2 << 20)  # About what it holds in memory
         self.ahead: Iterator[Any] = iter(())  # The frames to come, numbered
-        self.recent: collections.deque[tuple[float, Any]] = collections.deque(
-            maxlen=2
-        )  # The last two, with their times
+        self.recent = collections.deque[tuple[float, Any]]()  # With their times, from just before the last one wanted
 
     @functools.cached_property
     def times(self) -> NDArray[np.float64]:
@@ -115,9 +114,18 @@ class Decoder:
         # The index may be incomplete, so a long way is never decoded through.
         return not self.is_counted and max(key_time - 0.1, time - 10) > self.recent[-1][0]
 
+    def _is_short_of(self, time: float) -> bool:
+        "Whether the frame at `time`, or a later one that it is made from, is still to come."
+        while len(self.recent) > 2 and self.recent[1][0] < time - _SAME_TIME:
+            self.recent.popleft()
+        if not self.recent or self.recent[-1][0] < time - _SAME_TIME:
+            return True
+        looks_ahead = self.stream.codec_context.has_b_frames and self.recent[-1][1].pict_type == _B_FRAME
+        return bool(looks_ahead) and len(self.recent) < _MOST_RECENT
+
     def _decode_to(self, time: float) -> None:
-        "Go on to the first frame at or after `time`, or to the last of all."
-        while not self.recent or self.recent[-1][0] < time - _SAME_TIME:
+        "Go on until the frames on both sides of `time` are known to be sound, or to the last of all."
+        while self._is_short_of(time):
             number, frame = next(self.ahead, (0, None))
             if frame is None:
                 return

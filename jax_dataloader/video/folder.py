@@ -16,7 +16,7 @@ from ..exceptions import ConfigurationError, RecordError
 from ..folders.decoding import each
 from ..folders.source import FileFolder, FilePaths
 from ..ordering import Ids, Purpose
-from ..source import Context
+from ..source import Context, Traits
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StrPath
 from ..trees import take_rows
@@ -99,6 +99,10 @@ class VideoFolder(FileFolder):
     def _spans(self, ids: Ids) -> list[Span]:
         files = [self._objects[row] for row in ids.tolist()]
         return [block_at(file, start) for file in files for start in range(0, file.size, BLOCK_BYTES)]
+
+    def traits(self) -> Traits:
+        traits = super().traits()
+        return traits.but(known=traits.known and self.start != "random")
 
     def data_fingerprint(self) -> dict[str, Any]:
         return super().data_fingerprint() | {"clips": [self.frames, self.fps, self.start]}

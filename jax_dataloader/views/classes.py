@@ -40,7 +40,8 @@ def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[
 def _renamed(source: Source, shared: _Shared, can_change: bool = True, place: tuple[int, ...] = ()) -> Source:
     "`source`, or a copy in which each name's id is its place in `shared`. New names are added there."
     parts = source.traits().parts
-    if not parts and not isinstance(source, View):
+    # A view with no parts stands in for its source, and may only be passing on that source's names
+    if not parts and not (isinstance(source, View) and source.source.traits().names):
         return _with_names(source, shared, can_change, place)
     if isinstance(source, Selected) and set(source.fields) <= {"image", "audio", "video"}:
         return source

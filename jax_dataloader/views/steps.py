@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/views/steps.ipynb #b47d747a
 import copy
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -121,6 +121,11 @@ class Steps(View):
         for piece, slots in self._pieces(ids, context) if len(ids) else ():
             rows.update(zip(slots.tolist(), split_rows(piece, len(slots)), strict=True))
         return [rows[slot] for slot in range(len(ids))]
+
+    def with_source(self, source: Source) -> Self:
+        other = super().with_source(source)
+        other._open = OpenBlocks(self._lengths)
+        return other
 
     def select(self, *fields: Hashable) -> Source:
         chosen = copy.copy(self)
