@@ -59,6 +59,18 @@ def test_a_state_under_a_schedule_goes_on_with_the_same_batches():
     assert [batch.tolist() for batch in loader.repeat(6)] == sample["batches"]
 
 
+def test_a_state_with_a_history_finds_its_steps_and_checks_its_values():
+    sample = json.loads((SAMPLES / "state-v1-history.json").read_text())
+    loader = jdl.DataLoader(np.arange(20), batch_size=3, shuffle=True, seed=5)
+    loader.set_state(sample["state"])
+    assert [loader.batch_at(step).tolist() for step in range(2, 10)] == sample["steps 2 to 9"]
+    assert [batch.tolist() for batch in loader.repeat(6)] == sample["batches"]
+    with pytest.raises(ValueError, match="before the resume"):
+        loader.batch_at(1)
+    with pytest.raises(ValueError, match="had other rows"):
+        jdl.DataLoader(np.arange(20)[::-1], batch_size=3, shuffle=True, seed=5).set_state(sample["state"])
+
+
 class Noisy(jdl.Dataset):
     def __len__(self):
         return 40
