@@ -70,13 +70,32 @@ def sound():
     assert first(jdl.AudioFolder("clips").map(jdl.decode_audio(16_000)))["audio"].shape == (2, 1600)
 
 
+def tfds():
+    assert len(first(jdl.TFDSDataset("shapes/1.0.0", "train").select("label"))["label"]) == 2
+
+
+def videos():
+    assert first(jdl.VideoFolder("videos", 3).map(jdl.decode_images(8, field="video")))["video"].shape == (
+        2,
+        3,
+        8,
+        8,
+        3,
+    )
+
+
+def weather():
+    for name in ["weather.zarr", "weather.nc"]:
+        assert first(jdl.XarrayDataset(name))["heat"].tolist() == [280, 281]
+
+
 def pictures():
     jdl.ImageLoader("photos", image_size=(8, 8)).show_batch(path="batch.png")
     assert Path("batch.png").stat().st_size
 
 
 NEEDS = {chats: "hf", hugging_face: "hf", tfrecords: "records", array_records: "records"}
-NEEDS |= {remote: "cloud", sound: "audio", pictures: "plot"}
+NEEDS |= {remote: "cloud", sound: "audio", pictures: "plot", tfds: "records", videos: "video", weather: "xarray"}
 
 if __name__ == "__main__":
     extra, url = sys.argv[1:]

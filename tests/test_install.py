@@ -18,9 +18,11 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import soundfile
+import xarray
 from PIL import Image
 
 from jax_dataloader.images.painting import decoder_name
+from tools.lerobot_writer import write_video
 from tools.shard_server import ShardServer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,6 +48,14 @@ def write_files(folder):
             soundfile.write((folder / "clips" / name).with_suffix(".flac"), np.zeros(800), 8000)
             (folder / "label").write_text(str(number))
             shard.add(folder / "label", f"{number}.cls")
+
+    shutil.copytree(ROOT / "tests" / "samples" / "tfds" / "shapes", folder / "shapes")
+    (folder / "videos").mkdir()
+    for name in ["0.mp4", "1.mp4"]:
+        write_video(folder / "videos" / name, np.zeros((4, 16, 16, 3), np.uint8))
+    weather = xarray.Dataset({"heat": ("time", [280.0, 281.0])})
+    weather.to_zarr(folder / "weather.zarr")
+    weather.to_netcdf(folder / "weather.nc")
 
     (folder / "tokenizer").mkdir()
     model = {"type": "WordLevel", "vocab": {"end": 0, "cat": 1, "dog": 2}, "unk_token": "end"}
@@ -112,6 +122,6 @@ def test_wheel_sdist_and_git_url(repository, tmp_path):
     assert len(requirements) == 1
 
     required = installed()
-    for extra in ["audio", "cloud", "records", "plot", "hf"]:
+    for extra in ["audio", "cloud", "records", "plot", "hf", "video", "xarray"]:
         check(wheel, extra)
         run(*pip, "uninstall", "--yes", *installed() - required, cwd=tmp_path)

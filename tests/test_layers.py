@@ -93,8 +93,9 @@ def test_the_engine_names_no_adapter(graph):
 
 
 def test_only_private_apis_reaches_into_other_libraries():
+    # A quoted "jaxlib" only names the library.
     unstable = re.compile(
-        r"\bjax\.(_src|experimental|extend|interpreters|lib\b|core\.(?!Tracer))|jaxlib|torch[\w.]*\._"
+        r"\bjax\.(_src|experimental|extend|interpreters|lib\b|core\.(?!Tracer))|(?<!\")jaxlib|torch[\w.]*\._"
     )
     found = {module for module, path in FILES.items() if unstable.search(path.read_text(encoding="utf-8"))}
     assert {top_name(module) for module in found} == {"private_apis"}, found

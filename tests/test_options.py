@@ -355,17 +355,18 @@ def test_each_draw_has_its_own_random_numbers(sources, name):
         assert len(set(numbers)) == len(numbers)
 
 
-def test_joining_folders_with_other_classes_warns(sources):
+def test_joined_folders_give_each_class_one_id(sources):
     folder = sources["images"][0].source.source
     other = jdl.ImageFolder(folder.paths[16:])
-    with pytest.warns(UserWarning, match="number 0 is 'a' in one of these sources and 'b' in another"):
-        jdl.ConcatDataset([folder, other])
+    assert other.classes[0] != folder.classes[0]
+    labels = jdl.ConcatDataset([folder, other]).select("label")[:]["label"]
+    assert labels.tolist() == [*folder.labels, *folder.labels[16:]]
 
 
-def test_joining_tables_with_columns_in_another_order_warns(tmp_path):
+def test_joining_tables_with_columns_in_another_order_is_refused(tmp_path):
     (tmp_path / "1.csv").write_text("a,b,y\n1,2,0\n")
     (tmp_path / "2.csv").write_text("b,a,y\n2,1,0\n")
-    with pytest.warns(UserWarning, match="number 0 is 'a' in one of these sources and 'b' in another"):
+    with pytest.raises(jdl.ConfigurationError, match="List them in one order"):
         jdl.MixedDataset([jdl.CSVLoader(path, "y") for path in sorted(tmp_path.iterdir())])
 
 

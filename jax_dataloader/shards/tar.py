@@ -106,7 +106,8 @@ class TarDataset(SequentialSource):
 
     def read_places(self, contents: list[_TarBlock], places: list[int]) -> Iterator[dict[str, Any]]:
         samples = [content.samples[place] for content, place in zip(contents, places, strict=True)]
-        wanted, parts, found = self._selected, defaultdict(list), []
+        parts: dict[Span, list[tuple[int, int]]] = defaultdict(list)
+        wanted, found = self._selected, []
         for content, sample in zip(contents, samples, strict=True):
             fields = [field for field in sample.fields if wanted is None or field[0] in wanted]
             # A local shard is opened once for all its rows. A remote one is cached by block.

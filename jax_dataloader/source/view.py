@@ -54,15 +54,15 @@ class View(Source):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if written_later(type(self), "read_rows", "read_batch"):
             return collate(self.read_rows(ids, context))
-        return self._read(self.source.read_batch, ids, context, False)
+        return self._read_each_draw(self.source.read_batch, ids, context, False)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if written_later(type(self), "read_batch", "read_rows"):
             return super().read_rows(ids, context)
-        rows: list[Any] = self._read(self.source.read_rows, ids, context, True)
+        rows: list[Any] = self._read_each_draw(self.source.read_rows, ids, context, True)
         return rows
 
-    def _read(self, read: Any, ids: Ids, context: Context, as_rows: bool) -> Any:
+    def _read_each_draw(self, read: Any, ids: Ids, context: Context, as_rows: bool) -> Any:
         if self._keeps_numbers:
             return read(ids, context)
         return self._redraws.read(read, self.source_rows(ids), lambda: self._draws_of(ids), context, as_rows)

@@ -95,7 +95,7 @@ class Steps(View):
         def load(episode: int) -> _Episode:
             [row] = self.source.read_rows(np.array([episode]), context._replace(draw=0))
             columns, structure = jax.tree.flatten(self._arrays(row, episode))
-            if structure != self._structure or set(map(len, columns)) != {self._lengths[episode]}:
+            if (structure, set(map(len, columns))) != (self._structure, {self._lengths[episode]}):
                 raise RecordError(
                     f"Episode {episode} should have {self._lengths[episode]} steps in each of the usual fields, "
                     f"and has {jax.tree.unflatten(structure, map(len, columns))}. Make them alike with map.",
