@@ -86,6 +86,13 @@ class TokenFolder:
             if each.key not in known and (name := _former_name(each, others, records)):
                 known[each.key] = name
                 del others[name]
+        for name in others.keys() & records.keys():
+            text = self.folder / others[name]  # A listing leaves out empty files, so it is not among `inputs`
+            if records[name]["documents"] and text.is_file() and not text.stat().st_size:
+                raise ConfigurationError(
+                    f"{self.folder / name}.bin holds the documents of {others[name]}, which is now empty. Restore "
+                    f"that file, or delete it and {name}.* from the output."
+                )
         gone = {name for name, key in others.items() if not (self.folder / key).exists()}
         kept = {name: key for name, key in others.items() if name not in gone or name in records}
         # Only a file that is still in its place is known not to be one of the new inputs.
@@ -115,6 +122,15 @@ class TokenFolder:
             for path in self._paths(name):
                 if path.exists() and not self._record(name):
                     raise ConfigurationError(f"{path} was not made by tokenize. Move it, or choose another output.")
+
+    def _check_ours(self, name: str, record: Mapping[str, Any]) -> None:
+        "Refuse to replace a `.bin` or an `.idx` that has no `record`, or another size than it gives."
+        *_, index, data = self._paths(name)
+        for path, size in zip([data, index], record.get("bytes", [None, None]), strict=True):
+            if path.exists() and path.stat().st_size != size:
+                raise ConfigurationError(
+                    f"{path} was not made by tokenize, or has changed since. Move or delete it, and run again."
+                )
 
     def _is_finished(self, record: dict[str, Any], given: Input, index: Path, data: Path) -> bool:
         if record["column"] != given.field:
@@ -152,11 +168,14 @@ class TokenFolder:
         paths = self._paths(name)
         partials = [path.with_name(f".{path.name}.partial") for path in paths]
         with self.locked(name):
-            if (record := self._record(name)) and self._is_finished(record, given, *paths[2:]):
-                return record, False
+            if (earlier := self._record(name)) and self._is_finished(earlier, given, *paths[2:]):
+                return earlier, False
+            self._check_ours(name, earlier)
             try:
                 record = self._write(given, name, *partials)
-                paths[-1].unlink(missing_ok=True)
+                self._check_ours(name, earlier)  # Again, as the work may have taken hours
+                for path in [paths[-1], paths[-2]]:  # So that neither ever lies beside another's record
+                    path.unlink(missing_ok=True)
                 for partial, path in zip(partials, paths, strict=True):
                     partial.replace(path)
             finally:

@@ -79,9 +79,10 @@ def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
     return parts[groups]
 
 # %% ../../nbs/api/views/split.ipynb #89762a41
-def _torch_subset(source: Source) -> Any:
+def _from_torch(source: Source, kind: str) -> Any:
+    "What `source` wraps, if that is of PyTorch's class `kind`."
     wrapped = source.traits().wrapped
-    return wrapped if is_instance(wrapped, "torch.utils.data", "Subset") else None
+    return wrapped if is_instance(wrapped, "torch.utils.data", kind) else None
 
 
 def _stored(source: Source, ids: Ids, sides: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
@@ -93,16 +94,25 @@ def _stored(source: Source, ids: Ids, sides: Ids) -> Iterator[tuple[Source, Ids,
     elif isinstance(source, View) and source._knows_rows and not source.divides_rows:
         rows = source.covered_rows(ids)
         yield from _stored(source.source, rows.ravel(), sides.repeat(rows.shape[1]))
-    elif (subset := _torch_subset(source)) is not None:
+    elif (subset := _from_torch(source, "Subset")) is not None:
         yield from _stored(adapt(subset.dataset), np.array([subset.indices[row] for row in ids.tolist()]), sides)
+    elif (joined := _from_torch(source, "ConcatDataset")) is not None:
+        starts = np.array([0, *joined.cumulative_sizes])
+        numbers = starts.searchsorted(ids, "right") - 1
+        for number in np.unique(numbers).tolist():
+            inside = numbers == number
+            yield from _stored(adapt(joined.datasets[number]), ids[inside] - starts[number], sides[inside])
     else:
         yield source, ids, sides
 
 
-def _identity(store: Source) -> tuple[int, ...]:
-    "The same for all sources over one object or the same arrays."
+def _identity(store: Source) -> tuple[object, ...]:
+    "The same for all sources over one object or the same arrays. A tensor gives a new array each time, on one memory."
     traits = store.traits()
-    return tuple(map(id, jax.tree.leaves(traits.arrays) or [store if traits.wrapped is None else traits.wrapped]))
+    held = jax.tree.leaves(traits.arrays) or [store if traits.wrapped is None else traits.wrapped]
+    return tuple(
+        (each.ctypes.data, each.shape, each.strides) if isinstance(each, np.ndarray) else id(each) for each in held
+    )
 
 
 def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
@@ -115,7 +125,8 @@ def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
     def clash(pairs: Ids) -> bool:
         return not np.diff(pairs // count).all()
 
-    for start in range(0, count if sources_in(source) or _torch_subset(source) else 0, 2**14):
+    is_view = sources_in(source) or _from_torch(source, "Subset") or _from_torch(source, "ConcatDataset")
+    for start in range(0, count if is_view else 0, 2**14):
         ids = np.arange(start, min(start + 2**14, count))
         for store, rows, own in _stored(source, ids, ids if sides is None else sides[ids]):
             if clash(pairs := np.unique(rows * count + own)):
