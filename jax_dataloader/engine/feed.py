@@ -13,6 +13,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+
 from .budget import Budget, Reservation
 from .hostfields import check_out_of_reach, put_back, set_aside
 from .hosts import StepCheck
@@ -24,17 +26,17 @@ from .stats import Meter
 from .supply import announced, pulled, too_late
 from .workers.pool import Workers
 from .workers.prefetch import jax_settings
-from ..exceptions import DataLoaderError, RecordError, WorkerError
+from ..exceptions import ConfigurationError, DataLoaderError, RecordError, WorkerError
 from ..fields import Field, KeyPath
 from ..memory import tree_size
 from ..ordering import row_key_data
 from ..read_ahead import Inline, Task, in_order
-from ..source import Source, stream_of
+from ..source import Source, View, stream_of
 from ..source.facts import has_spare_key
 from ..transforms.core import Transform
 from ..trees import without_keys
 
-# %% ../../nbs/api/engine/feed.ipynb #3a0a5333
+# %% ../../nbs/api/engine/feed.ipynb #1550abaf
 DeviceStep: TypeAlias = Transform | Callable[[Any, Any, Any], Any]  # A function takes the batch, key data and mask
 
 
@@ -49,6 +51,21 @@ def check_for_device(steps: Sequence[DeviceStep], batch: Any, aside: Iterable[Ke
         if isinstance(step, Transform):
             check_out_of_reach(step, batch, aside)
             step.check_on_host(batch)
+
+
+def _check_precision(source: Source, host_fields: Sequence[Field]) -> None:
+    "Raise if a table's float64 values reach a device as they are, and float32 would merge them there."
+    for key, (one, other) in getattr(source, "merged_by_float32", dict)().items():
+        if key not in host_fields and (key,) not in host_fields:
+            raise ConfigurationError(
+                f"{key!r} holds {one} and {other}, which would be equal in the float32 that JAX gives float64 on a "
+                "device. Name it in host_fields, rescale it with map, choose a unit in dates= that makes it whole, or "
+                'call jax.config.update("jax_enable_x64", True). To round it, ask for float32 in dtypes=.'
+            )
+    parts = source.traits().parts
+    if (isinstance(source, View) and source.keeps_values) or parts is getattr(source, "datasets", None):
+        for part in parts:
+            _check_precision(part, host_fields)
 
 # %% ../../nbs/api/engine/feed.ipynb #2cef4cdc
 class Stager(NamedTuple):
@@ -96,6 +113,7 @@ class Feed:
         self.placement = plan.placement if on_device or options.sharding is not None else None
         self.reader = Reader(source, plan.order, options, host_steps)
         work = "process" if host_steps or options.collate_fn is not None else source.worker_preference()
+        self._keeps_values = not host_steps and options.collate_fn is None
         self.workers, self.meter = Workers(self.reader, options, work), Meter()
         self.budget = Budget(source, options.memory)
         self.skipped: list[RecordError] = []
@@ -105,6 +123,11 @@ class Feed:
             not_ours = work == "process" or plan.order is None
             self._check = StepCheck(plan.placement.sharding, not_ours, one_shape=options.buckets is None)
 
+    def check_precision(self) -> None:
+        "Raise if a device would merge values that a table keeps apart."
+        if self._keeps_values and jax.dtypes.canonicalize_dtype(float).itemsize < 8:
+            _check_precision(self.source, self.options.host_fields)
+
     def stager(self, in_scan: bool = False) -> Stager:
         "The function that reads a batch and starts its transfer."
         if self.workers.inherited and (self.placement is not None or self.device_steps):
@@ -113,7 +136,10 @@ class Feed:
                 'with multiprocessing.get_context("spawn").'
             )
         settings = jax_settings() if self.workers.count else contextlib.nullcontext
-        drops_key = (in_scan or self.placement is not None) and has_spare_key(self.source)
+        to_device = in_scan or self.placement is not None
+        if to_device:
+            self.check_precision()
+        drops_key = to_device and has_spare_key(self.source)
         return Stager(
             self.placement, self.options.seed, self.device_steps, settings, self.options.host_fields, drops_key
         )

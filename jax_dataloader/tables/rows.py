@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/tables/rows.ipynb #877d18a5
 import copy
+import functools
 import hashlib
 import json
 import os
@@ -23,6 +24,7 @@ from jax_dataloader.source import Traits
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import StrPath, is_url, redact
 from jax_dataloader.tables.files import TableFile, file_kind, find_files
+from jax_dataloader.tables.numbers import WHOLE_FLOAT32
 from jax_dataloader.tables.options import TableError, TableOptions
 from jax_dataloader.tables.schema import ColumnSchema, Schema, adopt_schema
 from jax_dataloader.tables.table import read_table, training_schema
@@ -135,6 +137,36 @@ class TableRows(TreeDataset):
     def stacked_columns(self) -> list[list[str]]:
         "For each field, the names of its columns in order."
         return [[column.name for column in field.columns] for field in self.schema.fields]
+
+    @property
+    def column_kinds(self) -> dict[str, tuple[str, str | None]]:
+        "The name and kind of each column. One that is a whole field goes by that field's key."
+        unit = self.schema.dates
+        counted: dict[Any, str] = {kind: f"{kind} in the unit {unit!r}" for kind in ["date", "time"] if unit}
+        return {
+            field.key if field.layout == "single" else column.name: (column.name, counted.get(column.kind, column.kind))
+            for field in self.schema.fields
+            for column in field.columns
+        }
+
+    @functools.cached_property
+    def _close_pairs(self) -> dict[str, list[float]]:
+        pairs = {}
+        for field in self.table.schema.fields:
+            if (array := self.table.arrays[field.key]).dtype == np.float64:
+                values = np.unique(array.flat[:1_000_000])
+                if not any(column.kind == "date" for column in field.columns):
+                    values = values[np.abs(values) >= WHOLE_FLOAT32]
+                with np.errstate(over="ignore"):
+                    rounded = values.astype(np.float32)
+                if len(merged := np.flatnonzero(rounded[1:] == rounded[:-1])):
+                    pairs[field.key] = values[merged[0] :][:2].tolist()
+        return pairs
+
+    def merged_by_float32(self) -> dict[str, list[float]]:
+        "By field, two dates or large numbers, among its first million, that are apart only as float64."
+        keys = [] if self.options.matrix else [field.key for field in self.schema.fields]
+        return {key: self._close_pairs[key] for key in keys if key in self._close_pairs}
 
     def only(self, keys: Sequence[str]) -> "TableRows":
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."

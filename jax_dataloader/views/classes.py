@@ -20,6 +20,23 @@ from .select import Selected
 _Shared: TypeAlias = dict[Hashable, dict[str, Any]]  # For each kind of id, the names in order, by their text
 
 
+def _check_columns(source: Source, names: dict[Any, list[Any]], kinds: dict[str, Any], ids: dict[str, Any]) -> None:
+    "Raise if a table's values mean something else than in the tables before it, whose `kinds` and `ids` are given."
+    for key, (column, kind) in getattr(source, "column_kinds", {}).items():
+        if (first := kinds.setdefault(key, kind)) != kind:
+            raise ConfigurationError(
+                f"{key!r} is a {first} in one of these tables and a {kind} in another, so one value would have two "
+                "meanings. Open them all with the same schema=, or the same categorical=, text= and dates=."
+            )
+        own, known = list(map(str, names.get(column, ()))), ids.get(key, [])
+        if own[: len(known)] != known[: len(own)]:
+            raise ConfigurationError(
+                f"{key!r} comes from columns of different names, whose ids differ. Give each table the same list of "
+                "categories in categorical=."
+            )
+        ids[key] = max(own, known, key=len)
+
+
 def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[int, ...]) -> Source:
     traits, wanted = source.traits(), {}
     for key, names in traits.names.items():
@@ -33,6 +50,7 @@ def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[
                 "classes= or schema=."
             )
         wanted[key] = list(known.values())
+    _check_columns(source, wanted, *(shared.setdefault((place, "columns", each), {}) for each in ["kinds", "ids"]))
     is_same = wanted == {key: list(names) for key, names in traits.names.items()}
     return source if is_same or not can_change or traits.renamed is None else traits.renamed(wanted)
 

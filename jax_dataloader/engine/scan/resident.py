@@ -80,6 +80,7 @@ class Resident(Cache):
         "All rows on the device, or None if batches have to be made on the host."
         if self._ran_out:
             return None
+        feed.check_precision()
         source, arrays, count = feed.source, whole_arrays(feed.source), len(feed.source)
         # A row that cannot be read or held is an error only if it is delivered, which the full route sees to.
         with contextlib.suppress(DataLoaderError):
