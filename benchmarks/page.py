@@ -130,7 +130,8 @@ def write_page(results: Result) -> None:
         "## Method",
         f"`make bench` measured these figures on {machine['cores']} cores ({machine['cpu']}) with "
         f"{machine['memory_gib']} GiB of memory, under {machine['system']}. JAX ran on the CPU, so they say nothing "
-        "about transfers to an accelerator. Each contestant has a fresh process. In the charts this package is blue, "
+        "about transfers to an accelerator. Each race gives the day on which it last ran. "
+        "Each contestant has a fresh process. In the charts this package is blue, "
         "its peers are grey, and a hollow bar is the limit. A dashed bar is a fixed target. On a shared machine "
         "a ratio can move by a third or more from one run to the next, so a target that is met or missed by less may "
         "go the other way.",

@@ -26,7 +26,7 @@ NAMESAKE = Path(sys.prefix, "namesake")  # where `make bench` puts PyPI's jax-da
 LIBRARIES = (
     "jax jaxlib numpy pyarrow pandas pillow simplejpeg cykooz-resizer tokenizers "
     "torch tensorflow tensorflow-cpu grain datasets polars mlx-data spdl cyreal "
-    "obstore webdataset litdata mosaicml-streaming h5py zarr soundfile soxr"
+    "obstore webdataset litdata mosaicml-streaming h5py zarr soundfile soxr av xarray tensorflow-datasets"
 )
 UNSET = ("JAX_NUM_CPU_DEVICES", "PYTHONDONTWRITEBYTECODE")  # either would change what is measured
 MOST_MEMORY = 6e9  # bytes for a contestant and its workers; the whole machine's use is watched, to count shared memory

@@ -430,7 +430,9 @@ def test_retry_after_is_obeyed(server, monkeypatch):
 
 
 @pytest.mark.parametrize("shards", ["0", "{0..2}"])
-def test_ctrl_c_does_not_wait_for_a_stalled_scan(server, shards):
+def test_ctrl_c_does_not_wait_for_a_stalled_scan(server, shards, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     interrupts = [threading.main_thread().ident]
 
     def stall(method, path):

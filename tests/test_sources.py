@@ -73,14 +73,14 @@ def test_a_generator_around_a_source_keeps_the_randomness():
     assert epoch(Iterates(), seed=1) == epoch(Noise(), seed=1) != epoch(Iterates(), seed=2)
 
 
-def test_a_view_that_cannot_keep_the_order_of_a_mix_is_refused():
+def test_a_view_that_renumbers_a_mix_is_shuffled_but_not_split():
     class Reversed(jdl.View):
         def source_rows(self, ids):
             return len(self) - 1 - ids
 
     data = Reversed(jdl.MixedDataset([Y[:4], Y[:9]]))
-    with pytest.raises(ValueError, match='shuffle="full"'):
-        epoch(data, shuffle=True)
+    shuffled = epoch(data, shuffle=True)
+    assert shuffled != epoch(data) and sorted(shuffled) == sorted(epoch(data))
     assert len(epoch(data, shuffle="full")) == len(epoch(data)) == len(data)
     with pytest.raises(ValueError, match="both sides"):
         jdl.random_split(data, [0.5, 0.5])
@@ -131,7 +131,7 @@ def test_hugging_face_values_are_the_same_in_a_stream_and_beside_json():
         "point": ({"x": value("int8")}, [{"x": 1}, {"x": 2}]),
         "when": (value("timestamp[s]"), [0, 60]),
         "image": (datasets.Image(mode="RGB"), [picture] * 2),
-        "photo": (datasets.Image(), [picture] * 2),
+        "photo": (datasets.Image(), [Image.open(io.BytesIO(picture["bytes"])).convert("RGB")] * 2),
         "mask": (datasets.Image(mode="P"), [picture] * 2),
         "nested": ({"image": datasets.Image(mode="RGB")}, [{"image": picture}] * 2),
         "meta": (datasets.Json(), [{"n": 1}, {"n": 2}]),
@@ -140,8 +140,12 @@ def test_hugging_face_values_are_the_same_in_a_stream_and_beside_json():
     table = datasets.Dataset.from_dict({name: values for name, (_, values) in columns.items()}, features)
 
     def first(data):
-        with pytest.warns(UserWarning, match="photo.*mode 'P'"):
-            return next(jdl.DataLoader(data, batch_size=2))
+        return next(jdl.DataLoader(data, batch_size=2))
+
+    undeclared = table.select_columns("mask").cast_column("mask", datasets.Image())
+    for data in [undeclared, undeclared.to_iterable_dataset()]:
+        with pytest.raises(jdl.ConfigurationError, match="mask.*mode 'P'"):
+            first(data)
 
     plain = first(table.remove_columns(["meta", "nested"]))
     assert plain["u"].dtype == np.uint8 and plain["photo"][0, 0, 0].tolist() == [200, 100, 50]
@@ -206,10 +210,13 @@ def test_lazy_arrays_give_the_rows_asked_for(kind, tmp_path):
 
 def test_requests_are_sorted_and_merged(tmp_path, requests):
     source = jdl.ArrayDataset(store("plain", tmp_path), store("hdf5", tmp_path))
-    jdl.DataLoader(source, shuffle=True).get_state()
+    loader = jdl.DataLoader(source, shuffle=True)
     assert requests == []
     source[[90, 11, 12, 10, 11, 25]]
     assert requests == [range(10, 13), range(25, 26), range(90, 91), range(40), range(80, 100)]
+    requests.clear()
+    loader.get_state()  # It hashes a sample of the values
+    assert 0 < sum(map(len, requests)) <= 40
 
 
 @pytest.mark.parametrize(

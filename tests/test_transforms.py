@@ -149,11 +149,12 @@ def test_masks_and_boxes_follow_a_clip_on_several_devices(scene, key):
 )
 def test_nothing_is_left_behind_unasked(scene, key, step):
     images, masks, boxes = scene
+    labelled = {"image": images, "label": np.zeros(48, int)}
     for batch, field, named in [
         ((images, masks), None, "mask_field=1"),
         ((images, np.zeros(48, int), boxes), None, "box_field=2"),
-        ({"image": images, "label": {"depth": masks[..., None] / 2}}, "image", "mask_field='label/depth'"),
-        ({"image": images, "label": {"bbox": boxes[:, 0]}}, "image", "box_field='label/bbox'"),
+        (labelled | {"scene": {"depth": masks[..., None] / 2}}, "image", "mask_field='scene/depth'"),
+        (labelled | {"scene": {"bbox": boxes[:, 0]}}, "image", "box_field='scene/bbox'"),
     ]:
         with pytest.raises(jdl.ConfigurationError, match=named):
             Transform(field=field).add(step)(batch, key)

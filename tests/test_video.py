@@ -34,7 +34,6 @@ ENCODINGS = {
     "late_start.mkv": f"{B_FRAMES} -g 12 -output_ts_offset 7.3",
     "variable_rate.mp4": f"{B_FRAMES} -g 12 {UNEVEN}",
     "fragments.mp4": f"{B_FRAMES} -g 12 -movflags frag_keyframe+empty_moov",
-    "transport.ts": f"{B_FRAMES} -g 12",
     "b_frames.avi": f"{B_FRAMES} -g 12",
     "mpeg4.avi": "-c:v mpeg4 -q:v 2 -g 12",
     "mpeg4_b_frames.avi": "-c:v mpeg4 -q:v 2 -g 12 -bf 2",
@@ -358,3 +357,8 @@ def test_inspect_knows_both_folders(robot_folder, capsys):
     main(["inspect", str(robot_folder / "videos")])
     report = capsys.readouterr().out
     assert "jdl.VideoFolder(" in report and "Frame(" in report
+
+
+def test_a_transport_stream_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(jdl.RecordError, match="ffmpeg -i FILE -c copy"):
+        clip_of(write_video(tmp_path / "clip.ts", numbered(range(10))), 2)

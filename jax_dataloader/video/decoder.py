@@ -23,7 +23,7 @@ from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import Span, SpanFile, StoredObject
 
 # %% ../../nbs/api/video/decoder.ipynb #fbee2347
-_LIMITS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "none"}
+_LIMITS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 BLOCK_BYTES = 1 << 20
 
 

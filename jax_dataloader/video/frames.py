@@ -59,7 +59,10 @@ class Video:
         except BaseException as error:
             _DECODERS.evict(key)
             if isinstance(error, import_extra("av", "video").FFmpegError):
-                error = damaged(f"FFmpeg cannot read it as MP4, Matroska, AVI or MPEG-TS ({error.strerror})")
+                error = damaged(
+                    f"FFmpeg cannot read it as MP4, Matroska or AVI ({error.strerror}). If it has another format, "
+                    "convert it with `ffmpeg -i FILE -c copy FILE.mkv`"
+                )
             if isinstance(error, RecordError):
                 error.file = self.file.path
             raise error
