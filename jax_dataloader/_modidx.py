@@ -5384,6 +5384,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'jax_dataloader/transforms/programs.py'),
                                                     'jax_dataloader.transforms.programs._trace_program': ( 'api/transforms/programs.html#_trace_program',
                                                                                                            'jax_dataloader/transforms/programs.py'),
+                                                    'jax_dataloader.transforms.programs.compile_program': ( 'api/transforms/programs.html#compile_program',
+                                                                                                            'jax_dataloader/transforms/programs.py'),
                                                     'jax_dataloader.transforms.programs.in_device_memory': ( 'api/transforms/programs.html#in_device_memory',
                                                                                                              'jax_dataloader/transforms/programs.py'),
                                                     'jax_dataloader.transforms.programs.place_like': ( 'api/transforms/programs.html#place_like',

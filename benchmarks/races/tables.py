@@ -76,7 +76,7 @@ csv_epoch = Race(
     for speed, shuffles only shards and a buffer; tf.data batches lines before `decode_csv`, shuffles the whole file and
     prefetches. These two are timed once. The limit is pyarrow parsing the file and delivering nothing.""",
     figures=[Figure("time", "ms")],
-    targets=[Ratio(1.5, over=["polars", "pandas"])],
+    targets=[Ratio(1.3, over=["polars", "pandas"]), Ratio(1.5, over=["polars", "pandas"])],
     prepare=write_csv,
     rounds=3,
 )

@@ -263,6 +263,12 @@ class Source(Dataset):
     def __bool__(self) -> bool:
         return self._stream_beneath() is not None or len(self) > 0
 
+# %% ../../nbs/api/source/base.ipynb #d0715fac
+def rows_of(source: Source, ids: Ids, context: Context) -> list[Any]:
+    "The rows `ids`, from `read_batch` if that was written over the class's `read_rows`."
+    stale = written_later(type(source), "read_batch", "read_rows")
+    return Source.read_rows(source, ids, context) if stale else source.read_rows(ids, context)
+
 # %% ../../nbs/api/source/base.ipynb #7ecaefac
 class Stream(Source):
     """Base of sources without random access. Give it `pull`, and `__len__` if you know the number of rows.
@@ -351,12 +357,6 @@ def stream_rows(source: Source, context: Context) -> Iterator[Any]:
         return source.read_rows(np.array([number]), context._replace(pulled={number: row}))[0]
 
     return itertools.starmap(read, enumerate(rows))
-
-
-def rows_of(source: Source, ids: Ids, context: Context) -> list[Any]:
-    "The rows `ids`, from `read_batch` if that was written over the class's `read_rows`."
-    stale = written_later(type(source), "read_batch", "read_rows")
-    return Source.read_rows(source, ids, context) if stale else source.read_rows(ids, context)
 
 
 def random_access(dataset: object, user: str) -> Source:

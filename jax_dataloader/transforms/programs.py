@@ -144,7 +144,10 @@ class CompiledProgram:
         return list(self._run(values, key_data, mask, allocate() if allocate else None))
 
 
-compile_program = functools.lru_cache(maxsize=256)(CompiledProgram)  # One for all programs that are equal
+@functools.lru_cache(maxsize=256)
+def compile_program(program: Program) -> CompiledProgram:
+    "One compiled form for all programs that are equal."
+    return CompiledProgram(program)
 
 # %% ../../nbs/api/transforms/programs.ipynb #73174d46
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
