@@ -78,8 +78,14 @@ def decode_images(
 ) -> HostStep:
     """A step for `map` that puts uint8 images of one `size`, channels last, in `field`.
 
-    `resize` says how a picture is brought to that size. `mask_field` and `box_field` name what must move with it, and
-    `cache` keeps the decoded pixels for later epochs. A clip keeps its axis of time, and gets one crop.
+    A clip keeps its axis of time, and gets one crop. `size=None` keeps each picture's size.
+
+    - `resize` is "stretch", "pad", "crop" (the middle `crop_fraction`) or "random" (`views` crops, each with an `area`
+      and a `ratio` from those ranges). `interpolation` is "bilinear" or "bicubic", and `mode` is "RGB" or "L".
+    - `mask_field` and `box_field` name what must move with the picture, and `other_fields` what only looks like that.
+      `mask_fill` is a mask's value on the bars of "pad". `box_format` is "xyxy", "xywh" or "tfds".
+    - `cache` is "memory" or "disk", under `cache_dir`. `cache_size` limits the shorter side of what it keeps.
+    - `storage_options` has the keys and settings of the store, if `field` holds URLs.
 
         photos = jdl.ImageFolder("train").map(jdl.decode_images(224, resize="random"))
     """

@@ -6,24 +6,36 @@
 __all__ = []
 
 # %% ../../nbs/api/images/portable.ipynb #83ac63df
+import functools
 import io
 import math
 import platform
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..exceptions import RecordError
 from .crops import Window, as_window
-from .damage import check_scans
+from .damage import PROGRESSIVE_FRAMES, START_OF_SCAN, check_scans
 from .formats import Picture, Pixels, orientation_of, upright
 
 # %% ../../nbs/api/images/portable.ipynb #61272344
 RESIZER = "Pillow" if platform.machine() == "aarch64" else "cykooz-resizer"
 
 # %% ../../nbs/api/images/portable.ipynb #9752c248
+def _head(data: bytes | memoryview) -> dict[int, int]:
+    "The first byte of each segment up to the first scan, by marker."
+    at, firsts = 2, {}
+    while START_OF_SCAN not in firsts:
+        if data[at] != 0xFF or data[at + 1] == 0xFF:
+            raise ValueError("stray bytes between segments")
+        firsts[data[at + 1]] = data[at + 4]
+        at += 2 + 256 * data[at + 2] + data[at + 3]
+    return firsts
+
+
 def read_header(data: bytes) -> tuple[int, int, int] | None:
     "The stored height, width and orientation of a grey or colour JPEG. None leaves `data` to Pillow."
     import simplejpeg
@@ -31,16 +43,13 @@ def read_header(data: bytes) -> tuple[int, int, int] | None:
 
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        has_metadata = b"\xff\xe1" in data  # Pillow is slow to open a file, so it is asked only then
+        has_metadata = 0xE1 in _head(data)  # Pillow is slow to open a file, so it is asked only then
         orientation = orientation_of(Image.open(io.BytesIO(data))) if has_metadata else 1
     except Exception:  # Pillow gets the file next, and names the fault
         return None
     return None if colours in ("CMYK", "YCCK") else (height, width, orientation)
 
 # %% ../../nbs/api/images/portable.ipynb #bed0492f
-_WHOLE_SCAN = re.compile(rb"\xff\xda\0\x0c\x03.{6}\0\x3f\0", re.DOTALL)  # Three colours, in all their detail
-
-
 def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: bool) -> tuple[Pixels, int]:
     "The pixels of a JPEG as they are stored, and how many of the file's pixels each spans along an axis."
     import simplejpeg
@@ -54,8 +63,8 @@ def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: 
     pixels = simplejpeg.decode_jpeg(picture.raw, "RGB" if channels == 3 else "GRAY", False, coarse, rows, columns)
     if pixels.shape[:2] != (rows, columns):
         raise ValueError("libjpeg chose another scale")
-    if (data := bytes(picture.raw)).count(b"\xff\xda") > 1 or not _WHOLE_SCAN.search(data):
-        check_scans(data)
+    if (head := _head(picture.raw))[START_OF_SCAN] < 3 or head.keys() & PROGRESSIVE_FRAMES:
+        check_scans(bytes(picture.raw))  # The first scan does not hold three colours in all their detail
     return pixels, shrink
 
 # %% ../../nbs/api/images/portable.ipynb #f404ae48
@@ -69,36 +78,52 @@ def _as_stored(window: Window, picture: Picture) -> Window:
         return Window(left, top, wide, tall, columns, rows, cut_out)
     return Window(top, left, tall, wide, rows, columns, cut_out)
 
-# %% ../../nbs/api/images/portable.ipynb #1434466b
-def _resized(pixels: Pixels, window: Window, shrink: int, cubic: bool) -> Pixels:
+# %% ../../nbs/api/images/portable.ipynb #596c6357
+Box: TypeAlias = tuple[float, float, float, float]  # Left, top, width and height
+Resize: TypeAlias = Callable[[Pixels, Box, tuple[int, int]], bytes]
+
+
+def _resizer(channels: int, cubic: bool) -> Resize:
+    "A function that brings a box of some pixels to a width and height. It serves one thread."
+    from PIL import Image
+
+    def with_pillow(pixels: Pixels, box: Box, size: tuple[int, int]) -> bytes:
+        left, top, wide, tall = box
+        image = Image.frombytes("RGB" if channels == 3 else "L", pixels.shape[1::-1], pixels.tobytes())
+        how = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+        return image.resize(size, how, (left, top, left + wide, top + tall)).tobytes()
+
+    if RESIZER == "Pillow":
+        return with_pillow
+    import cykooz_resizer as simd
+
+    kind, resizer = simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8, simd.Resizer()
+    shape = simd.FilterType.catmull_rom if cubic else simd.FilterType.bilinear
+    options = simd.ResizeOptions(simd.ResizeAlg.convolution(shape))
+    target_of = functools.cache(lambda size: simd.ImageData(*size, kind))
+
+    def with_cykooz(pixels: Pixels, box: Box, size: tuple[int, int]) -> bytes:
+        options.crop_box = simd.CropBox(*box)
+        resizer.resize(simd.ImageData(*pixels.shape[1::-1], kind, pixels.tobytes()), target := target_of(size), options)
+        return target.get_buffer()
+
+    return with_cykooz
+
+# %% ../../nbs/api/images/portable.ipynb #775b8c73
+def _resized(pixels: Pixels, window: Window, shrink: int, resize: Resize) -> Pixels:
     "The `window` of a picture whose `pixels` are at 1 / `shrink` of its size."
-    top, left, tall, wide = (max(0, side / shrink) for side in window[:4])
+    top, left, tall, wide = [max(0, side / shrink) for side in window[:4]]
     if window.cut_out:
         pixels = pixels[int(top) : math.ceil(top + tall), int(left) : math.ceil(left + wide)]
         top, left = top % 1, left % 1
-    height, width, channels = pixels.shape
-    tall, wide, size = min(tall, height - top), min(wide, width - left), (window.columns, window.rows)
-    if RESIZER == "Pillow":
-        from PIL import Image
-
-        image = Image.frombytes("RGB" if channels == 3 else "L", (width, height), pixels.tobytes())
-        how = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
-        raw = image.resize(size, how, (left, top, left + wide, top + tall)).tobytes()
-    else:
-        import cykooz_resizer as simd
-
-        kind = simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8
-        method = simd.ResizeAlg.convolution(simd.FilterType.catmull_rom if cubic else simd.FilterType.bilinear)
-        options = simd.ResizeOptions(method, crop_box=simd.CropBox(left, top, wide, tall))
-        target = simd.ImageData(*size, kind)
-        simd.Resizer().resize(simd.ImageData(width, height, kind, pixels.tobytes()), target, options)
-        raw = target.get_buffer()
-    return np.frombuffer(raw, np.uint8).reshape(window.rows, window.columns, channels)
+    box = left, top, min(wide, pixels.shape[1] - left), min(tall, len(pixels) - top)
+    raw = resize(pixels, box, (window.columns, window.rows))
+    return np.frombuffer(raw, np.uint8).reshape(window.rows, window.columns, -1)
 
 # %% ../../nbs/api/images/portable.ipynb #4d5cf29b
 def paint(pictures: list[Picture], windows: NDArray[np.float64], out: Pixels, cubic: bool) -> list[int]:
     "Write the windows of each picture in `out`. Returns the places of the files that libjpeg found fault with."
-    faulty = []
+    faulty, resize = [], _resizer(out.shape[-1], cubic)
     for place, (picture, numbers, images) in enumerate(zip(pictures, windows, out, strict=True)):
         own = list(map(as_window, numbers))
         try:
@@ -109,6 +134,6 @@ def paint(pictures: list[Picture], windows: NDArray[np.float64], out: Pixels, cu
         for window, image in zip(own, images, strict=True):
             if image.shape[:2] != (window.rows, window.columns):
                 image[...] = 0
-            resized = _resized(pixels, _as_stored(window, picture), shrink, cubic)
+            resized = _resized(pixels, _as_stored(window, picture), shrink, resize)
             image[window.place_in(image.shape)] = upright(resized, picture.orientation)
     return faulty
