@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
-from jax_dataloader.views.lengths import find_lengths
+from jax_dataloader.views.lengths import RowLengths
 
 STRAYS = ["{}.bak", "{}.md5", "{}~", "{}.part", "{}.idx"]
 
@@ -106,7 +106,7 @@ def test_cached_lengths_do_not_outlive_a_shard_of_the_same_size(tmp_path):
                 member = tarfile.TarInfo(f"{row}.npy")
                 member.size = file.tell()
                 tar.addfile(member, io.BytesIO(file.getvalue()))
-        assert find_lengths(jdl.TarDataset(tmp_path / "a.tar").select("npy")).deciding.max() == middle
+        assert RowLengths(jdl.TarDataset(tmp_path / "a.tar").select("npy")).deciding.max() == middle
 
 
 CAPPED = """

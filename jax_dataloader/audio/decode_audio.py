@@ -7,45 +7,51 @@ __all__ = ['decode_audio']
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #18b78e9c
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .formats import Samples, Stretch, converted, length_and_rate, read_sound, resampled_length
+from jax_dataloader.audio.formats import (
+    File,
+    Samples,
+    Stretch,
+    converted,
+    length_and_rate,
+    read_sound,
+    resampled_length,
+)
 from ..checks import check_flag, check_int, import_extra
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import KeyPath, find_field, replace_at
+from ..fields import Field, KeyPath, find_field, replace_at
 from ..folders.decoding import DecodingView, content_of, each, name_of, values_at
 from ..folders.urls import UrlFiles
 from ..ordering import Ids
-from ..source import Context, HostStep, Source, Traits, View, Work, stream_of
+from ..source import Context, HostStep, Source, Traits, View, stream_of
 from ..storage.access import Storage
 from ..storage.objects import StrPath
 from ..trees import detach
 from ..views.lengths import measured_lengths
-from ..views.ragged import Form, forms_of, sample_rows, varies
+from ..views.ragged import forms_of, sample_rows, varies
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #a1fb6bb9
-def _given_samples(value: Mapping[str, Any]) -> tuple[NDArray[Any], int]:
-    "The samples of a dict in Hugging Face's decoded form, which has channels first, and their rate."
-    samples = np.asarray(value["array"])
-    if samples.ndim not in (1, 2) or (samples.dtype.kind != "f" and samples.dtype != np.int16):
+# %% ../../nbs/api/audio/decode_audio.ipynb #f8172d5c
+def _given_samples(value: Any) -> tuple[Samples, int] | None:
+    "The samples and their rate, if `value` is in Hugging Face's decoded form, which has channels first."
+    if not isinstance(value, Mapping) or value.get("array") is None or "sampling_rate" not in value:
+        return None
+    samples = np.atleast_2d(value["array"])
+    if samples.ndim > 2 or (samples.dtype.kind != "f" and samples.dtype != np.int16):
         raise RecordError(f"'array' must hold floats from -1 to 1, got {samples.dtype} of shape {samples.shape}.")
-    if samples.ndim == 2 and len(samples) > max(samples.shape[1], 8):
+    if len(samples) > max(samples.shape[1], 8):
         raise RecordError(f"'array' must have the shape (channels, length), got {samples.shape}. Transpose it.")
-    return np.atleast_2d(samples).T, check_int("sampling_rate", value["sampling_rate"], 1)
-
-
-def _is_decoded(value: Any) -> bool:
-    return isinstance(value, Mapping) and value.get("array") is not None and "sampling_rate" in value
+    return samples.T, check_int("sampling_rate", value["sampling_rate"], 1)
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #a058d227
-def _file_in(value: Any) -> bytes | Path:
+def _file_in(value: Any) -> File:
     path = None if isinstance(value, Mapping) and value.get("bytes") is not None else name_of(value)
     if path and os.path.isfile(path) and os.access(path, os.R_OK):
         return Path(path)
@@ -67,117 +73,109 @@ def _seconds(value: Any) -> float | None:
         raise RecordError(f"A start or a duration must be a number of seconds from 0 up, got {value!r:.80}.")
     return None if math.isnan(seconds) else seconds
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #a364811c
+# %% ../../nbs/api/audio/decode_audio.ipynb #b2a492a0
 @dataclasses.dataclass(frozen=True)
 class DecodeAudio(HostStep):
     "What `decode_audio` returns: its checked arguments."
 
-    field: Hashable
+    fields: dict[str, Field]  # By the name of the argument
     rate: int
     mono: bool
-    start_field: Hashable
-    duration_field: Hashable
     urls: UrlFiles = dataclasses.field(repr=False)
 
     def view_of(self, source: Source) -> Source:
         return DecodedAudio(source, self)
 
-    def samples(self, value: Any, stretch: Stretch) -> Samples:
-        "That stretch of the sound in a field."
-        if _is_decoded(value):
-            samples, rate = _given_samples(value)
-            wanted = stretch.within(len(samples), rate)
-            return converted(samples[wanted.start : wanted.stop], rate, self.rate, self.mono)
-        return converted(*read_sound(_file_in(value), stretch), self.rate, self.mono)
-
-    def silence(self, value: Any, stretch: Stretch) -> NDArray[np.bool_]:
-        "An array that takes no memory and is as long as `samples(value, stretch)`. Only headers are parsed."
-        if _is_decoded(value):
-            samples, rate = _given_samples(value)
-            length = len(samples)
-        else:
-            length, rate = length_and_rate(_file_in(value))
-        return np.broadcast_to(np.False_, resampled_length(len(stretch.within(length, rate)), rate, self.rate))
+    def sound(self, value: Any, start: Any, duration: Any, is_silent: bool) -> Samples:
+        "That stretch of the sound in a field. A silent one is as long, takes no memory and needs only the header."
+        stretch, given = Stretch(_seconds(start) or 0, _seconds(duration)), _given_samples(value)
+        if not (given or is_silent):
+            return converted(*read_sound(_file_in(value), stretch), self.rate, self.mono)
+        length, rate = (len(given[0]), given[1]) if given else length_and_rate(_file_in(value))
+        wanted = stretch.within(length, rate)
+        if given and not is_silent:
+            return converted(given[0][wanted.start : wanted.stop], rate, self.rate, self.mono)
+        return np.broadcast_to(False, resampled_length(len(wanted), rate, self.rate))
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #8692f70b
 class _Silences(View):
     source: "DecodedAudio"
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return self.source.read_with(self.source.step.silence, ids, context)[2]
+        return self.source.read_sounds(ids, context, True)[2]
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"source": self.source.data_fingerprint(), "step": repr(self.source.step)}
 
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
     def traits(self) -> Traits:
-        return super().traits().but(parts=[self.source.source], known=True)
+        return Traits([self.source.source], known=True)
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #670c879f
+# %% ../../nbs/api/audio/decode_audio.ipynb #95456181
 class DecodedAudio(DecodingView):
     "`source` with a field of sound files decoded."
 
     usual_field = "audio"
 
     def __init__(self, source: Source, step: DecodeAudio) -> None:
-        times = [field for field in (step.start_field, step.duration_field) if field is not None]
-        super().__init__(source, [step.field, *times])
-        self.step, self._silences = step, _Silences(self)
+        file, *times = step.fields.values()
+        super().__init__(source, [file, *(field for field in times if field is not None)])
+        self.step = step
 
-    def read_with(self, fn: Callable[..., Any], ids: Ids, context: Context) -> tuple[list[Any], KeyPath, list[Any]]:
-        "The undecoded rows `ids`, the path of their sound, and what `fn` makes of each sound and its stretch."
-        step, rows = self.step, self.source.read_rows(ids, context)
-        values = values_at(rows, path := self.path_in(rows[0]) if rows else ())
+    def read_sounds(self, ids: Ids, context: Context, is_silent: bool) -> tuple[Any, KeyPath, list[Samples]]:
+        "The undecoded rows `ids`, the path of their sound, and the sound of each."
+        rows, (_, *times) = self.source.read_rows(ids, context), self.step.fields.items()
+        values = values_at(rows, path := self.path_in(rows[0]))
         starts, durations = (
-            values_at(rows, find_field(rows[0], field, option)) if rows and field is not None else [None] * len(rows)
-            for option, field in [("start_field", step.start_field), ("duration_field", step.duration_field)]
+            [None] * len(rows) if field is None else values_at(rows, find_field(rows[0], field, option))
+            for option, field in times
         )
         with self.naming_errors(self.field, ids, values):
-            stretches = each(lambda start, length: Stretch(_seconds(start) or 0, _seconds(length)), starts, durations)
-            return rows, path, each(fn, step.urls.fetched(values), stretches)
+            decode = functools.partial(self.step.sound, is_silent=is_silent)
+            return rows, path, each(decode, self.step.urls.fetched(values), starts, durations)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        if not len(ids):
+            return []
         distinct, places = np.unique(ids, return_inverse=True)  # The filler rows of a batch repeat its real ones
-        rows, path, sounds = self.read_with(self.step.samples, distinct, context)
-        rows = [replace_at(rows[place], path, sounds[place]) for place in places.tolist()]
+        rows, path, sounds = self.read_sounds(distinct, context, False)
+        rows = [replace_at(rows[place], path, sounds[place]) for place in places]
         return rows if len(distinct) == len(ids) else list(map(detach, rows))
 
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
+    def row_lengths(self, field: Field = None) -> Any:
         if stream_of(self) is not None or not len(self):
             return None
-        if field is None or field == self.field:
-            return measured_lengths(self._silences, {None: Form(np.zeros(0, np.int64), None)})[None]
+        if field in (None, self.field):
+            return measured_lengths(_Silences(self), [None])[0]
         if (known := self.source.row_lengths(field)) is not None:
             return known
         # Another ragged field, such as a transcript, is measured without decoding the sound beside it.
         form = forms_of(list(sample_rows(self.source, 16).values())).get(field)
-        return measured_lengths(self.source, {field: form})[field] if form and varies(form.lengths) else None
+        return measured_lengths(self.source, [field])[0] if form and varies(form.lengths) else None
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #0ff1baf4
 def decode_audio(
     sample_rate: int,  # Samples a second of the result, whatever the files have
     *,
-    field: Hashable = "audio",  # The key, position or path of encoded bytes, paths, URLs or Hugging Face audio
+    field: Field = "audio",  # The key, position or path of encoded bytes, paths, URLs or Hugging Face audio
     mono: bool = True,  # Whether to mix the channels, to shape (length,). Otherwise it is (length, channels)
-    start_field: Hashable = None,  # Where each row says at which second its sound starts. A missing value is 0
-    duration_field: Hashable = None,  # Where it says how many seconds to decode. A missing value is up to the end
+    start_field: Field = None,  # Where each row says at which second its sound starts. A missing value is 0
+    duration_field: Field = None,  # Where it says how many seconds to decode. A missing value is up to the end
     storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store that URLs point to
     cache_dir: StrPath | None = None,  # A cache folder for their files, to use instead of the usual one
 ) -> HostStep:
     """A step for `map` that puts float32 samples from -1 to 1 in `field`. It needs the extra `audio`.
 
-    Clips keep their own lengths, so give the loader `Buckets`, or follow this step with `pad`. With `start_field` or
-    `duration_field`, only that stretch of a long recording is decoded.
+    Each clip is brought to `sample_rate`, and to one channel unless `mono` is False. Clips keep their own lengths, so
+    give the loader `Buckets`, or follow this step with `pad`. With `start_field` or `duration_field`, only that
+    stretch of a long recording is decoded. `storage_options` and `cache_dir` serve URLs in `field`.
 
         clips = jdl.AudioFolder("train").map(jdl.decode_audio(16_000))
     """
-    for option, value in {"field": field, "start_field": start_field, "duration_field": duration_field}.items():
+    fields = {"field": field, "start_field": start_field, "duration_field": duration_field}
+    for option, value in fields.items():
         if not isinstance(value, str | int | None):
             raise ArgumentError(f"{option} must be one key, position or path, got {value!r}")
     rate, urls = check_int("sample_rate", sample_rate, 1), UrlFiles(Storage(storage_options, cache_dir))
-    step = DecodeAudio(field, rate, check_flag("mono", mono), start_field, duration_field, urls)
     for module in ("soundfile", "soxr"):
         import_extra(module, "audio")
-    return step
+    return DecodeAudio(fields, rate, check_flag("mono", mono), urls)

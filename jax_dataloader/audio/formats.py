@@ -21,8 +21,9 @@ from jax_dataloader.checks import import_extra
 from jax_dataloader.audio.damage import CUT_SHORT, check_chunks, check_pages, check_sphere, whole_mp3
 from jax_dataloader.exceptions import RecordError
 
-# %% ../../nbs/api/audio/formats.ipynb #5fb20d44
-Samples: TypeAlias = NDArray[np.float32]
+# %% ../../nbs/api/audio/formats.ipynb #0547b2e6
+Samples: TypeAlias = NDArray[Any]
+File: TypeAlias = bytes | Path
 
 
 @functools.cache
@@ -30,39 +31,54 @@ def _forward_reader() -> Any:
     return type("Forward", (import_extra("soundfile", "audio").SoundFile,), {"seekable": lambda self: False})
 
 
-def _handle(file: bytes | Path) -> int | io.BytesIO:
-    "What soundfile is to read from. It closes a descriptor itself, even if it cannot open the sound."
-    if isinstance(file, Path):
-        return os.open(file, os.O_RDONLY) if os.name == "posix" else io.BytesIO(file.read_bytes())
-    if not hasattr(os, "memfd_create"):
-        return io.BytesIO(file)
-    with open(os.memfd_create("sound"), "w+b") as memory:
-        memory.write(file)
-        memory.seek(0)
-        return os.dup(memory.fileno())
-
-
-def _content(file: bytes | Path) -> bytes:
+def _content(file: File) -> bytes:
     return file if isinstance(file, bytes) else file.read_bytes()
 
 
-def _open(file: bytes | Path) -> Any:
-    try:
-        return _forward_reader()(_handle(file))
-    except import_extra("soundfile", "audio").LibsndfileError:
-        if not (data := _content(file)).startswith(b"OggS") or data[28:33] != b"\x7fFLAC":
-            raise
-    return _forward_reader()(_handle(b"".join(data[page] for page in check_pages(data))[9:]))
+def _open(file: File) -> Any:
+    "`file` in soundfile, which closes a descriptor itself, even if it cannot open the sound."
+    if isinstance(file, Path) and os.name == "posix":
+        return _forward_reader()(os.open(file, os.O_RDONLY))
+    if not hasattr(os, "memfd_create"):
+        return _forward_reader()(io.BytesIO(_content(file)))
+    with open(os.memfd_create("sound"), "w+b") as memory:
+        memory.write(_content(file))
+        memory.seek(0)
+        return _forward_reader()(os.dup(memory.fileno()))
+
+# %% ../../nbs/api/audio/formats.ipynb #57a06910
+_BLOCK, _UNKNOWN = 1 << 22, 2**63 - 1
 
 
 @contextlib.contextmanager
-def _opened(file: bytes | Path) -> Iterator[Any]:
+def _opened(file: File) -> Iterator[tuple[Any, int]]:
+    "`file` in soundfile, at its start, and its length if it is whole."
+    failure = import_extra("soundfile", "audio").LibsndfileError
     try:
-        with _open(file) as sound:
-            yield sound
-    except import_extra("soundfile", "audio").LibsndfileError as error:
+        try:
+            sound = _open(file)
+        except failure:
+            if (data := _content(file))[28:33] != b"\x7fFLAC":
+                raise
+            sound = _open(file := b"".join(data[page] for page in check_pages(data))[9:])
+        if (frames := sound.frames) == _UNKNOWN or sound.format == "MP3":
+            with sound:
+                if sound.format == "MP3":
+                    file, frames = whole_mp3(_content(file), frames)
+                else:
+                    frames = sum(iter(lambda: len(sound.read(_BLOCK, "int16")), 0))
+            sound = _open(file)
+        with sound:
+            yield sound, frames
+    except failure as error:
         reason = error.error_string.removeprefix("Error : ").rstrip(".")
         raise RecordError(f"The file is damaged, or is no WAV, FLAC, Ogg or MP3 file: {reason}.") from None
+
+
+def length_and_rate(file: File) -> tuple[int, int]:
+    "What `read_sound` would find in `file`, if it is whole."
+    with _opened(file) as (sound, frames):
+        return frames, sound.samplerate
 
 # %% ../../nbs/api/audio/formats.ipynb #454cff57
 class Stretch(NamedTuple):
@@ -85,9 +101,8 @@ class Stretch(NamedTuple):
 
 WHOLE = Stretch()
 
-# %% ../../nbs/api/audio/formats.ipynb #d9837c90
-_BLOCK, _MOST_SAMPLES = 1 << 22, 1 << 30
-_UNKNOWN = 2**63 - 1  # The length of a FLAC file that was written to a pipe
+# %% ../../nbs/api/audio/formats.ipynb #b39bad9b
+_MOST_SAMPLES = 1 << 30
 
 
 def _check_count(samples: int) -> None:
@@ -95,54 +110,28 @@ def _check_count(samples: int) -> None:
         raise RecordError(f"The sound has more than the limit of {_MOST_SAMPLES:,} samples. Decode stretches of it.")
 
 
-def _blocks(sound: Any, frames: int) -> Iterator[NDArray[Any]]:
-    "The next `frames` samples of `sound`."
-    dtype, done = "int16" if sound.subtype == "PCM_16" else "float32", 0
-    while True:
-        yield (block := sound.read(min(frames - done, _BLOCK), dtype, always_2d=True))
-        if (done := done + len(block)) == frames or len(block) < _BLOCK:
-            break
-    if done < frames:
-        raise RecordError(f"The file has {done:,} of its {frames:,} samples. {CUT_SHORT}")
-
-
-def _read(sound: Any, wanted: range) -> NDArray[Any]:
-    _check_count(len(wanted) * sound.channels)
-    if wanted.start:
-        settles = sound.subtype in ("OPUS", "MPEG_LAYER_III")  # These decoders need what comes before
-        early = min(wanted.start, sound.samplerate * settles)
-        sound.seek(wanted.start - early)
-        sound.read(early)
-    blocks = list(_blocks(sound, len(wanted)))
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-
-def read_sound(file: bytes | Path, stretch: Stretch = WHOLE) -> tuple[NDArray[Any], int]:
+def read_sound(file: File, stretch: Stretch = WHOLE) -> tuple[Samples, int]:
     "The samples of a file, of shape (length, channels), as int16 or float32, and their rate."
-    with _opened(file) as sound:
-        kind, frames, rate = sound.format, sound.frames, sound.samplerate
+    with _opened(file) as (sound, frames):
+        kind, subtype, rate, blocks = sound.format, sound.subtype, sound.samplerate, []
+        wanted = stretch.within(frames, rate)
         if kind in ("WAV", "WAVEX", "RF64", "AIFF", "NIST"):
-            if stretch.within(frames, rate).stop == frames:  # A cut cannot touch what lies before it
+            if wanted.stop == frames:  # A cut cannot touch what lies before it
                 (check_sphere if kind == "NIST" else check_chunks)(_content(file), frames)
         elif kind == "OGG":
             check_pages(_content(file))
         elif kind not in ("FLAC", "MP3"):
             raise RecordError(f"The file is {sound.format_info}, and not WAV, FLAC, Ogg or MP3. Convert it to FLAC.")
-        if kind != "MP3":
-            frames = length_and_rate(file)[0] if frames == _UNKNOWN else frames
-            return _read(sound, stretch.within(frames, rate)), rate
-    data, frames = whole_mp3(_content(file), frames)
-    with _opened(data) as sound:
-        return _read(sound, stretch.within(frames, rate)), rate
-
-# %% ../../nbs/api/audio/formats.ipynb #b8ed2e93
-def length_and_rate(file: bytes | Path) -> tuple[int, int]:
-    "What `read_sound` would find in `file`, if it is whole."
-    with _opened(file) as sound:
-        frames = whole_mp3(_content(file), sound.frames)[1] if sound.format == "MP3" else sound.frames
-        if frames == _UNKNOWN:
-            frames = sum(iter(lambda: len(sound.read(_BLOCK, "int16")), 0))
-        return frames, sound.samplerate
+        _check_count(len(wanted) * sound.channels)
+        if wanted.start:
+            early = min(wanted.start, rate * (subtype in ("OPUS", "MPEG_LAYER_III")))  # These need what comes before
+            sound.seek(wanted.start - early)
+            sound.read(early)
+        for left in range(len(wanted), -1, -_BLOCK):
+            blocks.append(sound.read(min(left, _BLOCK), "int16" if subtype == "PCM_16" else "float32", always_2d=True))
+            if len(blocks[-1]) < min(left, _BLOCK):
+                raise RecordError(CUT_SHORT)
+    return np.concatenate(blocks) if blocks[1:] else blocks[0], rate
 
 # %% ../../nbs/api/audio/formats.ipynb #198e25de
 def resampled_length(frames: int, rate: int, new_rate: int) -> int:
@@ -155,7 +144,7 @@ def resampled_length(frames: int, rate: int, new_rate: int) -> int:
     return length
 
 
-def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Samples:
+def converted(samples: Samples, rate: int, new_rate: int, mono: bool) -> Samples:
     "`samples` of shape (length, channels), int16 or floats, as float32 in [-1, 1] at `new_rate`."
     exact, channels = samples.dtype == np.int16, samples.shape[1]
     if not exact and not (peak := np.abs(samples).max(initial=0)) <= 16:
@@ -164,12 +153,9 @@ def converted(samples: NDArray[Any], rate: int, new_rate: int, mono: bool) -> Sa
     if exact:
         values *= 2.0**-15
     if mono:
-        values = values[:, 0] if channels == 1 else functools.reduce(np.add, values.T) / np.float32(channels)
+        values = values[:, 0] if channels == 1 else sum(values.T) / channels
     if rate != new_rate:
-        length, values = resampled_length(len(values), rate, new_rate), _resample(values, rate, new_rate)
-        values = np.pad(values[:length], [(0, max(length - len(values), 0)), (0, 0)][: values.ndim])
-    return values if exact and rate == new_rate else np.clip(values, -1, 1, out=values)
-
-
-def _resample(values: Samples, rate: int, new_rate: int) -> Any:
-    return import_extra("soxr", "audio").resample(values, rate, new_rate)
+        length = resampled_length(len(values), rate, new_rate)
+        values = import_extra("soxr", "audio").resample(values, rate, new_rate)[:length]
+        values = np.pad(values, [(0, length - len(values)), (0, 0)][: values.ndim])
+    return values if exact and rate == new_rate else values.clip(-1, 1, out=values)

@@ -7,30 +7,30 @@ __all__ = ['Buckets']
 
 # %% ../../nbs/api/views/buckets.ipynb #e9ebb337
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..checks import check_choice, check_int
-from .lengths import RowLengths, find_lengths
-from .padding import Layout, PaddingView, PadValue, Side, TooLongError, check_side, check_value
-from .ragged import by_field_in, field_in, sample_rows
+from ..checks import check_int
 from ..exceptions import ArgumentError, ConfigurationError
 from ..fields import Fields, as_fields
 from ..ordering import Ids
 from ..ordering.widths import choose_widths
 from ..source import Source
 from ..utils import asnumpy
+from .lengths import RowLengths
+from .padding import Layout, Padding, PaddingView, PadValues, Side, TooLongError
 
 # %% ../../nbs/api/views/buckets.ipynb #8374b3e1
-class Buckets:
+class Buckets(Padding):
     """How a loader groups rows by length. Give it as `buckets=`.
 
     Each batch is padded to one of `widths`, so `jit` sees only a few shapes. Give the widths, or how many to choose.
-    `budget` caps a batch's rows times its width, in place of the loader's `batch_size`. `field` picks the bucket, and
-    `too_long` says what becomes of a row that no width holds.
+    `budget` caps a batch's rows times its width, in place of the loader's `batch_size`, and the rows are rounded down
+    to a multiple of `multiple_of`. `field` picks the bucket, and its `lengths` save a pass over the data. `value`
+    fills each row up, on the given `side`. `too_long` says what becomes of a row that no width holds.
 
         rows = [{"tokens": np.arange(length)} for length in range(1, 60)]
         loader = jdl.DataLoader(rows, shuffle=True, buckets=jdl.Buckets([16, 32, 64], budget=256))
@@ -44,23 +44,21 @@ class Buckets:
         field: Fields = None,  # Picks the bucket; None is the ragged one. Of a list, the longest does
         lengths: ArrayLike | None = None,  # Of that field in every row, or upper bounds, to save finding them
         multiple_of: int = 1,  # The rows that a budget allows are rounded down to a multiple of this
-        value: PadValue
-        | Mapping[Any, PadValue] = 0,  # What to fill with, or a dict by field, in which the default is 0
+        value: PadValues = 0,  # What to fill with, or a dict by field, in which the default is 0
         too_long: Literal["raise", "truncate", "drop"] = "raise",  # What becomes of a row that no width holds
         side: Side = "right",  # Where the padding goes
     ) -> None:
-        self.widths: list[int] | int
-        if isinstance(widths, Iterable) and getattr(widths, "ndim", 1) > 0:
-            given = widths.tolist() if hasattr(widths, "tolist") else widths
-            self.widths = sorted({check_int("Each of widths", width, 1) for width in given})
-        else:
-            self.widths = check_int("widths", widths, 1)
+        super().__init__(value, side, too_long, "drop")
+        given = widths.tolist() if hasattr(widths, "tolist") else widths
+        self.widths = (
+            sorted({check_int("Each of widths", width, 1) for width in given})
+            if isinstance(given, Iterable)
+            else check_int("widths", given, 1)
+        )
         if not self.widths:
             raise ConfigurationError("widths is empty. Give at least one, or how many to choose.")
         self.budget = None if budget is None else check_int("budget", budget, 1)
-        self.multiple_of, self.value = check_int("multiple_of", multiple_of, 1), check_value(value)
-        self.too_long = check_choice("too_long", too_long, ["raise", "truncate", "drop"])
-        self.fields, self.side = as_fields("field", field), check_side(side)
+        self.multiple_of, self.fields = check_int("multiple_of", multiple_of, 1), as_fields("field", field)
         self.lengths = None if lengths is None else _checked_lengths(lengths)
         self.batch_rows(self.widths[-1] if isinstance(self.widths, list) else 1, self.multiple_of)
 
@@ -87,9 +85,8 @@ class Buckets:
         "The widths for rows of these `lengths`. None that is chosen is more than the budget allows."
         if isinstance(self.widths, list):
             return self.widths
-        if self.budget is not None:
-            most = self.budget // self.multiple_of
-            lengths = lengths[lengths <= most] if self.too_long == "drop" else np.minimum(lengths, most)
+        most = (self.budget or 2**62) // self.multiple_of
+        lengths = lengths[lengths <= most] if self.too_long == "drop" else np.minimum(lengths, most)
         return choose_widths(lengths, self.widths) if len(lengths) else [most]
 
 
@@ -101,10 +98,7 @@ def _checked_lengths(lengths: Any) -> Ids:
 
 # %% ../../nbs/api/views/buckets.ipynb #f5b7d919
 def _report_too_long(source: Source, lengths: Ids, width: int, too_long: str) -> None:
-    rows = np.flatnonzero(lengths > width)
-    if not len(rows):
-        return
-    share, row = f"{len(rows):,} of {len(lengths):,} rows", int(rows[0])
+    share, row = f"{(lengths > width).sum():,} of {len(lengths):,} rows", int(np.argmax(lengths > width))
     if too_long == "raise":
         raise TooLongError(
             f"Its length is {lengths[row]}, and the widest bucket is {width}. {share} are too long, up to "
@@ -115,58 +109,41 @@ def _report_too_long(source: Source, lengths: Ids, width: int, too_long: str) ->
     fate = "dropped" if too_long == "drop" else "truncated"
     warnings.warn(f"{share} are longer than {width} and will be {fate}. The first is row {row}.", stacklevel=2)
 
-# %% ../../nbs/api/views/buckets.ipynb #df810c2a
+# %% ../../nbs/api/views/buckets.ipynb #80e35a13
 class Bucketed(PaddingView):
     "`source` with each row padded to the widths of its bucket."
 
+    _too_long = (
+        "Its length is {length}, but it was planned for a width of {width}. Correct Buckets(lengths=...), or give "
+        "upper bounds there if lengths are random. If the data has changed, run `jax-dataloader cache --clear`."
+    )
+
     def __init__(self, source: Source, buckets: Buckets) -> None:
-        super().__init__(source)
+        super().__init__(source, buckets)
         if buckets.lengths is not None and len(buckets.lengths) != len(source):
             raise ConfigurationError(f"lengths has {len(buckets.lengths)} entries, and there are {len(source)} rows")
-        found, value = RowLengths(np.zeros(0, np.int64), [], {}, {}), buckets.value
-        if len(source):
-            row, *_ = sample_rows(source, 16).values() if buckets.fields or isinstance(value, dict) else [None]
-            fields, value = [field_in(row, name, "field") for name in buckets.fields], by_field_in(row, value, "value")
-            found = find_lengths(source, fields, buckets.lengths, list(value) if isinstance(value, dict) else [])
-        self.widths = buckets.widths_for(found.deciding) if len(source) else [1]
-        _report_too_long(source, found.deciding, self.widths[-1], buckets.too_long)
-        self.fields, self.forms, self._truncates = found.fields, found.forms, buckets.too_long == "truncate"
+        if not len(source):
+            self.widths, self.bucket_of = [1], np.zeros(0, np.uint8)
+            return
+        found = RowLengths(source, buckets.fields, buckets.lengths, buckets.fills)
+        self.widths, truncates = buckets.widths_for(found.deciding), buckets.too_long == "truncate"
+        if found.deciding.max() > self.widths[-1]:
+            _report_too_long(source, found.deciding, self.widths[-1], buckets.too_long)
         count = len(self.widths)
-        bounds = self.widths[:-1] if self._truncates else self.widths
-        self.bucket_of = np.searchsorted(bounds, found.deciding).astype(np.min_scalar_type(count))
-        if (unread := found.deciding < 0).any():  # The fullest bucket has the most rows to stand in for them
-            self.bucket_of[unread] = np.bincount(self.bucket_of[~unread], minlength=count)[:count].argmax()
-        longest = {field: np.ones(count + 1, np.int64) for field in found.others}
-        for field, lengths in found.others.items():
-            np.maximum.at(longest[field], self.bucket_of, lengths)
-        self._layouts = []
+        self.bucket_of = np.searchsorted(self.widths[: count - truncates], found.deciding).astype(
+            np.min_scalar_type(count)
+        )
+        unread = found.deciding < 0  # The fullest bucket has the most rows to stand in for them
+        self.bucket_of[unread] = np.bincount(self.bucket_of[~unread], minlength=count)[:count].argmax()
+        self._inner_shape, self._layouts = np.shape(found.forms[next(iter(found.fields))].example)[1:], []
         for bucket, width in enumerate(self.widths):
-            others = {field: int(most[bucket]) for field, most in longest.items()}
-            widths = dict.fromkeys(self.fields, width) | others
-            self._layouts.append(Layout(self.forms, widths, value, buckets.side, list(self.forms)))
+            others = {field: int(each[self.bucket_of == bucket].max(initial=1)) for field, each in found.others.items()}
+            cut = found.fields if truncates and bucket == count - 1 else ()
+            self._layouts.append(Layout(found.forms, dict.fromkeys(found.fields, width) | others, found.fills, cut))
 
     def row_shape(self, bucket: int) -> tuple[int, ...]:
         "The shape of the deciding field in one row of `bucket`."
-        example = self.forms[self.fields[0]].example
-        return (self.widths[bucket], *(() if example is None else example.shape[1:]))
+        return self.widths[bucket], *self._inner_shape
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
-        return self._layouts[min(max(self.bucket_of[ids].tolist()), len(self.widths) - 1)]
-
-    def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
-        if self._truncates and field in self.fields and width == self.widths[-1]:
-            return None
-        return (
-            f"Its length is {length}, but it was planned for a width of {width}. Correct Buckets(lengths=...), or give "
-            "upper bounds there if lengths are random. If the data has changed, run `jax-dataloader cache --clear`."
-        )
-
-    def _stacked(self, field: Hashable, values: Sequence[Any]) -> Any:
-        example = self.forms[field].example if field in self.forms else None
-        if example is not None and (odd := {len(value) for value in values if value is not None} - {len(example)}):
-            name = "/".join(map(str, field)) if isinstance(field, tuple) else field
-            raise ConfigurationError(
-                f"The field {name!r} seemed always to have length {len(example)}, but here it has {odd.pop()}. "
-                f"Give Buckets(value={{{name!r}: 0}}) to have it measured and padded."
-            )
-        return super()._stacked(field, values)
+        return self._layouts[min(self.bucket_of[ids].max(), len(self.widths) - 1)]

@@ -5,314 +5,290 @@
 # %% auto #0
 __all__ = ['pad']
 
-# %% ../../nbs/api/views/padding.ipynb #b9eab041
+# %% ../../nbs/api/views/padding.ipynb #7b984c0a
 import contextlib
 import functools
+import itertools
 import numbers
+import operator
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..adapters.frames import ArrowDataset
 from ..checks import check_choice, check_int
+from ..conversion import to_numpy
+from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..fields import Field, find_field, value_at
+from ..ordering import Ids
+from ..source import Context, HostStep, Source, Traits, View, Work, beneath, slowest_work, stream_of
+from ..source.user import UserDataset
+from ..trees import collate, join_arrays, object_array, take_rows
 from jax_dataloader.views.ragged import (
-    Form,
+    ByField,
+    Forms,
     as_sequence,
     by_field,
     by_field_in,
     check_ragged,
     forms_of,
+    has_length,
+    keys_of,
     likely_ragged,
     sample_rows,
     varies,
 )
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import find_field, value_at
-from ..ordering import Ids
-from ..adapters.frames import ArrowDataset
-from ..source.user import UserDataset
-from ..source import Traits, beneath, stream_of, Context, HostStep, Source, View, Work, slowest_work
-from ..trees import collate, join_arrays, object_array, take_rows
 
-# %% ../../nbs/api/views/padding.ipynb #da291b90
+# %% ../../nbs/api/views/padding.ipynb #67a99387
 PadValue: TypeAlias = float | int | np.number[Any] | np.bool_
+PadValues: TypeAlias = PadValue | Mapping[Any, PadValue]
 Side: TypeAlias = Literal["right", "left"]
 
 
-class TooLongError(RecordError, ConfigurationError):
-    "A row is longer than its width."
-
-
-def check_value(value: Any) -> dict[Hashable, PadValue] | PadValue:
-    "`value`, which must be a number or a dict of numbers."
-    for each in value.values() if isinstance(value, Mapping) else [value]:
-        if not isinstance(each, numbers.Real | np.number | np.bool_):
-            raise ArgumentError(f"value must be a number, or a dict of numbers by field, got {each!r}")
-    return dict(value) if isinstance(value, Mapping) else value
-
-
-def check_side(side: Side) -> Side:
-    "`side`, if it is one."
-    check_choice("side", side, ["right", "left"])
-    return side
-
-
-def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
-    if not value:
-        return np.zeros(shape, dtype)
+def _blank(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
+    "A row of nothing but padding."
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if fill.item() != value if dtype.kind in "biu" else np.isfinite(value) and not np.isfinite(fill):
         raise ConfigurationError(f"{name} holds {dtype}, which cannot hold the pad value {value}. Convert the field.")
-    return np.full(shape, fill, dtype)
+    return np.broadcast_to(fill, shape)
+
+# %% ../../nbs/api/views/padding.ipynb #3b86da35
+_SHORT = 4096
+_kind_of = operator.attrgetter("__class__", "dtype", "ndim")
 
 
-def _pad_flat(values: Sequence[Any], lengths: list[int], width: int, padded: NDArray[Any], side: Side) -> bool:
-    "Copy `values` into the flat `padded`, if they are flat arrays of its dtype. A memoryview checks that, and quickly."
-    if width > 1 << 15:  # A memoryview holds the GIL while it copies, so long rows are left to NumPy
-        return False
-    try:
-        cells = padded.data
-        for start, length, row in zip(range(0, len(cells), width), lengths, values, strict=True):
-            start += width - length if side == "left" else 0
-            cells[start : start + length] = row
-    except (TypeError, ValueError, NotImplementedError, BufferError):
-        return False
-    return True
+@functools.lru_cache(maxsize=64)
+def _gaps(width: int, *filling: Any) -> list[memoryview]:
+    "The padding of a flat row of each length."
+    blank = _blank((width,), *filling).copy().data
+    return [blank[length:] for length in range(width + 1)]
 
 
-def pad_arrays(
-    arrays: Sequence[NDArray[Any]],  # None longer than `width`
-    width: int,
-    value: PadValue,
-    like: NDArray[Any] | None,  # The field in another row. With the arrays that are not empty, it gives the dtype
-    name: str,  # What messages call the field
-    side: Side = "right",
-) -> NDArray[Any]:
-    "`arrays` as one, each filled up to `width` along its first axis."
-    typed = [array for array in arrays if len(array)] + ([] if like is None else [like]) or [np.array([value])]
-    alike = len({(array.dtype, array.shape[1:]) for array in typed}) == 1
-    like = typed[0] if alike else join_arrays(typed, name, stack=False)
-    padded = _filled((len(arrays), width, *like.shape[1:]), like.dtype, value, name)
-    for row, array in enumerate(arrays):
-        if length := len(array):
-            padded[row, slice(-length, None) if side == "left" else slice(length)] = array
-    return padded
+def _with_gaps(rows: Iterable[Any], gaps: Iterable[Any], side: str) -> Iterable[Any]:
+    return itertools.chain(*zip(*((gaps, rows) if side == "left" else (rows, gaps)), strict=True))
 
-# %% ../../nbs/api/views/padding.ipynb #748a667b
-def _with_lengths(tree: Any, lengths: Mapping[Hashable, Any]) -> Any:
-    "`tree` with `<field>_length` beside each padded field that is in a dict."
-    for field, found in lengths.items():
-        *path, key = field if isinstance(field, tuple) else [field]
-        holder = tree
-        for entry in path:
-            holder = value_at(holder, find_field(holder, entry))
-        if isinstance(holder, dict):
-            holder[f"{key}_length"] = found
-    return tree
+# %% ../../nbs/api/views/padding.ipynb #8774e022
+class TooLongError(RecordError, ConfigurationError):
+    "A row is longer than its width."
 
 
-def _field_name(field: Hashable) -> str:
-    return "batch" if field is None else f"batch[{field!r}]"
+class Padding:
+    "The settings that `pad` and `Buckets` share. `fills` has the values by field, and `fill` that of other fields."
+
+    def __init__(self, value: PadValues, side: Side, too_long: str, *more_choices: str) -> None:
+        self.fill, self.fills = (0, dict(value)) if isinstance(value, Mapping) else (value, {})
+        if not all(isinstance(each, numbers.Real | np.number | np.bool_) for each in [self.fill, *self.fills.values()]):
+            raise ArgumentError(f"value must be a number, or a dict of numbers by field, got {value!r}")
+        self.side = check_choice("side", side, ["right", "left"])
+        self.too_long = check_choice("too_long", too_long, ["raise", "truncate", *more_choices])
 
 
 class Layout(NamedTuple):
     "How a batch is padded."
 
-    forms: Mapping[Hashable, Form]  # Of every field that holds sequences of numbers
-    widths: Mapping[Hashable, int]  # Of those to pad
-    value: Any  # What to fill with, or a dict of that by field
-    side: Side
-    measured: Sequence[Hashable]  # The fields that get a length, whether or not they are padded
+    forms: Forms  # Of every field that holds sequences of numbers
+    widths: ByField  # Of those to pad
+    fills: ByField
+    truncates: Container[Field]  # The fields that may be cut to their width
+    measures: bool = True  # Whether sequences that are not padded get a length too
+
+# %% ../../nbs/api/views/padding.ipynb #f7dbb19a
+def _with_lengths(tree: Any, lengths: ByField) -> Any:
+    "`tree` with `<field>_length` beside each of these fields that is in a dict."
+    for field, found in lengths.items():
+        holder, (*path, key) = tree, keys_of(field)
+        for entry in path:
+            holder = value_at(holder, find_field(holder, entry))
+        if isinstance(holder, dict):
+            holder[f"{key}_length"] = np.int32(found)
+    return tree
 
 
+def _name(field: Field) -> str:
+    return "batch" if field is None else f"batch[{field!r}]"
+
+
+def _fixed_lengths(values: Any, field: Field, usual: int) -> list[int]:
+    "The lengths of a field that is not padded, because the rows that were looked at all had the `usual` one."
+    if odd := {len(each) for each in values if each is not None} - {usual}:
+        name = "/".join(map(str, field)) if isinstance(field, tuple) else field
+        raise ConfigurationError(
+            f"The field {name!r} seemed always to have length {usual}, but here it has {odd.pop()}. "
+            f"Give value={{{name!r}: 0}} to have it padded."
+        )
+    return [0 if each is None else usual for each in values]
+
+# %% ../../nbs/api/views/padding.ipynb #17548556
 class PaddingView(View):
     "Base of the views that pad."
 
-    _truncated = 0
+    _too_long: str  # What to tell the user about a row of `length` and a smaller `width`
+    _truncated, _warns = 0, False
+
+    def __init__(self, source: Source, padding: Padding) -> None:
+        super().__init__(source)
+        self.padding = padding
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
         "The layout of the rows `ids`. `rows` is empty if they were read as columns."
         raise NotImplementedError
 
-    def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
-        "What to tell the user about this row, or None to truncate it."
-        raise NotImplementedError
-
-    def _record_error(self, kind: type[RecordError], cause: str, row: int, field: Hashable) -> RecordError:
-        return kind(cause, file=self.source.row_origin(row), row=row, column=None if field is None else str(field))
-
-    def _pad_field(self, values: Sequence[Any], ids: Ids, field: Hashable, layout: Layout) -> tuple[Any, list[int]]:
-        "`values` padded or truncated to the width of `field`, and their lengths before."
-        name, width, like = _field_name(field), layout.widths[field], layout.forms[field].example
-        value = layout.value.get(field, 0) if isinstance(layout.value, dict) else layout.value
-        if like is not None and like.ndim == 1 and set(map(type, values)) <= {np.ndarray, memoryview}:
-            with contextlib.suppress(TypeError):  # An array with no axis has no length
-                lengths, padded = list(map(len, values)), _filled((len(ids) * width,), like.dtype, value, name)
-                if max(lengths) <= width and _pad_flat(values, lengths, width, padded, layout.side):
-                    return padded.reshape(len(ids), width), lengths
+    def _pad_field(self, values: Any, ids: Ids, field: Field, layout: Layout, cut: set[int]) -> Any:
+        "`values` as one array, and their lengths before. Rows that are truncated are added to `cut`."
+        width, like, side = layout.widths[field], layout.forms[field].example, self.padding.side
+        filling = layout.fills.get(field, self.padding.fill), _name(field)
+        with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):  # The way below takes any rows
+            is_arrow = isinstance(values[0], memoryview)
+            if width <= _SHORT and (
+                is_arrow or set(map(_kind_of, [like, *values])) == {(np.ndarray, np.result_type(like), 1)}
+            ):
+                lengths, gaps = list(map(len, values)), _gaps(width, like.dtype, *filling)
+                joined = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
+                return np.ndarray((len(ids), width), like.dtype, joined), lengths
         arrays: list[Any] = list(map(as_sequence, values))
-        for row, given, array in zip(ids.tolist(), values, arrays, strict=True):
-            if array is None:
-                cause = f"Only a sequence of numbers can be padded, got {given!r:.60}"
-                raise self._record_error(RecordError, cause, row, field)
-            if len(array) > width and (reason := self._too_long(row, field, len(array), width)) is not None:
-                raise self._record_error(TooLongError, reason, row, field)
-        return pad_arrays([array[:width] for array in arrays], width, value, like, name, layout.side), list(
-            map(len, arrays)
-        )
+        for row, given, array in zip(ids.tolist(), values, arrays, strict=False):
+            if array is None or (len(array) > width and field not in layout.truncates):
+                place = {"file": self.row_origin(row), "row": row, "column": None if field is None else str(field)}
+                if array is None:
+                    raise RecordError(f"Only a sequence of numbers can be padded, got {given!r:.60}", **place)
+                raise TooLongError(self._too_long.format(length=len(array), width=width), **place)
+            if len(array) > width:
+                cut.add(row)
+        like = next(filter(len, arrays), np.array(filling[:1])) if like is None else like
+        blank = _blank((width, *like.shape[1:]), like.dtype, *filling)
+        parts = _with_gaps([array[:width] for array in arrays], [blank[len(array) :] for array in arrays], side)
+        joined = join_arrays([blank[:0], *filter(len, parts)], _name(field), stack=False)
+        return joined.reshape(len(ids), *blank.shape), list(map(len, arrays))
 
-    def _pad_columns(self, columns: dict[Hashable, Any], ids: Ids, layout: Layout) -> dict[Any, Any]:
-        "Pad the ragged fields among `columns`, in place, and return their lengths."
-        lengths, cut = {}, set()
-        for field, width in layout.widths.items():
-            if field not in columns:
-                raise self._record_error(RecordError, "This field of other rows is missing", int(ids[0]), field)
-            columns[field], before = self._pad_field(columns[field], ids, field, layout)
-            if (name := f"{field}_length") in columns and not np.array_equal(columns[name], before):
-                raise ConfigurationError(f"Padding adds {name!r}, which holds other values here. Rename it.")
-            lengths[field] = np.array(before, np.int32)
-            if max(before) > width:
-                cut.update(ids[lengths[field] > width].tolist())
-                lengths[field] = lengths[field].clip(max=width)
+    def _pad(self, columns: ByField, ids: Ids, layout: Layout) -> ByField:
+        "Pad the ragged fields among `columns`, in place, and return the lengths that the batch gains."
+        lengths, cut = {}, set[int]()
+        for field, form in layout.forms.items():
+            name = f"{field}_length"
+            if field in layout.widths:
+                columns[field], before = self._pad_field(columns.get(field, [None]), ids, field, layout, cut)
+                if name in columns and not np.array_equal(columns[name], before):
+                    raise ConfigurationError(f"Padding adds {name!r}, which holds other values here. Rename it.")
+                lengths[field] = np.minimum(before, layout.widths[field]) if cut else before
+            elif layout.measures and field in columns:
+                found = _fixed_lengths(columns[field], field, int(form.lengths.max()))
+                lengths |= {} if name in columns else {field: found}
+        if cut and self._warns and not self._truncated:
+            warnings.warn(f"Row {min(cut)} was truncated. stats() counts such rows as 'rows_truncated'.", stacklevel=2)
         self._truncated += len(cut)
-        for field in layout.measured:
-            if field not in lengths and field in columns and f"{field}_length" not in columns:
-                lengths[field] = np.array([0 if each is None else len(each) for each in columns[field]], np.int32)
         return lengths
 
-    def _padded_rows(
-        self, ids: Ids, context: Context
-    ) -> tuple[Callable[..., Any], dict[Hashable, Any], dict[Any, Any]]:
-        "What puts the fields of the rows `ids` together, the values of each, and the lengths of the padded ones."
+    def _read_padded(self, ids: Ids, context: Context) -> tuple[Any, ByField, ByField]:
+        "What puts the fields of the rows `ids` together, the values of each, and their lengths."
         rows = self.source.read_rows(ids, context)
-        layout, (structure, found) = self._layout(ids, rows), by_field(rows)
-        columns: dict[Hashable, Any] = dict(found)
-        for field, values in found.items():
-            if field not in layout.forms and any(
-                isinstance(value, list) or getattr(value, "ndim", 0) for value in values
-            ):
+        layout, (structure, columns) = self._layout(ids, rows), by_field(rows)
+        for field, values in columns.items():
+            if field in layout.forms:
+                columns[field] = [np.asarray(each) if isinstance(each, memoryview) else each for each in values]
+            elif any(map(has_length, values)):
                 columns[field] = object_array(values)  # Words or messages, which stay as they are
-        return structure.unflatten, columns, self._pad_columns(columns, ids, layout)
+        return structure.unflatten, columns, self._pad(columns, ids, layout)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
         stored, rows = beneath(self.source, ids)
-        columns = stored.read_columns(rows, context) if isinstance(stored, ArrowDataset | UserDataset) else None
-        if columns is None:
-            unflatten, columns, lengths = self._padded_rows(ids, context)
+        if isinstance(stored, ArrowDataset | UserDataset) and (columns := stored.read_columns(rows, context)):
+            unflatten, lengths = None, self._pad(columns, ids, self._layout(ids, ()))
         else:
-            unflatten, lengths = None, self._pad_columns(columns, ids, self._layout(ids, ()))
+            unflatten, columns, lengths = self._read_padded(ids, context)
         for field, values in columns.items():
-            if not isinstance(values, np.ndarray):
-                columns[field] = self._stacked(field, values)
-        return _with_lengths(columns.get(None, columns) if unflatten is None else unflatten(columns.values()), lengths)
-
-    def _stacked(self, field: Hashable, values: Sequence[Any]) -> Any:
-        first = values[0]
-        if isinstance(first, memoryview) or (isinstance(first, list) and first and isinstance(first[0], np.ndarray)):
-            values = list(map(as_sequence, values))
-        return collate(values, _field_name(field))
+            if not isinstance(values, np.ndarray):  # `collate` would take a list of arrays for several fields
+                columns[field] = collate(
+                    [to_numpy(each) if type(each) is list else each for each in values], _name(field)
+                )
+        return _with_lengths(unflatten(columns.values()) if unflatten else columns.get(None, columns), lengths)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if not len(ids):
             return []
-        unflatten, columns, lengths = self._padded_rows(ids, context)
+        unflatten, columns, lengths = self._read_padded(ids, context)
         return [
             _with_lengths(unflatten(values), {field: each[slot] for field, each in lengths.items()})
             for slot, values in enumerate(zip(*columns.values(), strict=True))
         ]
 
-    def select(self, *fields: Hashable) -> Source:
-        return Source.select(self, *fields)
-
     def worker_preference(self) -> Work:
         return slowest_work("thread", self.source.worker_preference())
-
-    def row_lengths(self, field: Hashable = None) -> None:
-        return None
 
     def traits(self) -> Traits:
         return super().traits().but(fixed=True, counters={"rows_truncated": self._truncated})
 
-# %% ../../nbs/api/views/padding.ipynb #9b677949
+# %% ../../nbs/api/views/padding.ipynb #ae7ec2b6
+class _Pad(HostStep, Padding):
+    width: Any  # One, or a dict by field
+
+    def view_of(self, source: Source) -> Source:
+        return _Padded(source, self)
+
+
 class _Padded(PaddingView):
-    _warned = False
+    padding: _Pad
+    _too_long = "Its length is {length}, and the width is {width}. Pad to more, or give too_long='truncate'."
+    _warns = True
 
-    def __init__(self, source: Source, width: Any, value: Any, too_long: str, side: Side) -> None:
-        super().__init__(source)
-        self.width, self.value, self.too_long, self.side = width, value, too_long, side
-
-    def _varies(self, field: Hashable, form: Form) -> bool:
-        return varies(form.lengths) or ((known := self.source.row_lengths(field)) is not None and varies(known))
-
-    def _layout_of(self, rows: Sequence[Any], sampled: bool) -> Layout:
-        "The layout that `rows` show. Unless they are `sampled` once for all batches, their lengths must have no say."
-        forms = forms_of(rows)
-        widths, value = by_field_in(rows[0], self.width, "width"), by_field_in(rows[0], self.value, "value")
-        named = list(value) if isinstance(value, dict) else []
-        check_ragged("value", named, forms)
-        measured = [] if isinstance(widths, dict) else list(forms)
-        if not isinstance(widths, dict):
-            uneven = [field for field in forms if sampled and len(forms) > 1 and self._varies(field, forms[field])]
-            widths = dict.fromkeys((uneven or likely_ragged(forms)) + named, widths)
-            if not sampled and widths.keys() - named and len({forms[field].lengths.tobytes() for field in widths}) > 1:
+    def _layout_of(self, rows: Sequence[Any], is_stream: bool) -> Layout:
+        "The layout that `rows` show. A stream has one for each batch, so there their lengths must have no say."
+        forms, width, fills = forms_of(rows), self.padding.width, by_field_in(rows[0], self.padding.fills, "value")
+        if isinstance(width, dict):
+            widths = by_field_in(rows[0], width, "width")
+        else:
+            uneven = (
+                []
+                if is_stream or len(forms) == 1
+                else [
+                    field for field in forms if varies(forms[field].lengths) or varies(self.source.row_lengths(field))
+                ]
+            )
+            widths = dict.fromkeys([*(uneven or likely_ragged(forms)), *fills], width)
+            check_ragged("value", fills, forms)
+            if is_stream and widths.keys() - fills and len({forms[field].lengths.tobytes() for field in widths}) > 1:
                 raise ConfigurationError(
                     f"A stream does not tell which of {list(widths)} are ragged. Give pad a width for each field "
-                    f"that is, as in pad({{{next(iter(widths))!r}: {self.width}}})."
+                    f"that is, as in pad({{{next(iter(widths))!r}: {width}}})."
                 )
         check_ragged("width", widths, forms)
-        if odd := set(named) - widths.keys():
+        if odd := fills.keys() - widths:
             raise ConfigurationError(f"value names {odd.pop()!r}, which has no width")
-        return Layout(forms, widths, value, self.side, measured)
+        truncates = widths if self.padding.too_long == "truncate" else ()
+        return Layout(forms, widths, fills, truncates, isinstance(width, int))
 
     @functools.cached_property
     def _sampled(self) -> Layout:
-        return self._layout_of(list(sample_rows(self.source, 64).values()), sampled=True)
+        return self._layout_of(list(sample_rows(self.source, 64).values()), False)
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
-        return self._sampled if stream_of(self) is None else self._layout_of(rows, sampled=False)
-
-    def _too_long(self, row: int, field: Hashable, length: int, width: int) -> str | None:
-        if self.too_long == "raise":
-            return f"Its length is {length}, and the width is {width}. Pad to more, or give too_long='truncate'."
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"Row {row} was truncated from {length} to {width}. stats() counts such rows as 'rows_truncated'.",
-                stacklevel=2,
-            )
-        return None
-
-
-class _Pad(HostStep):
-    def __init__(self, *settings: Any) -> None:
-        self.settings = settings
-
-    def view_of(self, source: Source) -> Source:
-        return _Padded(source, *self.settings)
+        return self._sampled if stream_of(self) is None else self._layout_of(rows, True)
 
 # %% ../../nbs/api/views/padding.ipynb #b36372a9
 def pad(
     width: int | np.integer[Any] | Mapping[Any, Any],  # Of every ragged field, or a dict with one for each field to pad
     *,
-    value: PadValue | Mapping[Any, PadValue] = 0,  # What to fill with, or a dict by field, in which the default is 0
+    value: PadValues = 0,  # What to fill with, or a dict by field, in which the default is 0
     too_long: Literal["raise", "truncate"] = "raise",  # What becomes of a row that is longer. It keeps its start
     side: Side = "right",  # Where the padding goes. A model that generates wants it on the left
 ) -> HostStep:
     """A step for `map` that pads ragged fields along their first axis.
 
-    `width` is one number, or a dict by key, position or path. `value` fills the rest, on the given `side`. A dict row
-    gains `<field>_length` for each field that `width` names, or with one `width` for each array.
+    `width` is one number, or a dict by key, position or path. `value` fills the rest, on the given `side`. A longer row
+    is an error, unless `too_long` is "truncate". A dict row gains `<field>_length` for each field that `width` names,
+    or with one `width` for each array.
 
         rows = jdl.as_source([{"tokens": [1, 2]}, {"tokens": [3]}]).map(jdl.pad(4))
         rows[1]  # tokens is [3, 0, 0, 0], and tokens_length is 1
     """
+    step = _Pad(value, side, too_long)
     if isinstance(width, Mapping) and width:
-        width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}
+        step.width = {field: check_int(f"The width of {field!r}", each, 1) for field, each in width.items()}
     else:
-        width = check_int("width", width, 1)
-    return _Pad(width, check_value(value), check_choice("too_long", too_long, ["raise", "truncate"]), check_side(side))
+        step.width = check_int("width", width, 1)
+    return step

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..conversion import rows_in, to_numpy
 from ..exceptions import ConfigurationError, RecordError
-from ..fields import Field, KeyPath, check_fields, find_field, value_at
+from ..fields import Field, check_fields, find_field, value_at
 from ..memory import tree_size
 from ..ordering import Blocks, Ids, digest
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
@@ -26,20 +26,16 @@ from ..source.view import View
 from ..storage.openblocks import OpenBlocks
 from ..trees import collate, scatter, split_rows
 from .lengths import measured_lengths
-from .ragged import Form, by_field, field_in
+from .ragged import by_field, field_in, keys_of
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
-def _as_path(name: Hashable) -> KeyPath:
-    return name if isinstance(name, tuple) else (name,)
-
-
 def _count_steps(source: Source, row: Any, field: Field) -> Ids:
     "The steps in each episode: the length of the first array under `field`, as the `row` of one shows it."
-    above = () if field is None else _as_path(field_in(row, field, "steps"))
+    above = () if field is None else keys_of(field_in(row, field, "steps"))
     for name, (value,) in by_field([row])[1].items():
-        if _as_path(name)[: len(above)] == above and rows_in(value) is not None:
+        if keys_of(name)[: len(above)] == above and rows_in(value) is not None:
             known = source.row_lengths(name)
-            lengths = measured_lengths(source, {name: Form(np.arange(0), None)})[name] if known is None else known
+            lengths = measured_lengths(source, [name])[0] if known is None else known
             if lengths.min() < 0:
                 source[lengths.argmin()]  # It says why it cannot be read
                 raise ConfigurationError(f"Episode {lengths.argmin()} has no array in {name!r}. Filter it out.")
