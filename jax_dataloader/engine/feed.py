@@ -194,7 +194,7 @@ class Feed:
 
     def wait(self, task: Task, rows: Step | str) -> Any:
         "The result of a task that reads `rows`, within `timeout`."
-        if not isinstance(task, Inline) and not self.workers.wait(task, self.options.timeout):
+        if self.options.timeout and not (isinstance(task, Inline) or self.workers.wait(task, self.options.timeout)):
             self.workers.close(wait=False)  # A stuck worker is of no more use
             raise too_late(rows if isinstance(rows, str) else name_rows(rows.ids), self.options.timeout)
         try:

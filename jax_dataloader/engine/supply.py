@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/engine/supply.ipynb #3f505770
 import itertools
-import queue
-import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
+from concurrent import futures
 
 import numpy as np
 
@@ -24,36 +24,26 @@ def too_late(rows: str, timeout: float | None) -> BatchTimeoutError:
     "The error for `rows` that did not come within `timeout`."
     return BatchTimeoutError(f"Waited {timeout} s for {rows}. Find what blocks reading them, or raise timeout.")
 
-# %% ../../nbs/api/engine/supply.ipynb #dc46145d
-_pulling: dict[int, Callable[[], bool]] = {}  # By the `id` of an iterable: whether the newest thread is using it
+# %% ../../nbs/api/engine/supply.ipynb #081e23b8
+_pulling = weakref.WeakValueDictionary[int, futures.Future[Step]]()  # By the `id` of an iterable, its newest pull
 
 
 def pulled(steps: Iterator[Step], iterable: object, in_thread: bool, timeout: float | None) -> Iterator[Step]:
     "`steps`, which pull from `iterable`."
-    is_busy, began = _pulling.pop(id(iterable), bool), time.monotonic()
-    while is_busy() and (timeout is None or time.monotonic() - began < timeout):
-        time.sleep(0.001)
+    if earlier := _pulling.pop(id(iterable), None):
+        futures.wait([earlier], timeout)
     if not in_thread:
         yield from steps
         return
-    ahead, row = Prefetcher(steps, 1), 0
-    _pulling[id(iterable)] = ahead.is_busy
-    try:
-        while True:
-            try:
-                step = ahead.get(timeout)
-            except StopIteration:
-                _pulling.pop(id(iterable), None)
-                return
-            except queue.Empty:
-                if timeout is None:
-                    raise
-                _pulling.pop(id(iterable), None)
-                raise too_late(f"the stream's rows from {row} on" if row else "the stream's rows", timeout) from None
-            row = step.after.row
-            yield step
-    finally:
-        ahead.close(wait=False)
+    ahead, rows = Prefetcher(steps, 1), "the stream's rows"
+    _pulling[id(iterable)] = ahead.coming[0]
+    while futures.wait(ahead.coming, timeout).done:
+        if (step := next(ahead, None)) is None:
+            return
+        _pulling[id(iterable)], rows = ahead.coming[0], f"the stream's rows from {step.after.row} on"
+        yield step
+    _pulling.pop(id(iterable), None)
+    raise too_late(rows, timeout)
 
 # %% ../../nbs/api/engine/supply.ipynb #edb66c85
 _RUNS_AHEAD = 4

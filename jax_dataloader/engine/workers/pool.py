@@ -7,16 +7,18 @@ __all__ = ['choose_workers', 'Workers']
 
 # %% ../../../nbs/api/engine/workers/pool.ipynb #47067cfa
 import contextlib
+import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
 from ...source import Work
 from ..options import Options
-from .processes import Processes, Startups
+from .processes import Processes, Startups, Worker
 from ..reader import Reader
 from .threads import ThreadPool
 from ...read_ahead import Inline, Task
@@ -37,71 +39,65 @@ def choose_workers(options: Options, work: Work) -> tuple[Work, int]:
     # A read in the caller's own thread could not be timed out.
     return ("none", 0) if options.timeout is None else ("thread", 1)
 
-# %% ../../../nbs/api/engine/workers/pool.ipynb #a8b1aa1e
+# %% ../../../nbs/api/engine/workers/pool.ipynb #3495440a
 class Workers:
     "Runs tasks that need a reader. The threads or processes start with the first task, and again after `close`."
+
+    _pool: ThreadPool | None = None
+    _processes: Processes | None = None
 
     def __init__(self, reader: Reader, options: Options, work: Work) -> None:
         self.kind, self.count = choose_workers(options, work)
         self._reader, self._initialise = reader, options.worker_init_fn if options.num_workers else None
-        self._startups, self._pid = Startups(), os.getpid()
         self._frugal = options.memory is not None
-        self._running: tuple[ThreadPool, Reader | Processes, Callable[[], object]] | None = None
 
     def submit(self, task: Callable[..., Any], *args: Any) -> Task:
         "Have `task(reader, *args)` called."
         if not self.count:
             return Inline(task, self._reader, *args)
-        if self._running is None or self._pid != os.getpid():  # A forked child has none of its parent's threads
-            self._running, self._pid = self._start(), os.getpid()
-        pool, reader, _ = self._running
-        return pool.submit(task, reader, *args)
+        if self._pool is None or self.inherited:
+            self._pool = ThreadPool(self.count, self._scope())
+        return self._pool.submit(task, *args) if self._processes else self._pool.submit(task, self._reader, *args)
 
     @property
     def inherited(self) -> bool:
-        "Whether this is a forked child of the process that started workers."
-        return self._running is not None and self._pid != os.getpid()
+        "Whether this is a forked child of the process that started workers. It has none of their threads."
+        return self._pool is not None and self._pid != os.getpid()
 
     def is_stale(self) -> bool:
         "Whether the dataset or a function has changed since the processes got their copy."
-        running = None if self._running is None else self._running[1]
-        return isinstance(running, Processes) and running.is_stale(self._reader, self._initialise)
+        return self._processes is not None and self._processes.is_stale(self._reader, self._initialise)
 
-    def wait(self, future: Future[Any], timeout: float | None) -> bool:
+    def wait(self, future: Future[Any], timeout: float) -> bool:
         "Whether `future` ends within `timeout` seconds, not counting the time that workers take to start."
         left = timeout
-        while True:
-            try:
-                future.exception(left)
-                return True
-            except TimeoutError:
-                assert timeout is not None
-                if (left := self._startups.last_seen() + timeout - time.monotonic()) <= 0:
-                    return False
+        while left > 0 and not futures.wait([future], left).done:
+            left = timeout - max(time.monotonic() - max(self._startups.values(), default=0), 0)
+        return left > 0
 
-    def _start(self) -> tuple[ThreadPool, Reader | Processes, Callable[[], object]]:
+    def _scope(self) -> Callable[[int], Any]:
+        "What each thread of a new pool enters."
+        self._pid: int = os.getpid()
+        self._startups = startups = Startups()
         initialise = self._initialise
-        startups = self._startups = Startups(range(self.count))
         if self.kind == "process":
-            processes = Processes(self._reader, self.count, initialise, self._frugal, startups)
-            return ThreadPool(self.count, processes.scope), processes, weakref.finalize(self, processes.kill)
+            self._processes = Processes(self._reader, self.count, initialise)
+            self._kill = weakref.finalize(self, self._processes.kill)
+            return functools.partial(Worker, self._processes, startups, self._frugal)
 
-        @contextlib.contextmanager
-        def scope(number: int) -> Iterator[None]:
-            try:
+        def scope(number: int) -> Any:
+            with startups.of(number):
                 if initialise is not None:
                     initialise(number)
-            finally:
-                startups.end(number)
-            yield
+            return contextlib.nullcontext()
 
-        return ThreadPool(self.count, scope), self._reader, lambda: None
+        return scope
 
     def close(self, wait: bool = True) -> None:
         "Stop the workers. A thread that is stuck in a read ends when that returns."
-        running, self._running = self._running, None
-        if running is not None and self._pid == os.getpid():
-            pool, _, kill = running
-            pool.close(wait=False)
-            kill()
-            pool.close(wait)
+        if self._pool is not None and not self.inherited:
+            self._pool.close(wait=False)
+            if self._processes:
+                self._kill()
+            self._pool.close(wait)
+        self._pool = self._processes = None

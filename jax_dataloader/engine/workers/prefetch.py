@@ -7,13 +7,14 @@ __all__ = ['jax_settings']
 
 # %% ../../../nbs/api/engine/workers/prefetch.ipynb #86e09597
 import contextlib
-import weakref
+import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 import jax
-from .threads import join_threads, start_thread
+from .threads import ThreadPool
 
 # %% ../../../nbs/api/engine/workers/prefetch.ipynb #9e0cae8a
 def jax_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -27,11 +28,11 @@ def jax_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
     return settings
 
-# %% ../../../nbs/api/engine/workers/prefetch.ipynb #013a6411
+# %% ../../../nbs/api/engine/workers/prefetch.ipynb #3a50a99d
 _T = TypeVar("_T")
 
 
-class Prefetcher(Generic[_T]):
+class Prefetcher(Iterator[_T]):
     "An iterator over `items` that keeps up to `size` of them ready. Dropping it ends its thread."
 
     def __init__(
@@ -39,58 +40,12 @@ class Prefetcher(Generic[_T]):
         items: Iterable[_T],  # An exception from it is raised in its turn, as itself, and ends the iteration
         size: int,  # How many items may be made before they are asked for
     ) -> None:
-        permits: SimpleQueue[None] = SimpleQueue()
-        ready: SimpleQueue[Any] = SimpleQueue()
-        stopped: list[bool] = []
-        counts = self._counts = [0, size]  # Items made, and items allowed
-        iterator, settings = iter(items), jax_settings()
-        for _ in range(size):
-            permits.put(None)
-
-        def run() -> None:  # It must not refer to `self`, or that could never be dropped
-            try:
-                with settings():
-                    while permits.get() is None and not stopped:
-                        ready.put((next(iterator), None))
-                        counts[0] += 1
-                ready.put((None, StopIteration()))
-            except BaseException as error:
-                ready.put((None, error))
-
-        def stop() -> None:  # May run inside a garbage collection, so it takes no lock
-            stopped.append(True)
-            permits.put(None)
-
-        self._permits, self._ready, self._stop = permits, ready, weakref.finalize(self, stop)
-        thread = self._thread = start_thread(run, stop)
-        # Whether the thread is using `items`, or is about to. It does not keep this object alive.
-        self.is_busy = lambda: thread.is_alive() and (bool(stopped) or counts[0] < counts[1])
-
-    def __iter__(self) -> "Prefetcher[_T]":
-        return self
+        settings = jax_settings()
+        pool = ThreadPool(1, lambda _: settings())
+        self._pull, self.close = functools.partial(pool.submit, next, (item for item in items)), pool.close
+        self.coming: deque[Future[_T]] = deque(self._pull() for _ in range(size))
 
     def __next__(self) -> _T:
-        return self.get()
-
-    def get(self, timeout: float | None = None) -> _T:
-        "The next item, or `queue.Empty` if it takes more than `timeout` seconds."
-        if not self._stop.alive:
-            raise StopIteration
-        item: _T
-        item, error = self._ready.get(timeout=timeout)
-        if error is not None:
-            self._stop()
-            raise error
-        self._counts[1] += 1
-        self._permits.put(None)
-        return item
-
-    def close(self, wait: bool = True) -> None:
-        "End the thread and drop what it made. With `wait`, give it a second to finish."
-        self._stop()
-        if wait:
-            join_threads([self._thread])
-        with contextlib.suppress(Empty):
-            while True:
-                self._ready.get_nowait()
-        self._ready.put((None, StopIteration()))  # Wakes a consumer in another thread
+        self.coming[0].exception()  # Ctrl-C while waiting loses nothing
+        self.coming.append(self._pull())
+        return self.coming.popleft().result()
