@@ -337,6 +337,37 @@ def test_a_hub_repository_is_read_at_the_commit_that_was_listed(server, folder, 
     assert rows_of(loader_of(source)) == expected
 
 
+def test_a_hub_bucket_is_read_by_range_and_a_change_is_seen(server, folder, expected, monkeypatch):
+    files = {
+        path.name: {"type": "file", "path": path.name, "size": path.stat().st_size, "xetHash": path.name}
+        for path in folder.glob("*.tar")
+    }
+    from_folder = server.RequestHandlerClass.from_folder
+
+    def as_hub(handler, root):
+        path = unquote(handler.path).partition("?")[0]
+        if path.startswith(prefix := "/buckets/me/data/resolve"):
+            handler.path = path.replace(prefix, "/bucket")
+            return from_folder(handler, root)
+        reply = {"id": "me/data", "private": False, "createdAt": "2020-01-01T00:00:00.000Z", "size": 0, "totalFiles": 3}
+        if handler.command == "POST":
+            asked = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))["paths"]
+            reply = [files[name] for name in asked if name in files]
+        return 200, {}, json.dumps(list(files.values()) if "/tree" in path else reply).encode()
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(server.RequestHandlerClass, "from_folder", as_hub)
+    monkeypatch.setattr(server.RequestHandlerClass, "do_POST", server.RequestHandlerClass.do_GET, raising=False)
+    options = {"index": folder / "index", "storage_options": {"endpoint": server.url, "token": False, **QUICK}}
+    for paths in ["*.tar", "{0..2}.tar"]:
+        assert rows_of(loader_of(source := jdl.TarDataset(f"hf://buckets/me/data/{paths}", **options))) == expected
+    assert sum(request.sent for request in server.requests if request.range) <= 3 * len(shard(0))
+    assert sum("/tree" in request.path for request in server.requests) <= 3
+    failure(lambda: jdl.TarDataset("hf://buckets/me/data/7.tar", **options), FileNotFoundError, "7.tar")
+    files["0.tar"]["xetHash"] = "another"
+    failure(lambda: source.storage.read(source.files[0]), jdl.StorageError, "0.tar has changed")
+
+
 WRITER = """
 import os, signal, sys
 from jax_dataloader.storage import blockcache
@@ -379,7 +410,7 @@ def test_a_glob_lists_only_its_prefix(bucket):
         bucket.store.put(f"wide/{name}", b"1")
     store = remote.Remote(bucket.options)
     for prefix, expected in [("shard-1", ["1", "10"]), ("shard-0", ["0"]), ("shard-", ["0", "1", "10", "2"])]:
-        assert [file.path.rpartition("-")[2] for file in store.starting_with(f"s3://bucket/wide/{prefix}")] == expected
+        assert [url.rpartition("-")[2] for url in store.between(*[f"s3://bucket/wide/{prefix}"] * 2)] == expected
     assert all("start-after" in request.path for request in bucket.requests)
 
 
@@ -427,6 +458,9 @@ def test_retry_after_is_obeyed(server, monkeypatch):
     server.fault = lambda method, path: (429, {"Retry-After": "60"}, b"") if sum(slept) < 60 else None
     assert remote.Remote({}).stat(f"{server.url}/bucket/0.tar").size == len(shard(0))
     assert slept[1:] == [60]
+    slept.clear()  # A bucket's cannot be seen, so one long wait follows the short ones
+    server.fault = lambda method, path: (429, {"Retry-After": "60"}, b"") if max(slept, default=0) < 60 else None
+    assert remote.Remote({**KEYS, "endpoint": server.url}).stat("s3://bucket/0.tar").size == len(shard(0))
 
 
 @pytest.mark.parametrize("shards", ["0", "{0..2}"])

@@ -38,7 +38,7 @@ from ..trees import detach
 from ..views.lengths import measured_lengths
 from ..views.ragged import forms_of, sample_rows, varies
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #f8172d5c
+# %% ../../nbs/api/audio/decode_audio.ipynb #4f3a14ec
 def _given_samples(value: Any) -> tuple[Samples, int] | None:
     "The samples and their rate, if `value` is in Hugging Face's decoded form, which has channels first."
     if not isinstance(value, Mapping) or value.get("array") is None or "sampling_rate" not in value:
@@ -73,7 +73,7 @@ def _seconds(value: Any) -> float | None:
         raise RecordError(f"A start or a duration must be a number of seconds from 0 up, got {value!r:.80}.")
     return None if math.isnan(seconds) else seconds
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #b2a492a0
+# %% ../../nbs/api/audio/decode_audio.ipynb #2d2cea3a
 @dataclasses.dataclass(frozen=True)
 class DecodeAudio(HostStep):
     "What `decode_audio` returns: its checked arguments."
@@ -110,7 +110,7 @@ class _Silences(View):
     def traits(self) -> Traits:
         return Traits([self.source.source], known=True)
 
-# %% ../../nbs/api/audio/decode_audio.ipynb #95456181
+# %% ../../nbs/api/audio/decode_audio.ipynb #12fb353d
 class DecodedAudio(DecodingView):
     "`source` with a field of sound files decoded."
 

@@ -11,70 +11,58 @@ import errno
 import hashlib
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..exceptions import ConfigurationError, RecordError, StorageError
 from ..storage.access import Storage
 from ..storage.listing import FileKind, expand_braces, is_pattern, local_object
 from ..storage.objects import MissingObjectError, StoredObject, is_url, redact
 
-# %% ../../nbs/api/folders/listing.ipynb #d174c29a
-class Listing(NamedTuple):
-    "The files that are rows."
+# %% ../../nbs/api/folders/listing.ipynb #73f4616b
+class Listing:
+    "The files that are rows, in their order."
 
-    root: str  # The folder that they are all below, as an absolute path or a URL
-    names: NDArray[np.uint8]  # Every path from there, end to end
-    bounds: NDArray[np.int64]  # Where each begins, and where the last ends
-    folders: NDArray[np.int32]  # For each file, the place of its class folder in `folder_names`
-    sizes: NDArray[np.int64]  # For each file, its bytes
-    stamps: NDArray[np.uint64]  # For each file, a hash of its name, size and version
-    folder_names: list[str]  # Sorted
-    digest: str  # Of the names and sizes alone, so a copy of the folder has the same
-    whole: bool  # Whether it is of a whole folder, and not of a glob or a list
-    loose: int  # How many files lie in `root` itself
+    def __init__(
+        self,
+        root: str,  # The folder that they are all below, as an absolute path or a URL
+        files: Iterable[StoredObject],
+        whole: bool,  # Whether they are a whole folder, and not a glob or a list
+    ) -> None:
+        from xxhash import xxh3_64_intdigest
+
+        names, bounds, digest = bytearray(), array.array("q", [0]), hashlib.blake2b(digest_size=8)
+        places, sizes, stamps = map(array.array, "iqQ")
+        seen: dict[bytes, int] = {}  # The class folders
+        empty, start = [], len(root.rstrip("/" + os.sep)) + bool(root)
+        for file in files:
+            name = os.fsencode(text := file.path[start:].replace(os.sep, "/"))
+            if text.endswith("/"):  # An empty class folder, unless a program made it, as with __MACOSX
+                empty += [] if text.startswith("__") else [text[:-1]]
+                continue
+            names += name
+            bounds.append(len(names))
+            places.append(seen.setdefault(name[: (name.find if whole else name.rfind)(b"/") + 1], len(seen)))
+            stamps.append(xxh3_64_intdigest(b"%b\0%d %b" % (name, file.size, str(file.version).encode())))
+            digest.update(b"%b\0%d\0" % (name, file.size))
+            sizes.append(file.size)
+        found = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
+        self.root, self.whole = root, whole
+        self._names, self._bounds, self.sizes = map(np.asarray, [names, bounds, sizes])
+        self.stamps = np.asarray(stamps)  # For each file, a hash of its name, size and version
+        self.digest = digest.hexdigest()  # Of the names and sizes alone, so a copy of the folder has the same
+        self.loose = places.count(seen.get(b"", -1))  # How many files lie in `root` itself
+        self.folder_names = sorted({*found, *empty} if any(seen) else found)
+        ids = {name: number for number, name in enumerate(self.folder_names)}
+        self.folders = np.array([ids[name] for name in found], np.int32)[np.asarray(places)]  # Each file's, by its id
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."
-        return os.fsdecode(self.names[self.bounds.item(row) : self.bounds.item(row + 1)].tobytes())
+        return os.fsdecode(self._names[self._bounds.item(row) : self._bounds.item(row + 1)].tobytes())
 
     def path(self, row: int) -> str:
         "The absolute path or URL of file `row`."
         return self.root.rstrip(os.sep) + ("/" if "://" in self.root else os.sep) + self.name(row)
-
-# %% ../../nbs/api/folders/listing.ipynb #6da597ee
-def build_listing(
-    root: str,
-    files: Iterable[StoredObject],  # All below `root`
-    by_top: bool,  # Whether a class is a top folder, or else the folder that holds the file
-) -> Listing:
-    "The listing of `files`, in their order."
-    from xxhash import xxh3_64_intdigest
-
-    names, bounds, digest = bytearray(), array.array("q", [0]), hashlib.blake2b(digest_size=8)
-    places, sizes, stamps = array.array("i"), array.array("q"), array.array("Q")
-    seen: dict[bytes, int] = {}
-    empty = []
-    start = len(root.rstrip("/" + os.sep)) + bool(root)
-    for file in files:
-        name, size = os.fsencode(file.path[start:].replace(os.sep, "/")), file.size
-        if name.endswith(b"/"):  # An empty class folder, unless a program made it, as with __MACOSX
-            empty += [] if name.startswith(b"__") else [os.fsdecode(name[:-1])]
-            continue
-        names += name
-        bounds.append(len(names))
-        places.append(seen.setdefault(name[: (name.find(b"/") if by_top else name.rfind(b"/")) + 1], len(seen)))
-        stamps.append(xxh3_64_intdigest(b"%b\0%d %b" % (name, size, str(file.version).encode())))
-        digest.update(b"%b\0%d\0" % (name, size))
-        sizes.append(size)
-    found = [os.fsdecode(folder[:-1].rpartition(b"/")[2]) or os.path.basename(root) for folder in seen]
-    ids = {name: number for number, name in enumerate(sorted({*found, *(empty if any(seen) else ())}))}
-    folders = np.array([ids[name] for name in found], np.int32)[np.asarray(places)]
-    loose = places.count(seen[b""]) if b"" in seen else 0
-    arrays = np.frombuffer(names, np.uint8), np.asarray(bounds), folders, np.asarray(sizes), np.asarray(stamps)
-    return Listing(root, *arrays, list(ids), digest.hexdigest(), by_top, loose)
 
 # %% ../../nbs/api/folders/listing.ipynb #114c4816
 def _listed_files(paths: list[str], kind: FileKind, storage: Storage) -> list[StoredObject]:
@@ -102,9 +90,8 @@ def list_rows(paths: str | list[str], kind: FileKind, storage: Storage) -> tuple
             return _list_folder(root, kind, storage)
         files = storage.list_objects(paths, kind)
     root = os.path.dirname(os.path.commonprefix([file.path for file in files]))
-    if any(file.is_remote for file in files):
-        return build_listing(root if is_url(root) else "", files, by_top=False), files
-    return build_listing(root, files, by_top=False), []
+    remote = files if any(file.is_remote for file in files) else []
+    return Listing("" if remote and not is_url(root) else root, files, whole=False), remote
 
 
 def _list_folder(root: str, kind: FileKind, storage: Storage) -> tuple[Listing, list[StoredObject]]:
@@ -113,7 +100,7 @@ def _list_folder(root: str, kind: FileKind, storage: Storage) -> tuple[Listing, 
     files, remote = storage.objects_at(root.rstrip("/") + "/", kind._replace(with_empty=True)), []
     if is_url(root):
         root, remote = redact(root).rstrip("/"), list(files)
-    listing = build_listing(root, remote or files, by_top=True)
+    listing = Listing(root, remote or files, whole=True)
     if not listing.folder_names:
         raise (MissingObjectError if is_url(root) else ConfigurationError)(
             f"There are no {kind.noun}s in {root} or below it. Names that start with a dot are ignored."

@@ -8,6 +8,7 @@ __all__ = ['FileFolder']
 # %% ../../nbs/api/folders/source.ipynb #d04f669e
 import copy
 import functools
+import glob
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeAlias
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import jax
 import numpy as np
 
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..exceptions import ConfigurationError, RecordError
 from .labels import class_ids, given_labels, in_class_order
 from .listing import list_rows, read_file
 from ..checks import check_classes
@@ -23,29 +24,13 @@ from ..ordering import Ids, digest
 from ..fields import check_fields
 from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
-from ..storage.listing import FileKind
-from ..storage.objects import Span, StrPath
+from ..storage.listing import FileKind, path_list
+from ..storage.objects import Settings, Span, StrPath
 from ..storage.stores import is_http
 from ..trees import object_array, split_rows, take_rows
 
-# %% ../../nbs/api/folders/source.ipynb #259e7e59
+# %% ../../nbs/api/folders/source.ipynb #b6f262da
 FilePaths: TypeAlias = StrPath | Iterable[Any]
-
-
-def _as_text(paths: object) -> str | list[str]:
-    if isinstance(paths, str | os.PathLike):
-        if not os.fspath(paths):
-            raise ArgumentError("paths is empty. Give a folder, a glob or a list of files.")
-        return os.fspath(paths)
-    if isinstance(paths, bytes | set | frozenset | Mapping) or not isinstance(paths, Iterable):
-        raise ArgumentError(f"paths must be a folder, a glob or a list of files, got {type(paths).__name__}")
-    given = np.asarray(paths).tolist() if hasattr(paths, "__array__") else list(paths)
-    if not given:
-        raise ConfigurationError("The list of paths is empty")
-    for row, path in enumerate(given):
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ArgumentError(f"paths must all be paths of files, but that of row {row} is {path!r}")
-    return list(map(os.fspath, given))
 
 # %% ../../nbs/api/folders/source.ipynb #ab1fc3f7
 class _Labels(View):
@@ -75,19 +60,20 @@ class FileFolder(Source):
         *,
         labels: object = None,  # An array or a pytree of arrays with a row for each path. None is the class folder
         classes: Iterable[Any] | None = None,  # The names by id. None takes the training split's, or its own
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for a store. Never printed or saved
         cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
         cache_limit: float | str = "8GB",  # The most that they may take there
     ) -> None:
         known = None if classes is None else check_classes("classes", classes)
         self._storage = Storage(storage_options, cache_dir, cache_limit)
-        listing, self._objects = list_rows(given := _as_text(paths), self.kind, self._storage)
+        given = os.fspath(paths) if isinstance(paths, str | os.PathLike) else path_list(paths)
+        listing, self._objects = list_rows(given, self.kind, self._storage)
         self.listing = listing
         self.labels: Any
         self.classes: list[Any] | None
         self.classes_from: str | None = None  # The training split, if the classes are its
         if labels is not None:
-            if isinstance(given, str) and (listing.whole or "*" in given or "?" in given or "[" in given):
+            if isinstance(given, str) and (listing.whole or glob.has_magic(given)):
                 raise ConfigurationError(
                     "labels= needs a list of files in the order of the labels. The files of a folder or a glob are "
                     f"sorted by name, so 10 comes before 2. If that is meant, give {type(self).__name__}(...).paths."
@@ -149,18 +135,10 @@ class FileFolder(Source):
     def __len__(self) -> int:
         return len(self.listing.sizes)
 
-    def read_files(self, ids: Ids) -> list[bytes]:
-        "The content of the files `ids`."
-        if self._objects:
-            spans = self._spans(ids)
-            self._storage.fetch_ahead([span for span in spans if span.stop], urgent=True)
-            return [self._storage.read_span(span) if span.stop else b"" for span in spans]
-        return [self.read_one(row) for row in ids.tolist()]
-
     def read_one(self, row: int) -> bytes:
         "The content of one file."
         if self._objects:
-            return self.read_files(np.array([row]))[0]
+            return self._storage.read_span(self._whole(row))
         try:
             return read_file(self.listing.path(row), self.listing.sizes.item(row))
         except RecordError as error:
@@ -172,7 +150,8 @@ class FileFolder(Source):
         return split_rows(take_rows(self.labels, ids), len(ids))
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return {self.field: object_array(self.read_files(ids)), "label": take_rows(self.labels, ids)}
+        FileFolder.read_ahead(self, ids, urgent=True)  # So that remote files arrive side by side
+        return {self.field: object_array(list(map(self.read_one, ids.tolist()))), "label": take_rows(self.labels, ids)}
 
     def select(self, *fields: Hashable) -> Source:
         chosen = check_fields(fields)
@@ -180,12 +159,16 @@ class FileFolder(Source):
             return select_within(self, fields)
         return super().select(*fields) if self.field in chosen else _Labels(self)
 
-    def _spans(self, ids: Ids) -> list[Span]:
-        return [Span(self._objects[row], 0, self._objects[row].size) for row in ids.tolist()]
+    def _whole(self, row: int) -> Span:
+        return Span(self._objects[row], 0, self._objects[row].size)
 
-    def read_ahead(self, ids: Ids) -> None:
+    def _spans(self, ids: Ids) -> list[Span]:
+        "What is fetched ahead of the remote files `ids`."
+        return list(map(self._whole, ids.tolist()))
+
+    def read_ahead(self, ids: Ids, urgent: bool = False) -> None:
         if self._objects:
-            self._storage.fetch_ahead([span for span in self._spans(ids) if span.stop])
+            self._storage.fetch_ahead(self._spans(ids), urgent)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {f"{self.kind.noun} names and sizes": self.listing.digest}
@@ -200,9 +183,8 @@ class FileFolder(Source):
         # The stamps cover the files. Nothing covers a subclass's own code, or labels that have lengths of their own.
         ragged = any(leaf.dtype == object for leaf in jax.tree.leaves(self.labels))
         known = not ragged and type(self).__module__.startswith("jax_dataloader.")
-        traits = super().traits().but(known=known, version=lambda: digest(self.listing.stamps), hints={})
-        if self.classes is not None:
-            traits = traits.but(hints={"classes": self.classes})
-            if isinstance(self.labels, np.ndarray) and self.labels.ndim == 1 and self.labels.dtype.kind in "iu":
-                traits = traits.but(names=traits.hints, renamed=self._renamed)
+        hints = {} if self.classes is None else {"classes": self.classes}
+        traits = Traits(known=known, version=lambda: digest(self.listing.stamps), hints=hints)
+        if hints and isinstance(self.labels, np.ndarray) and self.labels.ndim == 1 and self.labels.dtype.kind in "iu":
+            traits = traits.but(names=hints, renamed=self._renamed)
         return traits.but(notice=512, counters=self._storage.counters()) if self._objects else traits

@@ -6,11 +6,10 @@
 __all__ = ['UrlFiles']
 
 # %% ../../nbs/api/folders/urls.ipynb #943f607d
-import functools
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..shards.decoded import per_process
 from ..storage.access import Storage
 from ..storage.listing import in_parallel
 from ..storage.objects import MissingObjectError, Span, is_url, redact
@@ -24,29 +23,23 @@ def _url_in(value: Any) -> Any:
     return str(value) if is_url(value) else None
 
 
+@dataclasses.dataclass
 class UrlFiles:
     "Fetches the files that rows name by URL."
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-
-    @per_process
-    def _object_at(self) -> Any:
-        "Gives the object at a URL. It is remembered, so that a later epoch finds it in the cache with no request."
-        return functools.lru_cache(1 << 17)(self.storage.stat)
+    storage: Storage
 
     def _fetch(self, url: str) -> dict[str, Any]:
         try:
-            if (file := self._object_at(url)).size > _LARGE:
+            if (file := self.storage.stat_once(url)).size > _LARGE:  # A later epoch then makes no request
                 return {"path": self.storage.local_file(file)}
-            return {"path": file.path, "bytes": self.storage.read_span(Span(file, 0, file.size)) if file.size else b""}
+            return {"path": file.path, "bytes": self.storage.read_span(Span(file, 0, file.size))}
         except MissingObjectError:
             return {"path": redact(url)}
 
     def fetched(self, values: Sequence[Any]) -> list[Any]:
         "`values` with each URL as a dict of `path` and `bytes`. A copy on disk or a missing file has only a `path`."
         urls = list(map(_url_in, values))
-        if not (distinct := [url for url in dict.fromkeys(urls) if url]):
-            return list(values)
+        distinct = list(dict.fromkeys(filter(None, urls)))
         files = dict(zip(distinct, in_parallel(self._fetch, distinct), strict=True))
         return [files.get(url, value) for url, value in zip(urls, values, strict=True)]

@@ -12,12 +12,13 @@ import os
 import posixpath
 import re
 import shutil
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..exceptions import ArgumentError, ConfigurationError, StorageError
+from ..exceptions import ConfigurationError, StorageError
 from ..memory import parse_size
 from .blockcache import BlockCache, block_name, room_for
 from .cachefolder import Lease, cache_folder
@@ -28,6 +29,7 @@ from jax_dataloader.storage.objects import (
     MissingObjectError,
     Paths,
     RefusedError,
+    Settings,
     Span,
     StoredObject,
     StrPath,
@@ -47,7 +49,7 @@ def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]])
                     opened.seek(offset + start)
                     content = opened.read(stop - start)
                 found.append(content)
-            stat = os.fstat(opened.fileno())
+            stat = os.fstat(descriptor)
     except FileNotFoundError:
         raise changed_error(file, "has been deleted") from None
     except OSError as error:
@@ -56,105 +58,57 @@ def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]])
         raise changed_error(file)
     return found
 
-# %% ../../nbs/api/storage/access.ipynb #524d1003
-_REQUEST_BYTES = 8 << 20
+# %% ../../nbs/api/storage/access.ipynb #24aa3b1e
+_REQUEST_BYTES, _MOST_REMEMBERED = 8 << 20, 1 << 18
+_block_name = functools.lru_cache(1 << 14)(block_name)
 
+# %% ../../nbs/api/storage/access.ipynb #4745de4d
+class Storage(Remote):
+    "Lists and reads files and objects. Any thread may use it, and it can be sent to a worker."
 
-class _Session:
-    "The connections, block cache and fetching threads of a `Storage`. Each process has its own."
+    list_objects = list_objects
+    objects_at = objects_at
 
-    def __init__(self, options: Mapping[str, Any], folder: Path, limit: int) -> None:
-        self.remote, self.cache, self.fetcher = Remote(options), BlockCache(folder, limit), Fetcher(self.fetch_absent)
-        self.versions: dict[str, StoredObject] = {}
-        self.leases: dict[Path, Lease] = {}
-        self.block_name = functools.lru_cache(1 << 14)(block_name)
+    def __init__(
+        self,
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
+        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
+        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
+    ) -> None:
+        super().__init__(storage_options)
+        self.cache_dir, self.cache_limit = cache_folder(cache_dir), parse_size(cache_limit, "cache_limit")
+        self._blocks, self._lease = BlockCache(self.cache_dir, self.cache_limit), Lease()
+        self._fetcher = Fetcher(self.fetch)
+        self._remembered: dict[str, StoredObject] = {}
 
-    def pinned(self, file: StoredObject) -> StoredObject:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._options, self.cache_dir, self.cache_limit)
+
+    def stat_once(self, url: str) -> StoredObject:
+        "The object at `url`, as it was when this was first asked."
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.clear()
+        return self._remembered.get(url) or self._remembered.setdefault(url, self.stat(url))
+
+    def _pinned(self, file: StoredObject) -> StoredObject:
         "`file` with its version, which is looked up now if an index stood in for the listing."
-        if file.version is not None:
-            return file
-        if file.address not in self.versions:
-            self.versions.setdefault(file.address, self.remote.stat(file.address))
-        if (found := self.versions[file.address]).size != file.size:
+        self._refuse_fork()
+        found = self.stat_once(file.address) if file.version is None else file
+        if found.size != file.size:
             raise StorageError(
                 f"The index is stale: {file.path} has {found.size:,} bytes, not {file.size:,}. Make the index again "
                 "with `jax-dataloader index`."
             )
         return found
 
-    def lease(self, entry: Path) -> None:
-        "Keep `entry` in the disk cache for as long as this session lives."
-        with contextlib.suppress(OSError):  # Nothing is evicted from a folder that is read-only
-            (self.leases.get(entry.parent) or self.leases.setdefault(entry.parent, Lease(entry.parent))).add(entry)
+    def _name(self, span: Span) -> str:
+        return _block_name(Span(self._pinned(span.file), *span[1:]))
 
-    def name(self, span: Span) -> str:
-        return self.block_name(span if span.file.version is not None else span._replace(file=self.pinned(span.file)))
-
-    def download(self, file: StoredObject, start: int, stop: int) -> memoryview:
-        read, starts = functools.partial(self.remote.read, self.pinned(file)), range(start, stop, _REQUEST_BYTES)
+    def _download(self, file: StoredObject, start: int, stop: int) -> bytes | memoryview:
+        read, starts = functools.partial(self.read_range, self._pinned(file)), range(start, stop, _REQUEST_BYTES)
         if len(starts) < 2:
             return read(start, stop)
-        return memoryview(b"".join(in_parallel(lambda at: read(at, min(at + _REQUEST_BYTES, stop)), starts, 4)))
-
-    def fetch_absent(self, span: Span) -> None:
-        if not self.cache.touch(name := self.name(span)):
-            with self.cache.locked(name):
-                if not self.cache.touch(name):
-                    self.cache.put(name, self.download(*span), span.file.path)
-
-    def read(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
-        if (found := self.cache.get(name := self.name(span), parts)) is not None:
-            self.remote.count(cache_hits=1)
-            return found
-        began = time.perf_counter()
-        with self.cache.locked(name):
-            if (found := self.cache.get(name, parts)) is None:
-                self.cache.put(name, data := self.download(*span), span.file.path)
-                found = [bytes(data[start:stop]) for start, stop in parts]
-        self.remote.count(network_wait_seconds=time.perf_counter() - began)
-        return found
-
-# %% ../../nbs/api/storage/access.ipynb #d09b2d51
-class Storage:
-    "Lists and reads files and objects. Any thread may use it, and it can be sent to a worker."
-
-    def __init__(
-        self,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
-    ) -> None:
-        if not isinstance(storage_options, Mapping | None):
-            raise ArgumentError(f"storage_options must be a dict, got {type(storage_options).__name__}")
-        self._options, self.cache_dir = dict(storage_options or {}), cache_folder(cache_dir)
-        self.cache_limit = parse_size(cache_limit, "cache_limit")
-        self._sessions: dict[int, _Session] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sessions": {}}
-
-    @property
-    def _session(self) -> _Session:
-        if (process := os.getpid()) not in self._sessions:
-            if any(session.remote.counters["requests"] for session in self._sessions.values()):
-                raise StorageError(
-                    "A remote dataset cannot be read in a forked process, because its connections do not survive a "
-                    "fork. Use the loader's own workers, or start the process with 'spawn'."
-                )
-            self._sessions.setdefault(process, _Session(self._options, self.cache_dir, self.cache_limit))
-        return self._sessions[process]
-
-    def list_objects(self, paths: Paths, kind: FileKind = ANY_FILE) -> list[StoredObject]:
-        "The objects that `paths` names. A folder gives its files of `kind`."
-        return list_objects(paths, kind, self._session.remote)
-
-    def stat(self, url: str) -> StoredObject:
-        "The one object at `url`, with no listing."
-        return self._session.remote.stat(url)
-
-    def objects_at(self, address: str, kind: FileKind) -> Iterable[StoredObject]:
-        "The objects, if any, that one absolute path or URL names. Those of a local folder are found as they are used."
-        return objects_at(address, kind, self._session.remote)
+        return b"".join(in_parallel(lambda at: read(at, min(at + _REQUEST_BYTES, stop)), starts, 4))
 
     def training_split(self, paths: Paths, kind: FileKind = ANY_FILE) -> list[str]:
         "Where the training split lies, if `paths` are named as another split and it is beside them. Or else nothing."
@@ -175,48 +129,62 @@ class Storage:
             found.append(training)
         return list(dict.fromkeys(found))
 
-    def read(self, file: StoredObject, start: int = 0, stop: int | None = None) -> bytes:
+    def read(self, file: StoredObject, start: int = 0, stop: int = sys.maxsize) -> bytes:
         "Bytes of `file`, as far as it goes, without the cache."
-        stop = file.size if stop is None else min(stop, file.size)
-        if start >= stop:
+        if start >= (stop := min(stop, file.size)):
             return b""
-        if not file.is_remote:
-            return _read_local(file, 0, [(start, stop)])[0]
-        return bytes(self._session.download(file, start, stop))
+        return bytes(self._download(file, start, stop)) if file.is_remote else _read_local(file, 0, [(start, stop)])[0]
 
     def read_parts(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
         "The bytes from each start to each stop in `parts`, counted from the start of `span`, through the cache."
-        return self._session.read(span, parts) if span.file.is_remote else _read_local(span.file, span.start, parts)
+        if not span.file.is_remote:
+            return _read_local(span.file, span.start, parts)
+        if (found := self._blocks.get(name := self._name(span), parts)) is not None:
+            self._count(cache_hits=1)
+            return found
+        began = time.perf_counter()
+        with self._blocks.locked(name):
+            if (found := self._blocks.get(name, parts)) is None:
+                self.keep(span, data := self._download(*span))
+                found = [bytes(data[start:stop]) for start, stop in parts]
+        self._count(network_wait_seconds=time.perf_counter() - began)
+        return found
 
     def read_span(self, span: Span) -> bytes:
         "All of `span`, through the cache."
         return self.read_parts(span, [(0, span.stop - span.start)])[0]
 
+    def holds(self, span: Span) -> bool:
+        "Whether the remote `span` is in the cache, as far as is known without a request."
+        is_known = span.file.version is not None or span.file.address in self._remembered
+        return is_known and self._blocks.touch(self._name(span))
+
     def fetch_ahead(self, spans: Iterable[Span], urgent: bool = False) -> None:
         "Start to fetch `spans` into the cache, as many as half of it holds, and return at once."
-        session, room, absent = self._session, self.cache_limit // 2, []
+        room, absent = self.cache_limit // 2, []
         for span in spans:
             if span.file.is_remote:
                 if (room := room - (span.stop - span.start)) < 0:
                     break
-                known = span.file.version is not None or span.file.address in session.versions
-                if not (known and session.cache.touch(session.name(span))):
+                if not self.holds(span):
                     absent.append(span)
-        session.fetcher.add(absent, urgent)
+        self._fetcher.add(absent, urgent)
 
     def fetch(self, span: Span) -> None:
         "Fetch `span` into the cache, unless it is there."
-        if span.file.is_remote:
-            self._session.fetch_absent(span)
+        if span.file.is_remote and not self._blocks.touch(name := self._name(span)):
+            with self._blocks.locked(name):
+                if not self._blocks.touch(name):
+                    self.keep(span, self._download(*span))
 
     def keep(self, span: Span, data: bytes | memoryview) -> None:
         "Cache `data` as the content of `span`, so that it need not be fetched again."
         if span.file.is_remote:
-            self._session.cache.put(self._session.name(span), data, span.file.path)
+            self._blocks.put(self._name(span), data, span.file.path)
 
     def check_room(self, span: Span) -> None:
         "Refuse a `cache_limit` that cannot hold `span`."
-        if span.file.is_remote and not self._session.cache.fits(size := span.stop - span.start):
+        if span.file.is_remote and not self._blocks.fits(size := span.stop - span.start):
             raise ConfigurationError(
                 f"cache_limit is {self.cache_limit:,} bytes, but one block of {span.file.path} needs "
                 f"{room_for(size) + 8:,}. "
@@ -227,30 +195,25 @@ class Storage:
         "The path of `file`, or of a copy with the same name in the disk cache. That stays while this storage lives."
         if not file.is_remote:
             return Path(file.address)
-        file = self._session.pinned(file)
         name = re.sub(r"^(?=manifest\.json$)|[^\w.=-]", "_", posixpath.basename(file.path))[-200:]
 
         def build(writer: Writer) -> None:
-            self._session.lease(writer.path)
-            with open(writer.path / name, "wb") as copy:
-                try:
-                    for start in range(0, file.size, 4 * _REQUEST_BYTES):
-                        copy.write(self._session.download(file, start, min(start + 4 * _REQUEST_BYTES, file.size)))
-                except StorageError as error:
-                    if "ignores byte ranges" not in str(error):
-                        raise
-                    copy.seek(0)
-                    copy.write(self._session.remote.read(file, 0, file.size))
-            writer.meta["stamp"] = stamp_of([str(writer.path / name)])
+            self._lease.add(writer.path)
+            path, step = writer.path / name, 4 * _REQUEST_BYTES
+            try:
+                with open(path, "wb") as copy:
+                    copy.writelines(self.read(file, start, start + step) for start in range(0, file.size, step))
+            except StorageError as error:
+                if "ignores byte ranges" not in str(error):
+                    raise
+                path.write_bytes(self.read_range(self._pinned(file), 0, file.size))
+            writer.meta["stamp"] = stamp_of([path])
 
-        key = block_name(Span(file, 0, file.size))
-        entry = cached("download", key, build, folder=self.cache_dir)
-        self._session.lease(entry.path)
-        if not (entry.path / name).exists() or stamp_of([str(entry.path / name)]) != entry.meta.get("stamp"):
-            shutil.rmtree(entry.path, ignore_errors=True)
-            entry = cached("download", key, build, folder=self.cache_dir)
-        return entry.path / name
-
-    def counters(self) -> dict[str, float]:
-        "What this process has fetched, and how long its reads have waited for that."
-        return dict(self._session.remote.counters)
+        fetch = functools.partial(
+            cached, "download", self._name(Span(file, 0, file.size)), build, folder=self.cache_dir
+        )
+        self._lease.add((entry := fetch()).path)
+        if (path := entry.path / name).exists() and stamp_of([path]) == entry.meta["stamp"]:
+            return path
+        shutil.rmtree(entry.path, ignore_errors=True)
+        return fetch().path / name

@@ -12,7 +12,6 @@ import re
 import shutil
 import sys
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,14 +47,12 @@ def folder_size(path: Path) -> int:
         return 0
 
 # %% ../../nbs/api/storage/cachefolder.ipynb #6d43c274
-@contextlib.contextmanager
-def entry_lock(entry: Path, timeout: float = -1) -> Iterator[None]:
-    "Lock `entry`, and the entries of other versions of its files, for building or deleting. Raises `TimeoutError`."
+def entry_lock(entry: Path, timeout: float = -1) -> Any:
+    "For `with`: lock `entry`, and the entries of other versions of its files. Raises `TimeoutError`."
     import filelock
 
-    lock = filelock.FileLock(entry.with_name(_OURS.sub(r"\1.lock", entry.name)), timeout=timeout)
     try:
-        lock.acquire()
+        return filelock.FileLock(entry.with_name(_OURS.sub(r"\1.lock", entry.name))).acquire(timeout)
     except TimeoutError:
         raise
     except (OSError, NotImplementedError) as error:
@@ -63,10 +60,6 @@ def entry_lock(entry: Path, timeout: float = -1) -> Iterator[None]:
             f"Cannot lock a file in the cache folder {entry.parent.parent} ({error}). Set JAX_DATALOADER_CACHE to a "
             "folder that you can write to, on a disk that has room and supports locks."
         ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def lock_file(file: IO[Any], alone: bool) -> bool:
@@ -84,13 +77,16 @@ def lock_file(file: IO[Any], alone: bool) -> bool:
 class Lease:
     "Keeps any number of entries from being deleted for as long as it lives, with one locked file that names them."
 
-    def __init__(self, root: Path) -> None:
-        self._file = open(root / f"{os.urandom(8).hex()}.lease", "a", buffering=1)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        lock_file(self._file, alone=False)
+    _file: Any = None
 
     def add(self, entry: Path) -> None:
-        self._file.write(_OURS.sub(r"\1\n", entry.name))
+        with contextlib.suppress(OSError):  # Nothing is evicted from a folder that is read-only
+            if self._file is None:
+                file = open(entry.with_name(f"{os.urandom(8).hex()}.lease"), "a", buffering=1)  # noqa: SIM115
+                weakref.finalize(self, file.close)
+                lock_file(file, alone=False)
+                self._file = file
+            self._file.write(_OURS.sub(r"\1\n", entry.name))
 
 
 def _is_leased(entry: Path) -> bool:

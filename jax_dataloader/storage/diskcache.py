@@ -59,7 +59,7 @@ def _checksum(path: StrPath, sampled: bool = False) -> int:
     return crc
 
 
-def stamp_of(files: Sequence[str]) -> str:
+def stamp_of(files: Sequence[StrPath]) -> str:
     "Changes when any of `files` does. The samples catch edits that a coarse file system clock would hide."
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)]
     samples = [_checksum(file, sampled=True) for file in files if len(files) <= 64 and os.path.isfile(file)]
@@ -75,13 +75,12 @@ class Entry(NamedTuple):
 
 
 class Writer:
-    "What a builder writes an entry with. Use it from one thread; what `reopen` returns may be filled from many."
+    "What a builder writes an entry with. Use it from one thread."
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.meta: dict[str, Any] = {}
         self._layout: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
-        self._maps: list[np.memmap[Any, Any]] = []
 
     def append(self, name: str, rows: NDArray[Any]) -> None:
         "Add `rows` to the end of the array `name`. The first call, even with no rows, sets its dtype and row shape."
@@ -94,22 +93,7 @@ class Writer:
         with open(self.path / f"{name}.bin", "ab") as file:
             file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
 
-    def reopen(self, name: str) -> NDArray[Any]:
-        "What has been appended to `name`, to change in place."
-        dtype, shape = self._layout[name]
-        if not math.prod(shape):
-            return np.zeros(shape, dtype)
-        self._maps.append(np.memmap(self.path / f"{name}.bin", dtype, "r+", shape=shape))
-        return self._maps[-1]
-
-    def discard(self, name: str) -> None:
-        "Forget the array `name`, if there is one."
-        if self._layout.pop(name, None):
-            (self.path / f"{name}.bin").unlink()
-
     def _finish(self) -> None:
-        while self._maps:
-            self._maps.pop().flush()
         arrays = {}
         for name, (dtype, shape) in self._layout.items():
             path = self.path / f"{name}.bin"
@@ -125,30 +109,24 @@ class Writer:
         manifest = json.loads(json.dumps({"format": FORMAT, "arrays": arrays, "meta": self.meta}))
         (self.path / "manifest.json").write_text(json.dumps({**manifest, "digest": json_digest(manifest)}) + "\n")
 
-# %% ../../nbs/api/storage/diskcache.ipynb #40e7bbe2
-def _map(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    "A read-only array whose entry counts as in use for as long as it is mapped."
-    with open(path, "rb") as file:
-        lock_file(file, alone=False)
-        return np.memmap(file, dtype, "r", shape=shape)
-
-
+# %% ../../nbs/api/storage/diskcache.ipynb #006fd5f9
 def open_entry(path: Path, every_byte: bool = False) -> Entry | None:
     "The entry in the folder `path`, or None if it is missing or damaged."
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
         if manifest.pop("digest") != json_digest(manifest) or manifest["format"] != FORMAT:
             return None
-        arrays: dict[str, NDArray[Any]] = {}
+        arrays = {}
         for name, spec in manifest["arrays"].items():
-            file, dtype, shape = path / f"{name}.bin", np.dtype(spec["dtype"]), tuple(spec["shape"])
-            stat = file.stat()
-            if dtype.hasobject or stat.st_size != math.prod(shape) * dtype.itemsize:
-                return None
-            arrays[name] = _map(file, dtype, shape) if stat.st_size else np.zeros(shape, dtype)
-            sampled = not every_byte and stat.st_size > _SMALL and stat.st_mtime_ns == spec["mtime_ns"]
-            if _checksum(file, sampled) != spec["sampled_crc" if sampled else "crc"]:
-                return None
+            dtype, shape = np.dtype(spec["dtype"]), tuple(spec["shape"])
+            with open(path / f"{name}.bin", "rb") as file:
+                lock_file(file, alone=False)  # So the entry counts as in use for as long as it is mapped
+                stat = os.fstat(file.fileno())
+                sampled = not every_byte and stat.st_size > _SMALL and stat.st_mtime_ns == spec["mtime_ns"]
+                fits = not dtype.hasobject and stat.st_size == math.prod(shape) * dtype.itemsize
+                if not fits or _checksum(file.name, sampled) != spec["sampled_crc" if sampled else "crc"]:
+                    return None
+                arrays[name] = np.memmap(file, dtype, "r", shape=shape) if stat.st_size else np.zeros(shape, dtype)
         with contextlib.suppress(OSError):  # The folder may be read-only
             os.utime(path, ns=(now := time.time_ns(), now))  # Marks it as just used
         return Entry(arrays, manifest["meta"], path)
@@ -208,19 +186,19 @@ def _keep_to_limit(built: Path) -> None:
         clear_cache(folder, down_to=limit - limit // 64)
 
 
-def _build(target: Path, slot: str, build: Callable[[Writer], object], unchanged: Callable[[], bool]) -> Entry:
-    "Replace whatever is in `slot` with a new entry at `target`. The caller holds the slot's lock."
+def _build(target: Path, build: Callable[[Writer], object], paths: list[str]) -> Entry:
+    "A new entry at `target`, in place of those for other states of the files `paths`. The caller holds its lock."
     if target.exists():
         warnings.warn(f"The cache entry {target} is damaged, and is being built again.", stacklevel=3)
         _retire(target)
+    slot, stamp = target.name.rsplit("-", 1)
     partial = target.with_name(f"{slot}.partial")
     for old in [partial, *target.parent.glob(f"{slot}-*")]:
         delete_entry(old)
     try:
         partial.mkdir()
-        writer = Writer(partial)
-        build(writer)
-        if not unchanged():
+        build(writer := Writer(partial))
+        if stamp_of(paths) != stamp:
             raise DataLoaderError("A file changed while it was being read. Try again once it is fully written.")
         writer._finish()
         partial.rename(target)
@@ -232,17 +210,15 @@ def _build(target: Path, slot: str, build: Callable[[Writer], object], unchanged
     return entry
 
 # %% ../../nbs/api/storage/diskcache.ipynb #22fa77cd
-def _locate(kind: str, key: Any, paths: Sequence[str], folder: StrPath | None) -> tuple[Path, str, str]:
-    "The folder of this format's entries, the name that all states of the files share, and that of the present state."
-    if not re.fullmatch("[a-z]+", kind):
-        raise ConfigurationError(f"kind must be one lower-case word, got {kind!r}")
-    return cache_folder(folder) / f"v{FORMAT}", f"{kind}-{json_digest([key, paths])[:24]}", stamp_of(paths)
+def _locate(kind: str, key: Any, files: Iterable[StrPath], folder: StrPath | None) -> tuple[Path, list[str]]:
+    "Where the entry for the present state of `files` belongs, and their absolute paths."
+    paths = list(map(os.path.abspath, files))
+    return cache_folder(folder) / f"v{FORMAT}/{kind}-{json_digest([key, paths])[:24]}-{stamp_of(paths)}", paths
 
 
 def find_cached(kind: str, key: Any, *, files: Iterable[StrPath] = (), folder: StrPath | None = None) -> Entry | None:
     "What `cached` would open without building, if anything."
-    root, slot, stamp = _locate(kind, key, [os.path.abspath(file) for file in files], folder)
-    return open_entry(root / f"{slot}-{stamp}")
+    return open_entry(_locate(kind, key, files, folder)[0])
 
 
 def cached(
@@ -254,19 +230,17 @@ def cached(
     folder: StrPath | None = None,  # A folder to use instead of the usual one
 ) -> Entry:
     "Open an entry, building it first if need be."
-    paths = [os.path.abspath(file) for file in files]
-    root, slot, stamp = _locate(kind, key, paths, folder)
-    name = f"{slot}-{stamp}"
-    if entry := open_entry(root / name):
+    target, paths = _locate(kind, key, files, folder)
+    if entry := open_entry(target):
         return entry
-    root = _writable(root)
+    target = _writable(target.parent) / target.name
     try:
-        with entry_lock(root / name):
-            return open_entry(root / name) or _build(root / name, slot, build, lambda: stamp_of(paths) == stamp)
+        with entry_lock(target):
+            return open_entry(target) or _build(target, build, paths)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise DataLoaderError(
-            f"There is no room for the cache in {root} ({error.strerror}). Free some space, for example with "
+            f"There is no room for the cache in {target.parent} ({error.strerror}). Free some space, for example with "
             "`jax-dataloader cache --clear`, or set JAX_DATALOADER_CACHE to a folder on a larger disk."
         ) from error

@@ -18,19 +18,15 @@ from ..exceptions import RecordError
 _LONGEST = 1 << 28
 
 
-def _blocks_of_lines(stream: Any, path: str) -> Iterator[list[bytes]]:
+def _numbered(stream: Any, path: str) -> Iterator[tuple[int, bytes]]:
     count = 0
     while block := stream.read(1 << 18) + stream.readline(_LONGEST + 1):
         lines = block.splitlines() if b"\r" in block else block.removesuffix(b"\n").split(b"\n")  # Which is quicker
-        count += len(lines)
+        first, count = count + 1, count + len(lines)
         if len(lines[-1]) > _LONGEST or (len(block) > _LONGEST and not block.endswith(b"\n")):
             cause = f"This is longer than the limit of {_LONGEST:,} bytes. Split it into lines."
             raise RecordError(cause, file=path, line=count)
-        yield lines
-
-
-def _numbered(stream: Any, path: str) -> Iterator[tuple[int, bytes]]:
-    return enumerate(itertools.chain.from_iterable(_blocks_of_lines(stream, path)), 1)
+        yield from enumerate(lines, first)
 
 
 def _decoded(line: bytes, path: str, number: int) -> str:

@@ -14,9 +14,11 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
+
+import numpy as np
 
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
@@ -24,7 +26,7 @@ from .compression import COMPRESSED_ENDING
 from .objects import MissingObjectError, Paths, StoredObject, is_url, redact
 from .remote import THREAD, Remote
 from .splits import split_of, without_split
-from .stores import is_http
+from .stores import is_http, shared_folder
 
 # %% ../../nbs/api/storage/listing.ipynb #ec52dff2
 CONNECTIONS, MOST_NAMES = 32, 2_000_000
@@ -37,7 +39,7 @@ def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int 
     if threads < 2:
         return [function(item) for item in items]
     jobs, interrupted = enumerate(items), threading.Event()
-    results: dict[int, _B] = {}
+    results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
 
     def work() -> None:
@@ -62,9 +64,9 @@ def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int 
         interrupted.set()
     if errors:
         raise errors[min(errors)]
-    return [results[number] for number in range(len(items))]
+    return results
 
-# %% ../../nbs/api/storage/listing.ipynb #35066c0f
+# %% ../../nbs/api/storage/listing.ipynb #98e927b9
 def _unfold(text: str) -> list[str]:
     from braceexpand import braceexpand
 
@@ -80,20 +82,30 @@ def _unfold(text: str) -> list[str]:
     return names
 
 
+def path_list(paths: Any) -> list[str]:
+    "A path, or a list or column of them, as a list of texts."
+    if isinstance(paths, set | frozenset | Mapping):
+        raise ArgumentError(f"paths must be in an order, and a {type(paths).__name__} is not. Give sorted(...) of it.")
+    if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
+        paths = [paths]
+    paths = np.ravel(paths).tolist() if hasattr(paths, "__array__") else list(paths)
+    for row, path in enumerate(paths):
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(
+                f"paths must be a path or URL, or a list of them, got {type(path).__name__} at row {row}"
+            )
+    if not paths or "" in paths:
+        raise ConfigurationError("paths is empty, or holds an empty string. Give a path or a URL.")
+    return list(map(os.fspath, paths))
+
+
 def expand_braces(paths: Paths) -> list[str]:
     "`paths` as absolute paths and URLs without brace ranges."
-    expanded: list[str] = []
-    for path in paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]:
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f"paths must be a path or URL, or a list of them, got {type(path).__name__}")
-        text = os.fspath(path)
+    expanded = []
+    for text in path_list(paths):
         text = unquote(text[7:]) if text.startswith("file://") else text
-        if not text:
-            raise ConfigurationError("paths holds an empty string. Give a path or a URL.")
         parts = [text] if "{" not in text or os.path.exists(text) else _unfold(text)
         expanded += parts if is_url(text) else [os.path.abspath(os.path.expanduser(part)) for part in parts]
-    if not expanded:
-        raise ConfigurationError("paths is empty. Give at least one file.")
     return expanded
 
 # %% ../../nbs/api/storage/listing.ipynb #b339779b
@@ -121,15 +133,15 @@ class FileKind(NamedTuple):
         "Whether a file or folder called `name` is left out of the folder that holds it."
         return name.startswith("." if self.is_row else (".", "_"))
 
-    def has_start(self, path: str) -> bool:
-        "Whether the local file at `path` begins as one of this kind does."
-        if self.begins_like is None:
-            return False
-        try:
-            with open(path, "rb", buffering=0) as file:
-                return self.begins_like(file.read(12), path)
-        except OSError:
-            return False
+    def takes(self, path: str) -> bool:
+        "Whether the local file at `path` is named as one of this kind, or begins as one does."
+        if self.has_name(os.path.basename(path)):
+            return True
+        with contextlib.suppress(OSError):
+            if self.begins_like:
+                with open(path, "rb", buffering=0) as file:
+                    return self.begins_like(file.read(12), path)
+        return False
 
 
 ANY_FILE = FileKind()
@@ -161,39 +173,28 @@ def _one_dataset(files: Iterable[StoredObject], folder: str, kind: FileKind) -> 
         name = name.rpartition("/")[0] if kind.is_row else name  # The name of a row says nothing of a split
         if (other := originals.get(original := name if kind.is_row else _COPY_MARK.sub("", name))) is None:
             originals[original] = name
-            for part in name.split("/"):
-                if split := split_of(part):
-                    first, other = splits.setdefault(without_split(part) if kind.is_row else "", (split, name))
-                    if first != split and not kind.keeps_splits:
-                        raise _unclear(folder, f"several splits, such as {other!r} and {name!r}. Open one at a time")
-                    break
+            part = next(filter(split_of, name.split("/")), None)
+            if part and not kind.keeps_splits:
+                first, other = splits.setdefault(without_split(part) if kind.is_row else "", (part, name))
+                if split_of(first) != split_of(part):
+                    raise _unclear(folder, f"several splits, such as {other!r} and {name!r}. Open one at a time")
         elif other != name and original in (other, name):
             raise _unclear(folder, f"{other!r} and {name!r}, of which one may be a copy of the other")
         yield file
 
 # %% ../../nbs/api/storage/listing.ipynb #ceea5801
-def _entries(folder: str, kind: FileKind) -> tuple[list[str], set[str]]:
-    "The names of the folders, each with a slash, and of the data files in `folder`; and which of them are links."
-    names, links = [], set()
+def _entries(folder: str, kind: FileKind) -> Iterator[tuple[str, bool]]:
+    "The name of each data file in `folder`, and of each folder with a slash; and whether it is a link."
     with os.scandir(folder) as entries:
         for entry in entries:
-            name = entry.name
             _check_no_log(entry.path, kind)
-            if kind.hides(name):
+            if kind.hides(name := entry.name):
                 continue
-            if entry.is_dir():
-                names.append(name := name + "/")
-            elif entry.is_file():
-                if kind.has_name(name) or kind.has_start(entry.path):
-                    names.append(name)
-            elif not os.path.exists(entry.path):  # A broken link
-                if kind.has_name(name):
-                    names.append(name)
-                elif "." not in name:
-                    raise _unclear(folder, f"{name!r}, a link to nothing that may be a folder. Mend or delete it")
-            if entry.is_symlink():
-                links.add(name)
-    return sorted(names, key=os.fsencode, reverse=True), links
+            is_broken = entry.is_symlink() and not os.path.exists(entry)
+            if entry.is_dir() or ((is_broken or entry.is_file()) and kind.takes(entry.path)):
+                yield name + "/" * entry.is_dir(), entry.is_symlink()
+            elif is_broken and "." not in name:
+                raise _unclear(folder, f"{name!r}, a link to nothing that may be a folder. Mend or delete it")
 
 
 def _walk(top: str, kind: FileKind) -> Iterator[str]:
@@ -212,11 +213,11 @@ def _walk(top: str, kind: FileKind) -> Iterator[str]:
         return os.path.exists(target)
 
     def below(folder: str, real_folder: str) -> Iterator[str]:
-        names, links = _entries(folder, kind)
+        names = sorted(_entries(folder, kind), key=lambda entry: os.fsencode(entry[0]), reverse=True)
         while names:  # Popped, so that the names of a huge folder are freed as they are used
-            name = names.pop()
+            name, is_link = names.pop()
             path, real, is_folder = folder + name, real_folder + name, name.endswith("/")
-            if name in links:
+            if is_link:
                 real = os.path.realpath(path) + os.sep * is_folder
                 if is_listed_anyway(path, real):
                     continue
@@ -224,12 +225,10 @@ def _walk(top: str, kind: FileKind) -> Iterator[str]:
                 if real in seen:
                     continue
                 seen.add(real)
-            if not is_folder:
+            if not is_folder or (kind.with_empty and folder == top and not any(_walk(path, FileKind(is_row=True)))):
                 yield path
-                continue
-            if kind.with_empty and folder == top and not any(_walk(path, FileKind(is_row=True))):
-                yield path
-            yield from below(path, real)
+            else:
+                yield from below(path, real)
 
     return below(top, real_top)
 
@@ -245,7 +244,7 @@ def _local_paths(path: str, kind: FileKind) -> Iterable[str]:
     for match in glob.iglob(os.path.join(glob.escape(top), os.path.relpath(path, top)), recursive=True):
         if os.path.isdir(match):
             found.update(_local_paths(match, kind) if kind.is_row else [])
-        elif not kind.is_row or kind.has_name(match) or kind.has_start(match):
+        elif not kind.is_row or kind.takes(match):
             found.add(match)
     if not kind.is_row:  # Of the paths of one file, the shortest is kept
         longest_first = sorted(found, key=lambda match: (len(match), match), reverse=True)
@@ -274,7 +273,7 @@ def is_pattern(url: str) -> bool:
     return url.endswith("/") or "*" in path or (("?" in path or "[" in path) and not is_http(url))
 
 
-def _remote(url: str, kind: FileKind, remote: Remote) -> list[StoredObject]:
+def _in_store(remote: Remote, url: str, kind: FileKind) -> list[StoredObject]:
     if is_http(url):
         if is_pattern(url):
             raise ConfigurationError(
@@ -285,42 +284,37 @@ def _remote(url: str, kind: FileKind, remote: Remote) -> list[StoredObject]:
     if not is_pattern(url) and url.count("/") > 2:
         with contextlib.suppress(MissingObjectError):
             return [remote.stat(url)]
-    fixed = re.split(r"[*?\[]", url)[0]
-    folder = url.rstrip("/") if fixed == url else fixed.rpartition("/")[0]
-    if not is_url(folder):
+    fixed, *wild = re.split(r"[*?\[]", url)
+    fixed = fixed if wild else url.rstrip("/") + "/"
+    if not is_url(folder := shared_folder([fixed])):
         raise ConfigurationError(f"The name of the bucket in {redact(url)} cannot be a pattern. Give a list.")
-    is_glob = fixed != url
-    listed = remote.starting_with(fixed) if is_glob else remote.below(folder)
-    found = {file.address[len(folder) + 1 :]: file for file in listed}
+    start = len(folder) + 1
+    found = {address[start:]: file for address, file in remote.between(fixed, fixed).items()}
     # A console's "new folder" is an empty object of that name.
-    folders = {name[:end] for name in found for end in (slash.start() for slash in re.finditer("/", name))}
-    names = sorted(name for name in found.keys() - folders if name)
-    if is_glob:
-        pattern = re.compile(import_extra("fsspec.utils", "cloud").glob_translate(url[len(folder) + 1 :]))
+    folders = {name[: slash.start()] for name in found for slash in re.finditer("/", name)}
+    names = sorted(found.keys() - folders - {""})
+    if wild:
+        pattern = re.compile(import_extra("fsspec.utils", "cloud").glob_translate(url[start:]))
         names = [name for name in names if pattern.match(name) and "/." not in f"/{name}"]
     else:
         for name in names:
             _check_no_log(f"{folder}/{name}", kind)
         names = [name for name in names if not any(map(kind.hides, name.split("/")))]
-    takes_all = is_glob and not kind.is_row
-    files = [found[name] for name in names if takes_all or kind.has_name(name.rpartition("/")[2])]
+    files = [found[name] for name in names if (wild and not kind.is_row) or kind.has_name(name.rpartition("/")[2])]
     if kind.with_empty:
-        has_marks = not folders.isdisjoint(found)
-        marks = {name for name in names if not found[name].size and "." not in name and has_marks}
-        filled = {name.partition("/")[0] for name in names if "/" in name}
-        empty = [name for name in (folders | marks) - filled if "/" not in name and not kind.hides(name)]
-        files += [StoredObject(f"{folder}/{name}/", 0, "") for name in empty]
+        if not folders.isdisjoint(found):
+            folders.update(name for name in names if not found[name].size and "." not in name)
+        folders -= {name.partition("/")[0] for name in names if "/" in name}
+        files += [StoredObject(f"{folder}/{top}/", 0, "") for top in folders if "/" not in top and not kind.hides(top)]
     return files
 
 # %% ../../nbs/api/storage/listing.ipynb #99f2b015
-def _listed_together(urls: Sequence[str], remote: Remote) -> dict[str, StoredObject]:
-    urls = [url for url in urls if not is_http(url) and not is_pattern(url)]
-    if len(urls) <= 2 * CONNECTIONS or not is_url(folder := os.path.commonprefix(urls).rpartition("/")[0]):
-        return {}
-    try:
-        return {file.address: file for file in remote.below(folder, min(urls)[:-1], max(urls))}
-    except OSError:
-        return {}
+def _listed_together(remote: Remote, addresses: list[str]) -> dict[str, StoredObject]:
+    urls = [url for url in addresses if is_url(url) and not is_http(url) and not is_pattern(url)]
+    if len(urls) > 2 * CONNECTIONS and is_url(shared_folder(urls)):
+        with contextlib.suppress(OSError):
+            return remote.between(min(urls), max(urls))
+    return {}
 
 
 def plain_path(address: str) -> str:
@@ -333,16 +327,13 @@ def with_names(files: Sequence[StoredObject]) -> list[StoredObject]:
     "`files`, each named by its path below the folder that they share."
     paths = [plain_path(file.address) for file in files]
     shared = os.path.commonprefix(paths).rfind("/") + 1
-    return [
-        StoredObject(file.address, file.size, file.version, path[shared:])
-        for file, path in zip(files, paths, strict=True)
-    ]
+    return [StoredObject(*file[:3], path[shared:]) for file, path in zip(files, paths, strict=True)]
 
 # %% ../../nbs/api/storage/listing.ipynb #df39004a
-def objects_at(address: str, kind: FileKind, remote: Remote) -> Iterable[StoredObject]:
-    "The objects, if any, that one absolute path or URL names: a file, a folder or a glob."
+def objects_at(remote: Remote, address: str, kind: FileKind) -> Iterable[StoredObject]:
+    "The objects, if any, that one absolute path or URL names. Those of a local folder are found as they are used."
     if is_url(address):
-        files: Iterable[StoredObject] = _remote(address, kind, remote)
+        files: Iterable[StoredObject] = _in_store(remote, address, kind)
         is_folder = not is_pattern(address.rstrip("/")) and all(file.address != address for file in files)
     else:
         files, is_folder = (local_object(path, kind) for path in _local_paths(address, kind)), os.path.isdir(address)
@@ -350,25 +341,25 @@ def objects_at(address: str, kind: FileKind, remote: Remote) -> Iterable[StoredO
         return files
     if (table := re.sub(r"(/[^/]+=[^/]*)+/?$", "", address)) != address:  # A partition, whose table's log is above it
         with contextlib.suppress(OSError):
-            for log in objects_at(f"{table}/_delta_log/", ANY_FILE, remote):
+            for log in objects_at(remote, f"{table}/_delta_log/", ANY_FILE):
                 _check_no_log(log.address, kind)
     return _one_dataset(files, address.rstrip("/") + "/", kind)
 
 
 def list_objects(
-    paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
-    kind: FileKind,  # Which files are data
     remote: Remote,  # What asks the stores
+    paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
+    kind: FileKind = ANY_FILE,  # Which files are data
 ) -> list[StoredObject]:
     "The objects that `paths` names. Each entry must name at least one."
     addresses = expand_braces(paths)
-    known = _listed_together([address for address in addresses if is_url(address)], remote)
+    known = _listed_together(remote, addresses)
 
     def find(address: str) -> list[StoredObject]:
         if address in known:
             return [known[address]]
         for tried in [kind, kind._replace(names=".")] if kind.or_any else [kind]:
-            if found := list(objects_at(address, tried, remote)):
+            if found := list(objects_at(remote, address, tried)):
                 return found
         hint = f" A folder is searched for {kind.noun}s." if kind.names and not kind.or_any else ""
         raise MissingObjectError(f"No file matches {redact(address)}. Check the path.{hint}")

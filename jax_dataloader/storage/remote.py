@@ -6,33 +6,44 @@
 __all__ = ['COUNTERS', 'THREAD', 'Remote']
 
 # %% ../../nbs/api/storage/remote.ipynb #227e3276
+import collections
 import contextlib
 import functools
 import itertools
+import os
 import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
+
+import jax
 
 from ..checks import check_int, check_keywords
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, StorageError
-from .objects import MissingObjectError, RefusedError, StoredObject, changed_error, redact
-from .stores import UNSIZED, PlainWebStore, Store, endpoints, is_http, open_store, split_url
+from jax_dataloader.storage.objects import (
+    MissingObjectError,
+    RefusedError,
+    Settings,
+    StoredObject,
+    changed_error,
+    redact,
+)
+from jax_dataloader.storage.stores import (
+    UNSIZED,
+    PlainWebStore,
+    endpoints,
+    is_http,
+    open_store,
+    shared_folder,
+    split_url,
+)
 from ..utils import json_digest
 
 # %% ../../nbs/api/storage/remote.ipynb #9fef055c
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for inner in value.values():
-            yield from _texts(inner)
-    elif isinstance(value, str) and len(value) > 3:
-        yield value
-
-
 def _status(error: Exception) -> int | None:
     "The HTTP status behind `error`, if there is one."
     if found := re.search(r"(?:status code:|HTTP Error) (\d{3})", str(error)):
@@ -41,11 +52,12 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", known)
 
 
-def _summary(error: Exception, options: Mapping[str, Any]) -> str:
+def _summary(error: Exception, options: Settings) -> str:
     if status := _status(error):
         return " ".join([f"status {status}", *re.findall(r"<Code>(\w+)</Code>", str(error))[:1]])
     line = re.sub(r"\w+://\S+", "the URL", str(error).partition("\n")[0]) or type(error).__name__
-    for text in sorted(_texts(options), key=len, reverse=True):
+    secrets = [text for text in jax.tree.leaves(options) if isinstance(text, str) and len(text) > 3]
+    for text in sorted(secrets, key=len, reverse=True):
         line = line.replace(text, "...")
     return line
 
@@ -77,13 +89,7 @@ def _lasting(error: Exception, url: str, file: StoredObject | None, why: str) ->
         )
     return None
 
-# %% ../../nbs/api/storage/remote.ipynb #0e948d0d
-def _seconds(config: Mapping[str, Any], name: str, default: float) -> float:
-    if name in config and not isinstance(config[name], timedelta):
-        raise ArgumentError(f"{name} in retry_config must be a datetime.timedelta, got {config[name]!r}")
-    return float(config[name].total_seconds()) if name in config else default
-
-
+# %% ../../nbs/api/storage/remote.ipynb #3c00966d
 def _retry_after(error: Exception) -> float:
     "The seconds that the reply behind `error` asks us to wait, or 0."
     asked = getattr(getattr(error, "response", error), "headers", {}).get("Retry-After", "")
@@ -92,15 +98,19 @@ def _retry_after(error: Exception) -> float:
     return 0
 
 
-def _pauses(config: Mapping[str, Any]) -> list[float]:
-    "The longest wait before each retry."
+_WAITS = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=15), "retry_timeout": timedelta.max}
+
+
+def _schedule(config: Settings) -> tuple[list[float], float]:
+    "The longest wait before each retry, and the seconds after which no more are made."
     check_keywords(config, ["max_retries", "backoff", "retry_timeout"])
     check_keywords(backoff := config.get("backoff", {}), ["init_backoff", "max_backoff", "base"])
-    pause, longest, pauses = _seconds(backoff, "init_backoff", 0.1), _seconds(backoff, "max_backoff", 15), []
-    for _ in range(check_int("max_retries", config.get("max_retries", 8))):
-        pauses.append(pause := min(pause, longest))
-        pause *= backoff.get("base", 2)
-    return pauses
+    given = {**_WAITS, **config, **backoff}
+    if wrong := [name for name in _WAITS if not isinstance(given[name], timedelta)]:
+        raise ArgumentError(f"{wrong[0]} in retry_config must be a datetime.timedelta, got {given[wrong[0]]!r}")
+    first, longest, patience = (given[name].total_seconds() for name in _WAITS)
+    retries = range(check_int("max_retries", given.get("max_retries", 8)))
+    return [min(first * given.get("base", 2) ** min(retry, 64), longest) for retry in retries], patience
 
 # %% ../../nbs/api/storage/remote.ipynb #3252797f
 _SIGNATURE = re.compile(r"(?i)(^|&)(sig|[\w-]*signature)=")
@@ -110,7 +120,7 @@ _SIGNING_FIELD = re.compile(  # Of S3, GCS, CloudFront and Azure
 )
 
 
-def _chosen_by(url: str) -> list[str]:
+def chosen_by(url: str) -> list[str]:
     "What, beside its path, says which object `url` is of."
     if url == redact(url):
         return []
@@ -118,8 +128,7 @@ def _chosen_by(url: str) -> list[str]:
     fields = [field for field in query.split("&") if not (_SIGNATURE.search(query) and _SIGNING_FIELD.match(field))]
     return [*re.findall(r"^\w+://([^/?:@]*)[^/?]*@", url), *fields]  # The user, without the password
 
-# %% ../../nbs/api/storage/remote.ipynb #1d8e3171
-_T = TypeVar("_T")
+# %% ../../nbs/api/storage/remote.ipynb #42ca0c97
 COUNTERS = ["bytes_fetched", "requests", "retries", "cache_hits", "network_wait_seconds"]
 THREAD = threading.local()  # Its event `interrupted`, if it has one, tells a thread that nobody waits for it any more
 
@@ -129,59 +138,68 @@ class Remote:
 
     def __init__(
         self,
-        options: Mapping[str, Any],  # The user's `storage_options`
+        options: Settings | None = None,  # The user's `storage_options`
     ) -> None:
-        self._options = options
-        self.counters: dict[str, float] = dict.fromkeys(COUNTERS, 0)
-        retries = options.get("retry_config", {})
-        self._pauses = _pauses(retries)
-        self._pauses_if_throttled = self._pauses + [15.0] * 12 * ("max_retries" not in retries)
-        self._mark = functools.lru_cache(1)(lambda *chosen_by: json_digest([endpoints(options), chosen_by])[:16])
-        self._patience = _seconds(retries, "retry_timeout", float("inf"))
-        self._store = functools.lru_cache(64)(functools.partial(open_store, options=options))
-        self._opening, self._counting = threading.Lock(), threading.Lock()
+        if not isinstance(options, Mapping | None):
+            raise ArgumentError(f"storage_options must be a dict, got {type(options).__name__}")
+        self._options, self._settings = dict(options or {}), dict(options or {})
+        self._pauses, self._patience = _schedule(retries := self._settings.pop("retry_config", {}))
+        self._pauses_if_throttled = self._pauses + [120] * 3 * ("max_retries" not in retries)
+        self._endpoints, self._lock = endpoints(self._settings), threading.Lock()
+        self._counts = collections.Counter(dict.fromkeys(COUNTERS, 0))
+        self._store = functools.lru_cache(64)(functools.partial(open_store, options=self._settings))
 
-    def count(self, **amounts: float) -> None:
-        "Add to `counters`, from any thread."
-        with self._counting:
-            for name, amount in amounts.items():
-                self.counters[name] += amount
+    def counters(self) -> dict[str, float]:
+        "What this process has fetched, and how long its reads have waited for that."
+        return dict(self._counts)
 
-    def _open(self, url: str) -> Store:
+    def _count(self, **amounts: float) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def _refuse_fork(self) -> None:
+        if vars(self).setdefault("_process", os.getpid()) != os.getpid():
+            raise StorageError(
+                "A remote dataset cannot be read in a forked process, because its connections do not survive a "
+                "fork. Use the loader's own workers, or start the process with 'spawn'."
+            )
+
+    def _open(self, url: str) -> Any:
+        self._refuse_fork()
         try:
-            with self._opening:
+            with self._lock:
                 return self._store(split_url(url)[0])
         except (DataLoaderError, ImportError):
             raise
         except Exception as error:
-            why = _summary(error, self._options)
+            why = _summary(error, self._settings)
         raise ConfigurationError(
             f"{redact(url)} cannot be opened ({why}). For S3, GCS and Azure, storage_options takes obstore's "
             "settings, such as access_key_id, secret_access_key, region, endpoint and skip_signature."
         )
 
-    def _request(self, url: str, send: Callable[[Store], _T], file: StoredObject | None = None) -> _T:
-        is_unsized, began = file is not None and UNSIZED in str(file.version), time.monotonic()
-        store = PlainWebStore(self._options) if is_unsized else self._open(url)
+    def _request(self, url: str, send: Callable[[Any], Any], file: StoredObject | None = None) -> Any:
+        "What `send` gives for the store of `url`, with retries. `file` is what was listed there, if anything."
+        plain, began = PlainWebStore(self._settings), time.monotonic()
+        store = plain if file and UNSIZED in str(file.version) else self._open(url)
         for attempt in itertools.count():
             if hasattr(THREAD, "interrupted") and THREAD.interrupted.is_set():
                 raise KeyboardInterrupt
             try:
-                self.count(requests=1, retries=attempt > 0)
+                self._count(requests=1, retries=attempt > 0)
                 return send(store)
             except DataLoaderError:
                 raise
             except Exception as error:
-                why = _summary(error, self._options)
-                lasting, status, asked = _lasting(error, url, file, why), _status(error), _retry_after(error)
-            # Raised out here, so that the library's error is not kept as the context.
-            if lasting is not None:
+                why, status, asked = _summary(error, self._settings), _status(error), _retry_after(error)
+                lasting = _lasting(error, url, file, why)
+            if lasting:  # Raised out here, so that the library's error is not kept as the context
                 raise lasting
             # Python's client has none of obstore's other options, such as a proxy.
-            can_switch = is_http(url) and self._options.get("client_options", {}).keys() <= {"default_headers"}
+            can_switch = is_http(url) and self._settings.get("client_options", {}).keys() <= {"default_headers"}
             if can_switch and (status in (429, 503) or "Content-Length Header missing" in why):
-                was_obstore, store = not isinstance(store, PlainWebStore), PlainWebStore(self._options)
-                if was_obstore and status is None:
+                store = plain
+                if not status:
                     continue
             pauses = self._pauses_if_throttled if status == 429 else self._pauses
             if attempt >= len(pauses) or time.monotonic() - began > self._patience:
@@ -193,38 +211,25 @@ class Remote:
         )
 
     def _marked(self, file: StoredObject) -> StoredObject:
-        return StoredObject(file.address, file.size, f"{file.version} #{self._mark(*_chosen_by(file.address))}")
+        return file._replace(version=f"{file.version} #{json_digest([self._endpoints, chosen_by(file.address)])[:16]}")
 
     def stat(self, url: str) -> StoredObject:
-        "The object at `url`."
+        "The one object at `url`, with no listing."
         return self._marked(self._request(url, lambda store: store.stat(url)))
 
-    def below(self, folder: str, after: str = "", last: str | None = None) -> list[StoredObject]:
-        "The objects at any depth below `folder`. Those up to the URL `after`, or past `last`, may be left out."
+    def between(self, first: str, last: str) -> dict[str, StoredObject]:
+        "By URL, the objects from those that start with `first` to those that start with `last`, and perhaps others."
+        files = self._request(shared_folder([first, last]), lambda store: list(store.between(first, last)))
+        return {file.address: self._marked(file) for file in files}
 
-        def wanted(file: StoredObject) -> bool:
-            return last is None or file.address <= last
-
-        files = self._request(folder, lambda store: list(itertools.takewhile(wanted, store.below(folder, after))))
-        return list(map(self._marked, files))
-
-    def starting_with(self, prefix: str) -> list[StoredObject]:
-        "The objects whose URLs start with `prefix`. From a store that lists in no sure order, others may come too."
-        folder, _, start = prefix.rpartition("/")
-        if not start or not re.match(r"(s3a?|gs)://(?![^/]*--x-s3)", prefix):
-            return self.below(folder)
-        # A listing begins after the name that it is given, so it is given the name before: `shard-0~` for `shard-1`.
-        before = chr(ord(start[-1]) - 1).replace("/", ".") + "~" if "!" < start[-1] <= "~" else ""
-        return self.below(folder, prefix[:-1] + before, prefix + chr(0x10FFFF))
-
-    def read(self, file: StoredObject, start: int, stop: int) -> memoryview:
+    def read_range(self, file: StoredObject, start: int, stop: int) -> memoryview:
         "Bytes of the listed version of `file`, in one request."
 
-        def send(store: Store) -> memoryview:
+        def send(store: Any) -> Any:
             data = store.read(file, start, stop)
-            self.count(bytes_fetched=len(data))
+            self._count(bytes_fetched=len(data))
             if len(data) != stop - start:
                 raise OSError(f"{len(data)} bytes came in place of {stop - start}")
             return data
 
-        return self._request(file.address, send, file) if stop > start else memoryview(b"")
+        return memoryview(self._request(file.address, send, file) if stop > start else b"")

@@ -7,19 +7,21 @@ __all__ = []
 
 # %% ../../nbs/api/storage/stores.ipynb #7a24a38b
 import base64
+import dataclasses
+import functools
 import os
 import re
 import string
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from ..checks import import_extra
 from ..exceptions import ConfigurationError
-from .objects import StoredObject, changed_error, redact
+from .objects import Settings, StoredObject, changed_error
 
 # %% ../../nbs/api/storage/stores.ipynb #f738ed48
 _OBSTORE_SCHEMES = {"s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss", "http", "https"}
@@ -27,6 +29,11 @@ _OBSTORE_SCHEMES = {"s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss", "h
 
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    "The folder that all of `paths` are below, without a slash at its end."
+    return os.path.commonprefix(paths).rpartition("/")[0]
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -38,7 +45,7 @@ def split_url(url: str) -> tuple[str, str]:
     return f"{scheme}://{host}", unquote(key) if is_http(url) else key
 
 # %% ../../nbs/api/storage/stores.ipynb #b6a772b9
-def _login(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _login(url: str, options: Settings) -> tuple[str, dict[str, Any]]:
     "An HTTP `url` without its user and password, and the headers that carry those and the user's own."
     headers = dict(options.get("client_options", {}).get("default_headers", {}))
     if (parts := urlsplit(url)).username:
@@ -48,30 +55,29 @@ def _login(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     return url, headers
 
 
-def endpoints(options: Mapping[str, Any]) -> list[str]:
+def endpoints(options: Settings) -> list[str]:
     "The settings, in `options` or the environment, that say which server or account a bucket is on."
     ours = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_"))}
     settings = {**ours, **options.get("config", {}), **options}.items()
     return [str(value) for name, value in settings if re.search("(?i)endpoint|base_url|account_name|^host|^port", name)]
 
 
-def _obstore(root: str, options: Mapping[str, Any]) -> Any:
+def _obstore(root: str, options: Settings) -> Any:
     "obstore's client for `root`, which leaves retrying to us."
-    stores = import_extra("obstore.store", "cloud")
-    given, options = options, {**options, "retry_config": {"max_retries": 0}}
     client: dict[str, Any] = {"timeout": "300s", "read_timeout": "15s"}
-    if any(end.lower().startswith("http://") for end in [root, *endpoints(given)]):
+    if any(end.lower().startswith("http://") for end in [root, *endpoints(options)]):
         client["allow_http"] = True
-    client |= options.pop("client_options", {})
-    if not is_http(root):
-        return stores.from_url(root, client_options=client, **options)
-    if unknown := options.keys() - {"retry_config"}:
-        raise ConfigurationError(
-            f"For an http(s) URL, storage_options takes client_options and retry_config, not {sorted(unknown)}. "
-            "A token goes in client_options={'default_headers': {'Authorization': ...}}."
-        )
-    root, client["default_headers"] = _login(root, given)
-    return stores.HTTPStore.from_url(root, client_options=client, **options)
+    client |= options.get("client_options", {})
+    stores = import_extra("obstore.store", "cloud")
+    if is_http(root):
+        if unknown := options.keys() - {"client_options"}:
+            raise ConfigurationError(
+                f"For an http(s) URL, storage_options takes client_options and retry_config, not {sorted(unknown)}. "
+                "A token goes in client_options={'default_headers': {'Authorization': ...}}."
+            )
+        stores = stores.HTTPStore
+        root, client["default_headers"] = _login(root, options)
+    return stores.from_url(root, **{**options, "client_options": client}, retry_config={"max_retries": 0})
 
 # %% ../../nbs/api/storage/stores.ipynb #608bc01d
 def _version(tag: str | None, date: datetime | None = None) -> str:
@@ -86,19 +92,19 @@ def _stated(version: str | None) -> str:
     return (version or "").partition(" #")[0]
 
 
-def _check_same(listed: StoredObject, size: int, version: str | None) -> None:
-    if (size, _stated(version).strip('"')) != (listed.size, _stated(listed.version).strip('"')):
+def _check_same(listed: StoredObject, found: StoredObject) -> None:
+    if len({(file.size, _stated(file.version).strip('"')) for file in (listed, found)}) > 1:
         raise changed_error(listed)
 
 # %% ../../nbs/api/storage/stores.ipynb #4500ed1b
-def _found(url: str, meta: Mapping[str, Any]) -> StoredObject:
+def _found(url: str, meta: Any) -> StoredObject:
     return StoredObject(url, meta["size"], _version(meta["e_tag"], meta["last_modified"]))
 
 
 class CloudStore:
     "A bucket or a web server, through obstore."
 
-    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, root: str, options: Settings) -> None:
         self.root, self.store = root, _obstore(root, options)
 
     def stat(self, url: str) -> StoredObject:
@@ -116,64 +122,67 @@ class CloudStore:
                 raise
         return _found(url, self.store.get(key).meta)  # The body is not read
 
-    def below(self, folder: str, after: str = "") -> Iterator[StoredObject]:
-        "The objects at any depth below `folder`, from the URL `after` on."
-        for page in self.store.list(split_url(folder)[1] or None, offset=after and split_url(after)[1] or None):
-            yield from (_found(f"{self.root}/{meta['path']}", meta) for meta in page)
+    def between(self, first: str, last: str) -> Iterator[StoredObject]:
+        "The objects from the first whose URL starts with `first` to the last that starts with `last`, or more."
+        first, last = split_url(first)[1], split_url(last)[1]
+        is_sorted, after = re.match(r"(s3a?|gs)://(?!.*--x-s3)", self.root), None
+        if is_sorted and first.rpartition("/")[2]:  # It is given the name before: `shard-0~` for `shard-1`
+            after = first[:-1] + (chr(ord(first[-1]) - 1).replace("/", ".") + "~") * ("!" < first[-1] <= "~")
+        for page in self.store.list(shared_folder([first, last]) or None, offset=after or None):
+            for meta in page:
+                if is_sorted and meta["path"][: len(last)] > last:
+                    return
+                yield _found(f"{self.root}/{meta['path']}", meta)
 
-    def read(self, file: StoredObject, start: int, stop: int) -> memoryview:
+    def read(self, file: StoredObject, start: int, stop: int) -> Any:
         options: dict[str, Any] = {} if stop - start == file.size else {"range": (start, stop)}
         if (tag := _stated(file.version)).startswith('"'):  # Weak ETags never match, and dates are compared below
             options["if_match"] = tag
         reply = self.store.get(split_url(file.address)[1], options=options)
-        _check_same(file, *_found(file.address, reply.meta)[1:3])
-        return memoryview(reply.bytes())
+        _check_same(file, _found(file.address, reply.meta))
+        return reply.bytes()
 
 # %% ../../nbs/api/storage/stores.ipynb #4f4fb842
 UNSIZED = " #unsized"  # In the version of a file that was measured, so that its reads come here too
 
 
+@dataclasses.dataclass
 class PlainWebStore:
-    "A web server, through urllib."
+    "A web server, through urllib. It has no listing."
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = options
+    options: Settings
 
-    def _get(self, url: str, start: int, stop: int) -> tuple[Any, int | None, str]:
-        "The open reply, the object's size if the reply gives it, and its version."
+    def _get(self, url: str, start: int, stop: int) -> tuple[Any, StoredObject]:
+        "The open reply, and the object as that describes it. A size that it does not give is -1."
         from urllib.request import Request, urlopen
 
-        url, headers = _login(url, self.options)
-        request = Request(quote(url, string.punctuation), headers={"Range": f"bytes={start}-{stop - 1}"})
+        plain, headers = _login(url, self.options)
+        request = Request(quote(plain, string.punctuation), headers={"Range": f"bytes={start}-{stop - 1}"})
         for name, value in headers.items():
             request.add_unredirected_header(name, value)  # A key is not for the server that this one points to
         reply = urlopen(request, timeout=15)
         size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "").rpartition("/")[2]
         date = reply.headers["Last-Modified"]
         version = _version(reply.headers["ETag"], date and parsedate_to_datetime(date))
-        return reply, int(size) if size.isdigit() else None, version
+        return reply, StoredObject(url, int(size) if size.isdigit() else -1, version)
 
     def stat(self, url: str) -> StoredObject:
-        reply, size, version = self._get(url, 0, 1 << 62)
+        reply, file = self._get(url, 0, 1 << 62)
         with reply:
-            if size is not None:
-                return StoredObject(url, size, version)
-            return StoredObject(url, sum(map(len, iter(lambda: reply.read(1 << 20), b""))), version + UNSIZED)
+            if file.size >= 0:
+                return file
+            return StoredObject(url, sum(map(len, iter(lambda: reply.read(1 << 20), b""))), f"{file.version}{UNSIZED}")
 
-    def below(self, folder: str, after: str = "") -> Iterator[StoredObject]:
-        raise TypeError("A web server has no listing")
-
-    def read(self, file: StoredObject, start: int, stop: int) -> memoryview:
-        reply, size, version = self._get(file.address, start, stop)
+    def read(self, file: StoredObject, start: int, stop: int) -> Any:
+        reply, found = self._get(file.address, start, stop)
         with reply:
-            _check_same(file, size or file.size, version)
+            _check_same(file, found._replace(size=file.size) if found.size < 0 else found)
             for at in range(0, 0 if reply.status == 206 else start, 1 << 20):  # It sends the whole file
                 reply.read(min(1 << 20, start - at))
-            return memoryview(reply.read(stop - start))
+            return reply.read(stop - start)
 
-# %% ../../nbs/api/storage/stores.ipynb #69cb0263
+# %% ../../nbs/api/storage/stores.ipynb #3fb9ccc0
 _VERSION_KEYS = [
-    "blob_id",
     "xet_hash",
     "ETag",
     "etag",
@@ -189,62 +198,73 @@ _VERSION_KEYS = [
 class FsspecStore:
     "Any file system that fsspec knows."
 
-    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
-        self.root, self.is_hub = root, root.startswith("hf://") and root != "hf://buckets"  # Those have no commits
-        if root.startswith("hf://"):
-            import_extra("huggingface_hub", "hf")
-        options = {name: value for name, value in options.items() if name != "retry_config"}
+    def __init__(self, root: str, options: Settings) -> None:
         self.fs = import_extra("fsspec", "cloud").core.url_to_fs(root, skip_instance_cache=True, **options)[0]
-        self.commits: dict[tuple[str, str, str], str] = {}
 
-    def _at_commit(self, url: str) -> str:
-        place = self.fs.resolve_path(url)
-        if re.fullmatch("[0-9a-f]{40}", place.revision):
-            return url
-        if (key := (place.repo_type, place.repo_id, place.revision)) not in self.commits:
-            hub = import_extra("huggingface_hub", "hf").HfApi(self.fs.endpoint, token=self.fs.token)
-            self.commits[key] = hub.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
-        kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
-        return f"hf://{kind}{place.repo_id}@{self.commits[key]}/{place.path_in_repo}"
-
-    def _object(self, url: str, info: Mapping[str, Any]) -> StoredObject:
-        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    def _object(self, url: str, info: Any) -> StoredObject:
+        if info["type"] == "directory":
+            raise FileNotFoundError
+        version = next(filter(None, map(info.get, _VERSION_KEYS)), "")
         tag = str(version.timestamp() if isinstance(version, datetime) else version)
         return StoredObject(url, info["size"], _version(tag))
 
+    def _at_commit(self, url: str) -> str:
+        return url
+
+    def between(self, first: str, last: str) -> Iterator[StoredObject]:
+        if self.fs.isdir(top := self._at_commit(folder := shared_folder([first, last]))):
+            prefix = self.fs.info(top)["name"].rstrip("/")
+            for name, info in self.fs.find(top, detail=True).items():
+                yield self._object(folder + name.removeprefix(prefix), info)
+
     def stat(self, url: str) -> StoredObject:
-        if self.is_hub:
-            found = self.fs.info(pinned := self._at_commit(url))
-            found = {**found, "blob_id": pinned}
-        else:
-            self.fs.invalidate_cache()
-            found = self.fs.info(url)
-        if found["type"] == "directory":
-            raise FileNotFoundError(redact(url))
-        return self._object(url, found)
+        self.fs.invalidate_cache()
+        return self._object(url, self.fs.info(url))
 
-    def below(self, folder: str, after: str = "") -> Iterator[StoredObject]:
-        top = self._at_commit(folder) if self.is_hub else folder
-        if not self.fs.isdir(top):
-            return
-        prefix = self.fs.info(top)["name"].rstrip("/")
-        for name, info in sorted(self.fs.find(top, detail=True).items()):
-            url = folder.rstrip("/") + name.removeprefix(prefix)
-            yield self._object(url, {**info, "blob_id": self._at_commit(url)} if self.is_hub else info)
-
-    def read(self, file: StoredObject, start: int, stop: int) -> memoryview:
-        if self.is_hub:  # Its version is its URL at the listed commit
-            with self.fs.open(_stated(file.version), cache_type="none") as opened:
-                opened.seek(start)
-                return memoryview(opened.read(stop - start))
+    def read(self, file: StoredObject, start: int, stop: int) -> Any:
         data = self.fs.cat_file(file.address, start=start, end=stop)
-        _check_same(file, *self.stat(file.address)[1:3])
-        return memoryview(data)
+        _check_same(file, self.stat(file.address))
+        return data
 
+# %% ../../nbs/api/storage/stores.ipynb #1b5a461a
+class HubStore(FsspecStore):
+    "Hugging Face's repositories, or its buckets."
 
-Store: TypeAlias = CloudStore | PlainWebStore | FsspecStore
+    def __init__(self, root: str, options: Settings) -> None:
+        hub = import_extra("huggingface_hub", "hf")
+        super().__init__(root, options)
+        self.api, self.is_bucket = hub.HfApi(self.fs.endpoint, token=self.fs.token), root == "hf://buckets"
+        self.repo_info = functools.cache(self.api.repo_info)
 
+    def _at_commit(self, url: str) -> str:
+        place = self.fs.resolve_path(url)
+        if self.is_bucket or re.fullmatch("[0-9a-f]{40}", place.revision):
+            return url
+        commit = self.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+        return f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}".replace("//models/", "//", 1)
 
-def open_store(root: str, options: Mapping[str, Any]) -> Store:
+    def _object(self, url: str, info: Any) -> StoredObject:
+        file = super()._object(url, info)
+        return file if self.is_bucket else file._replace(version=self._at_commit(url))
+
+    def stat(self, url: str) -> StoredObject:
+        if not self.is_bucket:
+            return self._object(url, self.fs.info(self._at_commit(url)))
+        place = self.fs.resolve_path(url)
+        for found in self.api.get_bucket_paths_info(place.bucket_id, [place.path]):
+            return self._object(url, vars(found))
+        raise FileNotFoundError
+
+    def read(self, file: StoredObject, start: int, stop: int) -> Any:
+        data = self.fs.cat_file(
+            file.address if self.is_bucket else _stated(file.version), start, stop, cache_type="none"
+        )
+        if self.is_bucket:
+            _check_same(file, self.stat(file.address))
+        return data
+
+# %% ../../nbs/api/storage/stores.ipynb #c2d1522e
+def open_store(root: str, options: Settings) -> CloudStore | FsspecStore:
     "The store at `root`."
-    return (CloudStore if root.partition(":")[0].lower() in _OBSTORE_SCHEMES else FsspecStore)(root, options)
+    scheme = root.partition(":")[0].lower()
+    return (CloudStore if scheme in _OBSTORE_SCHEMES else HubStore if scheme == "hf" else FsspecStore)(root, options)
