@@ -11,7 +11,6 @@ import itertools
 import logging
 import re
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,11 +19,11 @@ from jax_dataloader.private_apis.jax import forget_failed_callbacks, is_tracing,
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
 from jax_dataloader.pipeline.elements import Stacker, move_axis, with_keys
-from jax_dataloader.pipeline.stages import Stage, calls
+from jax_dataloader.pipeline.stages import Function, NextFn, Stage, calls
 from jax_dataloader.trees import concatenate, narrow, take_rows
 
 # %% ../../nbs/api/pipeline/boundary.ipynb #c8a7462d
-_inlets: "weakref.WeakValueDictionary[int, Inlet]" = weakref.WeakValueDictionary()
+_inlets = weakref.WeakValueDictionary[Any, Any]()
 _inlet_numbers = itertools.count()
 
 
@@ -38,7 +37,7 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
 
 def _inlet_number(error: Exception) -> int | None:
     found = re.search(r"NoElement: Dataset (\d+) ", str(error))
-    return None if found is None else int(found[1])
+    return int(found[1]) if found else None
 
 
 def settle() -> None:
@@ -60,90 +59,72 @@ def _check_cpu_backend() -> None:
             "Add cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
         ) from error
 
-# %% ../../nbs/api/pipeline/boundary.ipynb #3c8e7f49
+# %% ../../nbs/api/pipeline/boundary.ipynb #a817cd62
 class Inlet(Stage):
     "Checks the elements of `parent`, and hands them over in blocks."
 
+    _like: Any = None  # The shapes and dtypes of a block
+    cause: BaseException | None = None  # Why the last callback failed
+
     def __init__(self, parent: Stage) -> None:
-        super().__init__(parent, lambda _: iter(()))
-        self._source, self._stack, self._placement = parent, Stacker(on_host=True), Placement()
-        self._held: Any = None
-        self._held_count = 0
-        self._like: Any = None  # An empty block, which has the shapes and dtypes
-        self.cause: BaseException | None = None  # Why the last callback failed
-        self._number = next(_inlet_numbers)
+        super().__init__(parent, lambda *_: iter(()))
+        self._stack, self._placement, self._number = Stacker(on_host=True), Placement(), next(_inlet_numbers)
         _inlets[self._number] = self
 
     def reserve(self, count: int) -> None:
         "Have `count` elements ready, or raise what prevents it."
         with outside_trace():
-            self.guarded(functools.partial(self._fill, count))
+            self.guarded(lambda: self._fill(count))
 
     def _fill(self, count: int) -> None:
         self._opened()
-        if not self._held_count:
-            self.at.start, self.at.above = self.at.count, self._source.place()
-        if self._held_count < count:
-            block, found = self._source.block(count - self._held_count, self._stack)
+        at = self.at
+        if not at.ready:
+            at.start, at.above = at.count, self.parent.place()
+        if at.ready < count:
+            block, found = self.parent.block(count - at.ready, self._stack)
             if found:
-                block = narrow(block)
-                self._held = concatenate([self._held, block]) if self._held_count else block
-                self._held_count += found
-                if self._like is None:
-                    self._like = jax.tree.map(lambda leaf: leaf[:0].copy(), block)
-        if self._held_count < count:
+                at.held = concatenate([at.held, narrow(block)]) if at.ready else narrow(block)
+                at.ready += found
+                self._like = self._like or jax.tree.flatten(jax.tree.map(jax.typeof, at.held))
+        if at.ready < count:
             raise StopIteration
 
-    def _pop(self, count: int | None) -> Any:
-        "A block of `count` elements, or one element for None."
+    def pop(self, count: int | None = None) -> Any:
+        "One element, or a block of `count`."
         with self.lock:
-            size = count or 1
-            self.reserve(size)
-            block, self._held_count = self._held, self._held_count - size
-            self._held = take_rows(block, slice(size, None)) if self._held_count else None
-            self.at.count += size
-            if not self._held_count:
-                self.at.start = self.at.above = None
+            self.reserve(size := count or 1)
+            at, block = self.at, self.at.held
+            at.count, at.ready, at.held = at.count + size, at.ready - size, take_rows(block, slice(size, None))
+            if not at.ready:
+                at.start = at.above = None
             return take_rows(block, slice(size) if count else 0)
 
-    def _drop(self, count: int) -> None:
-        if count:
-            self._pop(count)
-
-    def _restart(self) -> None:
-        super()._restart()
-        self._held, self._held_count = None, 0
+    __next__ = pop
 
     def draw(self, count: int | None = None) -> Any:
         "The same as `jax.Array`s, or as a callback while JAX is tracing."
         if not is_tracing():
-            element = self._pop(count)
-            if count or not any(self._stack.shardings):
-                return with_keys(self._placement.put(element))
-            leaves, structure = jax.tree.flatten(element)
-            return with_keys(jax.tree.unflatten(structure, jax.device_put(leaves, self._stack.shardings)))
+            return with_keys(self._placement.put(self.pop(count)))
         _check_cpu_backend()
         if self._like is None:
             self.reserve(1)
-        like, structure = jax.tree.flatten(self._like)
+        like, structure = self._like
         shapes = [jax.ShapeDtypeStruct(((count,) if count else ()) + leaf.shape[1:], leaf.dtype) for leaf in like]
         # By number, so that JAX's caches of compiled functions keep no dataset, or its threads, alive.
         leaves = ordered_callback(functools.partial(_serve, self._number, count), shapes, _is_not_ours)
-        return with_keys(jax.tree.unflatten(structure, leaves))
+        return with_keys(structure.unflatten(leaves))
 
-# %% ../../nbs/api/pipeline/boundary.ipynb #e4980f42
+# %% ../../nbs/api/pipeline/boundary.ipynb #ac9821ea
 def _serve(number: int, count: int | None) -> list[Any]:
-    inlet = _inlets.get(number)
-    if inlet is None:
+    if (inlet := _inlets.get(number)) is None:
         raise NoElement(f"Dataset {number} no longer exists. Keep it for as long as a compiled function draws on it.")
     try:
-        return jax.tree.leaves(inlet._pop(count))
-    except StopIteration:
-        inlet.cause = StopIteration()
-        raise NoElement(f"Dataset {number} is exhausted (StopIteration): it has reached the end of its data.") from None
+        return jax.tree.leaves(inlet.pop(count))
     except BaseException as error:
         inlet.cause = error
-        raise NoElement(f"Dataset {number} failed with {type(error).__name__}: {error}") from error
+        what = "has reached the end of its data" if isinstance(error, StopIteration) else "failed"
+        raise NoElement(f"Dataset {number} {what}, with {type(error).__name__}: {error}") from error
 
 # %% ../../nbs/api/pipeline/boundary.ipynb #5de35846
 class Traced(Stage):
@@ -152,15 +133,13 @@ class Traced(Stage):
     def __init__(
         self,
         parent: "Inlet | Traced",  # What it draws on
-        one: Callable[[], Any],  # Gives an element
-        many: Callable[[int], Any] | None,  # Gives a block; None calls `one` in a compiled loop
-        draws: int | None,  # How many of the inlet's elements make one of these, if that is known
-        run: Callable[[Callable[[], Any]], Iterator[Any]] = calls,  # Makes a pass out of a function for one step
+        one: NextFn,  # Gives an element
+        many: Function | None = None,  # Gives a block of so many; None calls `one` in a compiled loop
+        draws: int = 0,  # How many of the inlet's elements make one of these. 0 is unknown
     ) -> None:
-        self.inlet: Inlet = parent if isinstance(parent, Inlet) else parent.inlet
-        step = functools.partial(_step, self.inlet, one, draws)
-        super().__init__(parent, lambda _: run(step), one_to_one=True, seeks=draws is not None)
-        self.one, self.draws = one, draws
+        inlet: Inlet = parent if isinstance(parent, Inlet) else parent.inlet
+        super().__init__(parent, lambda *_: calls(lambda: _step(inlet, one, draws)), one_to_one=True, seeks=draws > 0)
+        self.inlet, self.one, self.draws = inlet, one, draws
         self.many = many or (lambda count: jax.lax.scan(lambda *_: (None, one()), None, length=count)[1])
 
     def __next__(self) -> Any:
@@ -172,7 +151,7 @@ class Traced(Stage):
     def progress(self) -> list[int]:
         return [self.inlet.at.count, self.at.count]  # Only the inlet sees what the user's compiled function draws
 
-    def map(self, function: Callable[[Any], Any]) -> "Traced":
+    def map(self, function: Function) -> "Traced":
         "A stage that applies `function` to each element."
         return Traced(
             self, lambda: function(self.one()), lambda count: jax.lax.map(function, self.many(count)), self.draws
@@ -181,17 +160,12 @@ class Traced(Stage):
     def batch(self, size: int, axis: int) -> "Traced":
         "A stage that stacks `size` elements along `axis`."
 
-        def arrange(block: Any) -> Any:
-            return move_axis(block, 0, axis)
-
         def many(count: int) -> Any:
             blocks = jax.tree.map(lambda leaf: leaf.reshape(count, size, *leaf.shape[1:]), self.many(count * size))
-            return jax.vmap(arrange, axis_size=count)(blocks)
+            return jax.vmap(lambda block: move_axis(block, 0, axis), axis_size=count)(blocks)
 
         # Inlined, because XLA aborts on a nested jit that holds both an ordered callback and a loop.
-        return Traced(
-            self, jax.jit(lambda: arrange(self.many(size)), inline=True), many, self.draws and self.draws * size
-        )
+        return Traced(self, jax.jit(lambda: move_axis(self.many(size), 0, axis), inline=True), many, self.draws * size)
 
     def jit(self, options: dict[str, Any]) -> "Traced":
         "A stage that compiles this one."
@@ -205,7 +179,7 @@ def boundary(parent: Stage) -> Traced:
     return Traced(inlet, inlet.draw, inlet.draw, 1)
 
 
-def _step(inlet: Inlet, one: Callable[[], Any], draws: int | None) -> Any:
+def _step(inlet: Inlet, one: NextFn, draws: int) -> Any:
     "`one()`, with a failed callback turned back into its cause."
     settle()
     if draws:
@@ -215,8 +189,7 @@ def _step(inlet: Inlet, one: Callable[[], Any], draws: int | None) -> Any:
         jax.effects_barrier()
         return element
     except Exception as error:
-        number = _inlet_number(error)
-        failed = None if number is None else _inlets.get(number)
+        failed = _inlets.get(_inlet_number(error))
         if failed is None or failed.cause is None:
             raise
         cause, failed.cause = failed.cause, None

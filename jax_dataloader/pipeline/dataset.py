@@ -8,33 +8,29 @@ __all__ = ['Dataset']
 # %% ../../nbs/api/pipeline/dataset.ipynb #fca462bf
 import functools
 import itertools
+import math
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Self
 
 import jax
-import numpy as np
-from .sources import Loaded, RowNumbers, Rows, source_stage
-from .state import encode_place, restore_place
 
+from ..adapters.arrays import ArrayDataset
 from ..checks import check_callable, check_flag, check_int, check_number
 from ..engine.placement import Placement
-from ..exceptions import ArgumentError, ConfigurationError
+from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from . import steps
 from .boundary import Traced, boundary, checked_next, settle
 from .elements import Slices
-from .stages import Counters, Place, Stage, calls
+from .sources import Loaded, RowNumbers, Rows, source_stage
+from .stages import Function, NextFn, Place, Stage, Step, calls
+from .state import encode_place, restore_place
 from ..read_ahead import drawing_ahead
-from ..source.values import checksum, spaced_rows
+from ..source.values import sampled_values
 from ..trees import detach
 from ..utils import resolve_seed
 
 # %% ../../nbs/api/pipeline/dataset.ipynb #5adbc5d7
-def _sampler(element: Callable[[int], Any], count: int) -> Callable[[], dict[str, str]]:
-    return lambda: {"data": checksum(list(map(element, spaced_rows(count).tolist())))}
-
-
 class Dataset:
     """A one-shot iterator of same-shaped pytrees.
 
@@ -45,9 +41,7 @@ class Dataset:
     """
 
     _stopped_at: Place | None = None  # The place before the draw that ended or failed
-    _looped = False
-    _spent_at: int | None = None  # If the newest loop may be over spent data: the count when it began
-    _sample: Callable[[], dict[str, str]] = staticmethod(dict)  # Gives a checksum of the data, if that is cheap
+    _loops_again = False  # Whether a loop has just begun, and an earlier one has drawn on the same source
 
     def __init__(
         self,
@@ -55,17 +49,14 @@ class Dataset:
     ) -> None:
         if not (isinstance(it, Iterable) or hasattr(it, "__getitem__")):
             raise ArgumentError(f"A Dataset needs an iterable, got {it!r}. For a function, use Dataset.from_next_fn.")
-        self._stage: Stage = source_stage(it)
-        kind = "a loader" if isinstance(self._stage, Loaded) else "an iterable"
-        indexed = kind == "an iterable" and self._stage.can_seek() and isinstance(it, Sized)
-        self._steps: tuple[str, ...] = (f"{len(it)} elements" if indexed else kind,)  # type: ignore[arg-type]
-        if isinstance(it, list | tuple | np.ndarray):
-            self._sample = _sampler(it.__getitem__, len(it))
+        self._source = source_stage(it)
+        self._stage: Stage = self._source
+        self._steps = [self._source.name]
 
     @classmethod
     def from_next_fn(
         cls,
-        next_fn: Callable[[], Any],  # Returns an element, or raises `StopIteration`
+        next_fn: NextFn,  # Returns an element, or raises `StopIteration`
     ) -> Self:
         "A dataset that calls `next_fn` afresh for each element."
         return cls(calls(check_callable("next_fn", next_fn)))
@@ -77,32 +68,33 @@ class Dataset:
         axis: int = 0,  # Along which all have one length
     ) -> Self:
         "A dataset with one pytree of the same structure for each index along `axis`."
-        slices, dataset = Slices(pytree, check_int("axis", axis, minimum=None)), cls.__new__(cls)
-        dataset._stage, dataset._steps = Rows(RowNumbers(slices.length), slices), (f"{slices.length} slices",)
-        dataset._sample = _sampler(lambda row: slices.block(slice(row, row + 1)), slices.length)
+        slices = Slices(pytree, check_int("axis", axis, minimum=None))
+        dataset, order = cls.__new__(cls), RowNumbers(range(len(slices)))
+        dataset._source, dataset._stage = order, Rows(order, slices)
+        order.stored, dataset._steps = ArrayDataset(*slices.leaves), [f"{len(slices)} slices"]
         return dataset
 
     def __iter__(self) -> Self:
-        stage = self._stage
-        self._spent_at = stage.at.count if stage.is_spent() or (self._looped and stage.at.count) else None
-        self._looped = True
+        source = self._source
+        source.looped_from = min(source.looped_from, source.at.count)
+        self._loops_again = source.at.count > source.looped_from
         return self
 
     def __next__(self) -> Any:
         before, self._stopped_at = self._stopped_at or self._stage.place(), None
+        again, self._loops_again = self._loops_again, False
         try:
             return checked_next(self._stage)
         except BaseException as error:
             self._stopped_at = before
-            if not drawing_ahead.get():
-                self._stage.drained()
-            if isinstance(error, StopIteration) and self._spent_at == self._stage.at.count:
-                self._spent_at = None
-                warnings.warn(
-                    "This dataset is spent, so the loop over it is empty. It is a one-shot iterator: for more passes, "
-                    "call repeat(), or build the chain again from its source.",
-                    stacklevel=2,
-                )
+            if isinstance(self._source, Loaded) and self._stage.has_ended() and not drawing_ahead.get():
+                self._source.drained()
+            if again and isinstance(error, StopIteration):
+                raise DataLoaderError(
+                    "An earlier loop has spent this dataset, which is a one-shot iterator, so this one would be empty. "
+                    "For more passes, call repeat(), or build the chain again. To take it in parts until it is "
+                    "empty, loop over one itertools.chain(dataset)."
+                ) from None
             raise
 
     def get_state(self) -> dict[str, Any]:
@@ -111,7 +103,7 @@ class Dataset:
             settle()
         with self._stage.lock:
             state = encode_place(self._stage, self._stopped_at or self._stage.place(), self._steps)
-        return state | {"values": self._sample()}
+        return state | {"values": dict(sampled_values(self._source.stored))}
 
     def set_state(
         self,
@@ -121,8 +113,8 @@ class Dataset:
         if self.is_jit_compatible:
             settle()
         with self._stage.lock:
-            restore_place(self._stage, state, self._steps, self._sample())
-        self._stopped_at, self._looped, self._spent_at = None, False, None
+            restore_place(self._stage, state, self._steps, dict(sampled_values(self._source.stored)))
+        self._stopped_at, self._loops_again, self._source.looped_from = None, False, math.inf
 
     @property
     def is_jit_compatible(self) -> bool:
@@ -165,12 +157,12 @@ class Dataset:
 
     def map(
         self,
-        f: Callable[[Any], Any],  # Gets one element, and returns one
+        f: Function,  # Gets one element, and returns one
         *,
         num_workers: int = 0,  # Threads that call `f`; with any, the result is not jit-compatible
     ) -> Self:
         "Apply `f` to each element, keeping their order."
-        function = steps.never_ending(check_callable("f", f))
+        function = steps.never_ending(f)
         if check_int("num_workers", num_workers):
             return self._then(lambda parent, at: steps.map_in_threads(parent, at, function, num_workers))
         if isinstance(self._stage, Traced):
@@ -179,26 +171,22 @@ class Dataset:
 
     def fmap(
         self,
-        transform: Callable[[Callable[[], Any]], Callable[[], Any]],  # Called once, now
+        transform: Callable[[NextFn], NextFn],  # Called once, now
     ) -> Self:
         "A dataset whose `next_fn` is `transform(next_fn)`, which may draw any number of elements for each it gives."
         parent = self._stage
-
-        def next_fn() -> Any:
-            return checked_next(parent)
-
-        new_fn = check_callable("The result of transform", check_callable("transform", transform)(next_fn))
-        run = functools.partial(steps.transformed, parent, [])
+        next_fn = check_callable("transform", transform)(lambda: checked_next(parent))
+        check_callable("The result of transform", next_fn)
         if isinstance(parent, Traced):
-            return self._of(Traced(parent, new_fn, None, None, run), "fmap")
-        return self._of(Stage(parent, lambda _: run(new_fn), seeks=False), "fmap")
+            return self._of(Traced(parent, next_fn), "fmap")
+        return self._of(Stage(parent, lambda *_: calls(next_fn), seeks=False), "fmap")
 
     def filter(
         self,
-        f: Callable[[Any], Any],  # Gets one element
+        f: Function,  # Gets one element
     ) -> Self:
         "Keep the elements for which `f` is true."
-        function = steps.never_ending(check_callable("f", f))
+        function = steps.never_ending(f)
         return self._then(lambda parent, _: filter(function, parent), "filter")
 
     def enumerate(self) -> Self:
@@ -276,17 +264,17 @@ class Dataset:
 
     def _of(self, stage: Stage, name: str = "") -> Self:
         "The dataset of `stage`. A step that decides which elements come has a `name`, which saved state must match."
-        dataset = type(self).__new__(type(self))
-        dataset._stage, dataset._steps = stage, (*self._steps, name) if name else self._steps
-        dataset._sample = self._sample
+        dataset = object.__new__(type(self))
+        dataset._source = self._source
+        dataset._stage, dataset._steps = stage, [*self._steps, name] if name else self._steps
         return dataset
 
-    def _then(self, run: Callable[[Stage, Counters], Iterator[Any]], name: str = "") -> Self:
-        "A dataset of what `run` makes of this one's elements."
-        return self._of(Stage(self._stage, functools.partial(run, self._stage), one_to_one=not name), name)
+    def _then(self, step: Step, name: str = "") -> Self:
+        "A dataset of what `step` makes of this one's elements."
+        return self._of(Stage(self._stage, step, one_to_one=not name), name)
 
-    def _select(self, run: Callable[[Stage, Counters], Iterator[Any]], name: str) -> Self:
+    def _select(self, step: Step, name: str) -> Self:
         "The same for a step that does not look at the elements, and so can work on their row numbers."
         if not isinstance(rows := self._stage, Rows):
-            return self._then(run, name)
-        return self._of(Rows(Stage(rows.order, functools.partial(run, rows.order)), rows.slices), name)
+            return self._then(step, name)
+        return self._of(Rows(Stage(rows.parent, step), rows.slices), name)

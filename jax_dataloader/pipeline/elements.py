@@ -15,7 +15,8 @@ import numpy as np
 
 from jax_dataloader.adapters.arrays import count_rows, row_taker
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.trees import describe, field_name, is_field, join_arrays, map_fields, narrow
+from jax_dataloader.ordering import Ids
+from jax_dataloader.trees import copy_leaf, field_name, is_field, join_arrays, map_fields, narrow
 from jax_dataloader.utils import asnumpy
 
 # %% ../../nbs/api/pipeline/elements.ipynb #15fec50d
@@ -45,54 +46,41 @@ def with_keys(block: Any) -> Any:
 
     return jax.tree.map(wrap, block, is_leaf=lambda node: isinstance(node, _KeyData))
 
-# %% ../../nbs/api/pipeline/elements.ipynb #527e6e67
-def _own(leaf: Any, on_host: bool) -> Any:
-    "`leaf` as an array that its maker cannot write to."
-    if isinstance(leaf, jax.Array):
-        return leaf if leaf.committed and not on_host else np.asarray(leaf)
-    return np.array(asnumpy(leaf))
-
-
+# %% ../../nbs/api/pipeline/elements.ipynb #3b10ede2
 def _stacked(path: Any, *column: Any) -> Any:
     if any(isinstance(leaf, jax.Array) for leaf in column):
         return jax.numpy.stack(narrow(column))
     return join_arrays(column, field_name(path))
 
 
+@dataclasses.dataclass
 class Stacker:
     "Stacks elements, each of which must be like the first that it saw."
 
-    def __init__(
-        self,
-        on_host: bool,  # True stacks with NumPy alone, as a host callback must
-        same_dtypes: bool = True,  # False lets dtypes mix where no value changes
-    ) -> None:
-        self.on_host, self._same_dtypes = on_host, same_dtypes
-        self.shardings: list[Any] = []  # Of each leaf of the first element, or None where it is not committed
-        self._first: dict[str, Any] = {}
+    on_host: bool  # True stacks with NumPy alone, as a host callback must
+    same_dtypes: bool = True  # False lets dtypes mix where no value changes
+    _first: Any = None
 
     def __call__(self, elements: Iterable[Any]) -> tuple[Any, int]:
         "The block of `elements`, and how many they were."
         rows = list(map(self._checked_copy, elements))
         return jax.tree.map_with_path(_stacked, *rows) if rows else None, len(rows)
 
+    def _own(self, leaf: Any) -> Any:
+        "`leaf` as an array that its maker cannot write to."
+        stays = isinstance(leaf, jax.Array) and leaf.committed and not self.on_host
+        return leaf if stays else np.array(asnumpy(leaf))
+
     def _checked_copy(self, element: Any) -> Any:
-        given, structure = jax.tree.flatten(_without_keys(element))
-        leaves = [_own(leaf, self.on_host) for leaf in given]
-        found = {"structure": structure, "shape": [leaf.shape for leaf in leaves]}
-        if self._same_dtypes:
-            found["dtype"] = [leaf.dtype for leaf in leaves]
-        if not self._first:
-            self._first = found
-            self.shardings = [leaf.sharding if getattr(leaf, "committed", False) else None for leaf in given]
-        for what, first in self._first.items():
-            if found[what] != first:
-                raise ConfigurationError(
-                    f"The elements of this dataset differ in {what}: the first had {first}, and a later one has "
-                    f"{found[what]}, in {', '.join(describe(_without_keys(element)))}. "
-                    "Make them alike with a map before this step."
-                )
-        return jax.tree.unflatten(structure, leaves)
+        leaves, structure = jax.tree.flatten(row := jax.tree.map(self._own, _without_keys(element)))
+        found = structure, [(leaf.shape, leaf.dtype) if self.same_dtypes else leaf.shape for leaf in leaves]
+        self._first = self._first or found
+        if found != self._first:
+            raise ConfigurationError(
+                f"The elements of this dataset differ in structure, shape or dtype: the first had {self._first}, and a "
+                f"later one has {found}. Make them alike with a map before this step."
+            )
+        return row
 
 
 def move_axis(tree: Any, source: int, destination: int) -> Any:
@@ -102,31 +90,29 @@ def move_axis(tree: Any, source: int, destination: int) -> Any:
     def move(name: str, leaf: Any) -> Any:
         if not -leaf.ndim <= axis < leaf.ndim:
             raise ConfigurationError(f"axis={axis} is out of range for {name}, of shape {leaf.shape}")
-        return (jax.numpy if isinstance(leaf, jax.Array) else np).moveaxis(leaf, source, destination) if axis else leaf
+        return (jax.numpy if isinstance(leaf, jax.Array) else np).moveaxis(leaf, source, destination)
 
-    return map_fields(move, tree)
+    return map_fields(move, tree) if axis else tree
 
-# %% ../../nbs/api/pipeline/elements.ipynb #da573dc2
+# %% ../../nbs/api/pipeline/elements.ipynb #72eb0b92
 class Slices:
     "A pytree of arrays, read by position along one axis. What it returns is a copy."
 
     def __init__(self, tree: Any, axis: int = 0) -> None:
-        tree = jax.tree.map(
-            lambda leaf: leaf if leaf is None or _is_key(leaf) else asnumpy(leaf), tree, is_leaf=is_field
-        )
-        tree = move_axis(tree, axis, 0)
-        self.has_keys = any(map(_is_key, jax.tree.leaves(tree)))
-        self._leaves, self._structure = jax.tree.flatten(_without_keys(tree))
-        self.length = count_rows(tree)
-        self.row_bytes = sum(leaf.nbytes for leaf in self._leaves) // max(self.length, 1)
+        def as_array(leaf: Any) -> Any:
+            return leaf if leaf is None or _is_key(leaf) else asnumpy(leaf)
 
-    def row(self, index: int) -> Any:
-        "One element."
-        parts = [leaf[index] for leaf in self._leaves]
-        row = jax.tree.unflatten(self._structure, [part.copy() if type(part) is np.ndarray else part for part in parts])
+        tree = move_axis(jax.tree.map(as_array, tree, is_leaf=is_field), axis, 0)
+        self.has_keys, self._length = any(map(_is_key, jax.tree.leaves(tree))), count_rows(tree)
+        self.leaves, self._structure = jax.tree.flatten(_without_keys(tree))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        row = jax.tree.unflatten(self._structure, [copy_leaf(leaf[index]) for leaf in self.leaves])
         return with_keys(row) if self.has_keys else row
 
-    def block(self, index: Any) -> Any:
-        "The elements of a slice or an index array."
-        parts = [leaf[index].copy() if isinstance(index, slice) else row_taker(leaf)(index, 0) for leaf in self._leaves]
-        return jax.tree.unflatten(self._structure, parts)
+    def block(self, ids: Ids) -> Any:
+        "The elements `ids`."
+        return jax.tree.unflatten(self._structure, [row_taker(leaf)(ids, 0) for leaf in self.leaves])

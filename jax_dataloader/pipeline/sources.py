@@ -7,90 +7,19 @@ __all__ = []
 
 # %% ../../nbs/api/pipeline/sources.ipynb #ef4df276
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.loaders.base import BaseDataLoader
+from jax_dataloader.ordering import Ids
 from jax_dataloader.pipeline.elements import Slices, Stacker
-from jax_dataloader.pipeline.stages import Counters, Stage
-from jax_dataloader.source import stream_of, Dataset, Source
+from jax_dataloader.pipeline.stages import Counters, Elements, NextFn, Place, Stage
+from jax_dataloader.source import Dataset, Source, stream_of
 
-# %% ../../nbs/api/pipeline/sources.ipynb #eb8cd0e8
-class Iterated(Stage):
-    "The elements of an iterable."
-
-    def __init__(
-        self,
-        iterable: Any,
-        resume: Callable[[Counters], Iterator[Any]] | None = None,  # Gives the rest of a pass, if that can be had
-    ) -> None:
-        super().__init__(None, resume or (lambda _: iter(iterable)), seeks=resume is not None)
-        self._iterable, self._reiterable = iterable, False
-        self._gave_in: int | None = None  # The last pass that had an element
-
-    def _advance(self) -> Any:
-        try:
-            element = super()._advance()
-        except StopIteration:
-            if self._reiterable and self._gave_in not in (None, self.at.passes):
-                raise DataLoaderError(
-                    "The source gave nothing when repeat ran it again. Pass iter(source) instead."
-                ) from None
-            raise
-        self._gave_in = self.at.passes
-        return element
-
-    def _opened(self) -> Iterator[Any]:
-        if self._iterator is None:
-            self._reiterable = super()._opened() is not self._iterable
-        return super()._opened()
-
-    def can_rewind(self) -> bool:
-        self.guarded(self._opened)
-        return self._reiterable or super().can_rewind()
-
-    def _seek_above(self, above: Any) -> None:
-        self._gave_in = None
-
-# %% ../../nbs/api/pipeline/sources.ipynb #5c6263a6
-class Loaded(Iterated):
-    "The batches of a loader. `turn` is 1 once the last batch of the epoch has been handed over."
-
-    def __init__(self, loader: BaseDataLoader) -> None:
-        super().__init__(loader, lambda at: iter(() if at.turn else loader))
-        self.loader = loader
-        self.origin: Callable[[], dict[str, Any]] | None = None  # Gives its state before the first batch
-
-    def _advance(self) -> Any:
-        self.origin = self.origin or self._place_above()
-        batch, engine = super()._advance(), self.loader._engine
-        epoch = engine.cursor.current
-        assert epoch is not None
-        self.at.turn, self.at.above = int(epoch.finished), functools.partial(engine.state_at, epoch.plan, epoch.place)
-        return batch
-
-    def drained(self) -> None:
-        if (epoch := self.loader._engine.cursor.current) is not None and self._ended:
-            epoch.drawn_ahead = False
-
-    def _place_above(self) -> Any:
-        return functools.partial(self.loader._engine.state_at, *self.loader._engine.cursor.upcoming)
-
-    def _seek_above(self, above: Any) -> None:
-        self.loader.set_state(above)
-        super()._seek_above(above)
-
-    def rewind(self) -> None:
-        with self.lock:
-            if self.at.count and not self.at.turn and self.at.above is None:  # Left early, and restored since
-                self.loader.set_epoch(self.loader.epoch + 1)
-            super().rewind()
-
-# %% ../../nbs/api/pipeline/sources.ipynb #5bc2710a
+# %% ../../nbs/api/pipeline/sources.ipynb #cd297b60
 def _is_indexed(data: Any) -> bool:
     "Whether iterating over `data` gives `data[0]`, `data[1]` and so on."
     iterate = getattr(type(data), "__iter__", None)
@@ -100,53 +29,91 @@ def _is_indexed(data: Any) -> bool:
     return by_index or isinstance(data, Sequence | np.ndarray | jax.Array)
 
 
-def source_stage(data: Any) -> Iterated:
+class Iterated(Stage):
+    "The elements of any iterable."
+
+    name = "an iterable"  # In a saved state
+    stored: Any = None  # What a saved state has a sample of
+
+    def __init__(self, data: Any) -> None:
+        def rest(_: None, at: Counters) -> Elements:
+            return map(data.__getitem__, range(at.count, len(data))) if at.count else iter(data)
+
+        super().__init__(None, rest, seeks=_is_indexed(data))
+        self.data = data
+        if self.can_seek:
+            self.name, self.stored = f"{len(data)} elements", data
+
+# %% ../../nbs/api/pipeline/sources.ipynb #c9546d06
+class Loaded(Stage):
+    "The batches of a loader. `turn` is 1 once the last batch of the epoch has been handed over."
+
+    name, stored = "a loader", None
+    origin: NextFn | None = None  # Gives its state before the first batch
+
+    def __init__(self, loader: BaseDataLoader) -> None:
+        super().__init__(None, lambda _, at: iter(() if at.turn else loader))
+        self.data: Any = loader
+
+    def _take(self) -> Any:
+        self.origin = self.origin or self.place()[1]
+        batch, engine = super()._take(), self.data._engine
+        self.at.turn, self.at.above = (
+            int(engine.cursor.current.finished),
+            functools.partial(engine.state_at, engine.cursor.current.plan, engine.cursor.current.place),
+        )
+        return batch
+
+    def drained(self) -> None:
+        "Hear that the caller has had every batch that was drawn, so that the loader's own state is right again."
+        if epoch := self.data._engine.cursor.current:
+            epoch.drawn_ahead = False
+
+    def place(self) -> Place:
+        counters, above = super().place()
+        return counters, above or functools.partial(self.data._engine.state_at, *self.data._engine.cursor.upcoming)
+
+    def seek(self, place: Place) -> None:
+        with self.lock:
+            self.data.set_state(place[1])
+            super().seek(place)
+
+    def rewind(self) -> None:
+        with self.lock:
+            if self.at.count and not self.at.turn and self.at.above is None:  # Left early, and restored since
+                self.data.set_epoch(self.data.epoch + 1)
+            super().rewind()
+
+
+def source_stage(data: Any) -> Iterated | Loaded:
     "The stage that gives the elements of `data`."
+    return Loaded(data) if isinstance(data, BaseDataLoader) and data._iterates_plainly() else Iterated(data)
 
-    def resume(at: Counters) -> Iterator[Any]:
-        rest: Iterable[Any] = map(data.__getitem__, range(at.count, len(data))) if at.count else data
-        return iter(rest)
-
-    if isinstance(data, BaseDataLoader) and data._iterates_plainly():
-        return Loaded(data)
-    return Iterated(data, resume if _is_indexed(data) else None)
-
-# %% ../../nbs/api/pipeline/sources.ipynb #29e262b2
-class RowNumbers(Stage):
-    "The numbers from 0 to `length - 1`."
-
-    def __init__(self, length: int) -> None:
-        super().__init__(None, lambda _: iter(()))
-        self._length = length
+# %% ../../nbs/api/pipeline/sources.ipynb #b02f40b3
+class RowNumbers(Iterated):
+    "The numbers of a `range` from 0."
 
     def __next__(self) -> int:
         with self.lock:
-            if (number := self.at.count) >= self._length:
-                self._ended = True
+            if (number := self.at.count) >= self.data.stop:
                 raise StopIteration
             self.at.count += 1
             return number
 
-    def numbers(self, count: int) -> tuple[Any, int]:
+    def numbers(self, count: int) -> Ids:
         with self.lock:
-            start, found = self.at.count, max(min(count, self._length - self.at.count), 0)
-            self.at.count, self._ended = start + found, found < count
-            return slice(start, start + found), found
-
-    def has_started(self) -> bool:
-        return self.at.count > 0
-
-    def can_rewind(self) -> bool:
-        return True
+            ids = np.arange(self.at.count, min(self.at.count + count, self.data.stop))
+            self.at.count += len(ids)
+            return ids
 
 
 class Rows(Stage):
-    "The rows of `slices` whose numbers `order` gives."
+    "The rows of `slices` whose numbers `parent` gives."
 
-    def __init__(self, order: Stage, slices: Slices) -> None:
-        super().__init__(order, lambda _: map(slices.row, order), one_to_one=True)
-        self.order, self.slices = order, slices
+    def __init__(self, parent: Stage, slices: Slices) -> None:
+        super().__init__(parent, lambda *_: map(slices.__getitem__, parent), one_to_one=True)
+        self.slices = slices
 
     def block(self, count: int, stack: Stacker) -> tuple[Any, int]:
-        index, found = self.order.numbers(count)
-        return self.slices.block(index), found
+        ids = self.parent.numbers(count)
+        return self.slices.block(ids), len(ids)

@@ -6,8 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/api/pipeline/stages.ipynb #99aa2baf
+import copy
 import dataclasses
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,6 +19,7 @@ import jax
 import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError, DataLoaderError
+from jax_dataloader.ordering import Ids
 from jax_dataloader.pipeline.elements import Stacker
 from jax_dataloader.source.base import check_depth
 from jax_dataloader.trees import detach
@@ -34,9 +37,18 @@ class Counters:
     count: int = 0  # Elements handed over
     start: int | None = None  # While it holds elements: what `count` was when the parent stood at `above`
     above: Any = None
+    held: Any = None  # A block that the boundary has drawn early
+    ready: int = 0  # How many elements that block has
+    was_full: bool = False  # Whether the pass before this one had an element
 
 
-def calls(next_fn: Callable[[], Any]) -> Iterator[Any]:
+Elements: TypeAlias = Iterator[Any]
+NextFn: TypeAlias = Callable[[], Any]  # Gives an element, or raises `StopIteration`
+Function: TypeAlias = Callable[[Any], Any]
+Step: TypeAlias = Callable[[Any, Counters], Elements]  # Gives the rest of a pass, from the parent and its own counters
+
+
+def calls(next_fn: NextFn) -> Elements:
     "What `next_fn` returns, until it raises `StopIteration`."
     try:
         while True:
@@ -44,31 +56,30 @@ def calls(next_fn: Callable[[], Any]) -> Iterator[Any]:
     except StopIteration:
         return
 
-# %% ../../nbs/api/pipeline/stages.ipynb #e101a6de
-def _spans_hosts(element: Any) -> bool:
-    leaves = jax.tree.leaves(element) if jax.distributed.is_initialized() else []
-    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_addressable for leaf in leaves)
+# %% ../../nbs/api/pipeline/stages.ipynb #95b2c57d
+_ENDED: Elements = iter(())
 
-# %% ../../nbs/api/pipeline/stages.ipynb #348d1c36
+
 class Stage:
     "One step of a pipeline."
 
+    _iterator: Elements | None = None  # Of the present pass, once an element has been asked for
+    _error: Exception | None = None
+    _is_global: bool | None = None
+    remembers = False  # Whether it replays its first pass from memory
+    looped_from = math.inf  # In a source: its count when the first loop over any of its chains began
+
     def __init__(
         self,
-        parent: "Stage | None",  # What it draws on
-        run: Callable[[Counters], Iterator[Any]],  # Gives the rest of a pass; called when an element is asked for
-        *,
+        parent: Any,  # The stage that it draws on. A source has None
+        step: Step,  # Called when the first element of a pass is asked for
         one_to_one: bool = False,  # It gives one element for each that it draws, so its place is its parent's
         seeks: bool = True,  # False if it depends on more than its place
     ) -> None:
-        self.parent, self._run, self._one_to_one, self._seeks = parent, run, one_to_one, seeks
-        check_depth(len(list(self.chain())) - 1)
+        self.parent, self._step, self._one_to_one = parent, step, one_to_one
+        self.can_seek: bool = seeks and (not parent or parent.can_seek)
         self.lock, self.at = threading.RLock(), Counters()
-        self._iterator: Iterator[Any] | None = None
-        self._error: Exception | None = None
-        self._memory: list[Any] | None = None
-        self._replayed, self._ended = 0, False
-        self._is_global: bool | None = None
+        check_depth(len(self.chain()) - 1)
 
     def __iter__(self) -> "Stage":
         return self
@@ -76,7 +87,7 @@ class Stage:
     def __next__(self) -> Any:
         return self.guarded(self._take)
 
-    def guarded(self, action: Callable[[], Any]) -> Any:
+    def guarded(self, action: NextFn) -> Any:
         "`action()`, in one thread at a time. Once it has failed, this raises the same error."
         with self.lock:
             if self._error is not None:
@@ -95,47 +106,41 @@ class Stage:
                 )
                 raise
 
-    def _take(self) -> Any:
-        element = self._advance() if self._memory is None else self._recall(self._memory)
-        self.at.count += 1
-        if self._is_global is None:
-            self._is_global = _spans_hosts(element)
-        return element
-
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Elements:
         if self._iterator is None:
-            self._iterator = self._run(self.at)
+            self._iterator = self._step(self.parent, self.at)
         return self._iterator
 
-    def _advance(self) -> Any:
+    def _take(self) -> Any:
         try:
-            return next(self._opened() if self._iterator is None else self._iterator)
+            element = next(self._opened())
         except StopIteration:
-            self._iterator, self._ended = iter(()), True
+            self._iterator = _ENDED
+            if self.at.was_full and not (self.at.count or self.parent and self.parent.has_started()):
+                raise ConfigurationError(
+                    "repeat cannot run this chain again, because its source or the function that fmap made stays "
+                    "finished. Wrap the chain in Dataset(...) before repeat, to have its elements remembered."
+                ) from None
             raise
-
-    def _recall(self, memory: list[Any]) -> Any:
-        if self._replayed == len(memory):
-            memory.append(detach(self._advance()))
-        self._replayed += 1
-        return detach(memory[self._replayed - 1])
+        self.at.count += 1
+        if self._is_global is None:
+            leaves = jax.tree.leaves(element) if jax.distributed.is_initialized() else []
+            self._is_global = not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        return element
 
     def block(self, count: int, stack: Stacker) -> tuple[Any, int]:
         "The next `count` elements, or all that are left, as a block, and how many they are."
         return stack(itertools.islice(self, count))
 
-    def numbers(self, count: int) -> tuple[Any, int]:
-        "The same for elements that are row numbers: an index, and its length."
-        index = self.guarded(lambda: np.fromiter(itertools.islice(self._opened(), count), np.int64))
-        self.at.count += len(index)
-        return index, len(index)
+    def numbers(self, count: int) -> Ids:
+        "The same for elements that are row numbers."
+        ids: Ids = self.guarded(lambda: np.fromiter(itertools.islice(self._opened(), count), np.int64))
+        self.at.count += len(ids)
+        return ids
 
-    def chain(self) -> Iterator["Stage"]:
+    def chain(self) -> list[Any]:
         "This stage and all that it draws on, the source last."
-        stage: Stage | None = self
-        while stage is not None:
-            yield stage
-            stage = stage.parent
+        return [self, *self.parent.chain()] if self.parent else [self]
 
     def spans_hosts(self) -> bool:
         "Whether this stage, or one before it, has given arrays that lie on several hosts."
@@ -145,73 +150,44 @@ class Stage:
         "Whether an element has been asked for in this pass."
         return self._iterator is not None
 
-    def is_spent(self) -> bool:
-        "Whether this stage has reached its end, or has yet to start on one that has."
-        return self._ended or (not self.has_started() and self.parent is not None and self.parent.is_spent())
-
-    def drained(self) -> None:
-        "Hear that the caller has had all that this stage drew, if it has ended."
-        if self._ended and self.parent is not None:
-            self.parent.drained()
-
-    def can_rewind(self) -> bool:
-        "Whether `rewind` would bring the elements back."
-        return self._memory is not None or (self.parent is not None and self.parent.can_rewind())
+    def has_ended(self) -> bool:
+        "Whether this stage and all before it have reached the end of this pass."
+        return all(stage._iterator is _ENDED for stage in self.chain())
 
     def make_rewindable(self) -> None:
         "Have a one-shot source remembered from here on: at the source, or at the last stage that has already begun."
-        with self.lock:
-            if self.can_rewind():
-                return
-            if self.parent is None or self.has_started():
-                self._memory = []
-            else:
-                self.parent.make_rewindable()
+        *_, source = chain = self.chain()
+        if any(stage.remembers for stage in chain) or source._opened() is not source.data:
+            return
+        with (keeper := next(filter(lambda stage: stage.has_started(), chain))).lock:
+            [memory] = itertools.tee(map(detach, keeper._opened()), 1)
+            keeper._step, keeper._iterator, keeper.remembers = lambda *_: map(detach, copy.copy(memory)), None, True
 
     def rewind(self) -> None:
         "Begin another pass."
         with self.lock:
-            self.at, self._replayed = Counters(self.at.passes + 1), 0
-            if self._memory is None:
-                self._restart()
-                if self.parent is not None:
-                    self.parent.rewind()
-
-    def _restart(self) -> None:
-        self._iterator, self._ended = None, False
+            self.at, self._iterator = Counters(self.at.passes + 1, was_full=self.at.count > 0), None
+            if self.parent and not self.remembers:
+                self.parent.rewind()
 
     def place(self) -> Place:
         "The place after the last element handed over."
         at = self.at
-        above: Place = at.above or self._place_above()
+        above: Place = at.above or self.parent and self.parent.place()
         start = at.count if at.start is None else at.start
         return above if self._one_to_one else ((at.passes, at.turn, start, at.count), above)
-
-    def _place_above(self) -> Any:
-        return None if self.parent is None else self.parent.place()
 
     def progress(self) -> list[int]:
         "Counts that grow as elements are handed over, for a chain that has to be replayed."
         return [self.at.count]
 
-    def can_seek(self) -> bool:
-        "Whether `seek` works."
-        return all(stage._seeks for stage in self.chain())
-
     def seek(self, place: Place) -> None:
         "Go on from `place`."
         (passes, turn, start, count), above = ((0, 0, 0, 0), place) if self._one_to_one else place
         with self.lock:
-            self._seek_above(above)
-            self.at, self._error = Counters(passes, turn, start), None
-            self._restart()
-            self._drop(count - start)
+            if self.parent:
+                self.parent.seek(above)
+            self.at, self._iterator, self._error = Counters(passes, turn, start), None, None
+            deque(itertools.islice(self, count - start), maxlen=0)
             if self.at.count != count:
                 raise ConfigurationError("This dataset ends before the place in the state, so its data has changed.")
-
-    def _seek_above(self, above: Any) -> None:
-        if self.parent is not None:
-            self.parent.seek(above)
-
-    def _drop(self, count: int) -> None:
-        deque(itertools.islice(self, count), maxlen=0)

@@ -31,11 +31,11 @@ def _flatten(place: Place) -> tuple[list[list[int]], Any]:
 
 def encode_place(stage: Stage, place: Place, steps: Sequence[str]) -> dict[str, Any]:
     "The state of a dataset whose last stage is at `place`."
-    (counters, loader), (*_, source) = _flatten(place), stage.chain()
-    state: dict[str, Any] = {"pipeline_version": PIPELINE_VERSION, "steps": list(steps), "counters": counters}
-    if not stage.can_seek():
+    counters, loader = _flatten(place)
+    state = {"pipeline_version": PIPELINE_VERSION, "steps": list(steps), "counters": counters}
+    if not stage.can_seek:
         state["progress"] = stage.progress()
-        loader = source.origin or loader if isinstance(source, Loaded) else None
+        loader = loader and (stage.chain()[-1].origin or loader)
     return state if loader is None else state | {"loader": loader()}
 
 # %% ../../nbs/api/pipeline/state.ipynb #6b8aac6c
@@ -44,8 +44,8 @@ def _numbers(state: Mapping[str, Any], key: str, like: list[Any]) -> Any:
     values = np.array(state.get(key), object)
     if values.shape != np.shape(like):
         raise ConfigurationError(f"The state is damaged: its {key} must have the shape {np.shape(like)}")
-    checked = [check_int(f"Each of the state's {key}", np.asarray(value)[()]) for value in values.flat]
-    return np.reshape(np.array(checked, object), values.shape).tolist()
+    values.flat = [check_int(f"Each of the state's {key}", np.asarray(value)[()]) for value in values.flat]
+    return values.tolist()
 
 
 def _check_chain(state: Any, steps: Sequence[str]) -> None:
@@ -60,14 +60,13 @@ def _check_chain(state: Any, steps: Sequence[str]) -> None:
 
 # %% ../../nbs/api/pipeline/state.ipynb #c9a2b87d
 def _replay(stage: Stage, counters: list[list[int]], progress: list[int], loader: Any) -> None:
-    *_, source = stage.chain()
     if stage.progress() > progress:
         raise ConfigurationError(
             "This dataset is past the place in the state, and cannot go back, because it has an fmap or a source that "
             "can only be iterated. Build it again, and call set_state on the new one."
         )
-    if isinstance(source, Loaded) and source.origin is None:
-        source.loader.set_state(loader)
+    if isinstance(source := stage.chain()[-1], Loaded) and source.origin is None:
+        source.data.set_state(loader)
     while stage.progress() < progress and list(itertools.islice(stage, 1)):
         pass
     if stage.progress() < progress or _flatten(stage.place())[0] != counters:
@@ -84,7 +83,7 @@ def restore_place(stage: Stage, state: Any, steps: Sequence[str], values: Mappin
     counters, place = _numbers(state, "counters", _flatten(stage.place())[0]), state.get("loader")
     if any(start > count for _, _, start, count in counters):
         raise ConfigurationError("The state is damaged: in its counters, a start is past its count")
-    if not stage.can_seek():
+    if not stage.can_seek:
         return _replay(stage, counters, _numbers(state, "progress", stage.progress()), place)
     for own in reversed(counters):
         place = tuple(own), place

@@ -7,95 +7,83 @@ __all__ = []
 
 # %% ../../nbs/api/pipeline/steps.ipynb #4267e15d
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jax_dataloader.source.streams import shuffled
+from jax_dataloader.engine.core import Engine
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.workers.prefetch import Prefetcher, jax_settings
 from jax_dataloader.engine.workers.threads import ThreadPool
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.loaders.base import BaseDataLoader
 from jax_dataloader.ordering import derive_key
 from jax_dataloader.pipeline.elements import Slices, Stacker, move_axis, with_keys
 from jax_dataloader.pipeline.sources import RowNumbers, Rows
-from jax_dataloader.pipeline.stages import Counters, Place, Stage, calls
+from jax_dataloader.pipeline.stages import Counters, Elements, Function, Place, Stage, calls
 from jax_dataloader.read_ahead import Inline, Task, drawing_ahead, in_order
+from jax_dataloader.source.held import held_by
+from jax_dataloader.source.streams import shuffled
 from jax_dataloader.trees import detach, narrow
+from jax_dataloader.checks import check_callable
 
-# %% ../../nbs/api/pipeline/steps.ipynb #d2b2395a
-def never_ending(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    "`function`, except that a `StopIteration` from it cannot pass for the end of the data."
+# %% ../../nbs/api/pipeline/steps.ipynb #096e34b5
+def never_ending(f: Function) -> Function:
+    "`f`, except that a `StopIteration` from it cannot pass for the end of the data."
+    check_callable("f", f)
 
     def call(element: Any) -> Any:
         try:
-            return function(element)
+            return f(element)
         except StopIteration as error:
-            raise RuntimeError(f"{function!r} raised StopIteration before the end of the data") from error
+            raise RuntimeError(f"{f!r} raised StopIteration before the end of the data") from error
 
     return call
 
-
-def transformed(parent: Stage, delivered: list[bool], next_fn: Callable[[], Any]) -> Iterator[Any]:
-    "A pass of the function that `fmap` made. `delivered` lasts across passes, and notes that one had an element."
-    empty = True
-    for element in calls(next_fn):
-        empty, delivered[:] = False, [True]
-        yield element
-    if empty and delivered and not parent.has_started():
-        raise ConfigurationError(
-            "repeat cannot run this chain again, because the function that fmap made stays finished. "
-            "Put repeat before fmap, or wrap the chain in Dataset(...) to have its elements remembered."
-        )
-
-# %% ../../nbs/api/pipeline/steps.ipynb #fc379899
+# %% ../../nbs/api/pipeline/steps.ipynb #97c283a7
 _GROUP, _GROUP_BYTES = 6, 1536 * 1024
 
 
-def _grouped_batches(order: RowNumbers, slices: Slices, size: int, axis: int) -> Iterator[Any]:
+def _grouped_batches(order: RowNumbers, slices: Slices, size: int) -> Elements:
     "Small batches of consecutive rows, several to a transfer. `order` moves only past those that are handed over."
-    placement = Placement()
-    while slices.row_bytes * size * _GROUP <= _GROUP_BYTES and order.at.count + size * _GROUP <= slices.length:
-        starts = range(order.at.count, order.at.count + size * _GROUP, size)
-        try:
-            blocks = [slices.block(slice(start, start + size)) for start in starts]
-            group = placement.put_together([move_axis(block, 0, axis) for block in blocks] if axis else blocks)
-        except ConfigurationError:  # It is raised again, in its own batch's turn
-            return
-        for start, batch in zip(starts, group, strict=True):
-            with order.lock:
-                if order.at.count != start:  # Another dataset has drawn on the same parent
-                    return
-                order.at.count += size
-            yield batch
+    placement, rows = Placement(), _GROUP * size
+    is_small = sum(leaf[:rows].nbytes for leaf in slices.leaves) <= _GROUP_BYTES
+    with contextlib.suppress(ConfigurationError):  # It is raised again, in its own batch's turn
+        while is_small and (start := order.at.count) + rows <= len(slices):
+            for batch in placement.put_together(
+                list(map(slices.block, np.arange(start, start + rows).reshape(_GROUP, size)))
+            ):
+                with order.lock:
+                    if order.at.count != start:  # Another dataset has drawn on the same parent
+                        return
+                    order.at.count = start = start + size
+                yield batch
 
 # %% ../../nbs/api/pipeline/steps.ipynb #c11fa025
 class Batched(Stage):
     "`size` elements at a time, stacked along `axis`, on the default device."
 
     def __init__(self, parent: Stage, size: int, axis: int, drop_remainder: bool) -> None:
-        def stacked(on_host: bool) -> Any:
-            block, count = parent.block(size, Stacker(on_host, same_dtypes=False))
-            if count < (size if drop_remainder else 1):
-                raise StopIteration
-            return move_axis(with_keys(block), 0, axis) if axis else block
+        def blocks(on_host: bool) -> Elements:
+            while (found := parent.block(size, Stacker(on_host, False)))[1] >= (size if drop_remainder else 1):
+                yield move_axis(with_keys(found[0]), 0, axis) if axis else found[0]
 
-        def run(_: Counters) -> Iterator[Any]:
-            if isinstance(parent, Rows) and isinstance(parent.order, RowNumbers) and not parent.slices.has_keys:
-                yield from _grouped_batches(parent.order, parent.slices, size, axis)
-            yield from map(Placement().put, map(with_keys, calls(lambda: stacked(False))))
+        def step(*_: Any) -> Elements:
+            if isinstance(parent, Rows) and type(parent.parent) is RowNumbers and not (axis or parent.slices.has_keys):
+                yield from _grouped_batches(parent.parent, parent.slices, size)
+            yield from map(Placement().put, map(with_keys, blocks(False)))
 
-        super().__init__(parent, run)
-        self._stacked = stacked
+        super().__init__(parent, step)
+        self._blocks = blocks
 
     def block(self, count: int, stack: Stacker) -> tuple[Any, int]:
-        if not stack.on_host or self._memory is not None:
+        if not stack.on_host or self.remembers:
             return super().block(count, stack)
         self._opened()
-        batches = map(narrow, calls(lambda: self._stacked(True)))  # They need not visit the device
+        batches = map(narrow, self._blocks(True))  # They need not visit the device
         block, found = self.guarded(lambda: stack(itertools.islice(batches, count)))
         self.at.count += found
         return block, found
@@ -109,22 +97,21 @@ def _draw_ahead(parent: Stage) -> Any:
         drawing_ahead.reset(token)
 
 
-def unbatched(parent: Stage, at: Counters) -> Iterator[Any]:
+def unbatched(parent: Stage, at: Counters) -> Elements:
     "The rows of each element."
     at.start, at.above = at.count, parent.place()
-    for slices in map(Slices, calls(functools.partial(_draw_ahead, parent))):
-        yield from map(slices.row, range(slices.length))
+    for slices in map(Slices, calls(lambda: _draw_ahead(parent))):
+        yield from map(slices.__getitem__, range(len(slices)))
         at.start, at.above = at.count, parent.place()
 
 
-def shuffled_pass(parent: Stage, at: Counters, size: int, seed: int, numbers: bool) -> Iterator[Any]:
+def shuffled_pass(parent: Stage, at: Counters, size: int, seed: int, numbers: bool) -> Elements:
     "The elements through a buffer of `size`. Row `numbers` need no copying."
     at.start, at.above = at.count, parent.place()
-    elements = parent if numbers else calls(functools.partial(_draw_ahead, parent))
-    return shuffled(elements, size, derive_key(seed, at.passes))
+    return shuffled(parent if numbers else calls(lambda: _draw_ahead(parent)), size, derive_key(seed, at.passes))
 
 # %% ../../nbs/api/pipeline/steps.ipynb #50071d6b
-def _with_places(parent: Stage, at: Counters) -> Iterator[tuple[Any, Place]]:
+def _with_places(parent: Stage, at: Counters) -> Elements:
     "Each element of this pass of `parent`, with the place after it. Any thread may draw on it."
     at.above, this_pass = parent.place(), parent.at
 
@@ -137,21 +124,23 @@ def _with_places(parent: Stage, at: Counters) -> Iterator[tuple[Any, Place]]:
     return calls(draw)
 
 
-def _handed_over(pairs: Iterable[tuple[Any, Place]], at: Counters) -> Iterator[Any]:
+def _handed_over(pairs: Iterable[Any], at: Counters) -> Elements:
     for element, at.above in pairs:
         yield element
 
 # %% ../../nbs/api/pipeline/steps.ipynb #42d07196
-def prefetched(parent: Stage, at: Counters, size: int) -> Iterator[Any]:
-    "The elements of `parent`, drawn by a thread, unless the first shows that they span hosts."
-    first = list(itertools.islice(parent, 1)) if jax.distributed.is_initialized() else []
-    if parent.spans_hosts():
-        return itertools.chain(first, parent)
-    first = list(map(detach, first))
-    return itertools.chain(first, _handed_over(Prefetcher(_with_places(parent, at), size), at))
+def prefetched(parent: Stage, at: Counters, size: int) -> Elements:
+    "The elements of `parent`, drawn by a thread, unless the first shows that only the caller may draw them."
+    loaders = list(held_by(parent.chain()[-1].data, lambda item: issubclass(type(item), BaseDataLoader | Engine)))
+    pairs = _with_places(parent, at)
+    first = list(itertools.islice(pairs, 1)) if loaders or jax.distributed.is_initialized() else []
+    in_turn = parent.spans_hosts() or any(
+        getattr(each, "_engine", each).feed.reader.needs_seeding() for each in loaders
+    )
+    return _handed_over(itertools.chain(first, pairs if in_turn else Prefetcher(pairs, size)), at)
 
 
-def map_in_threads(parent: Stage, at: Counters, function: Callable[[Any], Any], workers: int) -> Iterator[Any]:
+def map_in_threads(parent: Stage, at: Counters, function: Function, workers: int) -> Elements:
     "`function` of each element, in order. An error from `parent` comes after the results that precede it."
     settings = jax_settings()
     pool = ThreadPool(workers, lambda _: settings())
@@ -165,18 +154,15 @@ def map_in_threads(parent: Stage, at: Counters, function: Callable[[Any], Any], 
     finally:
         pool.close(wait=False)
 
-# %% ../../nbs/api/pipeline/steps.ipynb #9756ed41
-def repeated(parent: Stage, at: Counters, count: int | None) -> Iterator[Any]:
+# %% ../../nbs/api/pipeline/steps.ipynb #7f7a0d3a
+def repeated(parent: Stage, at: Counters, count: int | None) -> Elements:
     "`count` passes over `parent`. Endless passes stop at one that is empty from its start."
-    if count is None or count > 1:
+    if count not in (0, 1):
         parent.make_rewindable()
-    whole = False  # Whether this pass began here
+    began = None  # The count when this pass began, if that was here
     while count is None or at.turn < count:
-        empty = True
-        for element in parent:
-            empty = False
-            yield element
-        if at.turn + 1 == count or (whole and empty and count is None):
+        yield from parent
+        if at.turn + 1 == count or (count is None and began == at.count):
             return
         parent.rewind()
-        at.turn, whole = at.turn + 1, True
+        at.turn, began = at.turn + 1, at.count

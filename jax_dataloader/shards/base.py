@@ -262,7 +262,7 @@ class ShardedSource(Source):
 
     def traits(self) -> Traits:
         known = type(self).__module__.startswith("jax_dataloader.")  # Nothing covers a subclass's own code
-        traits = super().traits().but(known=known, version=self._version, place=self._place_of)
+        traits = super().traits().but(known=known, stored=known, version=self._version, place=self._place_of)
         if not self.is_remote:
             return traits
         blocks = self.row_blocks()

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/source/values.ipynb #a2d2af54
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ from ..exceptions import DataLoaderError
 from ..ordering import Ids, digest
 from .base import Source, Stream
 from .context import Context
-from ..utils import asnumpy
+from ..fields import _parts
+from .view import without_stale_claims
+from ..utils import asnumpy, is_instance
 
 # %% ../../nbs/api/source/values.ipynb #e3746ee5
 def checksum(row: Any) -> str:
@@ -30,20 +33,66 @@ def checksum(row: Any) -> str:
             parts.append(array.tobytes())
     return digest(np.frombuffer(b"\0".join(parts), np.uint8))
 
-# %% ../../nbs/api/source/values.ipynb #db6034a4
-def spaced_rows(count: int) -> Ids:
+# %% ../../nbs/api/source/values.ipynb #46063d60
+_Sums = Iterator[tuple[str, str]]
+
+
+def _spaced_rows(count: int) -> Ids:
     "Up to 32 row numbers, from the first to the last."
     return np.linspace(0, count - 1, min(count, 32)).astype(np.int64)
 
 
-def sampled_values(source: Source, name: str = "data") -> Iterator[tuple[str, str]]:
-    "A name and a checksum for each store beneath `source` that is cheap to sample."
-    traits, names = source.traits(), getattr(source, "names", None) if hasattr(source, "schedule") else None
+def _portable(leaf: Any) -> Any:
+    if is_instance(leaf, "pandas", "Series"):
+        return list(map(_portable, leaf))
+    return os.path.basename(leaf) if isinstance(leaf, str | os.PathLike) else leaf
+
+
+def _is_column(data: Any) -> bool:
+    "Whether `data` has entries that can be read without running the user's code."
+    is_array = isinstance(data, np.ndarray | jax.Array) or is_instance(data, "torch", "Tensor")
+    is_frame = is_instance(data, "pandas", "DataFrame", "Series")
+    return type(data) in (list, tuple) or is_frame or (is_array and data.ndim > 0)
+
+
+def _sampled_attributes(dataset: Any, name: str, depth: int) -> _Sums:
+    "Samples of the columns that `dataset` holds, and of those in a source or a `dataset` that it wraps."
+    for key, value in getattr(dataset, "__dict__", {}).items():
+        members = {f".{key}": value}
+        if type(value) in (tuple, dict) and len(value) <= 16:
+            members = {f".{key}[{inner!r}]": member for inner, member in _parts(value).items()}
+        for path, member in members.items():
+            is_whole = _is_column(member) and len(member) == len(dataset)
+            if depth < 4 and (is_whole or key == "dataset" or isinstance(member, Source)):
+                yield from sampled_values(member, name + path, depth + 1)
+
+# %% ../../nbs/api/source/values.ipynb #4a82c770
+def sampled_values(data: Any, name: str = "data", depth: int = 0) -> _Sums:
+    "A name and a checksum for each store in or beneath `data` that is cheap to sample."
+    if isinstance(data, Source):
+        yield from _sampled_source(data, name, depth)
+    elif not _is_column(data):
+        yield from _sampled_attributes(data, name, depth)
+    else:
+        entries = getattr(data, "iloc", data)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # They are no plain values
+            sums = [checksum(jax.tree.map(_portable, entries[row])) for row in _spaced_rows(len(data)).tolist()]
+            if not depth or len(set(sums)) == len(sums):
+                yield name, checksum(sums)
+
+
+def _sampled_source(data: Source, name: str, depth: int) -> _Sums:
+    traits, names = data.traits(), getattr(data, "names", None) if hasattr(data, "schedule") else None
     for key, part in zip(names or range(len(traits.parts)), traits.parts, strict=True):
-        yield from sampled_values(part, f"{name}[{key!r}]" if names or len(traits.parts) > 1 else name)
-    is_stored = traits.fixed or traits.arrays is not None or traits.stored or type(traits.wrapped) in (list, tuple)
-    if is_stored and not (traits.parts or isinstance(source, Stream)) and len(source):
-        blocks = source.row_blocks()
-        rows = spaced_rows(len(source) if blocks is None else max(int(blocks.bounds[1]), 1))
-        with contextlib.suppress(DataLoaderError):  # A bad row is reported when it is really read
-            yield name, checksum(source.read_rows(rows, Context()))
+        yield from sampled_values(part, f"{name}[{key!r}]" if names or len(traits.parts) > 1 else name, depth)
+    if traits.parts or isinstance(data, Stream) or not len(data):
+        return
+    if (traits.fixed or traits.arrays is not None or traits.stored) and without_stale_claims(data) is data:
+        blocks = data.row_blocks()
+        rows = _spaced_rows(len(data) if blocks is None else max(int(blocks.bounds[1]), 1))
+        with contextlib.suppress(DataLoaderError, LookupError):  # A bad row is reported when it is really read
+            yield name, checksum(data.read_rows(rows, Context()))
+    elif traits.wrapped is not None:
+        yield from sampled_values(traits.wrapped, name, depth)
+    elif not traits.known:
+        yield from _sampled_attributes(data, name, depth)

@@ -154,7 +154,9 @@ class TokenDataset(ShardedSource):
         return "; ".join(found)
 
     def traits(self) -> Traits:
-        return super().traits().but(place=None)  # `row_origin` has the places
+        return (
+            super().traits().but(place=None, stored=False)
+        )  # `row_origin` has the places, and the fingerprint a sample
 
     def _document_origin(self, document: int) -> str:
         firsts = np.cumsum([0, *(each.documents for each in self.layouts)])
