@@ -1,11 +1,13 @@
 """Every chat template that trl ships: transformers' ids, and the masks of the template's training twin."""
 
+import datetime
 import functools
 import importlib.metadata
 import itertools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -99,6 +101,13 @@ def squeezed(parts):
     return re.sub(r"\s", "", "".join(parts))
 
 
+@pytest.fixture(autouse=True)
+def same_day(monkeypatch):
+    """transformers reads the real clock."""
+    clock = SimpleNamespace(now=lambda: datetime.datetime(2024, 7, 26))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     return Tokenizer("gpt2")
@@ -106,12 +115,11 @@ def tokenizer():
 
 def render(template, messages, tools):
     row = {"messages": messages, "tools": tools}
-    text, spans = template.render(read_conversation(row, "messages", template.knows_role))
+    text, spans = template.render(read_conversation(row, "messages"))
     return text, [text[start:stop] for start, stop in spans]
 
 
 @pytest.mark.parametrize("name", ["deepseekv3_v5", "gemma4_v5", "gptoss", "llama3_1_v2", "mistral_medium_3_5", "qwen3"])
-@pytest.mark.filterwarnings("ignore:The chat template writes today")
 def test_an_answer_that_opens_a_chat_or_follows_another(name, tokenizer):
     template = ChatTemplate(tokenizer, (FOLDER / f"{name}.jinja").read_text("utf-8"), MARKS)
     system, result = CHATS["system"][0], {"role": "user", "content": "<tool_response>OTHER</tool_response>"}
@@ -121,7 +129,6 @@ def test_an_answer_that_opens_a_chat_or_follows_another(name, tokenizer):
     assert len(learnt) == 4 and "OTHER" not in "".join(learnt)
 
 
-@pytest.mark.filterwarnings("ignore:The chat template writes today")
 @pytest.mark.parametrize("name", NAMES)
 def test_texts_and_masks(name, tokenizer):
     source, twin_path = (FOLDER / f"{name}.jinja").read_text("utf-8"), FOLDER / f"{name}_training.jinja"

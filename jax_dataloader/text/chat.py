@@ -18,28 +18,32 @@ from ..source import Traits
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
 from .chatcache import Chats, TooLong
+from .chatrows import ChatRows
 from .conversations import read_conversation
 from .documentrows import TokenRows
 from .template import ChatTemplate, Rendered
 from ..utils import resolve_seed
 
-# %% ../../nbs/api/text/chat.ipynb #75ff6c5c
-def _render(row: Any, field: Field, template: ChatTemplate, train_on: str) -> list[Rendered]:
-    chat = read_conversation(row, field, template.knows_role)
-    if train_on == "all":
-        text, _ = template.render(chat._replace(learnt=[]))
-        return [(text, [(0, len(text))] if text else [])]
-    if not chat.learnt:
+# %% ../../nbs/api/text/chat.ipynb #9bd9ab10
+def _render_chat(template: ChatTemplate, row: Any, field: Field, train_on: str) -> list[Rendered]:
+    chat = read_conversation(row, field)
+    learnt = {"assistant": chat.learnt, "last": chat.learnt[-1:], "all": []}[train_on]
+    text, spans = template.render(chat._replace(learnt=learnt))
+    if train_on != "all" and not spans:
         cause = "The conversation has no assistant turn, or only with weight 0, so there is nothing to learn."
         raise ValueError(f'{cause} Filter such rows out, or pass train_on="all".')
-    return [template.render(chat._replace(learnt=chat.learnt[-1:]) if train_on == "last" else chat)]
+    return [(text, spans or [(0, len(text))])]
 
 # %% ../../nbs/api/text/chat.ipynb #95b14172
 class ChatDataset(TokenRows):
     """Whole conversations as `LLMBatch` rows of `length`, for fine-tuning.
 
-    Each is rendered by the chat template of `tokenizer`, and tokenised once into the disk cache. `train_on` chooses
-    what is learnt, and `targets_segmentation` is 0 everywhere else.
+    `conversations` is files, URLs, a source or a list, whose rows are lists of messages or hold one under `field`. Each
+    is rendered by the chat template of `tokenizer`, or by `chat_template`, with `template_variables`. `train_on`
+    chooses what is learnt, and `targets_segmentation` is 0 everywhere else.
+
+    With `pack`, conversations share rows, in a way that `seed` picks. `too_long` says what becomes of one that does not
+    fit. The tokens are kept in `cache_dir`, and `storage_options` has the keys for URLs.
 
         chats = [[{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]]
         rows = jdl.ChatDataset(chats, "HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
@@ -65,21 +69,16 @@ class ChatDataset(TokenRows):
     ) -> None:
         pack, seed = check_flag("pack", pack), resolve_seed(seed)
         check_choice("train_on", train_on, ["assistant", "last", "all"])
-        storage = Storage(storage_options, cache_dir)
-        chats = Chats(conversations, tokenizer, length, too_long, chat_template, template_variables, storage)
-        documents, first = chats.store(lambda row: _render(row, field, chats.template, train_on), field, train_on)
-        _, count, self.dropped = chats.fitting(np.diff(documents.offsets) - 1, first)
-        self._tokenizer, self._first_learnt, long = chats.tokenizer, first, "drop" if too_long == "drop" else "truncate"
-        super().__init__(documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
-        self.too_long = count
+        rows = ChatRows(conversations, Storage(storage_options, cache_dir))
+        chats = Chats(
+            rows, tokenizer, length, too_long, chat_template, template_variables, _render_chat, field, train_on
+        )
+        self._chats, long = chats, "drop" if too_long == "drop" else "truncate"
+        super().__init__(chats.documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
+        self.too_long, self.dropped = chats.too_long, chats.dropped
 
     def _target_counts(self) -> Ids:
-        counts = super()._target_counts()
-        counts[(self._first_learnt < 0) | (self._first_learnt >= self.length)] = 0
-        return counts
-
-    def _report(self) -> None:
-        "`Chats.fitting` has reported already."
+        return super()._target_counts() * np.bincount(self._chats.kept, minlength=len(self._documents))
 
     def traits(self) -> Traits:
-        return super().traits().but(hints={"decode": self._tokenizer.decode}, regroups=self._pack or self.dropped > 0)
+        return self._chats.traits().but(regroups=self._pack or self.dropped > 0)

@@ -8,13 +8,14 @@ __all__ = []
 # %% ../../nbs/api/text/display.ipynb #f6dd7a63
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jax_dataloader.tables.display import Fields
 from jax_dataloader.printing import in_notebook, safe_text, write, write_html
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.trees import object_array
 
 # %% ../../nbs/api/text/display.ipynb #317a61fc
 Decode: TypeAlias = Callable[[list[int]], str]
@@ -37,44 +38,48 @@ def _stretches(ids: list[int], learnt: list[bool], decode: Decode) -> Iterator[_
         yield (text if len(text) <= 400 else f"{text[:260]} … {text[-130:]}"), marked
 
 
-def _documents(fields: Fields, decode: Decode) -> Iterator[tuple[str, list[_Stretch]]]:
+def _documents(fields: Fields, decode: Decode) -> Iterator[tuple[str, Iterator[_Stretch]]]:
     for side in llm_batches_in(fields):
-        for row, segments in enumerate(fields[f"{side}inputs_segmentation"]):
+        rows = zip(*(fields[side + name] for name in _LLM_FIELDS), strict=True)
+        for row, (inputs, targets, segments, learnt) in enumerate(rows):
             for segment in np.unique(segments[segments > 0]):
-                places = np.flatnonzero(segments == segment)
-                ids = [int(fields[f"{side}inputs"][row, places[0]]), *fields[f"{side}targets"][row, places].tolist()]
-                learnt = [False, *(fields[f"{side}targets_segmentation"][row, places] > 0).tolist()]
+                own = segments == segment
+                ids, marks = np.append(inputs[own][0], targets[own]), np.append(False, learnt[own] > 0)
                 yield (
-                    f"Row {row}, {safe_text(side[:-1], html=in_notebook()) or f'document {segment}'}",
-                    list(_stretches(ids, learnt, decode)),
+                    f"Row {row}, {side[:-1] or f'document {segment}'}",
+                    _stretches(ids.tolist(), marks.tolist(), decode),
                 )
 
-# %% ../../nbs/api/text/display.ipynb #df220fc0
+# %% ../../nbs/api/text/display.ipynb #ae54fd4d
 def show_documents(fields: Fields, decode: Decode) -> None:
     "Show each document of an `LLMBatch`, with what is learnt highlighted, or between ⟦ and ⟧ in plain text."
     html, lines = in_notebook(), []
-    opening, closing = ("<mark>", "</mark>") if html else ("⟦", "⟧")
+    marked, line = ("<mark>{}</mark>", "<p><b>{}</b><br>{}</p>") if html else ("⟦{}⟧", "{}: {}")
     for title, stretches in _documents(fields, decode):
-        texts = [(safe_text(text, html=html), marked) for text, marked in stretches]
-        text = "".join(opening + text + closing if marked else text for text, marked in texts)
-        lines.append(f"<p><b>{title}</b><br>{text}</p>" if html else f"{title}: {text}")
+        texts = ((marked if learnt else "{}").format(safe_text(text, html=html)) for text, learnt in stretches)
+        lines.append(line.format(safe_text(title, html=html), "".join(texts)))
     if html:
         write_html(f"<div>{''.join(lines)}</div>")
     else:
         write("\n".join(lines))
 
-# %% ../../nbs/api/text/display.ipynb #052d94ee
+# %% ../../nbs/api/text/display.ipynb #93913b77
+def _real_ids(fields: Fields, name: str) -> Any:
+    "The rows of `name` without their padding."
+    rows = fields[name]
+    if "positions" in fields and "mask" in fields:  # Prompts
+        return map(np.extract, fields["mask"], rows)
+    if f"{name}_length" not in fields or rows.ndim < 2:
+        return map(np.asarray, rows)
+    first = np.arange(rows.shape[1]) < fields[f"{name}_length"][:, None]
+    possible = [real for real in [first, first[:, ::-1]] if len(set(rows[~real])) < 2]
+    return map(np.extract, np.any(possible or [first], 0), rows)
+
+
 def decoded(fields: Fields, decode: Decode) -> Fields:
     "`fields` with text in place of token ids."
     known = ["features", "ids", "input_ids", "tokens"]
     names = [name for name in known if name in fields and np.ndim(fields[name][:1].tolist()) == 2]
     if not names:
         raise ConfigurationError(f"decode= needs an LLMBatch, or rows of ids named one of {known}, got {list(fields)}")
-    texts = {}
-    for name in names:
-        lengths = fields.get(f"{name}_length", [None] * len(fields[name]))
-        rows = [np.asarray(ids)[:length].tolist() for ids, length in zip(fields[name], lengths, strict=True)]
-        if "positions" in fields and "mask" in fields:  # Prompts, which are padded on the left
-            rows = [ids[mask > 0].tolist() for ids, mask in zip(fields[name], fields["mask"], strict=True)]
-        texts[name] = np.array(list(map(decode, rows)), object)
-    return fields | texts
+    return fields | {name: object_array([decode(ids.tolist()) for ids in _real_ids(fields, name)]) for name in names}

@@ -12,22 +12,13 @@ from pathlib import Path
 
 from ..checks import import_extra
 
-# %% ../../nbs/api/text/hub.ipynb #c5ccbf7c
-def _is_not_found(error: BaseException) -> bool:
-    "Whether the hub answered 404. Its client may wrap that answer in an error about its own cache."
-    responses = [getattr(each, "response", None) for each in [error, error.__cause__]]
-    return any(getattr(response, "status_code", None) == 404 for response in responses)
-
-
-def _note_absent(name: str, file: str, cache_dir: str | None) -> None:
-    "Record in the hub's cache that `file` does not exist, for runs offline. Its client omits this for a mirror."
-    beside = import_extra("huggingface_hub", "hf").try_to_load_from_cache(name, "tokenizer.json", cache_dir=cache_dir)
-    if isinstance(beside, str):
-        snapshot = Path(beside).parent
-        note = snapshot.parent.parent / ".no_exist" / snapshot.name / file
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.touch()
+# %% ../../nbs/api/text/hub.ipynb #767750aa
+def _note_absent(file: str, snapshot: Path) -> None:
+    "Record in the hub's cache that `snapshot` lacks `file`, for runs offline. Its client omits this for a mirror."
+    note = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
 
 # %% ../../nbs/api/text/hub.ipynb #1f9f1411
 @functools.lru_cache(maxsize=32)
@@ -42,12 +33,12 @@ def hub_file(
     try:
         return Path(hub.hf_hub_download(name, file, cache_dir=cache_dir, token=token)).read_bytes()
     except Exception as error:
-        if _is_not_found(error):
-            _note_absent(name, file, cache_dir)
+        responses = (getattr(each, "response", None) for each in [error, error.__cause__])  # The client may wrap a 404
+        if any(getattr(response, "status_code", None) == 404 for response in responses):
+            if isinstance(beside := hub.try_to_load_from_cache(name, "tokenizer.json", cache_dir), str):
+                _note_absent(file, Path(beside).parent)
             return None
         for folder in [cache_dir, None]:  # Out of reach, but perhaps asked for before
-            if (known := hub.try_to_load_from_cache(name, file, cache_dir=folder)) is not None:
+            if (known := hub.try_to_load_from_cache(name, file, folder)) is not None:
                 return Path(known).read_bytes() if isinstance(known, str) else None
-        if isinstance(error, OSError | ValueError):
-            raise
-        raise OSError(f"The hub cannot be reached: {error!r}") from error
+        raise

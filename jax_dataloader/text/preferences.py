@@ -17,7 +17,8 @@ from ..source import Context
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
 from .batch import LLMBatch
-from .chatcache import Chats, ChatRows, TooLong
+from .chatcache import Chats, TooLong
+from .chatrows import ChatRows
 from .conversations import conversation_of, read_messages
 from .filling import Pieces, fill_rows
 from .template import ChatTemplate, Rendered
@@ -26,19 +27,19 @@ from .template import ChatTemplate, Rendered
 _SIDES = ("chosen", "rejected")
 
 
-def _render_pair(row: Any, template: ChatTemplate) -> list[Rendered]:
+def _render_pair(template: ChatTemplate, row: Any) -> list[Rendered]:
     if not isinstance(row, Mapping) or any(row.get(side) is None for side in _SIDES):
         raise ValueError(f'A pair needs "chosen" and "rejected", got {row!r:.120}')
     given, answers = row.get("prompt") or "", [row[side] for side in _SIDES]
     if all(isinstance(text, str) for text in [given, *answers]) and not (given and template.sources):
         shared = len(given) or max(os.path.commonprefix(answers).rfind(" "), 0)
         return [template.plain((given + text)[:shared], (given + text)[shared:]) for text in answers]
-    prompt = read_messages(given or [], template.knows_role, "user")
-    sides = [read_messages(answer, template.knows_role, "assistant") for answer in answers]
+    prompt = read_messages(given or [], "user")
+    sides = [read_messages(answer, "assistant") for answer in answers]
     if not all(side and side[0]["role"] != "assistant" for side in sides):
         sides, shared = [prompt + side for side in sides], len(prompt)
     else:
-        differ = (number for number, pair in enumerate(zip(*sides, strict=False)) if pair[0] != pair[1])
+        differ = (number for number, (one, other) in enumerate(zip(*sides, strict=False)) if one != other)
         shared = next(differ, min(map(len, sides)) - 1)
     chats = [conversation_of(row, side, shared) for side in sides]
     if not all(shared and chat.learnt and chat.messages[shared]["role"] == "assistant" for chat in chats):
@@ -46,10 +47,12 @@ def _render_pair(row: Any, template: ChatTemplate) -> list[Rendered]:
     return list(map(template.render, chats))
 
 # %% ../../nbs/api/text/preferences.ipynb #02b48041
-class PreferenceDataset(ChatRows):
+class PreferenceDataset(Chats):
     """Pairs as `{"chosen": row, "rejected": row}`: two `LLMBatch` rows of `length`, with the prompt and one answer.
 
-    Only the answer is learnt. A pair is kept or dropped whole. The attributes `too_long` and `dropped` count pairs.
+    Only the answer is learnt. A pair is kept or dropped whole, as `too_long` says, and the attributes `too_long` and
+    `dropped` count pairs. `pairs` is files, URLs, a source or a list. `tokenizer`, `chat_template`,
+    `template_variables`, `storage_options` and `cache_dir` are as in `ChatDataset`.
 
         pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
         rows = jdl.PreferenceDataset(pairs, "HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
@@ -67,15 +70,12 @@ class PreferenceDataset(ChatRows):
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
     ) -> None:
-        storage = Storage(storage_options, cache_dir)
-        chats = Chats(pairs, tokenizer, length, too_long, chat_template, template_variables, storage)
-        documents, first = chats.store(lambda row: _render_pair(row, chats.template), "pairs")
-        sizes, first = np.diff(documents.offsets).reshape(-1, 2) - 1, first.reshape(-1, 2)
-        super().__init__(chats, documents, sizes.max(1), np.where(first.min(1) < 0, -1, first.max(1)))
+        rows = ChatRows(pairs, Storage(storage_options, cache_dir))
+        super().__init__(rows, tokenizer, length, too_long, chat_template, template_variables, _render_pair)
 
     def read_batch(self, ids: Ids, context: Context) -> dict[str, LLMBatch]:
-        rows, ones = 2 * self._kept[ids], np.ones(len(ids), np.int64)
+        rows, ones = 2 * self.kept[ids], np.ones(len(ids), np.int64)
         return {
-            name: fill_rows(self._documents, Pieces(ones, rows + side, ones, self.length), self.length, 0, False)
+            name: fill_rows(self.documents, Pieces(ones, rows + side, ones, self.length), self.length, 0, False)
             for side, name in enumerate(_SIDES)
         }

@@ -6,7 +6,7 @@
 __all__ = ['PromptDataset']
 
 # %% ../../nbs/api/text/prompts.ipynb #9f50d674
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,37 +17,45 @@ from ..ordering import Ids
 from ..source import Context
 from ..storage.access import Storage
 from ..storage.objects import Paths, StrPath
-from .chatcache import Chats, ChatRows, TooLong
-from .conversations import conversation_of, read_messages
+from .chatcache import Chats, TooLong
+from .chatrows import ChatRows
+from .conversations import chat_in, conversation_of, read_messages
 from .template import ChatTemplate, Rendered
 from ..trees import collate, object_array, take_rows
 
 # %% ../../nbs/api/text/prompts.ipynb #d7a310a0
-def _render_prompt(row: Any, field: Field, template: ChatTemplate) -> list[Rendered]:
-    given = value_at(row, find_field(row, field)) if isinstance(row, Mapping) or isinstance(field, int) else row
+def _render_prompt(template: ChatTemplate, row: Any, field: Field) -> list[Rendered]:
+    given = chat_in(row, field)
     if isinstance(given, str) and not template.sources:
         return [template.plain(given)]
-    messages = read_messages(given, template.knows_role, "user")
+    messages = read_messages(given, "user")
     if not messages or messages[-1]["role"] == "assistant":
         raise ValueError("A prompt must end with a message for the assistant to answer. Leave the answer out.")
     return [template.render(conversation_of(row, messages, len(messages)), prompt=True)]
 
 
-def _column(values: Sequence[Any]) -> Any:
+def _column(rows: ChatRows, name: Field) -> Any:
+    values = [value for value, _ in rows.each(lambda row: value_at(row, find_field(row, name, "keep")))]
     try:
-        return collate(list(values))
+        return collate(values)
     except ValueError:  # Such as a list of accepted answers
         return object_array(values)
 
 # %% ../../nbs/api/text/prompts.ipynb #08507616
-class PromptDataset(ChatRows):
+class PromptDataset(Chats):
     """Prompts as `tokens`, `mask` and `positions` of `length`, padded on the left, for generation and RL.
 
     Each ends with the template's generation prompt. `mask` is False on the padding, where the other two are 0.
 
+    `prompts` is files, URLs, a source or a list, whose rows have text or messages under `field`. The fields in `keep`
+    are passed on. `too_long` says what becomes of a prompt that does not fit. `tokenizer`, `chat_template`,
+    `template_variables`, `storage_options` and `cache_dir` are as in `ChatDataset`.
+
         problems = [{"prompt": "2 + 2?", "answer": "4"}]
         rows = jdl.PromptDataset(problems, "HuggingFaceTB/SmolLM2-135M-Instruct", length=64, keep="answer")
     """
+
+    _learns = False
 
     def __init__(
         self,
@@ -65,17 +73,14 @@ class PromptDataset(ChatRows):
     ) -> None:
         if taken := {"tokens", "mask", "positions"}.intersection(keep := as_fields("keep", keep)):
             raise ConfigurationError(f"keep names {taken.pop()!r}, which every row has already. Rename that field.")
-        storage = Storage(storage_options, cache_dir)
-        chats = Chats(prompts, tokenizer, length, too_long, chat_template, template_variables, storage)
-        documents, _ = chats.store(lambda row: _render_prompt(row, field, chats.template), "prompts", field)
-        super().__init__(chats, documents, np.diff(documents.offsets), np.zeros(len(documents), np.int64))
-        rows = chats.each(lambda row: [value_at(row, find_field(row, name, "keep")) for name in keep]) if keep else ()
-        self._columns = dict(zip(keep, map(_column, zip(*(values for values, _ in rows), strict=True)), strict=True))
+        rows = ChatRows(prompts, Storage(storage_options, cache_dir))
+        super().__init__(rows, tokenizer, length, too_long, chat_template, template_variables, _render_prompt, field)
+        self._columns = {name: _column(rows, name) for name in keep}
 
     def read_batch(self, ids: Ids, context: Context) -> dict[Any, Any]:
-        rows, offsets = self._kept[ids], np.asarray(self._documents.offsets)
+        rows, offsets = self.kept[ids], np.asarray(self.documents.offsets)
         places = offsets[rows + 1, None] + np.arange(-self.length, 0)
         mask = places >= offsets[rows, None]
-        tokens = np.asarray(self._documents.tokens).take(places, mode="clip").astype(np.int32) * mask
+        tokens = np.asarray(self.documents.tokens).take(places, mode="clip").astype(np.int32) * mask
         positions = (mask.cumsum(1, dtype=np.int32) - 1) * mask
         return {"tokens": tokens, "mask": mask, "positions": positions, **take_rows(self._columns, rows)}

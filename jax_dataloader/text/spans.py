@@ -7,6 +7,7 @@ __all__ = ['encode_spans']
 
 # %% ../../nbs/api/text/spans.ipynb #4dc6e191
 import bisect
+import functools
 import itertools
 import os
 import re
@@ -19,7 +20,7 @@ from .ids import Chunk
 from .tokenizer import Tokenizer
 from .turns import Span
 
-# %% ../../nbs/api/text/spans.ipynb #cceb7a60
+# %% ../../nbs/api/text/spans.ipynb #a1096e6d
 def encode_spans(
     tokenizer: Tokenizer,
     texts: Sequence[str],
@@ -27,26 +28,21 @@ def encode_spans(
 ) -> tuple[Chunk, NDArray[np.bool_]]:
     "The ids of `texts`, and for each id whether it is in a span."
     tokens, lengths = tokenizer.encode(texts)
-    marks, bounds = tokenizer.marks(), [0, *lengths.cumsum().tolist()]
-    places = np.flatnonzero(np.isin(tokens, list(marks)))
-    seen = sorted((marks[token] for token in np.unique(tokens[places]).tolist()), key=len, reverse=True)
-    any_mark, cuts = re.compile("|".join(map(re.escape, seen)) or "(?!)"), []
-    firsts = itertools.pairwise(places.searchsorted(bounds).tolist())
-    for text, own, (begin, end), (first, last) in zip(texts, spans, itertools.pairwise(bounds), firsts, strict=True):
-        starts = [0, *(mark.start() for mark in any_mark.finditer(text))]
-        starts = starts if len(starts) == 1 + last - first else [0]  # The tokenizer did not split the text there
+    marks, inside = tokenizer.marks(), np.zeros(len(tokens), bool)
+    places = np.flatnonzero(np.isin(tokens, list(marks))).tolist()
+    seen = set(tokens[places].tolist())
+    any_mark = re.compile("|".join(re.escape(marks[number]) for number in marks if number in seen) or "(?!)")
+    ids_of = functools.cache(lambda head: tokenizer.encode([head])[0].tolist())
+    for text, own, (begin, end) in zip(texts, spans, itertools.pairwise([0, *lengths.cumsum().tolist()]), strict=True):
+        # Where the text and each of its marks start, in tokens and in characters.
+        firsts = [begin, *places[bisect.bisect_left(places, begin) : bisect.bisect_left(places, end)]]
+        starts, edges = [0, *(mark.start() for mark in any_mark.finditer(text))], []
         for cut in itertools.chain(*own):
-            anchor = bisect.bisect_left(starts, cut, 1) - 1
-            cuts.append((text[starts[anchor] : cut], int(places[first + anchor - 1]) if anchor else begin, end))
-    heads = list({head for head, _, _ in cuts})
-    flat, sizes = tokenizer.encode(heads)
-    ids_of, edges = dict(zip(heads, map(np.ndarray.tolist, np.split(flat, sizes.cumsum())), strict=False)), []
-    for head, base, end in cuts:
-        ids = ids_of[head]
-        whole = tokens[base : min(base + len(ids), end)].tolist()
-        same = len(ids) if whole == ids else len(os.path.commonprefix([whole, ids]))
-        edges.append((base + same, base + min(same + 1, len(whole))))
-    inside = np.zeros(len(tokens), bool)
-    for (start, _), (_, stop) in zip(edges[::2], edges[1::2], strict=True):
-        inside[start:stop] = True
+            anchor = bisect.bisect_left(starts, cut, 1) - 1 if len(starts) == len(firsts) else 0
+            head = ids_of(text[starts[anchor] : cut])
+            whole = tokens[firsts[anchor] : end][: len(head)].tolist()
+            is_stop = len(edges) % 2  # A token that the cut runs through counts as inside
+            edges.append(firsts[anchor] + min(len(os.path.commonprefix([whole, head])) + is_stop, len(whole)))
+            if is_stop:
+                inside[edges[-2] : edges[-1]] = True
     return (tokens, lengths), inside

@@ -7,37 +7,29 @@ __all__ = ['Rendered', 'ChatTemplate']
 
 # %% ../../nbs/api/text/template.ipynb #4ba754da
 import contextlib
+import copy
 import datetime
 import functools
 import itertools
 import json
 import re
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
 from .conversations import Conversation
-from .tokenizer import Tokenizer
-from .turns import STAND_IN, Message, Span, Turns, Write, made_up_calls, say
+from .tokenizer import TOKEN_FILES, Tokenizer
+from .turns import STAND_IN, Message, Messages, Span, Turns, made_up_calls, say
 
-# %% ../../nbs/api/text/template.ipynb #4bff5180
-_OPENS, _CLOSES = "73059182640019272", "73059182640019273"
-_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# %% ../../nbs/api/text/template.ipynb #4d9367cc
+_TAG = "73059182640019272"
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_OPENS, _CLOSES = f"with %}}{{% print {_TAG}", f"print {_TAG} %}}{{% endwith"
 
 
 def _refuse(message: str) -> None:
     raise ValueError(message)
-
-
-def _today(layout: str) -> str:
-    warnings.warn(
-        "The chat template writes today's date, so the tokens depend on the day they are made, and a state saved "
-        "with other tokens is refused. Fix the date through template_variables, often as date_string.",
-        stacklevel=1,
-    )
-    return datetime.datetime.now().strftime(layout)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
@@ -46,111 +38,106 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> Any:
-    "The template, with each `generation` block made to print `_OPENS` and `_CLOSES` around itself."
-    jinja, sandbox = import_extra("jinja2", "hf"), import_extra("jinja2.sandbox", "hf")
-    environment = sandbox.ImmutableSandboxedEnvironment(
+    "The template, with each `generation` block made to print `_TAG` at both its ends."
+    environment = import_extra("jinja2.sandbox", "hf").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters |= {"tojson": _to_json, "generated": lambda text: f"{_OPENS}{text}{_CLOSES}"}
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": _today}
+    environment.filters["tojson"] = _to_json
+    tagged = _GENERATION.sub(lambda tag: tag[1] + (_CLOSES if tag[2] else _OPENS), source)
     try:
-        return environment.from_string(
-            _GENERATION.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], source)
-        )
-    except jinja.TemplateSyntaxError as error:
+        return environment.from_string(tagged, {"raise_exception": _refuse})
+    except import_extra("jinja2", "hf").TemplateSyntaxError as error:
         raise ConfigurationError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from None
 
-# %% ../../nbs/api/text/template.ipynb #e7055ca5
-def _own_templates(tokenizer: Tokenizer) -> dict[str, str]:
+# %% ../../nbs/api/text/template.ipynb #341ce5b2
+def _own_templates(tokenizer: Tokenizer) -> Any:
     "The tokenizer's templates by name. The usual one is called `default`."
-    found: Any
     if text := tokenizer.read_text("chat_template.jinja"):
-        found = {"default": text}
         with contextlib.suppress(ConfigurationError):  # Offline, a file that was never asked for cannot be ruled out
-            found["tool_use"] = tokenizer.read_text("additional_chat_templates/tool_use.jinja")
-    else:
-        found = tokenizer.setting("tokenizer_config.json", "chat_template")
-        found = found or tokenizer.setting("chat_template.json", "chat_template")
-    found = {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
-    return {name: text for name, text in (found if isinstance(found, dict) else {"default": found}).items() if text}
+            return {"default": text, "tool_use": tokenizer.read_text("additional_chat_templates/tool_use.jinja")}
+    found = text or tokenizer.setting("chat_template", "tokenizer_config.json", "chat_template.json") or {}
+    if isinstance(found, list):
+        return {each["name"]: each["template"] for each in found}
+    return {"default": found} if isinstance(found, str) else found
 
 
 def _special_tokens(tokenizer: Tokenizer, source: str) -> dict[str, str]:
-    "The text of the special tokens that `source` names."
+    "The text of the begin and end marks, and of the other special tokens that `source` names."
     found = {}
-    for name in sorted(set(re.findall(r"\b[a-z]+_token\b", source))):
-        text = tokenizer.setting("tokenizer_config.json", name) or tokenizer.setting("special_tokens_map.json", name)
-        if text is None and name in ("bos_token", "eos_token") and (number := tokenizer.mark(name[:3])) is not None:
-            text = tokenizer.decode([number])
-        if isinstance(text, str):
+    for name in sorted({"bos_token", "eos_token", *re.findall(r"\b[a-z]+_token\b", source)}):
+        if isinstance(text := tokenizer.setting(name, *TOKEN_FILES), str):
             found[name] = text
+        elif name in ("bos_token", "eos_token") and (number := tokenizer.mark(name[:3])) is not None:
+            found[name] = tokenizer.decode([number])
     return found
 
-# %% ../../nbs/api/text/template.ipynb #aa5f581b
+# %% ../../nbs/api/text/template.ipynb #beb8e128
 def _with_json_arguments(call: Message) -> Message:
     return {**call, "function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
 
 
-class _Writer:
-    "One template with its variables. The text has the marks of its `generation` blocks."
+class _Dialect:
+    "One template with its variables."
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self.template, self.variables = _compile(source), variables
+    def __init__(self, source: str, variables: dict[str, Any], marks: Iterable[str]) -> None:
+        today = datetime.datetime.fromisoformat(str(variables.get("today", "2024-07-26")))
+        self._render = functools.partial(_compile(source).render, {"strftime_now": today.strftime} | variables)
+        named = re.findall(r"(?<=['\"])[\w-]+(?=['\"])", source + "'system' 'user' 'assistant' 'tool'")
+        self._roles = {role.lower(): role for role in sorted(named)}  # Of two spellings, the lower case is last
+        self._reads_text, self._reads_parts = (
+            self._writes([{"role": "user", "content": content}])
+            for content in [STAND_IN, [{"type": "text", "text": STAND_IN}]]
+        )
         self._call_form = functools.cache(self._find_call_form)
-        self._reads_text = self._writes([{"role": "user", "content": STAND_IN}])
-        self._reads_parts = self._writes([{"role": "user", "content": [{"type": "text", "text": STAND_IN}]}])
+        self.turns = functools.cache(lambda: Turns(self.write, marks, variables.get("eos_token")))
 
-    def _writes(self, messages: Sequence[Message], times: int = 1) -> bool:
+    def _writes(self, messages: Messages, times: int = 1) -> Any:
         "Whether the template writes the stand-in so many `times`, and prints no list of parts as Python does."
         with contextlib.suppress(Exception):  # A template can raise anything
-            text = self.template.render(self.variables, messages=messages)
-            return bool(text.count(STAND_IN) >= times) and "'text':" not in text
-        return False
+            text = self._render(messages=messages)
+            return text.count(STAND_IN) >= times and "'text':" not in text
 
     def _fit(self, message: Message) -> dict[str, Any]:
-        fitted = dict(message)
+        if message["role"] not in self._roles:
+            raise ValueError(f"a message has the unknown role {message['role']!r}. Use system, user, assistant or tool")
+        fitted = {**message, "role": self._roles[message["role"]]}
         if texts := fitted.pop("content"):
-            as_parts = self._reads_parts and (len(texts) > 1 or not self._reads_text)
+            as_parts = self._reads_parts and (texts[1:] or not self._reads_text)
             fitted["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "".join(texts)
         return fitted
 
-    def _find_call_form(self, content: str | None, count: int) -> tuple[Message, Callable[[Message], Message]]:
-        converters: list[Callable[[Message], Message]] = [dict, _with_json_arguments]
-        fillings: list[dict[str, Any]] = [{}, {"content": ""}, {"content": None}] if content is None else [{}]
-        message = self._fit({"role": "assistant", "content": [] if content is None else [content]})
-        for filling, convert in itertools.product(fillings, converters):
-            call = message | filling | {"tool_calls": list(map(convert, made_up_calls(count)))}
-            if self._writes([self._fit(say("user", "Hi")), call], count):
+    def _find_call_form(self, has_words: bool, count: int) -> Any:
+        "What to add to a message with `count` calls, and what to make of each call."
+        fillings: Any = [{}] if has_words else [{}, {"content": ""}, {"content": None}]
+        question, message = (
+            self._fit(say("user", "Hi")),
+            self._fit({"role": "assistant", "content": ["Hm"] * has_words}),
+        )
+        for filling, convert in itertools.product(fillings, [copy.copy, _with_json_arguments]):
+            if self._writes(
+                [question, message | filling | {"tool_calls": [*map(convert, made_up_calls(count))]}], count
+            ):
                 return filling, convert
         raise ValueError(
-            f"it does not write a message with {count} tool_calls{'' if content is None else ' and a content'}. "
+            f"it does not write a message with {count} tool_calls{' and a content' * has_words}. "
             "Use a template that does, or put the calls in the content as the model is to write them"
         )
 
-    def __call__(self, messages: Sequence[Message], prompt: bool, **more: Any) -> str:
+    def write(self, messages: Messages, prompt: bool, tag: str = "", **more: Any) -> str:
+        "The text of `messages`, with `tag` at the ends of each `generation` block."
         fitted = list(map(self._fit, messages))
         for message in fitted:
             if calls := message.get("tool_calls"):
-                filling, convert = self._call_form(message.get("content") and "Hm", len(calls))
+                filling, convert = self._call_form(bool(message.get("content")), len(calls))
                 message.update(filling, tool_calls=list(map(convert, calls)))
-        return str(self.template.render(self.variables, messages=fitted, add_generation_prompt=prompt, **more))
+        return str.replace(self._render(messages=fitted, add_generation_prompt=prompt, **more), _TAG, tag)
 
-# %% ../../nbs/api/text/template.ipynb #008ccda3
-def _without_tags(tagged: str) -> tuple[str, list[Span]]:
-    text, *blocks = tagged.split(_OPENS)
-    spans = []
-    for block in blocks:
-        inside, _, after = block.partition(_CLOSES)
-        spans.append((len(text), len(text) + len(inside)))
-        text += inside + after
-    return text, spans
-
-
-def _tagged_parts(turn: Span, blocks: Sequence[Span]) -> list[Span]:
+# %% ../../nbs/api/text/template.ipynb #98b2c5cc
+def _tagged_parts(turn: Span, blocks: list[Span]) -> list[Span]:
     parts = [(max(start, turn[0]), stop) for start, stop in blocks if start < turn[1] and stop > turn[0]]
     return parts[:-1] + [(start, max(stop, turn[1])) for start, stop in parts[-1:]]
 
-# %% ../../nbs/api/text/template.ipynb #8589d2dd
+# %% ../../nbs/api/text/template.ipynb #95b00afd
 Rendered: TypeAlias = tuple[str, list[Span]]  # A text, and its parts that are to be learnt
 
 
@@ -165,52 +152,39 @@ class ChatTemplate:
     ) -> None:
         if source is not None and not (isinstance(source, str) and "messages" in source and "{" in source):
             raise ArgumentError(f"chat_template must be the text of a Jinja template of `messages`, got {source!r:.80}")
-        if {"messages", "add_generation_prompt"} & set(variables or ()):
+        self.tokenizer, self.sources = tokenizer, {"default": source} if source else _own_templates(tokenizer)
+        named = _special_tokens(tokenizer, " ".join(self.sources.values()))
+        self.variables: Any = {"tools": None, "documents": None, **named, **(variables or {})}
+        if self.variables.keys() & {"messages", "add_generation_prompt"}:
             raise ConfigurationError("template_variables cannot set messages or add_generation_prompt")
-        self.tokenizer, self.sources = tokenizer, _own_templates(tokenizer) if source is None else {"default": source}
-        named = _special_tokens(tokenizer, " ".join(["bos_token eos_token", *self.sources.values()]))
-        self.variables: dict[str, Any] = {"tools": None, "documents": None} | named | dict(variables or {})
-        self._dialects: dict[str, tuple[_Writer, Callable[[], Turns]]] = {}
+        self._dialects: dict[str, _Dialect] = {}
 
-    def knows_role(self, role: str) -> bool:
-        "Whether `role` is a usual one, or one that the template names."
-        source = self.sources.get("default", "")
-        return role in ("system", "user", "assistant", "tool") or any(q + role + q in source for q in "'\"")
-
-    def _dialect(self, chat: Conversation) -> tuple[_Writer, Callable[[], Turns]]:
-        "The writer for the variables of `chat`, and what finds its turns. Chats that differ only in tools share them."
-        if (key := repr((chat.variables, not chat.tools))) not in self._dialects:
-            variables: dict[str, Any] = self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+    def render(self, chat: Conversation, prompt: bool = False) -> Rendered:
+        "The text of `chat`, with the generation prompt if asked, and the parts of it that are to be learnt."
+        tools: Any = {"tools": chat.tools} if chat.tools else {}
+        if (
+            key := repr((chat.variables, not tools))
+        ) not in self._dialects:  # Chats that differ only in tools share one
+            variables = self.variables | chat.variables | tools
             if not (source := (variables["tools"] and self.sources.get("tool_use")) or self.sources.get("default")):
                 raise ConfigurationError(
                     f"The tokenizer {self.tokenizer.name!r} has no chat template. Use that of an instruction-tuned "
                     "model, or pass the Jinja text as chat_template."
                 )
-            write, marks = _Writer(source, variables), sorted(self.tokenizer.marks().values(), key=len, reverse=True)
-            turns = functools.cache(lambda: Turns(_untagged(write), marks, variables.get("eos_token")))
-            self._dialects = dict(list(self._dialects.items())[-15:]) | {key: (write, turns)}
-        return self._dialects[key]
-
-    def render(self, chat: Conversation, prompt: bool = False) -> Rendered:
-        "The text of `chat`, with the generation prompt if asked, and the parts of it that are to be learnt."
-        writer, turns = self._dialect(chat)
-        write = functools.partial(writer, tools=chat.tools) if chat.tools else writer
+            recent = dict(list(self._dialects.items())[-15:])
+            self._dialects = recent | {key: _Dialect(source, variables, self.tokenizer.marks().values())}
+        write = functools.partial(self._dialects[key].write, **tools)
         try:
-            text, blocks = _without_tags(write(chat.messages, prompt))
-            text.encode()  # Half a surrogate pair would fail in the tokenizer, with no row
-            text, found = turns().find(text, chat.messages, _untagged(write)) if chat.learnt else (text, {})
+            text = "".join(parts := write(chat.messages, prompt, _TAG).split(_TAG))
+            text, found = self._dialects[key].turns().find(text, chat.messages, write) if chat.learnt else (text, {})
         except Exception as error:  # A template can raise anything
             raise ValueError(f"The chat template cannot render this conversation: {error}") from error
-        spans = [found[number] for number in chat.learnt]
+        ends = itertools.accumulate(map(len, parts))
+        spans, blocks = [found[number] for number in chat.learnt], list(zip(ends, ends, strict=False))
         return text, [part for span in spans for part in _tagged_parts(span, blocks)] if blocks else spans
 
     def plain(self, prompt: str, answer: str | None = None) -> Rendered:
         "Text with no template: the begin mark, `prompt`, and any `answer` with the end mark, which are learnt."
         prompt = self.variables.get("bos_token", "") + prompt
         text = prompt if answer is None else prompt + answer + self.variables.get("eos_token", "")
-        text.encode()
-        return text, [] if answer is None else [(len(prompt), len(text))]
-
-
-def _untagged(write: Write) -> Write:
-    return lambda messages, prompt: write(messages, prompt).replace(_OPENS, "").replace(_CLOSES, "")
+        return text, [(len(prompt), len(text))]

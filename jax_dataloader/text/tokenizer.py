@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, SupportsInt
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from ..exceptions import ArgumentError, ConfigurationError
 from .hub import hub_file
 from ..storage.objects import StrPath
 
-# %% ../../nbs/api/text/tokenizer.ipynb #5c08c3b8
+# %% ../../nbs/api/text/tokenizer.ipynb #94c7cde2
+TOKEN_FILES = "tokenizer_config.json", "special_tokens_map.json"  # These name the special tokens
 _USUAL_MARKS = {
     "bos": ["<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]"],
     "eos": ["</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>", "[EOS]", "[SEP]"],
@@ -34,32 +35,20 @@ _USUAL_MARKS = {
 
 
 class _Compiled:
-    "A `tokenizer.json` that is ready to encode. All that differs between `tokenizers` 0.x and 1.x is here."
+    "A `tokenizer.json` that is ready to encode. Equal tokenizers share one."
 
     def __init__(self, text: bytes) -> None:
         spec = json.loads(text) | {"padding": None, "truncation": None}
-        if spec["model"].get("dropout"):
-            spec["model"]["dropout"] = None
-        self.backend = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(spec))
-        self._is_new = hasattr(self.backend, "compile")
-        if self._is_new:
-            self.backend = self.backend.compile()
-        added = self.backend.added_tokens if self._is_new else self.backend.get_added_tokens_decoder()
-        self.added: dict[int, str] = {number: token.content for number, token in added.items()}  # Never split or merged
+        spec["model"].pop("dropout", None)
+        loaded = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(spec))
+        self.is_new = hasattr(loaded, "compile")  # Version 1
+        self.backend = loaded.compile() if self.is_new else loaded
+        added = self.backend.added_tokens if self.is_new else loaded.get_added_tokens_decoder()
+        self.added = {number: token.content for number, token in added.items()}  # Never split or merged
         ids = self.backend.get_vocab()
-        self.checksum = json_digest(sorted(ids.items()))[:16]
-        self.largest_id: int = max(ids.values())
+        self.checksum, self.largest_id = json_digest(sorted(ids.items()))[:16], int(max(ids.values()))
 
-    def encode(self, texts: Sequence[str], end: int | None) -> Chunk:
-        encode = self.backend.encode_batch if self._is_new else self.backend.encode_batch_fast
-        encodings = encode(texts, add_special_tokens=False)
-        # Version 1 gives the ids with no Python object for each.
-        ids = [np.from_dlpack(each.ids_dlpack) if self._is_new else np.array(each.ids, np.int32) for each in encodings]
-        mark = np.array([] if end is None else [end], np.int32)
-        parts = [mark[:0], *(part for each in ids for part in (each, mark))]
-        return np.concatenate(parts, dtype=np.int32), np.fromiter(map(len, ids), np.int64) + len(mark)
-
-    def decode(self, ids: Iterable[SupportsInt]) -> str:
+    def decode(self, ids: Iterable[Any]) -> str:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
 
@@ -84,7 +73,13 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
             batch, size = [], 0
     yield batch
 
-# %% ../../nbs/api/text/tokenizer.ipynb #6cb2941e
+# %% ../../nbs/api/text/tokenizer.ipynb #e53283e0
+_FIX = (
+    "Give a folder that holds its files, or a name on the Hugging Face hub, with hf_access_token or HF_TOKEN if it is "
+    "private or gated. If the hub is out of reach, try again."
+)
+
+
 class Tokenizer:
     "Turns text into ids."
 
@@ -97,20 +92,10 @@ class Tokenizer:
         files: Mapping[str, bytes] | None = None,  # Its files by name, if they are at hand. `path` is then only a name
     ) -> None:
         import_extra("tokenizers", "hf")
-        self.name, self._token, self._files = os.fspath(path), token, files
-        self._cache_dir = os.fspath(cache_dir) if cache_dir else None
-        local = Path(path).expanduser()
-        self._folder = local.parent if local.is_file() else local
-        try:
-            text = local.read_bytes() if local.is_file() and not files else self._fetch("tokenizer.json")
-            if text is None:
-                raise FileNotFoundError("There is no such file.")
-        except (OSError, ValueError) as error:
-            raise ConfigurationError(
-                f"No tokenizer.json was found for the tokenizer {self.name!r}. Give a folder that holds one, or a "
-                f"name on the Hugging Face hub, with hf_access_token or HF_TOKEN if it is private or gated. {error}"
-            ) from error
-        added = self.setting("tokenizer_config.json", "added_tokens_decoder") or {}
+        self.name, self._files, self._hub = os.fspath(path), files, (cache_dir, token)
+        if (text := self._read("tokenizer.json")) is None:
+            raise ConfigurationError(f"No tokenizer.json was found for the tokenizer {self.name!r}. {_FIX}")
+        added = self.setting("added_tokens_decoder", "tokenizer_config.json") or {}
         try:
             if set(map(int, added)) - _compile(text).added.keys():
                 text = _with_added_tokens(text, added)
@@ -122,67 +107,65 @@ class Tokenizer:
     def _compiled(self) -> _Compiled:
         return _compile(self._text)
 
-    def _fetch(self, file: str) -> bytes | None:
+    def _read(self, file: str) -> bytes | None:
         if self._files is not None:
             return self._files.get(file)
-        if not self._folder.is_dir():
-            return hub_file(self.name, file, self._cache_dir, self._token and str(self._token))
-        return (self._folder / file).read_bytes() if os.path.lexists(self._folder / file) else None
-
-    def read_text(self, file: str) -> str | None:
-        "A file that comes with the tokenizer, or None if it has none of that name."
+        local = Path(self.name).expanduser()
         try:
-            content = self._fetch(file)
-            return None if content is None else content.decode("utf-8-sig")
-        except (OSError, ValueError) as error:
+            if not local.exists():
+                return hub_file(self.name, file, *(each and str(each) for each in self._hub))
+            path = local / file if local.is_dir() else local if file == "tokenizer.json" else local.parent / file
+            return path.read_bytes() if os.path.lexists(path) else None
+        except Exception as error:  # The hub's client has errors of many kinds
             raise ConfigurationError(
-                f"The {file} of the tokenizer {self.name!r} cannot be read, and its special tokens may depend on it. "
-                f"Try again, check your access, or give a folder that holds the tokenizer's files. {error}"
+                f"No {file} could be read for the tokenizer {self.name!r}. {_FIX} {error}"
             ) from error
 
-    def setting(self, file: str, key: str) -> Any:
-        "A value in one of the tokenizer's JSON files, or None."
-        text = self.read_text(file)
-        try:
-            value = None if text is None else json.loads(text).get(key)
-        except (ValueError, AttributeError) as error:
-            raise ConfigurationError(f"The {file} of {self.name!r} is not a JSON object: {error}") from error
-        return value.get("content", value) if isinstance(value, dict) else value
+    def read_text(self, file: str) -> str:
+        "A file that comes with the tokenizer. It is empty if there is none of that name."
+        return (self._read(file) or b"").decode("utf-8-sig")
+
+    def setting(self, key: str, *files: str) -> Any:
+        "A value from the first of the tokenizer's JSON `files` that has one, or None."
+        for file in files:
+            content = self._read(file)
+            try:
+                value = None if content is None else json.loads(content).get(key)
+            except (ValueError, AttributeError) as error:
+                raise ConfigurationError(f"The {file} of {self.name!r} is not a JSON object: {error}") from error
+            if value not in (None, "", []):
+                return value.get("content", value) if isinstance(value, dict) else value
+        return None
 
     def mark(
         self,
         kind: str,  # "bos" or "eos"
-    ) -> int | None:
-        "The id of the tokenizer's begin or end mark, from the files beside it or else by its usual spelling."
-        for file, key in [
-            ("tokenizer_config.json", f"{kind}_token"),
-            ("special_tokens_map.json", f"{kind}_token"),
-            ("config.json", f"{kind}_token_id"),
-        ]:
-            value = self.setting(file, key)
-            value = value[0] if isinstance(value, list) and value else value
-            if value and isinstance(value, str):
-                if (number := self._compiled.backend.token_to_id(value)) is None:
-                    raise ConfigurationError(
-                        f"The {file} of {self.name!r} names the {key} {value!r}, which its tokenizer.json lacks. "
-                        "Correct that file, or give the id yourself."
-                    )
-                return int(number)
-            if isinstance(value, int) and value >= 0:
-                return value
+    ) -> Any:
+        "The id of the tokenizer's begin or end mark, from the files beside it or else by its usual spelling, or None."
+        if text := self.setting(f"{kind}_token", *TOKEN_FILES):
+            if (number := self._compiled.backend.token_to_id(str(text))) is None:
+                raise ConfigurationError(
+                    f"The settings of {self.name!r} name the {kind}_token {text!r}, which its tokenizer.json lacks. "
+                    "Correct them, or give the id yourself."
+                )
+            return number
+        number = np.ravel(self.setting(f"{kind}_token_id", "config.json")).item(0)  # There may be a list of them
+        if isinstance(number, int) and number >= 0:
+            return number
         found = [number for number, token in self._compiled.added.items() if token in _USUAL_MARKS[kind]]
         return found[0] if len(found) == 1 else None
 
     def marks(self) -> dict[int, str]:
-        "The added tokens that are more than white space, by id."
-        return {number: text for number, text in self._compiled.added.items() if text.strip()}
+        "The added tokens that are more than white space, by id, longest first."
+        added = sorted(self._compiled.added.items(), key=lambda pair: -len(pair[1]))
+        return {number: text for number, text in added if text.strip()}
 
     def vocabulary(self) -> Vocabulary:
         "What tells this tokenizer's ids from another's."
         return Vocabulary(self.name, self._compiled.checksum)
 
     @property
-    def decode(self) -> Callable[[Iterable[SupportsInt]], str]:
+    def decode(self) -> Callable[[Iterable[Any]], str]:
         "Gives the text of some ids, with its special tokens. Equal tokenizers share it, so a mix of their sources can."
         return self._compiled.decode
 
@@ -192,7 +175,13 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], end: int | None = None) -> Chunk:
         "The ids of `texts`, each followed by `end` if that is given, and how many each has. Runs on all cores."
-        return self._compiled.encode(texts, end)
+        backend, is_new = self._compiled.backend, self._compiled.is_new
+        encodings = (backend.encode_batch if is_new else backend.encode_batch_fast)(texts, add_special_tokens=False)
+        # Version 1 gives the ids with no Python object for each.
+        ids = [np.from_dlpack(each.ids_dlpack) if is_new else np.array(each.ids, np.int32) for each in encodings]
+        mark = np.array([] if end is None else [end], np.int32)
+        parts = [mark[:0], *(part for each in ids for part in (each, mark))]
+        return np.concatenate(parts, dtype=np.int32), np.fromiter(map(len, ids), np.int64) + len(mark)
 
     def encode_all(self, texts: Iterable[str], end: int | None = None) -> Iterator[Chunk]:
         "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."
