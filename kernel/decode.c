@@ -51,7 +51,8 @@ static void read_rows(j_decompress_ptr decoder, uint8_t *pixels, size_t stride, 
         JSAMPROW rows[ROWS_AT_ONCE];
         int run = count - done < ROWS_AT_ONCE ? count - done : ROWS_AT_ONCE;
         for (int i = 0; i < run; i++) rows[i] = pixels + (size_t)(done + i) * stride;
-        done += (int)jpeg_read_scanlines(decoder, rows, run);
+        if (!(run = (int)jpeg_read_scanlines(decoder, rows, run))) on_error((j_common_ptr)decoder);
+        done += run;
     }
 }
 
@@ -73,10 +74,13 @@ static bool decode(j_decompress_ptr decoder, const Request *request, Scratch *sc
     decoder->scale_denom = request->shrink;
     jpeg_calc_output_dimensions(decoder);
 
+    int height = (int)decoder->output_height, width = (int)decoder->output_width;
     Span rows = request->rows, columns = request->columns;
-    bool whole = rows.stop - rows.start == (int)decoder->output_height &&
-                 columns.stop - columns.start == (int)decoder->output_width;
-    /* Older releases of libjpeg-turbo have faults where coarse colour meets cropping or skipping. */
+    bool whole = rows.stop - rows.start == height && columns.stop - columns.start == width;
+    /* With rare samplings, cropping gives wrong colours and skipping may never return. Such files are decoded whole. */
+    if (decoder->max_h_samp_factor > 2 || decoder->max_v_samp_factor > 2)
+        rows = (Span){0, height}, columns = (Span){0, width};
+    /* Older releases of libjpeg-turbo also have faults where coarse colour meets cropping or skipping. */
     decoder->do_fancy_upsampling = !(whole && request->coarse_colour);
     jpeg_start_decompress(decoder);
     if (jpeg_has_multiple_scans(decoder) && !has_every_scan(decoder)) return false;

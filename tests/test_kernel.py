@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from jax_dataloader.images.painting import decoder_name, painter
 
@@ -37,6 +38,18 @@ def test_arguments_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(ValueError):
             painter().paint(pictures, np.float64(windows), target, False)
+
+
+@pytest.mark.parametrize("name", ["4x2", "2x4-progressive"])
+def test_windows_of_files_with_rare_samplings(name):
+    """cjpeg wrote these. On such files libjpeg's own cropping gives wrong colours, and its skipping may hang."""
+    path = ROOT / "tests" / "samples" / "jpeg" / f"{name}.jpg"
+    pictures = [(path.read_bytes(), 200, 200, 1, True), (Image.open(path).tobytes(), 200, 200, 1, False)]
+    rng = np.random.default_rng(0)
+    for size in [120, 30, 15] * 30:
+        window, out = [*rng.integers(0, 80, 2), 120, 120, size, size, 1], np.empty((2, 1, size, size, 3), np.uint8)
+        assert painter().paint(pictures, np.float64([window] * 2), out, False) == []
+        assert np.abs(out[0].astype(int) - out[1]).max() <= (0 if size == 120 else 12)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The sanitizer is loaded as Linux does it")
