@@ -121,6 +121,20 @@ def test_urls_are_read_and_leave_no_copy_and_no_secret(tmp_path):
     assert b"SECRET" not in written and b"and more" not in written
 
 
+@pytest.mark.parametrize("urls", ["{0,1}.jsonl", "0.jsonl"], ids=["emptied", "removed"])
+def test_a_remote_input_that_is_no_more_is_refused(tmp_path, urls):
+    paths = [write_lines(tmp_path / f"{number}.jsonl", TEXTS[5 * number :][:5]) for number in range(2)]
+    with ShardServer(tmp_path) as server:
+        jdl.tokenize(f"{server.url}/{{0,1}}.jsonl", tmp_path / "tokens", "gpt2")
+        paths[1].write_text("")
+        with pytest.raises(ValueError, match=r"1\.bin .* emptied or removed"):
+            jdl.tokenize(f"{server.url}/{urls}", tmp_path / "tokens", "gpt2")
+        for path in tmp_path.glob("tokens/1.*"):
+            path.unlink()
+        assert jdl.tokenize(f"{server.url}/{urls}", tmp_path / "tokens", "gpt2").made == 0
+    assert texts_in(tmp_path / "tokens") == ended(TEXTS[:5])
+
+
 ROWS = [{"text": text, "number": number} for number, text in enumerate(TEXTS)]
 SOURCES = {
     "dicts": lambda: ROWS,

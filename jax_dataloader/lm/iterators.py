@@ -9,7 +9,6 @@ __all__ = ['DataIterator', 'create_data_iterator', 'create_mixed_data_iterator',
 import bisect
 import dataclasses
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -86,8 +85,9 @@ class DataIterator(BaseDataLoader):
         )
         self.dataset, self._schedule = dataset, config._schedule()
         if not len(self):
-            warnings.warn(
-                f"An epoch has no batches: drop_remainder leaves out all {self.dataset_size} rows.", stacklevel=3
+            raise ConfigurationError(
+                f"An epoch has no batches: drop_remainder leaves out all {len(dataset)} rows. Set "
+                "drop_remainder=False, or a smaller global_batch_size."
             )
 
     def _build_engine(self) -> Engine:

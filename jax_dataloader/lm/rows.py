@@ -7,7 +7,7 @@ __all__ = ['load_rows']
 
 # %% ../../nbs/api/lm/rows.ipynb #9d4bf4a0
 import logging
-import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class _ConstantRows(Source):
 # %% ../../nbs/api/lm/rows.ipynb #3f5bba04
 def _open_corpus(config: TextConfig) -> Corpus:
     if isinstance(config, GrainArrayRecordsDataConfig):
-        return record_corpus(os.path.join(config.data_path, config.split), config.tokenize_data)
+        return record_corpus(Path(config.data_path, config.split).expanduser(), config.tokenize_data)
     assert isinstance(config, HFHubDataConfig)
     if config.hf_path is None:
         return hf_corpus(choose_split(config.hf_dataset, config.split), config.data_column)

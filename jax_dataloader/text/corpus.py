@@ -17,8 +17,6 @@ from ..private_apis.huggingface import dataset_fingerprint
 from ..shards.arrayrecord import ArrayRecordDataset
 from ..storage.access import Storage
 from ..exceptions import ConfigurationError, RecordError
-from .ids import arrow_chunk, id_chunks, is_id_column
-from ..storage.objects import StrPath
 
 # %% ../../nbs/api/text/corpus.ipynb #c4d434a4
 _READ = 1024
@@ -27,7 +25,7 @@ _READ = 1024
 class Corpus(NamedTuple):
     "Documents that can be read in order."
 
-    read: Callable[[], Iterable[Any]]  # Gives the documents one by one, or token ids a `Chunk` at a time
+    read: Callable[[], Iterable[Any]]  # Gives the documents: texts, or arrays of token ids
     size: int | None  # How many documents, if that is known without reading them
     key: Any  # With `files`, tells whether a stored copy is still good
     files: list[str]
@@ -52,63 +50,47 @@ def hf_corpus(
         raise ConfigurationError("A with_transform function would not reach the stored tokens. Apply it with `map`.")
     kind = dataset.data.schema.field(column).type
     is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
-    if not (is_text or is_id_column(kind)):
+    if not (is_text or pa.types.is_integer(getattr(kind, "value_type", pa.null()))):
         raise ConfigurationError(f"data_column {column!r} must hold text or lists of token ids, but holds {kind}")
     mark = "\ufeff" if is_text and dataset.info.builder_name == "text" else ""
 
     def read() -> Iterator[Any]:
-        tables = dataset.select_columns([column]).with_format("arrow")
-        for first in range(0, len(dataset), _READ):
-            values = tables[first : first + _READ][column]
-            if not is_text:
-                yield arrow_chunk(values, first)
-                continue
-            for row, text in enumerate(values.to_pylist(), first):
-                if text is None:
-                    raise RecordError("The text is null. Remove such rows from the data.", row=row, column=column)
-                yield text.removeprefix(mark)
+        tables = dataset.select_columns([column]).with_format("arrow").iter(_READ)
+        for row, cell in enumerate(cell for table in tables for cell in table[column]):
+            if not cell.is_valid:
+                raise RecordError("The document is null. Remove such rows from the data.", row=row, column=column)
+            yield cell.as_py().removeprefix(mark) if is_text else cell
 
     return Corpus(read, len(dataset), ["hf", dataset_fingerprint(dataset), column, *mark], files_of(dataset), is_text)
 
-# %% ../../nbs/api/text/corpus.ipynb #92665693
-def _record_files(folder: Path) -> list[str]:
-    if not folder.is_dir():
-        splits = sorted(path.name for path in folder.parent.glob("[!.]*") if path.is_dir())
-        hint = f"The splits there are {splits}." if splits else "data_path must be a local or mounted folder."
-        raise FileNotFoundError(f"There is no folder {folder}. {hint}")
-    return sorted((file.address for file in Storage().list_objects(folder / "*.arecord")), key=_number_of)
-
-
+# %% ../../nbs/api/text/corpus.ipynb #8da78003
 def _number_of(path: str) -> tuple[int, str]:
     if not (found := re.search(r"_(\d+)\.arecord$", path)):
-        raise ConfigurationError(f"{path} has no number to order it by. Name it like {Path(path).stem}_0.arecord.")
+        raise ConfigurationError(f"{path} has no number to order it by. Name it like part_0.arecord.")
     return int(found[1]), path
 
-
-def _document(record: bytes, row: int, is_text: bool) -> Any:
-    try:
-        return record.decode("utf-8-sig") if is_text else np.frombuffer(record, np.int32)
-    except ValueError:
-        not_text = "The record is not UTF-8. If it holds token ids, set tokenize_data=False."
-        not_ids = "The record is not a whole number of int32 ids. If it holds text, set tokenize_data=True."
-        raise RecordError(not_text if is_text else not_ids, row=row) from None
-
-# %% ../../nbs/api/text/corpus.ipynb #d6b9a7e3
+# %% ../../nbs/api/text/corpus.ipynb #db95a760
 def record_corpus(
-    folder: StrPath,  # The folder of one split
+    folder: Path,  # The folder of one split
     is_text: bool,  # False reads int32 ids
 ) -> Corpus:
     "The records of the ArrayRecord files in `folder`. An error names the file, and the row in the split."
-    source = ArrayRecordDataset(files := _record_files(Path(folder).expanduser()))
+    if not folder.is_dir():
+        splits = sorted(path.name for path in folder.parent.glob("[!.]*/"))
+        raise FileNotFoundError(f"There is no local or mounted folder {folder}. The splits beside it are {splits}.")
+    files = sorted((file.address for file in Storage().list_objects(folder / "*.arecord")), key=_number_of)
+    source = ArrayRecordDataset(files)
 
     def read() -> Iterator[Any]:
         for first in range(0, len(source), _READ):
-            records = enumerate(source[first : first + _READ], first)
-            try:
-                documents = [_document(record, row, is_text) for row, record in records]
-                yield from documents if is_text else id_chunks(documents, first)
-            except RecordError as error:
-                error.file = source.row_origin(error.row or 0)
-                raise
+            for row, record in enumerate(source[first : first + _READ], first):
+                try:
+                    yield record.decode("utf-8-sig") if is_text else np.frombuffer(record, np.int32)
+                except ValueError:
+                    raise RecordError(
+                        f"The record does not fit tokenize_data={is_text}. True reads UTF-8 text, and False int32 ids.",
+                        file=source.row_origin(row),
+                        row=row,
+                    ) from None
 
     return Corpus(read, len(source), ["records", is_text, "without byte order marks"], files, is_text)

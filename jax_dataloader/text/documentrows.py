@@ -6,7 +6,6 @@
 __all__ = ['TokenRows', 'ConcatenatedRows']
 
 # %% ../../nbs/api/text/documentrows.ipynb #a0322efd
-import warnings
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,7 @@ from .batch import LLMBatch
 from .documents import Documents
 from .filling import Pieces, fill_rows
 from .ids import check_token
-from .planning import Packing, plan_rows
-from .tokenstream import cut_runs
+from .planning import Packing, count_within, plan_rows
 from ..storage.diskcache import Writer, cached
 from ..ordering import Ids
 from ..source import Context, Source, Traits, Work
@@ -36,8 +34,6 @@ class _DocumentRows(Source):
         raise NotImplementedError
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
-        if not len(ids):
-            return LLMBatch(*np.zeros((6, 0, self.length), np.int32))
         return fill_rows(self._documents, self._pieces(ids), self.length, self.eod_token_id, self._add_eod)
 
     def row_origin(self, row: int) -> str:
@@ -47,11 +43,15 @@ class _DocumentRows(Source):
         return "none" if isinstance(self._documents.tokens, np.ndarray) else "thread"
 
     def traits(self) -> Traits:
-        return super().traits().but(fixed=True)
+        return Traits(fixed=True)
 
     def data_fingerprint(self) -> dict[str, Any]:
-        facts = {"length": self.length, "eod_token_id": self.eod_token_id, "add_eod": self._add_eod}
-        return {"tokens": self._documents.checksum} | facts
+        return {
+            "tokens": self._documents.checksum,
+            "length": self.length,
+            "eod_token_id": self.eod_token_id,
+            "add_eod": self._add_eod,
+        }
 
 # %% ../../nbs/api/text/documentrows.ipynb #2364f84b
 class TokenRows(_DocumentRows):
@@ -78,44 +78,32 @@ class TokenRows(_DocumentRows):
         else:
             key = [documents.checksum, self.length, self._add_eod, long_documents, seed if pack else None]
             entry = cached("packs", [1, key], self._write_plan, folder=documents.cache)
-            self._plan = Packing(*(np.asarray(entry.arrays[name]) for name in Packing._fields))
-            self.too_long = entry.meta["too_long"]
-        self._report()
+            self._plan, self.too_long = Packing(**entry.arrays), entry.meta["too_long"]
 
     def _target_counts(self) -> Ids:
         "How many targets each document has. One with none gets no row."
-        return np.diff(self._documents.offsets) + (self._add_eod - self._skipped)
+        return self._documents.row_lengths() + (self._add_eod - self._skipped)
 
     def _make_plan(self) -> tuple[Packing, int]:
         lengths = self._target_counts()
         long = lengths > self.length
-        if self.long_documents == "drop":
-            lengths[long] = 0
-        split = self.long_documents == "split"
-        return plan_rows(lengths, self.length, pack=self._pack, split=split, seed=self.seed), int(long.sum())
+        if self.long_documents != "split":
+            lengths[long] = 0 if self.long_documents == "drop" else self.length
+        return plan_rows(lengths, self.length, pack=self._pack, seed=self.seed), int(long.sum())
 
     def _write_plan(self, writer: Writer) -> None:
         plan, writer.meta["too_long"] = self._make_plan()
         for name, array in plan._asdict().items():
             writer.append(name, array)
 
-    def _report(self) -> None:
-        if self.too_long and self.long_documents == "drop":
-            count = len(self._documents)
-            message = f"{self.too_long:,} of {count:,} documents do not fit in {self.length:,} tokens, and are dropped."
-            warnings.warn(message, stacklevel=4)
-
     def __len__(self) -> int:
         return len(self._plan.bounds) - 1
 
     def _pieces(self, ids: Ids) -> Pieces:
-        plan = self._plan
-        firsts = plan.bounds[ids]
-        counts = plan.bounds[1:][ids] - firsts
-        pieces = (firsts + counts - counts.cumsum()).repeat(counts)
-        pieces += np.arange(len(pieces))
-        before = plan.parts[pieces] * np.int64(self.length) + self._skipped
-        return Pieces(counts, plan.documents[pieces], before, self.length)
+        bounds, documents, parts = map(np.asarray, self._plan)
+        counts = bounds[1:][ids] - bounds[ids]
+        pieces = bounds[ids].repeat(counts) + count_within(counts)
+        return Pieces(counts, documents[pieces], parts[pieces] * np.int64(self.length) + self._skipped, self.length)
 
     def data_fingerprint(self) -> dict[str, Any]:
         facts = {"long_documents": self.long_documents, "packing seed": self.seed if self._pack else None}
@@ -127,7 +115,7 @@ class ConcatenatedRows(_DocumentRows):
 
     def _start_of(self, documents: Any) -> Any:
         "Where each of `documents` starts in the stream of targets."
-        return np.asarray(self._documents.offsets)[documents] + documents * self._add_eod
+        return self._documents.offsets[documents] + documents * self._add_eod
 
     def _document_at(self, places: Ids) -> Ids:
         "The document of each of `places` in the stream of targets."
@@ -143,8 +131,13 @@ class ConcatenatedRows(_DocumentRows):
     def _pieces(self, ids: Ids) -> Pieces:
         begins = ids * np.int64(self.length)
         ends = np.minimum(begins + self.length, self._start_of(len(self._documents)))
-        rows, documents, (starts, stops) = cut_runs(begins, ends, self._document_at, self._start_of)
-        return Pieces(np.bincount(rows), documents, starts - self._start_of(documents), stops - starts)
+        firsts, lasts = self._document_at(np.array([begins, ends - 1]))
+        rows = np.arange(len(ids)).repeat(lasts + 1 - firsts)
+        documents = firsts[rows] + count_within(lasts + 1 - firsts)
+        filled = self._start_of(documents) < self._start_of(documents + 1)  # An empty document may have no target
+        rows, documents = rows[filled], documents[filled]
+        starts = np.maximum(begins[rows], self._start_of(documents))
+        return Pieces(np.bincount(rows), documents, starts - self._start_of(documents), ends[rows] - starts)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return super().data_fingerprint() | {"packing": "concat"}

@@ -8,20 +8,20 @@ __all__ = ['Documents', 'as_documents', 'with_loss_masks']
 # %% ../../nbs/api/text/documents.ipynb #3e659423
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..exceptions import ArgumentError, RecordError
 from ..ordering import Ids, digest
 from ..source import Context, Source, Work
-from .ids import arrow_chunk, id_chunks, is_id_column
+from .ids import id_chunks, plain_array
 from .tokenstream import TokenStream
 from ..trees import collate
-from ..utils import is_instance
 from ..views.origins import origin_of
 from ..views.vocabulary import Vocabulary
 
@@ -44,13 +44,13 @@ class Documents(Source):
     def fetch(self, starts: Ids, sizes: Ids) -> tuple[NDArray[Any], Ids]:
         "An array that holds the runs of `sizes` tokens from each of `starts`, and where each run starts in it."
         if isinstance(self.tokens, np.ndarray):
-            return np.asarray(self.tokens), starts
+            return self.tokens, starts
         return self.tokens.read_runs(starts, sizes), sizes.cumsum() - sizes
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         sizes = self.offsets[ids + 1] - self.offsets[ids]
         tokens, starts = self.fetch(self.offsets[ids], sizes)
-        return [tokens[start:stop].astype(np.int32) for start, stop in zip(starts, starts + sizes, strict=True)]
+        return [np.array(tokens[start:][:size], np.int32) for start, size in zip(starts, sizes, strict=True)]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return collate(self.read_rows(ids, context)) if len(ids) else np.zeros((0, 0), np.int32)
@@ -67,49 +67,43 @@ class Documents(Source):
     def data_fingerprint(self) -> dict[str, Any]:
         return {"tokens": self.checksum}
 
-# %% ../../nbs/api/text/documents.ipynb #0ce4a4bc
+# %% ../../nbs/api/text/documents.ipynb #c02d0b0e
+def _each_of(name: str, given: Any) -> Iterator[Any]:
+    "The entries of the argument `name`, which has one for each document."
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable | Sized):
+        raise ArgumentError(f"{name} must be a sequence with a list for each document, got {type(given).__name__}")
+    return iter(given) if isinstance(given, Iterable) else map(given.__getitem__, range(len(given)))  # type: ignore[attr-defined]
+
+
 def as_documents(
     documents: Any,  # Lists or arrays of ids in any sequence, iterable or dataset, or an Arrow list column
 ) -> Documents:
     "`documents` as flat arrays. They are copied into memory, unless they are `Documents` already."
     if isinstance(documents, Documents):
         return documents
-    if is_instance(documents, "pyarrow", "Array", "ChunkedArray") and is_id_column(documents.type):
-        chunks = [arrow_chunk(documents)]
-    elif isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable | Sized):
-        raise ArgumentError(f"documents must be a sequence of token id lists, got {type(documents).__name__}")
-    elif isinstance(documents, Iterable):
-        chunks = list(id_chunks(documents))
-    else:
-        chunks = list(id_chunks(documents[row] for row in range(len(documents))))  # type: ignore[index]
+    chunks = list(id_chunks(_each_of("documents", documents)))
     tokens = np.concatenate([np.zeros(0, np.int32), *(ids for ids, _ in chunks)])
     offsets = np.concatenate([[0], *(lengths for _, lengths in chunks)]).cumsum(dtype=np.int64)
     origin = functools.partial(origin_of, documents) if isinstance(documents, Source) else None
     return Documents(tokens, offsets, digest(tokens) + digest(offsets), origin=origin)
 
-# %% ../../nbs/api/text/documents.ipynb #af7fe8c6
+# %% ../../nbs/api/text/documents.ipynb #622e05c8
 def with_loss_masks(
     documents: Documents,
     masks: Iterable[Any],  # For each document, a 0 or 1 for each of its tokens
 ) -> Documents:
     "`documents` with the tokens to be learnt marked."
-    if isinstance(masks, str | bytes | Mapping) or not isinstance(masks, Iterable):
-        raise ArgumentError(
-            f"loss_masks must be a sequence with one mask for each document, got {type(masks).__name__}"
-        )
-    offsets, count = np.asarray(documents.offsets), 0
-    learnt = np.empty(offsets[-1], bool)
-    for count, given in enumerate(masks, 1):
-        if count > len(documents):
-            raise ConfigurationError(f"There are more loss_masks than the {len(documents)} documents")
-        mask = np.asarray(given.as_py() if is_instance(given, "pyarrow", "Scalar") else given)
-        place = learnt[offsets[count - 1] : offsets[count]]
-        if mask.shape != place.shape:
-            cause = f"The document has {len(place)} tokens, and its loss mask has the shape {mask.shape}"
-            raise RecordError(cause, row=count - 1)
+    learnt = [np.zeros(0, bool)]
+    for row, (given, size) in enumerate(itertools.zip_longest(_each_of("loss_masks", masks), documents.row_lengths())):
+        mask = plain_array(given)
+        if mask.shape != (size,):
+            raise RecordError(
+                f"The document has {size} tokens, and its loss mask is {given!r:.80}, of shape {mask.shape}. "
+                f"loss_masks needs one mask for each of the {len(documents)} documents, with a value for each token.",
+                row=row,
+            )
         if mask.dtype.kind not in "biuf" or ((mask != 0) & (mask != 1)).any():
-            raise RecordError("A loss mask must hold only 0 and 1. From labels, pass `labels != -100`.", row=count - 1)
-        place[:] = mask
-    if count < len(documents):
-        raise ConfigurationError(f"There are {count} loss_masks for {len(documents)} documents")
-    return dataclasses.replace(documents, learnt=learnt, checksum=documents.checksum + digest(learnt))
+            raise RecordError("A loss mask must hold only 0 and 1. From labels, pass `labels != -100`.", row=row)
+        learnt.append(mask != 0)
+    flat = np.concatenate(learnt)
+    return dataclasses.replace(documents, learnt=flat, checksum=documents.checksum + digest(flat))

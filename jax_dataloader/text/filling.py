@@ -16,21 +16,23 @@ from .batch import LLMBatch
 from .documents import Documents
 from ..ordering import Ids
 
-# %% ../../nbs/api/text/filling.ipynb #fea1f9aa
+# %% ../../nbs/api/text/filling.ipynb #9985f74d
 @functools.lru_cache(maxsize=4)
-def _ramp(cells: int) -> NDArray[np.int32]:
+def _ramp(cells: int) -> Any:
     return np.arange(cells, dtype=np.int32)
 
 
-def _numbered_fields(cells: int, firsts: NDArray[Any], sizes: NDArray[Any], segments: Ids) -> NDArray[np.int32]:
-    "Six flat arrays for runs of `sizes` cells from `firsts`. Both segmentations and the inputs' positions are filled."
+def _numbered(rows: int, length: int, firsts: Ids) -> tuple[Any, Ids]:
+    "Six flat arrays, with positions and segments filled in for runs that start at `firsts`; and the cells of each run."
+    cells = rows * length
     stride = -(-cells // 16) * 16  # A CPU device uses an array without a copy if it starts on a 64-byte boundary
     block = np.empty(6 * stride + 16, np.int32)
-    start = -block.ctypes.data % 64 // 4
-    fields = block[start : start + 6 * stride].reshape(6, stride)[:, :cells]
-    fields[4:] = segments.astype(np.int32).repeat(sizes)
-    np.subtract(_ramp(cells), firsts.astype(np.int32).repeat(sizes), out=fields[2])
-    return fields
+    fields = block[-block.ctypes.data % 64 // 4 :][: 6 * stride].reshape(6, stride)[:, :cells]
+    runs = np.concatenate([firsts, [cells]])[1:] - firsts
+    segments = np.arange(1, len(firsts) + 1) - firsts.searchsorted(firsts - firsts % length)
+    fields[4:] = segments.astype(np.int32).repeat(runs)
+    fields[3] = np.subtract(_ramp(cells), firsts.astype(np.int32).repeat(runs), out=fields[2])
+    return fields, runs
 
 # %% ../../nbs/api/text/filling.ipynb #d5115146
 class Pieces(NamedTuple):
@@ -41,52 +43,42 @@ class Pieces(NamedTuple):
     before: Ids  # The tokens of that document before the piece's first target
     room: Ids | int  # The most targets that the piece may have
 
-# %% ../../nbs/api/text/filling.ipynb #e032a3d1
+# %% ../../nbs/api/text/filling.ipynb #6453a587
+def _take(values: NDArray[Any], places: Ids) -> Any:
+    "`values[places]`, with any value for a place that is out of range."
+    return np.asarray(values if len(values) else [False]).take(places, mode="clip")
+
+
 def fill_rows(documents: Documents, pieces: Pieces, length: int, eod_token_id: int, add_eod: bool) -> LLMBatch:
     "Rows of `length` that hold `pieces`, and then padding."
-    counts, offsets = pieces.counts, np.asarray(documents.offsets)
-    stored_starts = offsets[pieces.documents] + pieces.before
-    remaining = offsets[1:][pieces.documents] - stored_starts  # The tokens up to the end of each piece's document
-    piece_sizes = np.minimum(remaining + add_eod, pieces.room)
-    continued = pieces.before > 0  # Whether its first input is the token before, and not the end mark
-    tokens, starts = documents.fetch(stored_starts - continued, np.minimum(piece_sizes, remaining) + continued)
+    counts, numbers, before, room = pieces
+    stored = documents.offsets[numbers] + before
+    remaining = documents.offsets[1:][numbers] - stored  # The tokens up to the end of each piece's document
+    sizes = np.minimum(remaining + add_eod, room)
+    continued = before > 0  # Whether its first input is the token before, and not the end mark
+    tokens, starts = documents.fetch(stored - continued, np.minimum(sizes, remaining) + continued)
     starts += continued
-    if not len(tokens):  # `take` needs something to read
-        tokens = np.zeros(1, np.int32)
-    firsts, rows = counts.cumsum() - counts, np.arange(len(counts)).repeat(counts)
-    runs = np.arange(len(rows)) + rows
-    sizes, segments = np.zeros((2, len(rows) + len(counts)), np.int64)
-    sizes[runs], segments[runs] = piece_sizes, np.arange(1, len(rows) + 1) - firsts[rows]
-    sizes[segments == 0] = length - np.add.reduceat(piece_sizes, firsts)
-    run_cells = sizes.cumsum() - sizes
-    first_cells, ending = run_cells[runs], remaining < piece_sizes
-    end_cells = (first_cells + remaining)[ending]
+    used = np.add.reduceat(sizes, counts.cumsum() - counts)
+    padding = length - used
+    firsts = sizes.cumsum() - sizes + (padding.cumsum() - padding).repeat(counts)
+    fields, runs = _numbered(len(counts), length, firsts)
+    inputs, targets, positions, *_, target_segments = fields
+    ending = remaining < sizes
+    end_cells = (firsts + remaining)[ending]
 
-    def places(piece_starts: Ids) -> Ids:
-        run_starts = np.zeros_like(sizes)
-        run_starts[runs] = piece_starts
-        found = run_starts.repeat(sizes)
-        found += positions
-        return found
-
-    # Each array is finished while it is still in the processor's cache.
-    fields = _numbered_fields(len(counts) * length, run_cells, sizes, segments)
-    inputs, targets, positions, target_positions, segmentation, target_segmentation = fields
-    blank = (segmentation == 0).nonzero()[0]
-    positions[blank] = 0
-    target_positions[:] = positions
-    targets[:] = tokens.take(places(starts), mode="clip")
+    targets[:] = _take(tokens, starts.repeat(runs) + positions)
     targets[end_cells] = eod_token_id
     inputs[1:] = targets[:-1]
-    inputs[first_cells] = np.where(continued, tokens.take(starts - 1, mode="clip"), np.int32(eod_token_id))
-    inputs[blank] = targets[blank] = 0
+    inputs[firsts] = np.where(continued, _take(tokens, starts - 1), np.int32(eod_token_id))
     if documents.learnt is not None:
-        masks = np.asarray(documents.learnt) if len(documents.learnt) else np.zeros(1, bool)
-        learnt = masks.take(places(stored_starts), mode="clip")
-        last = masks.take(stored_starts + remaining - 1, mode="clip")
-        learnt[end_cells] = (last & (continued | (remaining > 0)))[ending]
-        target_segmentation *= learnt
-    return LLMBatch(*fields.reshape(6, len(counts), length))
+        learnt = _take(documents.learnt, stored.repeat(runs) + positions)
+        last = _take(documents.learnt, stored + remaining - 1)
+        learnt[end_cells] = (last & (before + remaining > 0))[ending]
+        target_segments *= learnt
+    fields = fields.reshape(6, -1, length)
+    for row, end in enumerate(used.tolist()):
+        fields[:, row, end:] = 0
+    return LLMBatch(*fields)
 
 # %% ../../nbs/api/text/filling.ipynb #919a21d0
 def fill_windows(
@@ -94,12 +86,9 @@ def fill_windows(
     eod_token_id: int | None,  # A segment starts at each input that is this
 ) -> LLMBatch:
     "Rows whose inputs are all but the last of each window, and whose targets are all but the first."
-    inputs, length = windows[:, :-1], windows.shape[1] - 1
-    opens = np.zeros(inputs.shape, bool) if eod_token_id is None else inputs == eod_token_id
+    inputs = windows[:, :-1]
+    opens = inputs == (-1 if eod_token_id is None else eod_token_id)
     opens[:, 0] = True
-    cells = np.flatnonzero(opens)
-    sizes = np.append(cells[1:], opens.size)[: len(cells)] - cells
-    segments = np.arange(1, len(cells) + 1) - cells.searchsorted(cells - cells % length)
-    fields = _numbered_fields(opens.size, cells, sizes, segments).reshape(6, *opens.shape)
-    fields[0], fields[1], fields[3] = inputs, windows[:, 1:], fields[2]
+    fields = _numbered(*inputs.shape, opens.ravel().nonzero()[0])[0].reshape(6, *inputs.shape)
+    fields[0], fields[1] = inputs, windows[:, 1:]
     return LLMBatch(*fields)

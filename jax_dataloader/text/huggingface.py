@@ -11,10 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .corpus import files_of
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
-from ..storage.diskcache import cached
+from ..storage.diskcache import stamp_of
 from ..utils import is_instance
 from ..storage.objects import StrPath
 
@@ -32,7 +31,7 @@ def choose_split(data: Any, split: str) -> Any:
         )
     return data
 
-# %% ../../nbs/api/text/huggingface.ipynb #4b465275
+# %% ../../nbs/api/text/huggingface.ipynb #d7014d72
 def _as_text(paths: Any) -> Any:
     "`paths` with every `Path` in it as the `str` that `datasets` expects."
     if isinstance(paths, Mapping):
@@ -40,40 +39,6 @@ def _as_text(paths: Any) -> Any:
     if isinstance(paths, list | tuple):
         return [_as_text(path) for path in paths]
     return os.fspath(paths) if isinstance(paths, os.PathLike) else paths
-
-
-def _is_stale(copies: list[str], sources: list[str]) -> bool:
-    "Whether the files `sources` have changed since `datasets` converted them to the Arrow files `copies`."
-    stats = [os.stat(source) for source in sources]
-    if max(stat.st_ctime_ns for stat in stats) > max(os.stat(copy).st_mtime_ns for copy in copies):
-        return True
-    sizes = [stat.st_size for stat in stats]
-    return bool(
-        cached("sizes", sources, lambda writer: writer.meta.update(sizes=sizes), files=copies).meta["sizes"] != sizes
-    )
-
-
-def _loaded_afresh(path: str, split: str, num_proc: int | None, options: dict[str, Any]) -> Any:
-    "`load_dataset`, which converts local files again if they have changed."
-    library = import_extra("datasets", "hf")
-
-    def load(**mode: str) -> Any:
-        return library.load_dataset(path, split=split, num_proc=num_proc, **options, **mode)
-
-    dataset = load()
-    copies = files_of(dataset)
-    if not (copies and (os.path.isdir(path) or options.get("data_files") or dataset.info.builder_name == path)):
-        return dataset
-    splits = library.load_dataset_builder(path, **options).config.data_files or {}
-    sources = [str(file) for files in splits.values() for file in files if os.path.isfile(file)]
-    if not (sources and _is_stale(copies, sources)):
-        return dataset
-    import filelock
-
-    with filelock.FileLock(f"{os.path.dirname(copies[0])}.refresh.lock"):  # One host converts, and the others wait
-        dataset = load(download_mode="force_redownload") if _is_stale(copies, sources) else load()
-        _is_stale(files_of(dataset), sources)  # Notes the new sizes
-    return dataset
 
 # %% ../../nbs/api/text/huggingface.ipynb #0f5808ae
 def is_saved_dataset(path: StrPath) -> bool:
@@ -89,12 +54,17 @@ def load_split(
     **options: Any,  # Of `datasets.load_dataset`
 ) -> Any:
     "One split, as a `datasets.Dataset`."
+    library = import_extra("datasets", "hf")
     path, options = os.path.expanduser(path), _as_text(options)
     if is_saved_dataset(path) or Path(path, "dataset_dict.json").is_file():
         if unused := [f"hf_{name}" for name in ["name", "revision", "data_dir", "data_files"] if options.get(name)]:
             raise ConfigurationError(f"{path} was written by save_to_disk, so {' and '.join(unused)} cannot apply")
-        return choose_split(import_extra("datasets", "hf").load_from_disk(path), split)
+        return choose_split(library.load_from_disk(path), split)
     try:
-        return _loaded_afresh(path, split, num_proc, options)
+        if os.path.isdir(path) or "/" not in path:  # A folder or a format, whose files may be local
+            splits = library.load_dataset_builder(path, **options).config.data_files or {}
+            if local := [file for files in splits.values() for file in files if os.path.isfile(file)]:
+                options["description"] = stamp_of(local)
+        return library.load_dataset(path, split=split, num_proc=num_proc, **options)
     except StopIteration as error:  # Which would look like the end of the data to whoever called
         raise ConfigurationError(f"The files of {options.get('data_files') or path} are empty") from error

@@ -22,7 +22,7 @@ from ..exceptions import ConfigurationError, RecordError
 from .megatron import read_header
 from ..storage.access import Storage
 from ..storage.compression import COMPRESSED_ENDING
-from ..storage.listing import CONNECTIONS, FileKind, expand_braces, in_parallel, with_names
+from ..storage.listing import FileKind, expand_braces, in_parallel, with_names
 from ..storage.objects import MissingObjectError, Paths, RefusedError, StoredObject, is_url, redact
 
 # %% ../../nbs/api/text/layouts.ipynb #a969e380
@@ -40,13 +40,10 @@ def _beside(address: str, suffix: str) -> str:
 
 def file_beside(storage: Storage, file: StoredObject, suffix: str) -> StoredObject | None:
     "The file with the prefix of `file` and `suffix`, if there is one."
-    try:
+    # A signed URL opens one file only, and some stores never say "not found".
+    with contextlib.suppress(MissingObjectError, RefusedError):
         return storage.list_objects(_beside(file.address, suffix))[0]
-    except (
-        MissingObjectError,
-        RefusedError,
-    ):  # A signed URL opens one file only, and some stores never say "not found"
-        return None
+    return None
 
 
 def parse_record(content: bytes, path: str) -> dict[str, Any]:
@@ -96,13 +93,12 @@ def find_token_files(storage: Storage, paths: Paths) -> list[StoredObject]:
         return data
 
     addresses = expand_braces(paths)
-    threads = CONNECTIONS if any(map(is_url, addresses)) else 1
-    files = [file for found in in_parallel(find, addresses, threads) for file in found]
+    files = [file for found in in_parallel(find, addresses) for file in found]
     paired = {redact(_beside(file.address, ".idx")) for file in files if file.path.endswith(".bin")}
     files = [file for file in files if file.path not in paired and not file.path.endswith(BESIDE_TOKENS)]
     if not files:
         raise MissingObjectError(f"There is no .bin or .npy file in {redact(addresses[0])}. Check the path.")
-    return with_names(in_parallel(data_of, files, threads))
+    return with_names(in_parallel(data_of, files))
 
 # %% ../../nbs/api/text/layouts.ipynb #03aa90bc
 _LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -116,10 +112,12 @@ def _npy(storage: Storage, file: StoredObject) -> tuple[np.dtype[Any], int, int]
         shape, fortran, dtype = read(head)
     except ValueError as error:
         raise RecordError(f"The NumPy header is damaged: {error}", file=file.path) from None
-    if dtype.kind not in "iu":
-        raise RecordError(f"The array has the dtype {dtype}, and token ids must be integers", file=file.path)
-    if fortran and sum(size > 1 for size in shape) > 1:
-        raise RecordError("The array is in Fortran order. Save np.ascontiguousarray of it.", file=file.path)
+    if dtype.kind not in "iu" or (fortran and math.prod(shape) > max(shape)):
+        raise RecordError(
+            f"The array holds {dtype}, with fortran_order={fortran}. Token ids must be integers in C order: save "
+            "np.ascontiguousarray(ids, np.int32).",
+            file=file.path,
+        )
     return dtype, head.tell(), math.prod(shape)
 
 # %% ../../nbs/api/text/layouts.ipynb #29d5063c
@@ -142,6 +140,7 @@ def read_layout(storage: Storage, file: StoredObject) -> Layout:
         cause = "This is no token file. Unpack it if it is compressed, or turn text into tokens with"
         raise RecordError(f"{cause} `jax-dataloader tokenize`.", file=file.path)
     head = storage.read(file, 0, _LLMC_BYTES)
+    sample = zlib.crc32(head)
     magic, version, count = struct.unpack("<iiI", head[:12].ljust(12, b"\0"))
     # A wrong magic is known by the rest of the header: zeros, and a count that fits the size.
     fits = count and not any(head[12:]) and file.size - _LLMC_BYTES in (2 * count, 4 * count)
@@ -156,31 +155,30 @@ def read_layout(storage: Storage, file: StoredObject) -> Layout:
             file=file.path,
         )
     elif file.path.endswith(".bin") and (index := file_beside(storage, file, ".idx")):
-        header = read_header(storage, index, file.size)
+        dtype_name, _, bounds = read_header(storage, index, file.size)
         recorded = map(read_record(storage, file).get, ["tokenizer", "vocabulary", "eod_token_id"])
-        return Layout("Megatron", header.dtype, 0, zlib.crc32(head), header.bounds - 1, *recorded)
+        return Layout("Megatron", dtype_name, 0, sample, bounds - 1, *recorded)
     else:
-        return Layout("raw", None, 0, zlib.crc32(head))
+        return Layout("raw", None, 0, sample)
     if (size := start + count * dtype.itemsize) != file.size:
         cause = (
             f"The header promises {count:,} tokens in {size:,} bytes, but the file has {file.size:,}. Copy it again."
         )
         raise RecordError(cause, file=file.path)
-    return Layout(kind, dtype.str, start, zlib.crc32(head))
+    return Layout(kind, dtype.str, start, sample)
 
 
 def dtype_of(file: StoredObject, layout: Layout, given: np.dtype[Any] | None) -> np.dtype[Any]:
     "The type of the ids in `file`, when the user said `given`."
-    if layout.dtype is not None:
-        if given is not None and given != np.dtype(layout.dtype):
-            raise ConfigurationError(f"{file.path} holds {np.dtype(layout.dtype)}, not {given}. Leave dtype out.")
-        return np.dtype(layout.dtype)
-    if given is None:
+    if given is None and layout.dtype is None:
         raise ConfigurationError(
             f"{file.path} has no .idx beside it that can be read, and no NumPy or llm.c magic. If it is raw ids, give "
             'their dtype, such as dtype="uint16".'
         )
-    if file.size % given.itemsize:
-        cause = f"The size, {file.size:,} bytes, is no multiple of {given}'s. The file is cut short, or dtype is wrong."
+    dtype = np.dtype(layout.dtype or given)
+    if given is not None and given != dtype:
+        raise ConfigurationError(f"{file.path} holds {dtype}, not {given}. Leave dtype out.")
+    if (file.size - layout.start) % dtype.itemsize:
+        cause = f"The size, {file.size:,} bytes, is no multiple of {dtype}'s. The file is cut short, or dtype is wrong."
         raise RecordError(cause, file=file.path)
-    return given
+    return dtype

@@ -47,7 +47,7 @@ class FileOrigins:
     "The origins of the documents of one Megatron file."
 
     def __init__(self, storage: Storage, file: StoredObject, index: StoredObject) -> None:
-        self._starts, self._bounds = map_index(storage, index, file.size)
+        *_, self._starts, self._bounds = map_index(storage, index, file.size)
         self._name = read_record(storage, file).get("input") or file.path
         noted = file_beside(storage, file, ORIGINS_SUFFIX)
         self._noted = np.memmap(storage.local_file(noted), mode="r").data if noted and noted.size else None

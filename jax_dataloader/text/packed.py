@@ -6,11 +6,13 @@
 __all__ = ['PackedDataset']
 
 # %% ../../nbs/api/text/packed.ipynb #c1490539
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from ..exceptions import ConfigurationError
 from .documents import Documents, as_documents, with_loss_masks
 from .documentrows import TokenRows
 from ..utils import resolve_seed
@@ -25,8 +27,9 @@ def _end_with(documents: Documents, token: int) -> bool:
 class PackedDataset(TokenRows):
     """Documents of token ids, packed into `LLMBatch` rows of `length`, with `eod_token_id` after each.
 
-    Documents that already end with it do not get it twice. One that fits in a row is never cut, and `long_documents`
-    says what becomes of the others. `loss_masks` marks the tokens to be learnt.
+    `documents` that already end with it do not get it twice, and `add_eod=False` adds none. One that fits in a row is
+    never cut, and `long_documents` says what becomes of the others. `seed` picks which share a row, and `loss_masks`
+    marks the tokens to be learnt.
 
         rows = jdl.PackedDataset([[1, 2, 3], [4, 5]], length=8, eod_token_id=99)
         rows[0].targets  # [1, 2, 3, 99, 4, 5, 99, 0]
@@ -53,3 +56,8 @@ class PackedDataset(TokenRows):
             long_documents=long_documents,
             seed=resolve_seed(seed),
         )
+        if self.too_long and long_documents == "drop":
+            report = f"{self.too_long:,} of {len(stored):,} documents do not fit in {length:,} tokens"
+            if not len(self):
+                raise ConfigurationError(f'{report}, so no row is left. Give a greater length, or "split" them.')
+            warnings.warn(f"{report}, and are dropped.", stacklevel=2)

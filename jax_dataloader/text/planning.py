@@ -86,11 +86,10 @@ def plan_rows(
     length: int,  # Tokens in a row
     *,
     pack: bool = True,  # False gives each piece a row of its own
-    split: bool = True,  # False keeps only the first row of a long document
     seed: int = 0,
 ) -> Packing:
     "Rows that hold every document."
-    counts = -(-lengths // length) if split else np.minimum(lengths, 1)
+    counts = -(-lengths // length)
     documents = np.repeat(np.arange(len(lengths), dtype=_index_type(len(lengths))), counts)
     parts = count_within(counts)
     del counts

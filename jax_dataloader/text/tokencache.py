@@ -13,7 +13,7 @@ import numpy as np
 
 from ..views.vocabulary import Vocabulary
 from .documents import Documents
-from .ids import MAX_ID, Chunk, add_marks
+from .ids import MAX_ID, Chunk, add_marks, id_chunks
 from ..exceptions import ConfigurationError
 from .corpus import Corpus
 from .tokenizer import Tokenizer
@@ -45,7 +45,9 @@ def write_documents(writer: Writer, chunks: Iterable[Chunk], largest: int, bar: 
 def stored_documents(entry: Entry, vocabulary: Vocabulary | None = None) -> Documents:
     "The documents in a cache entry."
     arrays, checksum = entry.arrays, entry.meta["checksum"]
-    return Documents(arrays["tokens"], arrays["offsets"], checksum, arrays.get("learnt"), cache_folder(), vocabulary)
+    return Documents(
+        arrays["tokens"], np.asarray(arrays["offsets"]), checksum, arrays.get("learnt"), cache_folder(), vocabulary
+    )
 
 # %% ../../nbs/api/text/tokencache.ipynb #20a5666e
 def store_tokens(
@@ -63,7 +65,7 @@ def store_tokens(
 
     def build(writer: Writer) -> None:
         largest = max(encoder.largest_id(), bos or 0, eos or 0) if encoder else MAX_ID
-        chunks = encoder.encode_all(corpus.read()) if encoder else corpus.read()
+        chunks = encoder.encode_all(corpus.read()) if encoder else id_chunks(corpus.read())
         bar = ProgressTracker(corpus.size, f"{'Tokenising' if encoder else 'Storing'} {name}", " documents")
         write_documents(writer, (add_marks(chunk, bos, eos) for chunk in chunks), largest, bar)
 

@@ -20,8 +20,8 @@ from ..source.facts import known_length, stream_of
 from ..storage.access import Storage
 from ..storage.objects import StrPath, is_url
 from .ids import check_token
-from .inputs import FileInput, SourceInput, find_text_files, output_names
-from .tokenfolder import Input, TokenFolder
+from .inputs import Input, file_input, find_text_files, output_names, source_input
+from .tokenfolder import TokenFolder
 from .tokenizer import as_tokenizer
 from ..utils import json_digest
 
@@ -37,7 +37,7 @@ def _parse_part(part: object) -> tuple[int, int]:
     return number % parts, parts
 
 
-def _stretches(source: Source, field: str, parts: int, planned: Mapping[str, str]) -> list[Input]:
+def _stretches(source: Source, field: str, parts: int, planned: Any) -> list[Input]:
     "`source` as inputs: as an earlier job cut it up, or at least one for each part. A stream has one for each."
     name, count = f"source {json_digest([known_length(source), source.data_fingerprint()])[:16]}", parts
     if stream_of(source) is None:
@@ -45,7 +45,7 @@ def _stretches(source: Source, field: str, parts: int, planned: Mapping[str, str
         count = earlier or max(parts, len(source) // _DOCUMENTS_IN_A_FILE)
         if isinstance(first := source[0], Mapping) and field in first:
             source = source.select(field)  # So that the other columns stay unread
-    return [SourceInput(source, field, f"{name}, {number} of {count}", number, count) for number in range(count)]
+    return [source_input(source, field, name, number, count) for number in range(count)]
 
 # %% ../../nbs/api/text/tokenize.ipynb #3fe91d91
 class Tokenized(NamedTuple):
@@ -71,13 +71,15 @@ def tokenize(
 
     Paths name JSON Lines, Parquet or plain text, in which each line is a document. A source's rows have the text under
     `field`, or are the text itself, so a filter or a split can come first. A list of strings is taken for paths.
-    Finished files are skipped, so run a job again if it was killed. It needs the `hf` extra.
+    Each document ends with `eod_token_id`, or else the end token of `tokenizer`. `part=(i, n)` does one job's share,
+    and `storage_options` has the keys for URLs. Finished files are skipped, so run a job again if it was killed. It
+    needs the `hf` extra.
 
         pages = jdl.ParquetDataset("s3://bucket/pages/")
         jdl.tokenize(pages.filter(lambda row: row["score"] > 3), "tokens", "gpt2")
         rows = jdl.TokenDataset("tokens", 2048)
     """
-    number, parts = (0, 1) if part is None else _parse_part(part)
+    number, parts = _parse_part("0/1" if part is None else part)
     if is_url(output):
         raise ConfigurationError("tokenize writes local or mounted files. Copy them to the store afterwards.")
     path = Path(os.path.abspath(os.path.expanduser(output)))
@@ -92,20 +94,20 @@ def tokenize(
     end = encoder.mark("eos") if eod_token_id is None else check_token("eod_token_id", eod_token_id)
     if end is None:
         raise ConfigurationError(f"The tokenizer {encoder.name} names no end token. Give eod_token_id.")
-    folder, results = TokenFolder(path, encoder, end), []
+    folder = TokenFolder(path, encoder, end, field)
     with folder.locked():
-        if isinstance(found, Source):
-            inputs = _stretches(found, field, parts, folder.planned())
-            names = folder.plan(inputs, [f"part-{place:06}" for place in range(len(inputs))])
-        else:
-            inputs = [FileInput(file, field, storage, path) for file in found]
-            names = folder.plan(inputs, output_names(found))
-    for given, name in list(zip(inputs, names, strict=True))[number::parts]:
+        inputs = folder.plan(
+            _stretches(found, field, parts, folder.planned())
+            if isinstance(found, Source)
+            else [file_input(*named, field, storage, path) for named in zip(found, output_names(found), strict=True)]
+        )[number::parts]
+    made = documents = tokens = 0
+    for given in inputs:
         try:
-            results.append(folder.add(given, name))
+            record, worked = folder.add(given)
         finally:
             shutil.rmtree(storage.cache_dir, ignore_errors=True)
-    documents, tokens = (sum(record[key] for record, _ in results) for key in ["documents", "tokens"])
+        made, documents, tokens = made + worked, documents + record["documents"], tokens + record["tokens"]
     if parts == 1 and not documents:
         raise nothing
-    return Tokenized(len(results), sum(worked for _, worked in results), documents, tokens)
+    return Tokenized(len(inputs), made, documents, tokens)

@@ -6,8 +6,10 @@
 __all__ = ['TokenDataset']
 
 # %% ../../nbs/api/text/tokens.ipynb #2b9366db
+import bisect
 import functools
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -64,10 +66,8 @@ class TokenDataset(ShardedSource):
         index: StrPath | None = None,  # What `save_index` wrote, which saves reading each header
     ) -> None:
         self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
-        self.eod_token_id = (
-            None if eod_token_id is None or eod_token_id is False else check_token("eod_token_id", eod_token_id)
-        )
-        self._saved_mark: object = "none" if self.eod_token_id is None else self.eod_token_id
+        if eod_token_id is not None and eod_token_id is not False:
+            eod_token_id = check_token("eod_token_id", eod_token_id)
         super().__init__(
             paths,
             storage_options=storage_options,
@@ -79,16 +79,21 @@ class TokenDataset(ShardedSource):
         self.layouts = [Layout(**facts) for facts in self.shard_index.facts]
         dtypes = [dtype_of(file, layout, self._dtype) for file, layout in zip(self.files, self.layouts, strict=True)]
         self._tokens = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
-        self.num_tokens = int(self._tokens.firsts[-1])
+        self.num_tokens = self._tokens.firsts[-1]
+        self._content = json_digest(
+            [[kind.str, each.start, each.sample] for kind, each in zip(dtypes, self.layouts, strict=True)]
+        )[:16]
         self._row_bytes = self.length * max(each.itemsize for each in dtypes)
         self._block_rows = max(1, self.block_size // self._row_bytes)
         self.vocabulary = one_vocabulary(
             each.vocabulary and Vocabulary(str(each.tokenizer), each.vocabulary) for each in self.layouts
         )
-        if eod_token_id is None and (marks := {each.eod_token_id for each in self.layouts} - {None}):
-            if len(marks) > 1:
-                raise ConfigurationError(f"These files' documents end with different ids, {marks}. Give eod_token_id.")
-            self.eod_token_id, self._saved_mark = marks.pop(), None  # None fits any state: the files decide
+        marks = {each.eod_token_id for each in self.layouts} - {None} if eod_token_id is None else {eod_token_id}
+        if len(marks) > 1:
+            raise ConfigurationError(f"These files' documents end with different ids, {marks}. Give eod_token_id.")
+        self.eod_token_id = None if eod_token_id is False else next(iter(marks), None)
+        # In a fingerprint None fits any state, as a mark that the files decide should.
+        self._saved_mark = "none" if self.eod_token_id is None else eod_token_id
         for span in self.block_spans(0):
             self.storage.check_room(span)
 
@@ -110,24 +115,23 @@ class TokenDataset(ShardedSource):
         return max(self.num_tokens - 1, 0) // self.length
 
     def row_blocks(self) -> Blocks:
-        bounds = np.arange(0, len(self) + self._block_rows, self._block_rows)
-        bounds[-1] = len(self)
+        bounds = np.append(np.arange(0, len(self), self._block_rows), len(self))
         return Blocks(bounds, self._block_rows * self._row_bytes)
 
     def blocks_of(self, ids: Ids) -> Ids:
         return ids // self._block_rows
 
-    def _spans_by_file(self, blocks: Ids) -> list[dict[int, Span]]:
-        size = np.int64(self._block_rows * self.length)
-        return self._tokens.spans(blocks * size, np.minimum((blocks + 1) * size + 1, self.num_tokens))
+    def _spans_by_file(self, block: int) -> dict[int, Span]:
+        size = self._block_rows * self.length
+        parts = self._tokens.parts(block * size, min((block + 1) * size + 1, self.num_tokens))
+        return {number: Span(self.files[number], *edges) for number, *edges in parts}
 
     def block_spans(self, block: int) -> list[Span]:
-        return list(self._spans_by_file(np.array([block]))[0].values())
+        return list(self._spans_by_file(block).values())
 
     def spans_of(self, ids: Ids) -> list[Span]:
         "The bytes that the rows `ids` need, in the order of first need."
-        blocks = np.array(self.blocks_in_order(ids), np.int64)
-        return [span for spans in self._spans_by_file(blocks) for span in spans.values()]
+        return [span for block in self.blocks_in_order(ids) for span in self.block_spans(block)]
 
     def read_ahead(self, ids: Ids) -> None:
         if self.is_remote:
@@ -145,12 +149,12 @@ class TokenDataset(ShardedSource):
         return functools.lru_cache(64)(lambda n: FileOrigins(self.storage, self.files[n], self._index_of(n)))
 
     def row_origin(self, row: int) -> str:
-        start, found = np.array([row * self.length]), []
-        for number, (file, *edges) in self._tokens.spans(start, start + self.length + 1)[0].items():
+        start, found = row * self.length, []
+        for number, *edges in self._tokens.parts(start, start + self.length + 1):
             if self.layouts[number].kind == "Megatron":
                 found += self._origins(number).between(*edges)
             else:
-                found.append(f"{file.path}, token {max(start[0] - self._tokens.firsts[number], 0)}")
+                found.append(f"{self.files[number].path}, token {max(start - self._tokens.firsts[number], 0)}")
         return "; ".join(found)
 
     def traits(self) -> Traits:
@@ -159,29 +163,23 @@ class TokenDataset(ShardedSource):
         )  # `row_origin` has the places, and the fingerprint a sample
 
     def _document_origin(self, document: int) -> str:
-        firsts = np.cumsum([0, *(each.documents for each in self.layouts)])
-        number = int(firsts.searchsorted(document, "right")) - 1
-        return str(self._origins(number).of(document - int(firsts[number])))
+        firsts = [0, *itertools.accumulate(each.documents for each in self.layouts)]
+        number = bisect.bisect(firsts, document) - 1
+        return str(self._origins(number).of(document - firsts[number]))
 
     def worker_preference(self) -> Work:
         return "thread"
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
-        blocks = None
+        blocks = []
         if self.is_remote:
             self.fetch_now(self.spans_of(ids))
-            blocks = self._spans_by_file(self.blocks_of(ids))
+            blocks = list(map(self._spans_by_file, self.blocks_of(ids).tolist()))
         tokens = self._tokens.read_runs(ids * np.int64(self.length), np.full(len(ids), self.length + 1), blocks)
-        return fill_windows(tokens.reshape(len(ids), self.length + 1), self.eod_token_id)
-
-    def _content(self) -> str:
-        facts = [
-            [kind.str, each.start, each.sample] for kind, each in zip(self._tokens.dtypes, self.layouts, strict=True)
-        ]
-        return json_digest(facts)[:16]
+        return fill_windows(tokens.reshape(-1, self.length + 1), self.eod_token_id)
 
     def data_fingerprint(self) -> dict[str, Any]:
-        own = {"dtypes and first tokens": self._content(), "length": self.length, "eod_token_id": self._saved_mark}
+        own = {"dtypes and first tokens": self._content, "length": self.length, "eod_token_id": self._saved_mark}
         return super().data_fingerprint() | own
 
     @functools.cached_property
@@ -198,6 +196,7 @@ class TokenDataset(ShardedSource):
             writer.meta["checksum"] = checksum.hexdigest()[:16]
 
         entry = self.cached_for_files(indexes, "documents", 1, build)
-        checksum = self._content() + entry.meta["checksum"]
-        offsets, cache = entry.arrays["offsets"], self.storage.cache_dir
-        return Documents(self._tokens, offsets, checksum, None, cache, self.vocabulary, self._document_origin)
+        offsets, checksum = np.asarray(entry.arrays["offsets"]), self._content + entry.meta["checksum"]
+        return Documents(
+            self._tokens, offsets, checksum, None, self.storage.cache_dir, self.vocabulary, self._document_origin
+        )
