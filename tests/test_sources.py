@@ -322,3 +322,23 @@ def test_an_hdf5_array_keeps_the_fingerprint_that_saved_states_have(tmp_path):
     array = store("hdf5", tmp_path)
     assert jdl.as_source(array).data_fingerprint() == jdl.as_source(Wrapper(array)).data_fingerprint()
     assert jdl.ArrayDataset(array).data_fingerprint() == jdl.ArrayDataset(X).data_fingerprint()
+
+
+def test_a_state_from_before_shards_were_blocks_goes_on_by_the_upgrade_step():
+    """Release 0.1.0 saved this state, and gave these values next."""
+    facts = {"seed": 1, "shuffle": "blocks", "rows": 96, "blocks": "577f3d6762dbab43"}
+    facts["data"] = {"structure": {"batch": "int64[]"}}
+    state = {"version": 1, "epoch": 0, "row": 16, "step": 2, "fingerprint": facts, "order": {"version": 1, "lanes": 8}}
+
+    def resumed(array):
+        source = jdl.as_source(array).map(lambda n, rng: 100 * n + rng.integers(100))
+        (loader := jdl.DataLoader(source, batch_size=8, shuffle="blocks", seed=1)).set_state(state)
+        return next(loader).tolist()
+
+    class ByChunk(zarr.Array):
+        shards = None
+
+    array = zarr.create_array({}, data=np.arange(96), chunks=(4,), shards=(32,))
+    assert resumed(ByChunk(array.async_array)) == [556, 4470, 9592, 3425, 7408, 1879, 3106, 6587]
+    with pytest.raises(jdl.ConfigurationError, match="blocks"):
+        resumed(array)

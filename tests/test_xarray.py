@@ -116,6 +116,20 @@ def test_a_shard_is_read_at_once(tmp_path):
     assert 0 < Counted.reads <= 8
 
 
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT"])
+@pytest.mark.parametrize("unlimited", [[], ["time"]])
+@pytest.mark.filterwarnings("ignore:Cannot close a netcdf_file")
+def test_a_cut_netcdf_file_is_refused(tmp_path, format, unlimited):
+    data = xr.Dataset({"n": ("time", np.arange(1000.0)), "m": ("time", np.ones(1000))})
+    data.to_netcdf(whole := tmp_path / "a.nc", format=format, engine="netcdf4", unlimited_dims=unlimited)
+    source = pickle.loads(pickle.dumps(jdl.XarrayDataset(whole)))
+    np.testing.assert_array_equal(source[[999, 3]]["n"], np.float64([999, 3]), strict=True)
+    for kept in [30, 9000, -8]:
+        (cut := tmp_path / f"{kept}.nc").write_bytes(whole.read_bytes()[:kept])
+        with pytest.raises(jdl.ConfigurationError, match=f"{kept}.nc cannot be opened.*is whole"):
+            jdl.XarrayDataset(cut)
+
+
 def test_inspect_knows_the_store(path, capsys):
     main(["inspect", str(path)])
     report = capsys.readouterr().out

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from ..private_apis.jax import is_jax_sparse
 from ..checks import check_flag
-from ..conversion import is_arrow_column, rows_in, to_numpy
-from .lazy import LazyArray, StoredArray, as_lazy, blocks_of
+from ..conversion import rows_in, to_numpy
+from .lazy import LazyArray, StoredArray, as_lazy, rows_per_block
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..ordering import Blocks, Ids
 from ..fields import check_fields
@@ -40,18 +40,19 @@ def _is_list(value: Any) -> bool:
 def _lists_are_rows(tree: Any) -> bool:
     "Whether the lists of arrays in `tree` have an entry for each row, and not for each field."
     entries = jax.tree.leaves(tree, _is_list)
-    sizes = [len(entry) for entry in entries if _is_list(entry) and not is_field(entry)]
-    if not sizes or _is_list(tree):
+    longest = max((len(entry) for entry in entries if _is_list(entry) and not is_field(entry)), default=0)
+    if not longest or _is_list(tree):
         return False
     as_rows = set(map(rows_in, entries))
     as_fields = {rows_in(leaf) for leaf in jax.tree.leaves(tree, is_field) if leaf is not None}
-    rows_fit, fields_fit = len(as_rows) == 1, len(as_fields) == 1 and None not in as_fields
-    if rows_fit and fields_fit and (as_rows == as_fields or max(sizes) > MOST_FIELDS):
+    if len(as_fields) != 1 or None in as_fields:
+        return len(as_rows) == 1 or longest > MOST_FIELDS
+    if len(as_rows) == 1 and (as_rows == as_fields or longest > MOST_FIELDS):
         raise ConfigurationError(
-            f"A list of {max(sizes)} arrays of length {as_fields.pop()} could be rows or fields. Pass np.stack(...) of "
+            f"A list of {longest} arrays of length {as_fields.pop()} could be rows or fields. Pass np.stack(...) of "
             "it for rows, or a tuple for fields."
         )
-    return not fields_fit and (rows_fit or max(sizes) > MOST_FIELDS)
+    return False
 
 # %% ../../nbs/api/adapters/arrays.ipynb #ff53735b
 def as_dicts(tree: Any) -> Any:
@@ -71,16 +72,12 @@ def _as_columns(tree: Any) -> Any:
     "`tree` with each field as a NumPy array, a memory map or a `LazyArray`."
 
     def convert(path: Any, leaf: Any) -> Any:
-        if leaf is None or isinstance(leaf, np.memmap):
+        if isinstance(leaf := as_lazy(leaf), np.memmap | LazyArray | None):
             return leaf
-        if (lazy := as_lazy(leaf)) is not None:
-            return lazy
-        if not (_is_list(leaf) or is_arrow_column(leaf) or is_instance(leaf, "datasets", "Column")):
-            return to_numpy(leaf, field_name(path))
         try:
-            if is_arrow_column(leaf):
-                return to_numpy(leaf, field_name(path))
-            return collate(list(leaf), field_name(path)) if len(leaf) else np.array([])
+            if (_is_list(leaf) or is_instance(leaf, "datasets", "Column")) and len(leaf):
+                return collate(list(leaf), field_name(path))
+            return to_numpy(leaf, field_name(path))
         except ConfigurationError as error:
             raise UnevenColumn(str(error)) from None
 
@@ -109,6 +106,13 @@ def row_taker(array: Any) -> Callable[[Ids, int], Any]:
     return array.take if array.flags.c_contiguous and array.flags.aligned else lambda ids, axis: array[ids]
 
 
+def label_field(fields: Any) -> Any:
+    "The field `label` or `labels` of a dict, or the second of a pair."
+    if isinstance(fields, dict):
+        return fields.get("label", fields.get("labels"))
+    return fields[1] if isinstance(fields, tuple | list) and len(fields) == 2 else None
+
+
 def as_labels(values: Any) -> NDArray[Any] | None:
     "`values` if it can be the classes of rows: one integer, boolean or name for each."
     fits = isinstance(values, np.ndarray | jax.Array | LazyArray) and values.ndim == 1 and values.dtype.kind in "biuOSU"
@@ -134,11 +138,11 @@ class TreeDataset(Source):
 
     @tree.setter
     def tree(self, tree: Any) -> None:
-        self._count, self._tree, self._lanes = count_rows(tree), tree, (0, 0)
-        # The same tree, with a `LazyArray` for each array that is read lazily
-        self._readable = jax.tree.map(lambda leaf: leaf if (lazy := as_lazy(leaf)) is None else lazy, tree)
-        self._lazy_leaves = [leaf for leaf in jax.tree.leaves(self._readable) if isinstance(leaf, LazyArray)]
-        self._stored_leaves = [leaf for leaf in self._lazy_leaves if isinstance(leaf, StoredArray)]
+        self._count, self._tree = count_rows(tree), tree
+        self._readable = jax.tree.map(as_lazy, tree)  # With a `LazyArray` for each array that is read lazily
+        self._is_lazy = any(isinstance(leaf, LazyArray) for leaf in jax.tree.leaves(self._readable))
+        self._stored_leaves = [leaf for leaf in jax.tree.leaves(self._readable) if isinstance(leaf, StoredArray)]
+        self._block_rows = rows_per_block(self._stored_leaves) if self._stored_leaves else 0
         self._takers: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,10 +157,8 @@ class TreeDataset(Source):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if self._takers is None:
             self._takers = jax.tree.flatten(jax.tree.map(row_taker, self._readable))
-        if self._stored_leaves and (context.lanes, context.reach) > self._lanes:
-            self._make_room(context.lanes, context.reach)
         for array in self._stored_leaves:
-            array.note_epoch(context.epoch)
+            array.expect(context, self._block_rows)
         takers, structure = self._takers
         return structure.unflatten([take(ids, 0) for take in takers])
 
@@ -169,36 +171,29 @@ class TreeDataset(Source):
 
     def row_labels(self) -> Any:
         "The attribute `labels`, the field `label` or `labels` of a dict, or the second of a pair."
-        if (own := super().row_labels()) is not None:
-            return own
-        tree = self._readable
-        if isinstance(tree, dict):
-            return as_labels(tree.get("label", tree.get("labels")))
-        return as_labels(tree[1]) if isinstance(tree, tuple | list) and len(tree) == 2 else None
+        return as_labels(label_field(self._readable)) if (own := super().row_labels()) is None else own
 
     def worker_preference(self) -> Work:
         return "thread" if self._stored_leaves else "none"
 
     def traits(self) -> Traits:
-        if not self._lazy_leaves:
+        if not self._is_lazy:
             return Traits(fixed=True, arrays=self._as_arrays())
-        stored = self._stored_leaves
         return Traits(
             stored=True,
-            notice=max((array.read_ahead_rows() for array in stored), default=0),
-            caches=[array.cache for array in stored],
-            counters={"chunks_read": sum(array.chunks_read for array in stored)} if stored else {},
+            notice=max(map(StoredArray.read_ahead_rows, self._stored_leaves), default=0),
+            caches=[array.cache for array in self._stored_leaves],
+            counters={"chunks_read": sum(array.chunks_read for array in self._stored_leaves)}
+            if self._stored_leaves
+            else {},
         )
 
     def row_blocks(self) -> Blocks | None:
-        return blocks_of(self._stored_leaves) if self._stored_leaves else None
-
-    def _make_room(self, lanes: int, reach: int) -> None:
-        if self._count:
-            block_rows = int(blocks_of(self._stored_leaves).bounds[1])
-            for array in self._stored_leaves:
-                array.expect_lanes(lanes, block_rows, reach)
-        self._lanes = lanes, reach
+        if not (rows := self._block_rows):
+            return None
+        # A lane holds the block that it shares with the next for the whole epoch, beside the one that it is reading.
+        size = 2 * rows * sum(array.row_bytes for array in self._stored_leaves)
+        return Blocks(np.append(np.arange(0, self._count, rows), self._count), size, preferred=False)
 
     def read_ahead(self, ids: Ids) -> None:
         for array in self._stored_leaves:

@@ -39,31 +39,28 @@ def _is_array(value: Any) -> bool:
 
 def _is_columns(value: Any) -> bool:
     "Whether `value` is arrays that share their rows, as opposed to a sequence of rows."
+    if isinstance(value, Mapping) and any(isinstance(key, str) for key in value):
+        return True
     if not jax.tree_util.is_tree_node(type(value)):
-        named = isinstance(value, Mapping) and any(isinstance(key, str) for key in value)  # Such as an .npz file
-        return named or _is_array(value) or is_instance(value, "zarr", "Group")
+        return _is_array(value) or is_instance(value, "zarr", "Group")
     if isinstance(value, list):  # Arrays of one length that could not be stacked as rows
-        if not 1 < len(value) <= MOST_FIELDS or any(isinstance(item, list) or rows_in(item) is None for item in value):
+        if len(value) > MOST_FIELDS or any(isinstance(item, list) or rows_in(item) is None for item in value):
             return False
         return len(set(map(rows_in, value))) == 1 < len({len(getattr(item, "shape", [0])) for item in value})
-    if isinstance(value, dict) and value and all(type(key) is int for key in value):
-        return all(_is_array(item) and rows_in(item) for item in value.values()) and set(value) != set(
-            range(len(value))
-        )
-    if isinstance(value, dict) and any(isinstance(key, str) for key in value):
-        return True
+    if isinstance(value, dict) and all(type(key) is int for key in value):
+        is_by_row = value.keys() == set(range(len(value)))
+        return not is_by_row and all(_is_array(item) and rows_in(item) for item in value.values())
     if isinstance(value, tuple) and any(rows_in(item) is not None for item in value):
         return True
-    leaves = jax.tree.leaves(as_dicts(value), is_leaf=lambda leaf: leaf is not None and is_field(leaf))
-    return bool(leaves) and all(rows_in(leaf) is not None for leaf in leaves)
+    lengths = set(map(rows_in, jax.tree.leaves(as_dicts(value), lambda leaf: leaf is not None and is_field(leaf))))
+    return bool(lengths) and None not in lengths
 
 # %% ../../nbs/api/adapters/convert.ipynb #5847949a
 def _from_columns(columns: Any) -> Source:
     try:
         return TreeDataset(columns)
     except UnevenColumn:
-        columns = as_dicts(columns)
-        if type(columns) is dict:
+        if type(columns := as_dicts(columns)) is dict:
             return ZipDataset({key: _from_column(column) for key, column in columns.items()})
         if type(columns) is tuple:
             return ZipDataset(tuple(map(_from_column, columns)))

@@ -31,15 +31,12 @@ def stored_file(entry: dict[str, Any] | None, name: str) -> bytes | str:
     return read_file(entry["path"]) if "://" in entry["path"] else str(entry["path"])
 
 # %% ../../nbs/api/adapters/features.ipynb #4dfa7f5e
-_NOT_PYTHONS = {"int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"}
-
-
 def _as_declared(feature: Any, value: Any) -> Any:
     "`value` in the dtype of `feature`, if Python's own would give another and an array can hold it."
     while is_instance(feature, "datasets", "List", "LargeList"):
         feature = feature.feature
     dtype = getattr(feature, "dtype", "")
-    if dtype in _NOT_PYTHONS:
+    if dtype.startswith(("int", "uint", "float")) and dtype != "int64":
         with contextlib.suppress(TypeError, ValueError):  # It is missing, or has lists of unequal length
             return np.array(value, dtype)[()]
     elif dtype.startswith(("timestamp", "date", "duration")) and not isinstance(value, list):
@@ -49,28 +46,25 @@ def _as_declared(feature: Any, value: Any) -> Any:
     return value
 
 # %% ../../nbs/api/adapters/features.ipynb #fc39df58
+@dataclasses.dataclass
 class FeatureReader:
     "Turns the values of one column into what a batch is made of."
 
     # Makes the reader of a column's pictures from its name. Images are a layer above this one, and set it themselves.
     picture_reader: ClassVar[Callable[[str], Callable[[Any, Any], Any]]]
 
-    def __init__(
-        self,
-        feature: Any,  # None if it is not known
-        name: str,  # What messages call the column
-        stored: bool,  # Whether values come as they are stored, or decoded by `datasets`
-    ) -> None:
-        self.feature, self.name, self.stored = feature, name, stored
-        self._picture = FeatureReader.picture_reader(name)
+    feature: Any  # None if it is not known
+    name: str  # What messages call the column
+    stored: bool  # Whether values come as they are stored, or decoded by `datasets`
+    undecoded: bool = False  # Whether to give a file as its bytes or its path
 
     def __call__(self, value: Any) -> Any:
-        return self._read(self.feature, value)
+        return stored_file(value, self.name) if self.undecoded else self._read(self.feature, value)
 
     def _read(self, feature: Any, value: Any) -> Any:
         decodes = hasattr(feature, "decode_example") and getattr(feature, "decode", True)
         if (decodes and is_instance(feature, "datasets", "Image")) or is_instance(value, "PIL.Image", "Image"):
-            return self._picture(feature, value)
+            return FeatureReader.picture_reader(self.name)(feature, value)
         if decodes:
             return feature.decode_example(value) if self.stored and value is not None else value
         if isinstance(feature, dict) and isinstance(value, dict):
@@ -113,12 +107,9 @@ class HuggingFaceStream(View):
     ) -> None:
         super().__init__(_Rows(dataset, columns, undecoded))
         self._features, self._undecoded = dict(dataset.features or {}), undecoded
-        self._readers: dict[Any, FeatureReader] = {}
 
     def _read(self, key: Any, value: Any) -> Any:
-        if key not in self._readers:
-            self._readers[key] = FeatureReader(self._features.get(key), f"batch[{key!r}]", stored=False)
-        return stored_file(value, self._readers[key].name) if key in self._undecoded else self._readers[key](value)
+        return FeatureReader(self._features.get(key), f"batch[{key!r}]", False, key in self._undecoded)(value)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         rows = self.source.read_rows(ids, context)

@@ -8,15 +8,15 @@ __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 # %% ../../nbs/api/adapters/frames.ipynb #da443122
 import copy
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..private_apis.huggingface import dataset_indices
-from .arrays import as_labels
+from .arrays import as_labels, label_field
 from .columns import ArrowColumn
-from .features import FeatureReader, stored_file
+from .features import FeatureReader
 from ..source.user import as_batch
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, digest
@@ -60,30 +60,29 @@ class ArrowDataset(Source):
         return [self._pack(dict(zip(self._columns, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
-        if not all(isinstance(column, ArrowColumn) and column.borrow for column in self._columns.values()):
+        if not all(getattr(column, "borrow", None) for column in self._columns.values()):
             return None
         return {key: column.borrow(ids) for key, column in self._columns.items()}
 
-    def select(self, *fields: Hashable) -> Source:
-        if any(key not in self.keys for key in check_fields(fields)):
-            return select_within(self, fields)
-        keys = check_fields(fields)
-        return ArrowDataset(self.table.select([self.keys.index(key) for key in keys]), keys)
+    def _with_keys(self, keys: list[Any]) -> Source:
+        return ArrowDataset(self.table.select(list(map(self.keys.index, keys))), keys)
 
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        if field is not None:
-            return self._columns[field].lengths() if field in self._columns else None
-        return only_ragged([column.lengths() for column in self._columns.values()])
+    def select(self, *fields: Hashable) -> Source:
+        keys = check_fields(fields)
+        return self._with_keys(keys) if set(keys) <= set(self.keys) else select_within(self, fields)
+
+    def _for_each_row(self, stored: Any) -> Any:
+        "`stored`, which is None or has an entry for each stored row, for the rows of this source."
+        return stored
+
+    def row_lengths(self, field: Hashable = None) -> Any:
+        chosen = [column.lengths() for key, column in self._columns.items() if field in (None, key)]
+        return self._for_each_row(only_ragged(chosen))
 
     def row_labels(self) -> Any:
-        own = super().row_labels()
-        return self._label_column() if own is None else own
-
-    def _label_column(self) -> Any:
-        column = self._columns.get("label", self._columns.get("labels"))
-        if not isinstance(column, ArrowColumn) or column.column.null_count or column.lengths() is not None:
-            return None
-        return as_labels(column.column.to_numpy())
+        own, column = super().row_labels(), label_field(self._columns)
+        is_plain = isinstance(column, ArrowColumn) and not column.column.null_count and column.lengths() is None
+        return self._for_each_row(as_labels(column.column.to_numpy())) if own is None and is_plain else own
 
     def worker_preference(self) -> Work:
         return "none"
@@ -113,17 +112,18 @@ class ArrowValues(ArrowDataset):
         return columns and {None: columns["values"]}
 
 # %% ../../nbs/api/adapters/frames.ipynb #fc6e8483
-class _DecodedColumn:
+class _DecodedColumn(NamedTuple):
     "A column whose values go through `read` one by one."
 
-    def __init__(self, stored: ArrowColumn, read: Callable[[Any], Any], kind: str | None) -> None:
-        self.stored, self.read, self.kind = stored, read, kind
+    stored: ArrowColumn
+    read: FeatureReader
+    kind: str | None
 
     def rows(self, ids: Ids) -> list[Any]:
         return list(map(self.read, self.stored.select(ids).to_pylist()))
 
     def take(self, ids: Ids) -> Any:
-        return object_array(self.rows(ids)) if self.kind == "file" else collate(self.rows(ids), self.stored.name)
+        return object_array(self.rows(ids)) if self.read.undecoded else collate(self.rows(ids), self.read.name)
 
     def lengths(self) -> Ids | None:
         return self.stored.lengths()
@@ -143,15 +143,15 @@ class HuggingFaceDataset(ArrowDataset):
     ) -> None:
         from datasets.features.features import require_decoding
 
-        form = dataset.format
-        chosen = dataset.column_names if form["output_all_columns"] else form["columns"]
-        self.keys = [name for name in dataset.column_names if name in chosen]
-        self._undecoded = undecoded.intersection(self.keys)
-        features = {name: dataset.features[name] for name in self.keys if name not in undecoded}
-        self._encoded = {name: feature for name, feature in features.items() if require_decoding(feature)}
+        self.dataset, self._undecoded, form = copy.copy(dataset), undecoded, dataset.format
+        self.keys = [name for name in dataset.column_names if form["output_all_columns"] or name in form["columns"]]
+        self._kinds = {  # Of the columns that are read value by value
+            name: "file" if name in undecoded else "image" if is_instance(feature, "datasets", "Image") else None
+            for name, feature in dataset.features.items()
+            if name in self.keys and (name in undecoded or require_decoding(feature))
+        }
         self._transformed = form["type"] == "custom"
-        self._by_datasets = self._transformed or bool(form["format_kwargs"])
-        self.dataset = copy.copy(dataset)
+        self._by_datasets = self._transformed or form["format_kwargs"]
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -161,21 +161,16 @@ class HuggingFaceDataset(ArrowDataset):
         columns: dict[Any, Any] = {
             name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
         }
-        for name in self._undecoded:
-            read = functools.partial(stored_file, name=columns[name].name)
-            columns[name] = _DecodedColumn(columns[name], read, "file")
-        for name, feature in self._encoded.items():
-            kind = "image" if is_instance(feature, "datasets", "Image") else None
-            columns[name] = _DecodedColumn(columns[name], FeatureReader(feature, columns[name].name, True), kind)
+        for name, kind in self._kinds.items():
+            read = FeatureReader(self.dataset.features[name], columns[name].name, True, kind == "file")
+            columns[name] = _DecodedColumn(columns[name], read, kind)
         return columns
 
+    def _with_keys(self, keys: list[Any]) -> Source:
+        return HuggingFaceDataset(self.dataset.select_columns(keys), undecoded=self._undecoded)
+
     def select(self, *fields: Hashable) -> Source:
-        if self._transformed:
-            return Source.select(self, *fields)
-        if any(key not in self.keys for key in check_fields(fields)):
-            return select_within(self, fields)
-        chosen = self.dataset.select_columns(check_fields(fields))
-        return HuggingFaceDataset(chosen, undecoded=self._undecoded)
+        return (Source if self._transformed else ArrowDataset).select(self, *fields)
 
     def with_undecoded(self, field: Hashable) -> Source:
         is_file = field in self.keys and is_instance(self.dataset.features[field], "datasets", "Image", "Audio")
@@ -185,13 +180,6 @@ class HuggingFaceDataset(ArrowDataset):
 
     def _for_each_row(self, stored: Any) -> Any:
         return None if stored is None or self._transformed else stored[self._stored(np.arange(len(self)))]
-
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        lengths: Ids | None = self._for_each_row(super().row_lengths(field))
-        return lengths
-
-    def _label_column(self) -> Any:
-        return self._for_each_row(super()._label_column())
 
     @functools.cached_property
     def _mapping(self) -> ArrowColumn | None:
@@ -216,9 +204,9 @@ class HuggingFaceDataset(ArrowDataset):
         return None if self._by_datasets else super().read_columns(self._stored(ids), context)
 
     def worker_preference(self) -> Work:
-        if self._by_datasets or not all(is_instance(each, "datasets", "Image") for each in self._encoded.values()):
+        if self._by_datasets or None in self._kinds.values():
             return "process"
-        return "thread" if self._encoded or self._undecoded else "none"
+        return "thread" if self._kinds else "none"
 
     def data_fingerprint(self) -> dict[str, Any]:
         sample = self._stored(np.arange(0, len(self), len(self) // 1024 + 1))

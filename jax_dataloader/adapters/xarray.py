@@ -9,34 +9,39 @@ __all__ = ['XarrayDataset']
 import contextlib
 import functools
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from .arrays import TreeDataset
 from .lazy import AlongDimension, StoredArray
 from ..checks import import_extra
-from ..exceptions import ArgumentError, ConfigurationError
+from ..exceptions import ArgumentError, ConfigurationError, StorageError
 from ..ordering import Blocks
 from ..source import Traits
 from ..storage.access import Storage
-from ..storage.objects import MissingObjectError, StrPath, is_url, redact
+from ..storage.objects import MissingObjectError, Settings, StrPath, is_url, redact
 from ..storage.zarrstore import zarr_store
 from ..utils import is_instance
 
-# %% ../../nbs/api/adapters/xarray.ipynb #685fdede
+# %% ../../nbs/api/adapters/xarray.ipynb #51464e56
 def _open(path: str, storage: Storage) -> Any:
     place: Any = os.path.expanduser(path)
     if is_url(path):
         place = zarr_store(path, storage)
         with contextlib.suppress(MissingObjectError):
-            place = storage.local_file(storage.stat(path))
-    is_file = isinstance(place, str | os.PathLike) and os.path.isfile(place)
+            place = str(storage.local_file(storage.stat(path)))
+    engine: str | None = "zarr"
+    if isinstance(place, str) and os.path.isfile(place):
+        with open(place, "rb") as file:  # netCDF4 makes up values for what a cut file of the classic format lacks
+            engine = "scipy" if file.read(4) in (b"CDF\1", b"CDF\2") else None
     try:
-        return import_extra("xarray", "xarray").open_dataset(place, engine=None if is_file else "zarr")
-    except (FileNotFoundError, ValueError) as error:
+        return import_extra("xarray", "xarray").open_dataset(place, engine=engine)
+    except StorageError:
+        raise
+    except (OSError, ValueError, LookupError) as error:
         raise ConfigurationError(
-            f"{redact(path)} cannot be opened as a Zarr store or a NetCDF file ({type(error).__name__}). Check "
-            "the path, or open it with xarray and pass the result."
+            f"{redact(path)} cannot be opened as a Zarr store or a NetCDF file ({type(error).__name__}). Check the "
+            "path, and that the file is whole. For another format, open it with xarray and pass the result."
         ) from error
 
 # %% ../../nbs/api/adapters/xarray.ipynb #1f32499d
@@ -44,7 +49,8 @@ class XarrayDataset(TreeDataset):
     """The indices along one dimension of an xarray dataset, read lazily. A row is a dict of its data variables.
 
     `data` is an xarray object, or the path or URL of a Zarr store or NetCDF file. The rows lie along `dim`, and
-    variables without it are in the attribute `static`. It needs the extra `xarray`.
+    variables without it are in the attribute `static`. A URL is read with the keys in `storage_options`, through a
+    cache of `cache_limit` in `cache_dir`. It needs the extra `xarray`.
 
         era5 = jdl.XarrayDataset("era5.zarr", "time")
         pairs = era5.windows(2)  # The weather now, and a step later
@@ -55,12 +61,12 @@ class XarrayDataset(TreeDataset):
         data: Any,  # An `xarray.Dataset` or `DataArray`, or the path or URL of a Zarr store or a NetCDF file
         dim: Hashable = "time",  # The dimension along which the rows lie
         *,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched chunks may take there
     ) -> None:
         self._storage, self.dim = Storage(storage_options, cache_dir, cache_limit), dim
-        self._is_remote = isinstance(data, str) and is_url(data)
+        self._is_remote = is_url(data)
         if storage_options and not self._is_remote:
             raise ConfigurationError("storage_options is for a URL. Give the URL as data, or leave the options out.")
         if isinstance(data, str | os.PathLike):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_labels
+from .arrays import as_labels, label_field
 from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..ordering import Blocks, Ids
 from ..fields import check_fields
@@ -49,7 +49,7 @@ class ZipDataset(Source):
         self,
         datasets: Sequence[object] | Mapping[Any, object],  # A tuple or a dict of datasets with random access
     ) -> None:
-        if not isinstance(datasets, tuple | list | Mapping) or isinstance(datasets, Source) or not datasets:
+        if not isinstance(datasets, tuple | list | Mapping) or not datasets:
             raise ArgumentError("ZipDataset takes a tuple or a dict of datasets, as in ZipDataset((images, labels))")
         self._named = isinstance(datasets, Mapping)
         given = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
@@ -79,8 +79,9 @@ class ZipDataset(Source):
         return [answer for answer in map(ask, self._parts.values()) if answer is not None]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        parts = self._parts.items()
-        return self._pack([part.read_batch(ids, context.child(self._numbers[key])) for key, part in parts])
+        return self._pack(
+            [part.read_batch(ids, context.child(self._numbers[key])) for key, part in self._parts.items()]
+        )
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         columns = [part.read_rows(ids, context.child(self._numbers[key])) for key, part in self._parts.items()]
@@ -122,11 +123,10 @@ class ZipDataset(Source):
     def row_labels(self) -> Any:
         if (own := super().row_labels()) is not None:
             return own
+        part = label_field(self.datasets)
+        if part and _holds_scalars(part) and (labels := as_labels(part[:])) is not None:
+            return labels
         known = self._known(lambda part: part.row_labels())
-        for key in ["label", "labels"] if self._named else [1] * (len(self._parts) == 2):
-            part = self._parts.get(key)
-            if part and _holds_scalars(part) and (labels := as_labels(part[:])) is not None:
-                return labels
         return known[0] if len(known) == 1 else None
 
     def row_origin(self, row: int) -> str | None:
