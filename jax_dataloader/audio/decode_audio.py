@@ -36,7 +36,7 @@ from ..storage.access import Storage
 from ..storage.objects import StrPath
 from ..trees import detach
 from ..views.lengths import measured_lengths
-from ..views.ragged import forms_of, sample_rows, varies
+from ..views.ragged import field_at, forms_of, sample_rows, varies
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #4f3a14ec
 def _given_samples(value: Any) -> tuple[Samples, int] | None:
@@ -145,12 +145,13 @@ class DecodedAudio(DecodingView):
         if stream_of(self) is not None or not len(self):
             return None
         if field in (None, self.field):
-            return measured_lengths(_Silences(self), [None])[0]
+            return measured_lengths(_Silences(self), [()])[0]
         if (known := self.source.row_lengths(field)) is not None:
             return known
         # Another ragged field, such as a transcript, is measured without decoding the sound beside it.
-        form = forms_of(list(sample_rows(self.source, 16).values())).get(field)
-        return measured_lengths(self.source, [field])[0] if form and varies(form.lengths) else None
+        for path, form in forms_of(list(sample_rows(self.source, 16).values())).items():
+            if field_at(path) == field and varies(form.lengths):
+                return measured_lengths(self.source, [path])[0]
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #0ff1baf4
 def decode_audio(

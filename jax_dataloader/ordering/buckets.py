@@ -6,9 +6,9 @@
 __all__ = ['BUCKETS_VERSION', 'BucketBatch', 'BucketOrder']
 
 # %% ../../nbs/api/ordering/buckets.ipynb #0371d479
-import bisect
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,10 +44,10 @@ class _Mark(NamedTuple):
 
 class _Stretch(NamedTuple):
     batches: list[BucketBatch]
-    queued: Ids  # Every position that was in a queue during the stretch
+    positions: Ids  # Those that were waiting at its start, and its own
     buckets: NDArray[Any]  # The bucket of each
 
-# %% ../../nbs/api/ordering/buckets.ipynb #b9a32cdb
+# %% ../../nbs/api/ordering/buckets.ipynb #fdbfe5ea
 _STRETCH = 65_536
 
 
@@ -55,68 +55,55 @@ class _Walk:
     "The batches of one epoch from one mark on."
 
     def __init__(self, order: "BucketOrder", epoch: int, first: _Mark) -> None:
-        self.inner, self.bucket_of, self.sizes = order.inner, order.bucket_of, order.sizes
-        self.epoch, self.marks, self.end, self.drop_last = epoch, [first], order.inner.size(epoch), order.drop_last
-        self._dealer, self._stretches = Dealer(self.inner, epoch, self.bucket_of), Recent[_Stretch]()
-        self._common = np.array(order.members) > order.count >> 8  # Rarer buckets are not dealt
-
-    def _rows(self, positions: Ids, dealt: NDArray[np.bool_]) -> list[Any]:
-        "The rows, draws and places of `positions`."
-        if self.inner.places(self.epoch, positions[:1]) is not None:
-            positions = positions.copy()
-            positions[dealt] = self._dealer.swap(positions[dealt])
-        return [find(self.epoch, positions) for find in [self.inner.rows, self.inner.draws, self.inner.places]]
+        self.order = copy.copy(order)  # It has no walks, so the two form no cycle
+        self.epoch, self.marks, self.end = epoch, [first], order.inner.size(epoch)
+        self._dealer, self._stretches = Dealer(order.inner, epoch, order.bucket_of), Recent[_Stretch]()
 
     def _cut(self, number: int) -> _Stretch:
         "The stretch after mark `number`. The mark at its end is added to `marks`."
-        mark = self.marks[number]
-        stop = min(mark.position + _STRETCH, self.end)
-        positions = np.concatenate([mark.waiting, np.arange(mark.position, stop)])
-        buckets = self.bucket_of[self.inner.rows(self.epoch, positions)]
-        queued = np.flatnonzero(positions >= np.take([*mark.cursors, self.end], buckets))
-        queued = queued[np.argsort(buckets[queued], kind="stable")]
-        positions, buckets = positions[queued], buckets[queued]
-        ends = np.bincount(buckets, minlength=len(self.sizes)).cumsum().tolist()
-        cuts, leaving = [], np.ones(len(positions), bool)
-        for bucket, (size, begin, end) in enumerate(zip(self.sizes, [0, *ends], ends, strict=False)):
-            full = end - (end - begin) % size
-            cuts += [(False, int(positions[at + size - 1]), bucket, at, at + size) for at in range(begin, full, size)]
-            if stop == self.end and full < end and not self.drop_last:
-                cuts.append((True, int(positions[end - 1]), bucket, full, end))
-            else:
-                leaving[full:end] = False
-        columns = self._rows(positions, leaving & self._common[buckets]) if cuts else []
-        batches, row, cursors = [], mark.row, list(mark.cursors)
-        for _, last, bucket, begin, end in sorted(cuts):
-            own = [None if column is None else column[begin:end] for column in columns]
+        order, inner, epoch, (row, step, start, waiting, cursors) = (
+            self.order,
+            self.order.inner,
+            self.epoch,
+            self.marks[number],
+        )
+        stop = min(start + _STRETCH, self.end)
+        positions = np.append(waiting, np.arange(start, stop))
+        buckets = order.bucket_of[rows := inner.rows(epoch, positions)]
+        queued, dealt, cuts = self.is_queued(positions, buckets, cursors), np.zeros(len(positions), bool), []
+        for bucket, size in enumerate(order.sizes):
+            queue = np.flatnonzero(queued & (buckets == bucket))
+            if stop < self.end or order.drop_last:
+                queue = queue[: len(queue) // size * size]
+            queued[queue], dealt[queue] = False, order.members[bucket] > order.count >> 8
+            cuts += [(at + size > len(queue), queue[at : at + size], bucket) for at in range(0, len(queue), size)]
+        taken = positions.copy()
+        if inner.places(epoch, positions[:1]) is not None:
+            taken[dealt] = self._dealer.swap(positions[dealt])
+            rows = inner.rows(epoch, taken)
+        columns, batches, cursors = [rows, inner.draws(epoch, taken), inner.places(epoch, taken)], [], list(cursors)
+        for _, slots, bucket in sorted(cuts, key=lambda cut: (cut[0], cut[1][-1])):  # Short batches come last
+            own, last = [None if column is None else column[slots] for column in columns], int(positions[slots[-1]])
             batches.append(BucketBatch._make([bucket, *own, row, last]))
-            row, cursors[bucket] = row + end - begin, last + 1
-        after = _Mark(row, mark.step + len(batches), stop, np.sort(positions[~leaving]), cursors)
-        self.marks[number + 1 : number + 2] = [after]
+            row, cursors[bucket] = row + len(slots), last + 1
+        self.marks[number + 1 : number + 2] = [_Mark(row, step + len(batches), stop, positions[queued], cursors)]
         return _Stretch(batches, positions, buckets)
 
-    def stretch(self, number: int) -> _Stretch:
-        "What happens between mark `number` and the next. The last few are kept, for those who are behind the reader."
-        return self._stretches.get_or_make(number, self._cut)
+    def is_queued(self, positions: Ids, buckets: NDArray[Any], cursors: list[int]) -> NDArray[np.bool_]:
+        "Whether each of `positions` has a bucket, and has not left it."
+        return positions >= np.take([*cursors, self.end], buckets)
 
-    def find(self, by: str, value: int) -> int:
-        "The number of the stretch in which the count `by`, 'row' or 'step', passes `value`; or else the last."
-        number = max(bisect.bisect_right(self.marks, value, key=lambda mark: int(getattr(mark, by))) - 2, 0)
-        while True:
+    def stretches(self, row: int, step: int = 0) -> Iterator[tuple[_Mark, _Stretch, _Mark]]:
+        "Each stretch between its marks, from the one that passes both `row` and `step`, or else the last."
+        for number in itertools.count():
             if number + 1 == len(self.marks):
-                self.stretch(number)
-            if getattr(after := self.marks[number + 1], by) > value or after.position == self.end:
-                return number
-            number += 1
-
-    def batches(self, row: int) -> Iterator[BucketBatch]:
-        "The batches after the first `row` rows."
-        while True:
-            batches = self.stretch(number := self.find("row", row)).batches
-            yield from batches[bisect.bisect_left(batches, row, key=lambda batch: batch.before) :]
-            if self.marks[number + 1].position == self.end:
+                self._stretches.get_or_make(number, self._cut)
+            before, after = self.marks[number : number + 2]
+            if (after.row > row and after.step > step) or after.position == self.end:
+                # The last few are kept, for those who are behind the reader.
+                yield before, self._stretches.get_or_make(number, self._cut), after
+            if after.position == self.end:
                 return
-            row = self.marks[number + 1].row
 
 # %% ../../nbs/api/ordering/buckets.ipynb #7779e9fd
 BUCKETS_VERSION = 1
@@ -149,20 +136,14 @@ class BucketOrder(Order):
         start = _Mark(0, 0, 0, np.zeros(0, np.int64), [0] * len(self.sizes))
         return self._walks.get_or_make(epoch, lambda epoch: _Walk(self, epoch, start))
 
-    def batches(self, epoch: int, row: int = 0) -> Iterator[BucketBatch]:
-        "The batches of `epoch` after its first `row` rows."
-        return self._walk(epoch, row).batches(row)
-
-    def batch_at(self, epoch: int, step: int, row: int = 0) -> BucketBatch | None:
-        "One batch of `epoch`, if it has that many. Steps count from `row`, which is 0 or where it was restored."
-        walk = self._walk(epoch, row)
-        number = walk.find("step", step)
-        return next(iter(walk.stretch(number).batches[step - walk.marks[number].step :]), None)
+    def batches(self, epoch: int, row: int = 0, step: int = 0) -> Iterator[BucketBatch]:
+        "The batches of `epoch` after its first `row` rows. With a `step`, `row` is 0 or where it was restored."
+        for mark, stretch, _ in self._walk(epoch, row).stretches(row, step):
+            yield from (batch for batch in stretch.batches[max(step - mark.step, 0) :] if batch.before >= row)
 
     def walked(self, epoch: int, row: int = 0) -> tuple[int, int]:
-        "The rows of `epoch`, and its batches from `row` on as `batch_at` counts them."
-        walk = self._walk(epoch, row)
-        return walk.marks[walk.find("step", 2**62) + 1][:2]
+        "The rows of `epoch`, and its batches from `row` on, which is 0 or where it was restored."
+        return next(self._walk(epoch, row).stretches(2**62))[2][:2]
 
     def is_steady(self, epoch: int) -> bool:
         return self.each_row_once
@@ -206,14 +187,14 @@ class BucketOrder(Order):
         cursors, since, waiting = [0] * len(self.sizes), 0, []
         if position:
             walk = self._walk(epoch, position)
-            mark = walk.marks[number := walk.find("row", position - 1)]
-            stretch, cursors = walk.stretch(number), list(mark.cursors)
-            for batch in stretch.batches[: bisect.bisect_left(stretch.batches, position, key=lambda each: each.before)]:
-                cursors[batch.bucket] = batch.last + 1
-            earliest = min((cursor for cursor, rows in zip(cursors, self.members, strict=True) if rows), default=0)
-            since = min(max(earliest, max(cursors) - _LOOK_BACK), walk.marks[number + 1].position)
-            is_waiting = (stretch.queued < since) & (stretch.queued >= np.take(cursors, stretch.buckets))
-            waiting = np.sort(stretch.queued[is_waiting]).tolist()
+            before, (batches, positions, buckets), after = next(walk.stretches(position - 1))
+            cursors = list(before.cursors)
+            for batch in batches:
+                if batch.before < position:
+                    cursors[batch.bucket] = batch.last + 1
+            earliest = min(itertools.compress(cursors, self.members), default=0)
+            since = min(max(earliest, max(cursors) - _LOOK_BACK), after.position)
+            waiting = positions[(positions < since) & walk.is_queued(positions, buckets, cursors)].tolist()
         saved = {"version": BUCKETS_VERSION, "buckets": self._checksum, "cursors": cursors, "since": since}
         return saved | {"waiting": waiting, "inner": self.inner.save(epoch, max(cursors))}
 

@@ -135,15 +135,11 @@ class Bucketed(PaddingView):
         )
         unread = found.deciding < 0  # The fullest bucket has the most rows to stand in for them
         self.bucket_of[unread] = np.bincount(self.bucket_of[~unread], minlength=count)[:count].argmax()
-        self._inner_shape, self._layouts = np.shape(found.forms[next(iter(found.fields))].example)[1:], []
+        self.inner_shape, self._layouts = np.shape(found.forms[next(iter(found.fields))].example)[1:], []
         for bucket, width in enumerate(self.widths):
             others = {field: int(each[self.bucket_of == bucket].max(initial=1)) for field, each in found.others.items()}
             cut = found.fields if truncates and bucket == count - 1 else ()
             self._layouts.append(Layout(found.forms, dict.fromkeys(found.fields, width) | others, found.fills, cut))
-
-    def row_shape(self, bucket: int) -> tuple[int, ...]:
-        "The shape of the deciding field in one row of `bucket`."
-        return self.widths[bucket], *self._inner_shape
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
         return self._layouts[min(self.bucket_of[ids].max(), len(self.widths) - 1)]

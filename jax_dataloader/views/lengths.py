@@ -7,39 +7,39 @@ __all__ = ['RowLengths']
 
 # %% ../../nbs/api/views/lengths.ipynb #51f5dd28
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..exceptions import ConfigurationError
-from ..fields import Field
+from ..fields import Field, KeyPath, find_field
 from ..ordering import Ids
 from ..source import Source, all_sources
 from ..storage.diskcache import cached, find_cached
 from .filter import check_pass, read_through
 from jax_dataloader.views.ragged import (
-    ByField,
     Forgiving,
-    by_field,
-    by_field_in,
+    by_path,
     check_ragged,
-    field_in,
+    field_at,
     forms_of,
+    known_lengths,
     lengths_of,
     likely_ragged,
     readable,
     sample_rows,
     varies,
+    with_paths,
 )
 
 # %% ../../nbs/api/views/lengths.ipynb #5b81c556
-def _measure(source: Source, fields: list[Field]) -> Ids:
+def _measure(source: Source, fields: list[KeyPath]) -> Ids:
     "A line of lengths for each of `fields`."
     lengths = np.full((len(fields), len(source)), -1)
     for piece in read_through(Forgiving(source), "Measuring rows", by_row=True):
         if rows := readable(*piece):
-            _, columns = by_field(list(rows.values()))
+            columns = by_path(list(rows.values()))
             for line, field in zip(lengths, fields, strict=True):
                 line[list(rows)] = lengths_of(columns.get(field, [None]))
     return lengths
@@ -48,7 +48,7 @@ def _measure(source: Source, fields: list[Field]) -> Ids:
 _LENGTHS_VERSION, _SLOW_SECONDS = 3, 0.5
 
 
-def measured_lengths(source: Source, fields: list[Field]) -> Ids:
+def measured_lengths(source: Source, fields: list[KeyPath]) -> Ids:
     "A line for each of `fields`, with its length in every row."
     chain = list(all_sources(source))
     if not all(part.traits().known for part in chain):
@@ -65,10 +65,6 @@ def measured_lengths(source: Source, fields: list[Field]) -> Ids:
     return lengths
 
 # %% ../../nbs/api/views/lengths.ipynb #a623f252
-def _known(source: Source, field: Field = None) -> Any:
-    return None if (lengths := source.row_lengths(field)) is None else np.asarray(lengths, np.int64)
-
-
 class RowLengths:
     """How long the rows of a source are. -1 is a row that could not be read.
 
@@ -81,21 +77,20 @@ class RowLengths:
         source: Source,  # With at least one row
         names: Sequence[Field] = (),  # The longest of these fields decides; empty is the one ragged field
         given: Ids | None = None,  # The deciding lengths, if the user has them
-        fills: ByField | None = None,  # The user's pad values. Their fields are known to be ragged
+        fills: Mapping[Field, Any] | None = None,  # The user's pad values. Their fields are known to be ragged
     ) -> None:
         check_pass(source)
         row, *_ = sample_rows(source, 16).values() if names or fills else [None]
-        fields, self.fills = [field_in(row, name, "field") for name in names], by_field_in(row, fills or {}, "value")
-        hint = given if given is not None or fields[1:] else _known(source, *fields)
+        fields, self.fills = [find_field(row, name) for name in names], with_paths(row, fills or {}, "value")
+        hint = given if given is not None or fields[1:] else known_lengths(source, *fields)
         sample = sample_rows(source, 16, *([] if hint is None else [hint.argmin(), hint.argmax()]))
         forms = self.forms = forms_of(list(sample.values()))
-        check_ragged("field", fields, forms)
-        check_ragged("value", self.fills, forms)
+        check_ragged(forms, field=fields, value=self.fills)
         uneven = [field for field, form in forms.items() if varies(form.lengths)]
         hinted = [] if hint is None else fields or (uneven if len(uneven) == 1 else list(forms) * (len(forms) == 1))
         lengths = {}
         for field, form in forms.items():
-            if (known := hint if field in hinted else _known(source, field)) is not None:
+            if (known := hint if field in hinted else known_lengths(source, field)) is not None:
                 lengths[field] = known
             elif hint is not None and field in uneven and np.array_equal(form.lengths, hint[list(sample)]):
                 lengths[field] = hint
@@ -107,8 +102,8 @@ class RowLengths:
         alike = [field for field in lengths if np.array_equal(lengths[field], lengths[chosen[0]])]
         if not fields and {*chosen, *found} - set(alike):
             raise ConfigurationError(
-                f"The fields {found or chosen} differ in length. Say which picks the bucket with Buckets(field=...), "
-                "or give a list of fields to pad them all to one width."
+                f"The fields {list(map(field_at, found or chosen))} differ in length. Say which picks the bucket with "
+                "Buckets(field=...), or give a list of fields to pad them all to one width."
             )
         self.deciding = np.max([lengths[field] for field in chosen], 0) if given is None else given
         ragged = [*found, *self.fills]

@@ -8,7 +8,6 @@ __all__ = ['pad']
 # %% ../../nbs/api/views/padding.ipynb #7b984c0a
 import contextlib
 import functools
-import itertools
 import numbers
 import operator
 import warnings
@@ -22,24 +21,26 @@ from ..adapters.frames import ArrowDataset
 from ..checks import check_choice, check_int
 from ..conversion import to_numpy
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import Field, find_field, value_at
+from ..fields import KeyPath, replace_at
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, Traits, View, Work, beneath, slowest_work, stream_of
 from ..source.user import UserDataset
 from ..trees import collate, join_arrays, object_array, take_rows
 from jax_dataloader.views.ragged import (
-    ByField,
+    ByPath,
     Forms,
     as_sequence,
-    by_field,
-    by_field_in,
+    by_path,
     check_ragged,
+    field_at,
     forms_of,
     has_length,
-    keys_of,
+    known_lengths,
+    lengths_of,
     likely_ragged,
     sample_rows,
     varies,
+    with_paths,
 )
 
 # %% ../../nbs/api/views/padding.ipynb #67a99387
@@ -48,13 +49,13 @@ PadValues: TypeAlias = PadValue | Mapping[Any, PadValue]
 Side: TypeAlias = Literal["right", "left"]
 
 
-def _blank(shape: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
+def _blank(width: int, inner: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
     "A row of nothing but padding."
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if fill.item() != value if dtype.kind in "biu" else np.isfinite(value) and not np.isfinite(fill):
         raise ConfigurationError(f"{name} holds {dtype}, which cannot hold the pad value {value}. Convert the field.")
-    return np.broadcast_to(fill, shape)
+    return np.broadcast_to(fill, (width, *inner))
 
 # %% ../../nbs/api/views/padding.ipynb #3b86da35
 _SHORT = 4096
@@ -64,12 +65,14 @@ _kind_of = operator.attrgetter("__class__", "dtype", "ndim")
 @functools.lru_cache(maxsize=64)
 def _gaps(width: int, *filling: Any) -> list[memoryview]:
     "The padding of a flat row of each length."
-    blank = _blank((width,), *filling).copy().data
+    blank = _blank(width, (), *filling).copy().data
     return [blank[length:] for length in range(width + 1)]
 
 
-def _with_gaps(rows: Iterable[Any], gaps: Iterable[Any], side: str) -> Iterable[Any]:
-    return itertools.chain(*zip(*((gaps, rows) if side == "left" else (rows, gaps)), strict=True))
+def _with_gaps(rows: list[Any], gaps: Iterable[Any], side: str) -> list[Any]:
+    parts = rows * 2
+    parts[::2], parts[1::2] = (gaps, rows) if side == "left" else (rows, gaps)
+    return parts
 
 # %% ../../nbs/api/views/padding.ipynb #8774e022
 class TooLongError(RecordError, ConfigurationError):
@@ -91,38 +94,31 @@ class Layout(NamedTuple):
     "How a batch is padded."
 
     forms: Forms  # Of every field that holds sequences of numbers
-    widths: ByField  # Of those to pad
-    fills: ByField
-    truncates: Container[Field]  # The fields that may be cut to their width
+    widths: ByPath  # Of those to pad
+    fills: ByPath
+    truncates: Container[KeyPath]  # The fields that may be cut to their width
     measures: bool = True  # Whether sequences that are not padded get a length too
 
-# %% ../../nbs/api/views/padding.ipynb #f7dbb19a
-def _with_lengths(tree: Any, lengths: ByField) -> Any:
-    "`tree` with `<field>_length` beside each of these fields that is in a dict."
-    for field, found in lengths.items():
-        holder, (*path, key) = tree, keys_of(field)
-        for entry in path:
-            holder = value_at(holder, find_field(holder, entry))
-        if isinstance(holder, dict):
-            holder[f"{key}_length"] = np.int32(found)
-    return tree
+# %% ../../nbs/api/views/padding.ipynb #fa9f98b7
+def _with_values(row: Any, values: Iterable[tuple[KeyPath, Any]]) -> Any:
+    for path, value in values:
+        row = replace_at(row, path, value)
+    return row
 
 
-def _name(field: Field) -> str:
-    return "batch" if field is None else f"batch[{field!r}]"
+def _name(path: KeyPath) -> str:
+    return "".join(["batch", *(f"[{key!r}]" for key in path)])
 
 
-def _fixed_lengths(values: Any, field: Field, usual: int) -> list[int]:
-    "The lengths of a field that is not padded, because the rows that were looked at all had the `usual` one."
-    if odd := {len(each) for each in values if each is not None} - {usual}:
-        name = "/".join(map(str, field)) if isinstance(field, tuple) else field
-        raise ConfigurationError(
-            f"The field {name!r} seemed always to have length {usual}, but here it has {odd.pop()}. "
-            f"Give value={{{name!r}: 0}} to have it padded."
-        )
-    return [0 if each is None else usual for each in values]
+def _stacked(values: Any, path: KeyPath, forms: Forms) -> Any:
+    if isinstance(values, np.ndarray):
+        return values
+    if path not in forms and any(map(has_length, values)):
+        return object_array(values)  # Words or messages, which stay as they are
+    # `collate` would take a list of arrays for several fields.
+    return collate([to_numpy(each) if type(each) is list else each for each in values], _name(path))
 
-# %% ../../nbs/api/views/padding.ipynb #17548556
+# %% ../../nbs/api/views/padding.ipynb #5d66ab54
 class PaddingView(View):
     "Base of the views that pad."
 
@@ -134,88 +130,83 @@ class PaddingView(View):
         self.padding = padding
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
-        "The layout of the rows `ids`. `rows` is empty if they were read as columns."
+        "The layout of the rows `ids`."
         raise NotImplementedError
 
-    def _pad_field(self, values: Any, ids: Ids, field: Field, layout: Layout, cut: set[int]) -> Any:
+    def _pad_field(self, values: Any, ids: Ids, path: KeyPath, layout: Layout, cut: set[int]) -> Any:
         "`values` as one array, and their lengths before. Rows that are truncated are added to `cut`."
-        width, like, side = layout.widths[field], layout.forms[field].example, self.padding.side
-        filling = layout.fills.get(field, self.padding.fill), _name(field)
+        width, like, side = layout.widths[path], layout.forms[path].example, self.padding.side
+        value, name = layout.fills.get(path, self.padding.fill), _name(path)
         with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):  # The way below takes any rows
-            is_arrow = isinstance(values[0], memoryview)
+            is_arrow = isinstance(values[0], memoryview) and isinstance(beneath(self.source, ids[:0])[0], ArrowDataset)
             if width <= _SHORT and (
-                is_arrow or set(map(_kind_of, [like, *values])) == {(np.ndarray, np.result_type(like), 1)}
+                is_arrow or {*map(_kind_of, [like, *values])} == {(np.ndarray, np.result_type(like), 1)}
             ):
-                lengths, gaps = list(map(len, values)), _gaps(width, like.dtype, *filling)
+                lengths, gaps = list(map(len, values)), _gaps(width, like.dtype, value, name)
                 joined = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
                 return np.ndarray((len(ids), width), like.dtype, joined), lengths
-        arrays: list[Any] = list(map(as_sequence, values))
+        arrays: Any = list(map(as_sequence, values))
         for row, given, array in zip(ids.tolist(), values, arrays, strict=False):
-            if array is None or (len(array) > width and field not in layout.truncates):
-                place = {"file": self.row_origin(row), "row": row, "column": None if field is None else str(field)}
-                if array is None:
-                    raise RecordError(f"Only a sequence of numbers can be padded, got {given!r:.60}", **place)
-                raise TooLongError(self._too_long.format(length=len(array), width=width), **place)
+            if array is None:
+                raise self._blame(
+                    RecordError, f"Only a sequence of numbers can be padded, got {given!r:.60}", row, path
+                )
             if len(array) > width:
+                if path not in layout.truncates:
+                    raise self._blame(TooLongError, self._too_long.format(length=len(array), width=width), row, path)
                 cut.add(row)
-        like = next(filter(len, arrays), np.array(filling[:1])) if like is None else like
-        blank = _blank((width, *like.shape[1:]), like.dtype, *filling)
+        like = next(filter(len, arrays), np.array([value])) if like is None else like
+        blank = _blank(width, like.shape[1:], like.dtype, value, name)
         parts = _with_gaps([array[:width] for array in arrays], [blank[len(array) :] for array in arrays], side)
-        joined = join_arrays([blank[:0], *filter(len, parts)], _name(field), stack=False)
+        joined = join_arrays([blank[:0], *filter(len, parts)], name, stack=False)
         return joined.reshape(len(ids), *blank.shape), list(map(len, arrays))
 
-    def _pad(self, columns: ByField, ids: Ids, layout: Layout) -> ByField:
-        "Pad the ragged fields among `columns`, in place, and return the lengths that the batch gains."
-        lengths, cut = {}, set[int]()
-        for field, form in layout.forms.items():
-            name = f"{field}_length"
-            if field in layout.widths:
-                columns[field], before = self._pad_field(columns.get(field, [None]), ids, field, layout, cut)
-                if name in columns and not np.array_equal(columns[name], before):
-                    raise ConfigurationError(f"Padding adds {name!r}, which holds other values here. Rename it.")
-                lengths[field] = np.minimum(before, layout.widths[field]) if cut else before
-            elif layout.measures and field in columns:
-                found = _fixed_lengths(columns[field], field, int(form.lengths.max()))
-                lengths |= {} if name in columns else {field: found}
+    def _blame(self, kind: type[RecordError], cause: str, row: int, path: KeyPath) -> RecordError:
+        return kind(cause, file=self.row_origin(row), row=row, column=str(field_at(path)) if path else None)
+
+    def _pad(self, columns: ByPath, ids: Ids, layout: Layout) -> None:
+        "Pad the ragged fields among `columns`, and add their lengths."
+        cut: set[int] = set()
+        for path, form in layout.forms.items():
+            beside = (*path[:-1], f"{path[-1]}_length") if form.is_in_dict else path
+            if path in layout.widths:
+                columns[path], lengths = self._pad_field(columns.get(path, [None]), ids, path, layout, cut)
+                if form.is_in_dict:
+                    if beside in columns and not np.array_equal(columns[beside], lengths):
+                        raise ConfigurationError(
+                            f"Padding adds {beside[-1]!r}, which holds other values here. Rename it."
+                        )
+                    columns[beside] = np.minimum(lengths, layout.widths[path], dtype=np.int32)
+            elif layout.measures and path in columns:
+                lengths = lengths_of(columns[path])  # None has -1
+                if odd := set(lengths.tolist()) - {-1, usual := form.lengths.max()}:
+                    raise ConfigurationError(
+                        f"The field {field_at(path)!r} seemed always to have length {usual}, but here it has "
+                        f"{odd.pop()}. Give value={{{field_at(path)!r}: 0}} to have it padded."
+                    )
+                columns.setdefault(beside, np.maximum(lengths, 0, dtype=np.int32))
         if cut and self._warns and not self._truncated:
             warnings.warn(f"Row {min(cut)} was truncated. stats() counts such rows as 'rows_truncated'.", stacklevel=2)
         self._truncated += len(cut)
-        return lengths
-
-    def _read_padded(self, ids: Ids, context: Context) -> tuple[Any, ByField, ByField]:
-        "What puts the fields of the rows `ids` together, the values of each, and their lengths."
-        rows = self.source.read_rows(ids, context)
-        layout, (structure, columns) = self._layout(ids, rows), by_field(rows)
-        for field, values in columns.items():
-            if field in layout.forms:
-                columns[field] = [np.asarray(each) if isinstance(each, memoryview) else each for each in values]
-            elif any(map(has_length, values)):
-                columns[field] = object_array(values)  # Words or messages, which stay as they are
-        return structure.unflatten, columns, self._pad(columns, ids, layout)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
-        stored, rows = beneath(self.source, ids)
-        if isinstance(stored, ArrowDataset | UserDataset) and (columns := stored.read_columns(rows, context)):
-            unflatten, lengths = None, self._pad(columns, ids, self._layout(ids, ()))
+        stored, own = beneath(self.source, ids)
+        if isinstance(stored, ArrowDataset | UserDataset) and (found := stored.read_columns(own, context)):
+            rows, columns = [found], {() if key is None else (key,): values for key, values in found.items()}
         else:
-            unflatten, columns, lengths = self._read_padded(ids, context)
-        for field, values in columns.items():
-            if not isinstance(values, np.ndarray):  # `collate` would take a list of arrays for several fields
-                columns[field] = collate(
-                    [to_numpy(each) if type(each) is list else each for each in values], _name(field)
-                )
-        return _with_lengths(unflatten(columns.values()) if unflatten else columns.get(None, columns), lengths)
+            columns = by_path(rows := self.source.read_rows(ids, context))
+        self._pad(columns, ids, layout := self._layout(ids, rows))
+        return _with_values(rows[0], ((path, _stacked(each, path, layout.forms)) for path, each in columns.items()))
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if not len(ids):
             return []
-        unflatten, columns, lengths = self._read_padded(ids, context)
-        return [
-            _with_lengths(unflatten(values), {field: each[slot] for field, each in lengths.items()})
-            for slot, values in enumerate(zip(*columns.values(), strict=True))
-        ]
+        columns = by_path(rows := self.source.read_rows(ids, context))
+        self._pad(columns, ids, self._layout(ids, rows))
+        by_row = zip(*columns.values(), strict=True)
+        return [_with_values(rows[0], zip(columns, values, strict=True)) for values in by_row]
 
     def worker_preference(self) -> Work:
         return slowest_work("thread", self.source.worker_preference())
@@ -238,27 +229,26 @@ class _Padded(PaddingView):
 
     def _layout_of(self, rows: Sequence[Any], is_stream: bool) -> Layout:
         "The layout that `rows` show. A stream has one for each batch, so there their lengths must have no say."
-        forms, width, fills = forms_of(rows), self.padding.width, by_field_in(rows[0], self.padding.fills, "value")
-        if isinstance(width, dict):
-            widths = by_field_in(rows[0], width, "width")
-        else:
-            uneven = (
-                []
-                if is_stream or len(forms) == 1
-                else [
-                    field for field in forms if varies(forms[field].lengths) or varies(self.source.row_lengths(field))
-                ]
-            )
+        forms, width, fills = forms_of(rows), self.padding.width, with_paths(rows[0], self.padding.fills, "value")
+        widths = with_paths(rows[0], width, "width") if isinstance(width, dict) else {}
+        check_ragged(forms, width=widths, value=fills)
+        if not widths:
+            uneven = [
+                path
+                for path, form in forms.items()
+                if not is_stream
+                and len(forms) > 1
+                and (varies(form.lengths) or varies(known_lengths(self.source, path)))
+            ]
             widths = dict.fromkeys([*(uneven or likely_ragged(forms)), *fills], width)
-            check_ragged("value", fills, forms)
-            if is_stream and widths.keys() - fills and len({forms[field].lengths.tobytes() for field in widths}) > 1:
+            if is_stream and widths.keys() - fills and len({forms[path].lengths.tobytes() for path in widths}) > 1:
+                names = list(map(field_at, widths))
                 raise ConfigurationError(
-                    f"A stream does not tell which of {list(widths)} are ragged. Give pad a width for each field "
-                    f"that is, as in pad({{{next(iter(widths))!r}: {width}}})."
+                    f"A stream does not tell which of {names} are ragged. Give pad a width for each field that is, "
+                    f"as in pad({{{names[0]!r}: {width}}})."
                 )
-        check_ragged("width", widths, forms)
         if odd := fills.keys() - widths:
-            raise ConfigurationError(f"value names {odd.pop()!r}, which has no width")
+            raise ConfigurationError(f"value names {field_at(odd.pop())!r}, which has no width")
         truncates = widths if self.padding.too_long == "truncate" else ()
         return Layout(forms, widths, fills, truncates, isinstance(width, int))
 

@@ -26,16 +26,16 @@ from ..source.view import View
 from ..storage.openblocks import OpenBlocks
 from ..trees import collate, scatter, split_rows
 from .lengths import measured_lengths
-from .ragged import by_field, field_in, keys_of
+from .ragged import by_path, field_at, known_lengths
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
 def _count_steps(source: Source, row: Any, field: Field) -> Ids:
     "The steps in each episode: the length of the first array under `field`, as the `row` of one shows it."
-    above = () if field is None else keys_of(field_in(row, field, "steps"))
-    for name, (value,) in by_field([row])[1].items():
-        if keys_of(name)[: len(above)] == above and rows_in(value) is not None:
-            known = source.row_lengths(name)
-            lengths = measured_lengths(source, [name])[0] if known is None else known
+    above = () if field is None else find_field(row, field, "steps")
+    for path, (value,) in by_path([value_at(row, above)], above).items():
+        if rows_in(value) is not None:
+            known, name = known_lengths(source, path), field_at(path)
+            lengths = measured_lengths(source, [path])[0] if known is None else known
             if lengths.min() < 0:
                 source[lengths.argmin()]  # It says why it cannot be read
                 raise ConfigurationError(f"Episode {lengths.argmin()} has no array in {name!r}. Filter it out.")

@@ -6,7 +6,6 @@
 __all__ = ['BucketPlan']
 
 # %% ../../../nbs/api/engine/plans/buckets.ipynb #16518c1d
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +18,7 @@ from ...exceptions import ConfigurationError
 from ...ordering import Ids, Order
 from ...ordering.buckets import BucketBatch, BucketOrder
 
-# %% ../../../nbs/api/engine/plans/buckets.ipynb #7ac30f94
+# %% ../../../nbs/api/engine/plans/buckets.ipynb #1f209a25
 class BucketPlan(Plan):
     "Steps through the batches of a `BucketOrder`."
 
@@ -31,9 +30,12 @@ class BucketPlan(Plan):
         sizes = [options.buckets.batch_rows(width, options.schedule[0]) for width in view.widths]
         order = self.order = BucketOrder(inner, view.bucket_of, sizes, options.drop_last)
         self.counts = {"rows_dropped": len(view) - sum(order.members)}
-        least = sizes if options.drop_last and order.each_row_once else [1] * len(sizes)
-        used = [bucket for bucket, rows in enumerate(order.members) if rows >= least[bucket]]
-        self.shapes = [(sizes[bucket], *view.row_shape(bucket)) for bucket in used]
+        fills_up = options.drop_last and order.each_row_once  # Then a bucket with too few rows gives no batch
+        self.shapes = [
+            (size, width, *view.inner_shape)
+            for size, width, rows in zip(sizes, view.widths, order.members, strict=True)
+            if rows >= (size if fills_up else 1)
+        ]
         for rows, width, *_ in self.shapes:
             if rows % placement.parts:
                 raise ConfigurationError(
@@ -41,33 +43,30 @@ class BucketPlan(Plan):
                     f"sharding. Make batch_size, or multiple_of beside a budget, a multiple of {placement.parts}."
                 )
 
-    def _step(self, batch: BucketBatch, epoch: int, after: Bookmark) -> tuple[Step, Ids]:
-        real, rows, draws = len(batch.rows), batch.rows, batch.draws
-        slots, size, mask = self._slots(real, self.order.sizes[batch.bucket])
+    def _step(self, batch: BucketBatch, epoch: int, after: Bookmark) -> Step:
+        slots, size, mask = self._slots(real := len(batch.rows), self.order.sizes[batch.bucket])
         if batch.places is not None:
-            by_lane = np.argsort(batch.places, kind="stable")
-            rows, draws = rows[by_lane], None if draws is None else draws[by_lane]
             slots, rest = np.divmod(self.placement.local_rows(size) * real, size)
-            mask = None if mask is None else rest < real
-        draws = None if draws is None else draws[slots]
-        return Step(rows[slots], size, real, epoch, after, mask, draws=draws, lanes=self.order.inner.lanes), rows
+            slots, mask = batch.places.argsort(kind="stable")[slots], None if mask is None else rest < real
+        draws = None if batch.draws is None else batch.draws[slots]
+        return Step(batch.rows[slots], size, real, epoch, after, mask, draws=draws, lanes=self.order.inner.lanes)
 
-    def steps(self, place: Bookmark) -> Iterator[Step]:
-        pairs = itertools.pairwise(itertools.chain(self.order.batches(place.epoch, place.row), [None]))
-        for number, (batch, following) in enumerate(pairs, place.step + 1):
-            assert batch is not None
-            after = Bookmark(place.epoch + 1) if following is None else Bookmark(place.epoch, following.before, number)
-            yield self._step(batch, place.epoch, after)[0]
+    def steps(self, place: Bookmark, skip: int = 0) -> Iterator[Step]:
+        epoch, number = place.epoch, place.step + skip
+        batches = self.order.batches(epoch, place.row, skip)
+        following = next(batches, None)
+        while batch := following:
+            following, number = next(batches, None), number + 1
+            yield self._step(
+                batch, epoch, Bookmark(epoch, following.before, number) if following else Bookmark(epoch + 1)
+            )
 
     def count(self, epoch: int) -> int:
         return self.order.totals(epoch)[1]
 
     def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
-        epoch, row = start.epoch, start.row
-        if not row and self.order.each_row_once and step >= self.count(epoch):  # Known without a walk
-            raise NoSuchStep(step, self.count(epoch))
-        if (batch := self.order.batch_at(epoch, step - start.step, row)) is None:
-            raise NoSuchStep(step, start.step + self.order.walked(epoch, row)[1])
-        last = self.order.batch_at(epoch, step + 1 - start.step, row) is None
-        after = Bookmark(epoch + 1) if last else Bookmark(epoch, batch.before + len(batch.rows), step + 1)
-        return self._step(batch, epoch, after)
+        if not start.row and self.order.each_row_once and step >= (count := self.count(start.epoch)):  # Saves a walk
+            raise NoSuchStep(step, count)
+        for found in self.steps(start, step - start.step):
+            return found, found.ids if found.mask is None else found.ids[found.mask]
+        raise NoSuchStep(step, start.step + self.order.walked(start.epoch, start.row)[1])
