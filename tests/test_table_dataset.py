@@ -93,8 +93,7 @@ def test_every_form_has_the_same_gaps_stacks_and_numbered_categories(table):
     with pytest.raises(ValueError, match="column 'id'.*it holds numbers|column 'city': it holds categories"):
         jdl.TableDataset(data, fields, **keywords)
     fields |= {"ids": ["id", "city"]}
-    with pytest.warns(UserWarning, match="missing values in 'n', 'x', 'city', 3 in all"):
-        dataset = jdl.TableDataset(data, fields, categorical=["id"], dates="days", **keywords)
+    dataset = jdl.TableDataset(data, fields, categorical=["id"], dates="days", **keywords)
     expected = {
         "numbers": np.float32([[3, 1.5, 1], [1, np.nan, 0], [np.nan, -2.25, 1], [2, 4, 1]]),
         "ids": np.int32([[2, 1], [3, 0], [0, 2], [1, 1]]),
@@ -103,8 +102,7 @@ def test_every_form_has_the_same_gaps_stacks_and_numbered_categories(table):
     assert_same(dataset[:], expected)
     saved = json.loads(json.dumps(dataset.categories))
     assert saved == {"id": [9, 10, 2**62 + 1, 2**62 + 3], "city": ["Lima", "Oslo", None]}
-    with pytest.warns(UserWarning, match="missing values"):
-        assert_same(jdl.TableDataset(data, fields, categorical=saved, dates="D", **keywords)[:], expected)
+    assert_same(jdl.TableDataset(data, fields, categorical=saved, dates="D", **keywords)[:], expected)
 
 
 def test_every_form_reads_a_column_that_no_field_has(table):
@@ -137,7 +135,7 @@ def test_every_form_reads_a_column_that_no_field_has(table):
         ("a\n1.5\nNA\n", {"missing": ["?"]}, "line 3, column 'a': 'NA' is not a number"),
         ("a\n5\n7\ntrue\n", {}, "line 4, column 'a': 'true' is not a number"),
         ("a\n2024-01-01\n2024-02-30\n", {}, "line 3, column 'a'.*is not a date"),
-        ("a\n2024-01-01T08:00\n2024-01-01T08:00Z\n", {}, "time zone"),
+        ("a\n2024-01-01T08:00\n2024-01-01T08:00Z\n", {}, "line 2, column 'a'.*time zone"),
         ("a\n2024-01-01T08:00\n", {"dtypes": {"a": "datetime64[D]"}}, "line 2, column 'a'.*does not fit"),
         ("a\n2024-01-01\n", {"dtypes": {"a": "int32"}}, "column 'a'.*dates="),
         ("a,b\nx,1\n,2\n", {"categorical": {"a": ["x"]}}, "line 3, column 'a': a missing value is not in"),
@@ -191,8 +189,7 @@ def test_what_comes_late_counts_as_much_as_what_comes_first(tmp_path, small_piec
             *(",".join("" if cell is None else str(cell) for cell in row.values()) for row in rows[::order]),
         ]
         (tmp_path / name).write_text("\n".join(lines if name.endswith("csv") else map(json.dumps, rows[::order])))
-        with pytest.warns(UserWarning, match="missing values in 'gap', 1 in all"):
-            dataset = jdl.TableDataset(tmp_path / name, list(columns), fill={"sparse": "b", "flag": False}, **keywords)
+        dataset = jdl.TableDataset(tmp_path / name, list(columns), fill={"sparse": "b", "flag": False}, **keywords)
         expected = {
             "fraction": np.float32([1, 2.5]),
             "gap": np.float32([7, np.nan]),

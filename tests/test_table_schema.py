@@ -18,7 +18,7 @@ import pytest
 import jax_dataloader as jdl
 
 SAMPLES = Path(__file__).parent / "samples" / "tables"
-pytestmark = pytest.mark.filterwarnings("ignore:.*has missing values")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 DAY, MOMENT = datetime.date(2016, 1, 1), datetime.datetime(2024, 2, 29, 8)
 DRAWS = {

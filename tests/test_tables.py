@@ -5,7 +5,6 @@ import decimal
 import gzip
 import io
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -62,7 +61,10 @@ def small_pieces(monkeypatch):
 def read(*contents, format="csv", target="y", features=None, **options):
     """Read files of these contents into memory, and check that the disk cache gives the same."""
     options |= {"on_error": "skip"} if "max_errors" in options else {}
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore" if "max_errors" in options else "error"),
+    ):
         files = [Path(folder, f"{number}.{format}") for number in range(len(contents))]
         for file, content in zip(files, contents, strict=True):
             file.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -90,7 +92,7 @@ def test_however_it_is_saved_it_is_the_same_table():
     clean = "a,b c,flag,y\n1.5,2,true,cat\n-3,1234.5,false,café\n0.25,6,true,cat\n"
     european = clean.replace(",", ";").replace(".", ",")
     expected = read(clean)
-    assert expected.features.tolist() == [[1.5, 2, 1], [-3, 1234.5, 0], [0.25, 6, 1]] and not expected.meta["notes"]
+    assert expected.features.tolist() == [[1.5, 2, 1], [-3, 1234.5, 0], [0.25, 6, 1]]
     for variant in [
         european,
         european.replace("1234", "1.234"),
@@ -131,13 +133,10 @@ def test_labels():
     assert read(f"x,y\n{2**62 + 1},{2**62 + 3}\n", dtype="int64", label_dtype="int64").both == (2**62 + 1, 2**62 + 3)
 
 
-def test_warnings():
-    for text, note in [
-        ("a,b,c,y\n,1,NA,0\n1,2,3,0\n", "missing values in 'a', 'c', 2 in all"),
-        (",a,y\n0,5,1\n", "position 0 .* has no name"),
-    ]:
-        [found] = read(text).meta["notes"]
-        assert re.search(note, found), found
+def test_gaps_are_nan_and_an_unnamed_first_column_is_an_index():
+    np.testing.assert_equal(read("a,b,c,y\n,1,NA,0\n1,2,3,0\n").features, [[np.nan, 1, np.nan], [1, 2, 3]])
+    assert read(",a,y\n0,5,1\n").features.tolist() == [[5]]
+    assert read(",a,y\n7,5,1\n", features=[0, "a"]).features.tolist() == [[7, 5]]
 
 
 def test_categories_among_features():
@@ -166,9 +165,9 @@ def test_errors():
         ("x,y\n1,2\n1,5,2\n3,4\n", {}, "line 3.*has 3 fields"),
         ("x,y\n", {}, "no rows"),
         ("x,y\n0,male\n0,NA\n0,female\n", {}, "line 3, column 'y': the label is missing: 'NA'.*classes="),
-        ("x,y\n0,Cat\n0,cat\n", {}, "both 'Cat' and 'cat'.*classes="),
-        ("x,y\n16777216,0\n16777217,1\n", {}, "column 'x'.*equal as float32.*dtype="),
-        ("x,y\n01234,0\n1234,1\n", {}, "column 'x'.*codes.*categorical_columns="),
+        ("x,y\n0,Cat\n0,cat\n", {}, "line 2, column 'y'.*both 'Cat' and 'cat'.*classes="),
+        ("x,y\n16777216,0\n16777217,1\n", {}, "line 3, column 'x'.*equal as float32.*dtype="),
+        ("x,y\n01234,0\n1234,1\n", {}, "line 2, column 'x'.*codes.*categorical_columns="),
         ("x,y\na,1\n", {"max_errors": 5}, "no rows of data that can be read"),
         ("x,y\n" + "a,1\n" * 6, {"max_errors": 5}, "line 2.*max_errors=5"),
         ("x,y\n" + "".join(f"c{n},1\n" for n in range(300)), {"categorical_columns": [0], "dtype": "uint8"}, "300 ids"),
@@ -204,10 +203,11 @@ def test_files_share_the_marks_that_some_show():
 
 def test_one_column():
     assert read("my value\n1 000\n2 000\n", target=None).features.tolist() == [[1000], [2000]]
-    [note] = read("x\n1\n\n2\n \n3\n", target=None).meta["notes"]
-    assert "Blank rows" in note
-    assert not read("x\n1\n2\n\n\n", target=None).meta["notes"]
-    assert not read('x\n"a\n\nb"\nc\n', target=None, categorical_columns="x").meta["notes"]
+    with raises(ValueError, match="line 3: the row is blank.*fill_value=.*on_error='skip'"):
+        read(gaps := "x\n1\n\n2\n \n3\n\n\n", target=None)
+    assert read(gaps, target=None, fill_value=0).features.ravel().tolist() == [1, 0, 2, 0, 3]
+    assert read(gaps, target=None, max_errors=2).features.ravel().tolist() == [1, 2, 3]
+    assert len(read('x\n"a\n\nb"\nc\n', target=None, categorical_columns="x").features) == 2
 
 
 def test_what_comes_late_counts(small_pieces):
@@ -286,7 +286,7 @@ def test_json_labels():
 def test_empty_json_files():
     shard = lines([{"x": 1, "y": 0}] * 2)
     table = read("", shard, "\n", shard, **one_key)
-    assert len(table.features) == 4 and ["is empty" in note for note in table.meta["notes"]] == [True, True]
+    assert len(table.features) == 4
     with raises(ValueError, match="0.json.*empty"):
         read("", "", **one_key)
 
@@ -324,7 +324,7 @@ def test_typed_formats_keep_text_as_stored():
         read(parquet(x=[0] * 7, y=words), format="parquet"),
         read(lines({"x": 0, "y": word} for word in words), **one_key),
     ]:
-        assert table.meta["classes"] == sorted(words) and not table.meta["notes"]
+        assert table.meta["classes"] == sorted(words)
     assert read(parquet(x=[0], y=[" a"]), format="parquet", classes=["a", " a"]).labels.tolist() == [1]
     assert read(f"x,y\n0,{2**62 + 1}\n", classes=[2**62, 2**62 + 1]).labels.tolist() == [1]
 

@@ -55,10 +55,10 @@ def check_for_device(steps: Sequence[DeviceStep], batch: Any, aside: Iterable[Ke
 
 def _check_precision(source: Source, host_fields: Sequence[Field]) -> None:
     "Raise if a table's float64 values reach a device as they are, and float32 would merge them there."
-    for key, (one, other) in getattr(source, "merged_by_float32", dict)().items():
-        if key not in host_fields and (key,) not in host_fields:
+    for key, pairs in getattr(source, "merged_by_float32", {}).items():
+        if len(pairs) and key not in host_fields and (key,) not in host_fields:
             raise ConfigurationError(
-                f"{key!r} holds {one} and {other}, which would be equal in the float32 that JAX gives float64 on a "
+                f"{key!r} holds {pairs[0, 0]} and {pairs[0, 1]}, which would be equal as float32 on a "
                 "device. Name it in host_fields, rescale it with map, choose a unit in dates= that makes it whole, or "
                 'call jax.config.update("jax_enable_x64", True). To round it, ask for float32 in dtypes=.'
             )

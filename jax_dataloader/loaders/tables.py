@@ -18,14 +18,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
-from ..exceptions import ArgumentError, ConfigurationError
+from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..tables.numbers import WHOLE_FLOAT32, cast
 from ..tables.rows import TableRows, check_storing
 from ..tables.files import check_paths, find_files
 from jax_dataloader.tables.options import (
     Column,
     TableOptions,
-    as_list,
+    check_categorical,
     check_column,
     check_columns,
     check_dtype,
@@ -37,10 +37,13 @@ from ..storage.objects import Paths, StrPath
 from ..trees import narrow
 
 # %% ../../nbs/api/loaders/tables.ipynb #424b9a33
-def _reword(features: str, message: str) -> str:
-    "`message` with the names of a loader's arguments in place of those of `TableDataset`."
+def _reword(error: Exception, features: str) -> None:
+    "Give `error` the names of a loader's arguments in place of those of `TableDataset`."
     own = {"categorical": "categorical_columns", "fill": "fill_value", "dtypes": "dtype", "fields": features}
-    return re.sub(rf"\b({'|'.join(own)})=", lambda found: f"{own[found[1]]}=", message)
+    message = str(getattr(error, "cause", error.args[0]))
+    error.args = (re.sub(rf"\b({'|'.join(own)})=", lambda found: f"{own[found[1]]}=", message),)
+    if isinstance(error, RecordError):
+        error.cause = error.args[0]
 
 
 class TableLoader(FileLoader):
@@ -66,31 +69,26 @@ class TableLoader(FileLoader):
         )
 
     def _table_options(self) -> TableOptions:
-        (features, target), categorical = self._columns(), self.categorical_columns
+        (features, target), fill = self._columns(), self.fill_value
         if target is None and (self._classes is not None or self.label_dtype is not None):
             raise ConfigurationError("classes and label_dtype describe labels, but no label column is named")
-        if not isinstance(categorical, Mapping):
-            categorical = {check_column("categorical_columns", column): None for column in as_list(categorical)}
-        dtypes = [("features", "dtype"), ("labels", "label_dtype")]
-        dtype_of = {key: check_dtype(name, given) for key, name in dtypes if (given := getattr(self, name)) is not None}
-        if not isinstance(self.fill_value, numbers.Real | None):
-            raise ArgumentError(f"fill_value must be a number, got {self.fill_value!r}")
-        if (
-            self.fill_value is not None
-            and cast(np.array([self.fill_value]), np.dtype(dtype_of.get("features", "f4")))[1]
-        ):
-            raise ConfigurationError(
-                f"fill_value={self.fill_value!r} does not fit dtype {dtype_of.get('features', 'float32')}"
-            )
+        names = {"features": "dtype", "labels": "label_dtype"}
+        dtypes = {
+            key: check_dtype(name, given) for key, name in names.items() if (given := getattr(self, name)) is not None
+        }
+        if not isinstance(fill, numbers.Real | None):
+            raise ArgumentError(f"fill_value must be a number, got {fill!r}")
+        if fill is not None and cast(np.array([fill]), dtype := np.dtype(dtypes.get("features", "float32")))[1]:
+            raise ConfigurationError(f"fill_value={fill!r} does not fit dtype {dtype}")
         return table_options(
-            self._FORMAT,
-            fields=[("features", features), *[("labels", target)] * (target is not None)],
+            {name: getattr(self, name) for name in self._arguments & {*TableOptions._fields}} | {"fill": fill},
+            format=self._FORMAT,
+            fields={"features": features} | ({} if target is None else {"labels": target}),
             matrix=True,
-            categorical={**categorical, **({} if self._classes is None else {target: self._classes})},
-            dtypes=dtype_of,
-            fill=self.fill_value,
+            categorical=check_categorical("categorical_columns", self.categorical_columns)
+            | ({} if self._classes is None else {target: self._classes}),
+            dtypes=dtypes,
             max_errors=self._options.max_errors if self._options.on_error == "skip" else 0,
-            **{name: getattr(self, name) for name in self._arguments & {*TableOptions._fields}},
         )
 
     def _check(self) -> None:
@@ -102,11 +100,17 @@ class TableLoader(FileLoader):
         origin, options = check_storing(self.chunk_size, self.cache_dir, self.storage_options), self._table_options()
         origin = origin._replace(
             paths=self.data_path,
-            data=find_files(self.data_path, self._FORMAT, origin.storage),
+            files=find_files(self.data_path, self._FORMAT, origin.storage),
             room=None if self._options.memory is None else self._options.memory.get_usage()["available"],
         )
         schema = self._loaded[2] if self._loaded[:2] == (self.data_path, options) else self._schema
-        rows = TableRows(origin, options, schema, functools.partial(_reword, self._FEATURES))
+        try:
+            rows = TableRows(origin, options, schema)
+        except (ConfigurationError, RecordError) as error:
+            _reword(error, self._FEATURES)
+            raise
+        for skipped in rows.skipped:
+            _reword(skipped, self._FEATURES)
         for name, array in zip(["dtype", "label_dtype"], rows.table.arrays.values(), strict=False):
             narrowed = array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype
             if narrowed and max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > WHOLE_FLOAT32:
@@ -200,7 +204,7 @@ class CSVLoader(TableLoader):
         *,
         label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
-        fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
+        fill_value: float | None = None,  # What a missing feature becomes. None is NaN
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         delimiter: str | None = None,  # None detects it
         quote: str | Literal[False] | None = None,  # The quote character, or False for none
@@ -243,7 +247,7 @@ class ParquetLoader(TableLoader):
         *,
         label_dtype: DTypeLike | None = None,  # None is int32 if the labels are stored as integers, else float32
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
-        fill_value: float | None = None,  # What a missing feature becomes. None is NaN, with a warning
+        fill_value: float | None = None,  # What a missing feature becomes. None is NaN
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
@@ -280,7 +284,7 @@ class JSONLoader(TableLoader):
         chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
-        fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN, with a warning
+        fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         encoding: str | None = None,  # None detects it
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split

@@ -7,235 +7,167 @@ __all__ = []
 
 # %% ../../nbs/api/tables/apply.ipynb #02c43f74
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.tables.categories import GAP, UNKNOWN, Ids, name_of
-from jax_dataloader.tables.cells import Cells, Unfit
+from jax_dataloader.tables.cells import Cells, Unfit, python_cells
 from jax_dataloader.tables.numbers import (
     ABSENT,
     ANSWER,
     FLOAT,
-    WHOLE_FLOAT32,
-    Marks,
+    Array,
     Numbers,
     Spelling,
     cast,
     read_cell,
-    read_numbers,
     why_not_a_number,
 )
-from jax_dataloader.tables.options import TableError, listing, shorten
-from jax_dataloader.tables.schema import ColumnSchema, Schema
+from jax_dataloader.tables.options import listing, shorten
+from jax_dataloader.tables.pieces import Piece, Pieces
+from jax_dataloader.tables.schema import Schema
 from jax_dataloader.tables.times import as_numbers, read_times
 
-# %% ../../nbs/api/tables/apply.ipynb #dc75b217
-class Piece(NamedTuple):
-    "Consecutive rows of a file."
+# %% ../../nbs/api/tables/apply.ipynb #ff664440
+class Encoded:
+    "A `piece` as `arrays` of its good rows. `kept` says which those are, and `errors` tell of the first few others."
 
-    path: str
-    rows: int
-    cells: Sequence[Cells]  # For each column of the schema
-    marks: Marks
-    place: Callable[[int], dict[str, Any]]  # The line, or the row, of one of these rows
-    errors: Sequence[TableError]  # Rows that could not be parsed, and are not in `cells`
-    share: float  # Of the table, up to here
+    def __init__(self, schema: Schema, ids: list[Ids], piece: Piece) -> None:
+        self.schema, self.piece, self.kept, self.errors = schema, piece, np.ones(piece.rows, bool), list(piece.errors)
+        self.arrays, inputs = {}, zip(piece.cells, ids, strict=True)
+        for field in schema.fields:
+            parts, self._dtype = [], np.dtype(field.dtype)
+            for column in field.columns:
+                self._column, (self._cells, self._ids) = column, next(inputs)
+                values = getattr(self, f"_{column.kind}")()
+                shape = {"flat": [math.prod(column.shape)], "stacked": [*column.shape, 1]}.get(
+                    field.layout, column.shape
+                )
+                parts.append(self._cells.spread(values).reshape(piece.rows, *shape).T)
+            # Joining whole columns and turning the result takes half the time of writing across rows.
+            self.arrays[field.key] = np.ascontiguousarray(np.concatenate(parts).T)
+        if self.errors:
+            self.arrays = {key: rows[self.kept] for key, rows in self.arrays.items()}
+            self.errors.sort(key=lambda error: error.line or error.row or 0)
 
+    def _refuse(self, bad: Array, why: Callable[[Any], str]) -> None:
+        "Leave out the rows that hold one of the `bad` values. `why` takes the cell as it was written."
+        if bad.any():
+            places = self._cells.by_row(self.piece.rows)
+            rows = np.flatnonzero(bad[places].any(1) & self.kept)
+            self.kept[rows] = False
+            for row in rows[: self.piece.reader.options.max_errors + 1].tolist():
+                place = places[row, bad[places[row]].argmax()]
+                [cell] = python_cells(self._cells.values[place : place + 1])
+                self.errors.append(
+                    self.piece.error(str(cell) if isinstance(cell, Unfit) else why(cell), self._column, row)
+                )
 
-class _Problem(NamedTuple):
-    is_unreadable: bool  # False if a cell only lies outside the schema, which matters less
-    encoder: Any
-    cells: NDArray[np.bool_]
-    why: Callable[[Any], str]  # Takes the cell as it was written
-
-# %% ../../nbs/api/tables/apply.ipynb #d34ba554
-class _ColumnEncoder:
-    "Encodes the cells of one column of one piece."
-
-    def __init__(self, column: ColumnSchema, cells: Cells, marks: Marks, dtype: np.dtype[Any]) -> None:
-        self.column, self.cells, self.spelling, self.dtype = column, cells, column.spelling(marks), dtype
-        self.problems, self.gaps = list[_Problem](), 0
-
-    def refuse(
-        self, values: NDArray[Any], why: Callable[[Any], str], unreadable: bool = True, null: bool = False
-    ) -> None:
-        "Note a problem with the cells that hold one of `values`, and with null cells if `null`."
-        if (null or values.any()) and (cells := self.cells.spread(values, null)).any():
-            self.problems.append(_Problem(unreadable, self, cells, why))
-
-    def _cast(self, values: NDArray[Any]) -> NDArray[Any]:
-        result, unfit = cast(values, self.dtype)
-        fix = "label_dtype=, or classes=" if self.column.is_label else "dtypes="
-        self.refuse(unfit, lambda cell: f"{str(cell).strip()} does not fit {self.dtype}. Pass another {fix}.", False)
+    def _cast(self, values: Array, dtype: Any) -> Array:
+        result, unfit = cast(values, dtype)
+        fix = "label_dtype=, or classes=" if self._column.is_label else "dtypes="
+        self._refuse(unfit, lambda cell: f"{str(cell).strip()} does not fit {dtype}. Pass another {fix}.")
         return result
 
-    def _filled(self, result: NDArray[Any], absent: NDArray[np.bool_]) -> NDArray[Any]:
-        "`result` for each cell, with NaN or the column's fill for those that are missing."
-        column, result, gaps = self.column, self.cells.spread(result, 0), self.cells.spread(absent, True)
-        if not gaps.any():
+    def _filled(self, result: Array, absent: Array) -> Array:
+        "`result`, with NaN or the column's fill where it is `absent`."
+        if not absent.any():
             return result
-        sort, fill = read_cell(Spelling(missing=()), column.fill)
-        filler, unfit = cast(np.array([math.nan if sort >= ABSENT else fill]), self.dtype)
+        column, dtype = self._column, self._dtype
+        sort, fill = read_cell(column.fill, Spelling(missing=()))
+        filler, unfit = cast(np.array([math.nan if sort >= ABSENT else fill]), dtype)
         if column.is_label:
             advice = ". If that is a class, list it with the others in classes=."
-            self.refuse(
-                absent,
-                lambda cell: f"the label is missing: {shorten(cell)}{advice}" if cell else "the label is empty",
-                null=True,
+            self._refuse(
+                absent, lambda cell: f"the label is missing: {shorten(cell)}{advice}" if cell else "the label is empty"
             )
         elif ANSWER < sort < ABSENT or unfit.any():
-            cause = f"its fill, {column.fill!r}, " + (
-                "is not a number" if sort > ANSWER else f"does not fit {self.dtype}"
-            )
-            cause = f"{self.dtype} has no NaN. Pass fill=." if sort >= ABSENT else cause
-            self.refuse(absent, lambda _: f"the value is missing, and {cause}", null=True)
-        self.gaps = int(gaps.sum())
-        return np.where(gaps, filler, result)
+            fault = "is not a number" if sort > ANSWER else f"does not fit {dtype}"
+            cause = f"{dtype} has no NaN. Pass fill=." if sort >= ABSENT else f"its fill, {column.fill!r}, {fault}"
+            self._refuse(absent, lambda _: f"the value is missing, and {cause}")
+        return np.where(absent, filler, result)
 
-    def numbers(self, numbers: Numbers | None = None) -> NDArray[Any]:
-        column, stored = self.column, self.cells.values
-        typed = isinstance(stored, np.ndarray)
-        if typed and not numbers and stored.dtype.kind in "fi" and self.dtype == np.float32 and not column.missing:
-            low, high = float(stored.min(initial=0)), float(stored.max(initial=0))
-            if low > -WHOLE_FLOAT32 and high < WHOLE_FLOAT32 and self.cells.which is None:
-                return np.asarray(stored, self.dtype)  # Most pieces need nothing else
-        sorts, values = numbers or read_numbers(self.cells, self.spelling)
-        if sorts.max(initial=0) > FLOAT:
-            last = ANSWER if column.booleans or column.shape or typed else FLOAT
-            self.refuse((sorts > last) & (sorts < ABSENT), lambda cell: why_not_a_number(cell, self.spelling))
-            values = np.where(sorts <= last, values, 0)
-        result = self._cast(values)
-        if column.exact and self.dtype.kind == "f":
-            with np.errstate(invalid="ignore"):
-                changed = (result.astype(float).astype(values.dtype) != values) & (sorts < FLOAT) & np.isfinite(result)
+    def _number(self, numbers: Numbers | None = None) -> Any:
+        column, cells = self._column, self._cells
+        if cells.are_small_floats:
+            return cells.values
+        sorts, values = numbers or cells[3:]
+        last = ANSWER if column.booleans or column.shape or getattr(cells.values, "type", "") == "bool" else FLOAT
+        if sorts.max(initial=0) > last:
+            self._refuse(
+                (sorts > last) & (sorts < ABSENT), partial(why_not_a_number, column.spelling(self.piece.marks))
+            )
+            values = np.where(sorts > last, 0, values)
+        result = self._cast(values, self._dtype)
+        if column.exact and self._dtype.kind == "f":
             cause = (
-                f"would be rounded, because missing cells or other columns make its field {self.dtype}. Pass fill=, "
+                f"would be rounded, because missing cells or other columns make its field {self._dtype}. Pass fill=, "
                 "give the column a field of its own, list it in categorical=, or choose dtypes=."
             )
-            self.refuse(changed, lambda cell: f"{cell} {cause}", False)
+            with np.errstate(invalid="ignore"):
+                changed = result.astype(float).astype(values.dtype) != values
+            self._refuse(changed & (sorts < FLOAT), lambda cell: f"{cell} {cause}")
         return self._filled(result, sorts >= ABSENT)
 
-    def times(self, unit: str | None) -> NDArray[Any]:
-        column, kind, absent = (
-            self.column,
-            str(self.column.kind),
-            read_numbers(self.cells, self.spelling).sorts >= ABSENT,
+    def _date(self) -> Any:
+        column, unit = self._column, self.schema.dates
+        values, zones = read_times(self._cells, column.kind, column.date_format)
+        gaps, fix = (
+            np.isnat(values),
+            "Pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y', or list the column in categorical=.",
         )
-        values, zoned = read_times(self.cells, absent, kind, column.date_format)
-        fix = "Pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y', or list the column in categorical=."
-        expected = (
-            "a time such as 08:30:00."
-            if kind == "time"
-            else f"a date such as {column.date_format or '2024-01-31'}. {fix}"
+        example = "08:30:00." if column.kind == "time" else f"{column.date_format or '2024-01-31'}. {fix}"
+        self._refuse(
+            gaps & (self._cells.sorts < ABSENT),
+            lambda cell: f"{shorten(cell)} is not a {column.kind} such as {example}",
         )
-        self.refuse(np.isnat(values) & ~absent, lambda cell: f"{shorten(cell)} is not {expected}")
-        if column.zoned is not None and zoned - {column.zoned}:
+        if column.zoned is not None:
             cause = "some of its times have a time zone and some have none, here or in training. Give all of them one."
-            raise TableError(cause, column=column.name)
-        if self.cells.which is not None:  # Null cells get a value of their own, so that it can be filled
-            self.cells = self.cells._replace(which=self.cells.which % (len(values) + 1))
-            values = np.append(values, np.array(["NaT"], values.dtype))
+            self._refuse(np.equal(zones, not column.zoned) & ~gaps, lambda _: cause)
         if isinstance(column.fill, str) and column.fill != "nan":
-            filler = read_times(Cells([column.fill]), np.zeros(1, bool), kind, column.date_format).values
+            filler, _ = read_times(Cells([column.fill], sorts=np.zeros(1)), column.kind, column.date_format)
             if np.isnat(filler).any():
-                raise ConfigurationError(f"The fill of {column.name!r} must be a {kind}, got {column.fill!r}")
-            values = np.where(np.isnat(values), filler, values)
+                raise ConfigurationError(f"The fill of {column.name!r} must be a {column.kind}, got {column.fill!r}")
+            values = np.where(gaps, filler, values)
         if unit:
-            return self.numbers(as_numbers(values, unit))
-        result = self.cells.spread(self._cast(values), "NaT")
-        self.gaps = int(np.isnat(result).sum())
-        return result
+            return self._number(as_numbers(self._cast(values, np.result_type(values, f"m8[{unit}]")), unit))
+        return self._cast(values, self._dtype)
 
-    def _listed(self) -> list[Any]:
-        stored, self.cells = self.cells.values, self.cells.listed()
-        if isinstance(stored, list):
-            self.refuse(np.array([isinstance(cell, Unfit) for cell in stored], bool), str)
-        return list(self.cells.values)
+    _time = _date
 
-    def categories(self, ids: Ids, unknown: str) -> NDArray[Any]:
-        column, count = self.column, len(ids.names)
-        found, null = np.fromiter(map(ids.__getitem__, self._listed()), np.int64), GAP
-        absent, is_kept = found == GAP, column.if_missing == "kept"
-        if is_kept:
-            null = ids.listed.get(None, UNKNOWN) if ids[column.fill] == GAP else ids[column.fill]
-            found[absent], self.gaps = null, int(self.cells.spread(absent, True).sum())
-        if unknown != "extra":
+    def _listed(self) -> Any:
+        if isinstance(self._cells.values, list):
+            self._refuse(np.array([isinstance(cell, Unfit) for cell in self._cells.values]), str)
+        self._cells = self._cells.listed()
+        return self._cells.values
 
-            def why(cell: Any) -> str:
-                known = f"{'classes' if column.is_label else 'the categories given'}: {listing(ids.names, 20)}"
-                fix = (
-                    "Pass unknown='extra' to give such values the id after the last." if is_kept else "List all names."
-                )
-                fix += " A missing value may take a fill=." * (ids[cell] == GAP)
-                return f"{'a missing value' if cell is None else shorten(cell)} is not in {known}. {fix}"
+    def _category(self) -> Array:
+        column, ids = self._column, self._ids
+        found = np.fromiter(map(ids.__getitem__, self._listed()), int)
+        if is_kept := column.if_missing == "kept":
+            found[found == GAP] = ids.listed.get(None, UNKNOWN) if ids[column.fill] == GAP else ids[column.fill]
 
-            self.refuse(found == UNKNOWN, why, False, null == UNKNOWN)
-        found = np.where(found == UNKNOWN, count, np.maximum(found, 0))
-        result = found.astype(np.int32) if self.dtype == np.int32 else self._cast(found)
-        return self.cells.spread(result, count if null < 0 else null) if is_kept else self._filled(result, absent)
+        def why(cell: Any) -> str:
+            known = f"{'classes' if column.is_label else 'the categories given'}: {listing(ids.names, 20)}"
+            fix = "Pass unknown='extra' to give such values the id after the last." if is_kept else "List all names."
+            fix += " A missing value may take a fill=." * (ids[cell] == GAP)
+            return f"{'a missing value' if cell in (None, '') else shorten(cell)} is not in {known}. {fix}"
 
-    def text(self) -> NDArray[Any]:
-        fill = "" if self.column.fill is None else str(self.column.fill)
-        return self.cells.spread(np.array([name_of(cell) or fill for cell in self._listed()], object), fill)
+        if self.schema.unknown != "extra":
+            self._refuse(found == UNKNOWN, why)
+        return self._filled(
+            self._cast(np.where(found == UNKNOWN, len(ids.names), found.clip(0)), self._dtype), found == GAP
+        )
 
-# %% ../../nbs/api/tables/apply.ipynb #247644e6
-class Encoded(NamedTuple):
-    "The result for one piece."
+    def _text(self) -> Array:
+        return np.array([name_of(cell) or name_of(self._column.fill) or "" for cell in self._listed()], object)
 
-    arrays: dict[str, NDArray[Any]]  # The good rows, by key
-    kept: NDArray[np.bool_]  # Which rows those are
-    errors: list[TableError]  # Of the first few others
-    gaps: Counter[str]  # How many cells of each column are missing, and have no fill
-
-
-class Encoder:
-    "Applies `schema` to pieces, on any thread."
-
-    def __init__(self, schema: Schema, max_errors: int, is_csv: bool) -> None:
-        self.schema, self.max_errors = schema, max_errors
-        self.ids = [Ids(column, is_csv) if column.kind == "category" else None for column in schema.columns]
-
-    def __call__(self, piece: Piece) -> Encoded:
-        arrays, problems, gaps, inputs = {}, list[_Problem](), Counter[str](), zip(piece.cells, self.ids, strict=True)
-        for field in self.schema.fields:
-            parts, dtype = [], np.dtype(field.dtype)
-            for column, (cells, ids) in zip(field.columns, inputs, strict=False):
-                encoder = _ColumnEncoder(column, cells, piece.marks, dtype)
-                if ids is not None:
-                    values = encoder.categories(ids, self.schema.unknown)
-                elif column.kind in ("date", "time"):
-                    values = encoder.times(self.schema.dates)
-                else:
-                    values = encoder.numbers() if column.kind == "number" else encoder.text()
-                shape = [math.prod(column.shape)] if field.layout == "flat" else column.shape
-                parts.append(values.reshape(piece.rows, *shape).T)
-                problems += encoder.problems
-                gaps[column.name] = encoder.gaps * (column.fill is None)
-            # Joining whole columns and turning the result takes half the time of writing across rows.
-            joined = (
-                np.concatenate(parts)
-                if field.layout == "flat"
-                else np.stack(parts)
-                if field.layout == "stacked"
-                else parts[0]
-            )
-            arrays[field.key] = np.ascontiguousarray(joined.T)
-        kept, errors = self._bad_rows(piece, problems)
-        return Encoded({key: rows[kept] for key, rows in arrays.items()} if problems else arrays, kept, errors, gaps)
-
-    def _bad_rows(self, piece: Piece, problems: list[_Problem]) -> tuple[NDArray[np.bool_], list[TableError]]:
-        kept, errors = np.ones(piece.rows, bool), list(piece.errors)
-        for _, encoder, cells, why in sorted(problems, key=lambda problem: not problem.is_unreadable):
-            by_row = cells.reshape(piece.rows, -1)
-            rows = np.flatnonzero(by_row.any(axis=1) & kept)
-            kept[rows] = False
-            for row in rows[: self.max_errors + 1].tolist():
-                cell = encoder.cells.written(row * by_row.shape[1] + int(by_row[row].argmax()))
-                cause = cell.cause if isinstance(cell, Unfit) else why(cell)
-                errors.append(TableError(cause, file=piece.path, column=encoder.column.name, **piece.place(row)))
-        return kept, sorted(errors, key=lambda error: error.line or error.row or 0)
+# %% ../../nbs/api/tables/apply.ipynb #27c1283e
+def encode(pieces: Pieces, schema: Schema) -> Iterator[Encoded]:
+    "Each piece of a table, encoded by `schema`."
+    ids = [Ids(column, pieces.options.format == "csv") for column in schema.columns]
+    return pieces.map(partial(Encoded, schema, ids), pieces.read(schema))

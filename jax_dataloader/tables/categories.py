@@ -10,37 +10,35 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from jax_dataloader.tables.cells import Cells, Unfit
+from jax_dataloader.tables.cells import Unfit
 from jax_dataloader.tables.numbers import BOOLEAN, DATE, FLOAT, GAP_WORDS, Spelling, clean, read_cell
-from jax_dataloader.tables.options import TableError
 from jax_dataloader.tables.schema import ColumnSchema
-from jax_dataloader.tables.times import read_times
+from jax_dataloader.tables.times import read_dates
 
-# %% ../../nbs/api/tables/categories.ipynb #c4a15c46
+# %% ../../nbs/api/tables/categories.ipynb #2c0b2aa1
 def name_of(cell: Any) -> Any:
     "`cell` as a CSV would write it. A missing one stays None."
-    if isinstance(cell, str | None):
+    if cell is None or isinstance(cell, str):
         return cell
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).lower()
 
 
-def _alike(name: Any) -> Any:
-    if not isinstance(name, str) or len(name) <= 2:
+def likeness(name: Any) -> Any:
+    "`name` without the differences that may be slips."
+    if not isinstance(name, str) or len(name := clean(name)) <= 2:
         return name
     return unicodedata.normalize("NFKC", name).casefold().replace(" ", "").replace("_", "").removesuffix(".")
 
 
-def _as_numbers(names: Collection[str]) -> set[Any]:
+def _as_numbers(names: Iterable[str]) -> set[Any]:
     "`names` as numbers, if all are written as programs write numbers. `007` and `1.10` are not."
     numbers = set()
     for name in names:
-        sort, value = read_cell(Spelling(), name)
-        numbers.add(number := int(value) if sort <= FLOAT and value % 1 == 0 else value)
+        sort, value = read_cell(name)
+        numbers.add(number := int(value) if value % 1 == 0 else value)
         if sort > FLOAT or not (name in (str(number), f"{number}.0") or re.fullmatch(r"-?\d(\.\d+)?e[+-]\d+", name)):
             return set()
     return numbers
@@ -48,42 +46,31 @@ def _as_numbers(names: Collection[str]) -> set[Any]:
 
 def fit_categories(
     column: ColumnSchema,
-    cells: Collection[Any],  # Its distinct cells
+    cells: Iterable[Any],  # Its distinct cells
     declared: Sequence[Any],  # The categories that the container lists, which come first
     may_be_numbers: bool,
-    check_alike: bool,
 ) -> list[Any]:
     "The names of a column by id."
-    found = {name_of(cell) for cell in cells if not isinstance(cell, Unfit)}
-    if column.tidy or column.if_missing != "kept":
-        found = {name and (clean(name) if column.tidy else name) or None for name in found}
-    gaps = found & {None, *(column.missing or ())}
-    if column.tidy and column.missing is None and column.if_missing != "number":
-        words = found & GAP_WORDS
-        gaps |= words if column.is_label or len(words | gaps) == 1 else set()
-    fills = bool(gaps) and column.if_missing == "kept"
-    found = (found - gaps | {name_of(column.fill)} if fills else found - gaps) - {None, *map(name_of, declared)}
-    if check_alike and len(set(map(_alike, found))) < len(found):
-        ordered = sorted(sorted(found), key=_alike)
-        one, other = next(pair for pair in itertools.pairwise(ordered) if _alike(pair[0]) == _alike(pair[1]))
-        argument = "classes=" if column.is_label else "categorical=, as a dict by column,"
-        cause = (
-            f"it has both {one!r} and {other!r}, which could be one name or two. List the names in {argument} "
-            "with one of these spellings to give them one id, or with both to keep them apart."
-        )
-        raise TableError(cause, column=column.name)
-    names = sorted((may_be_numbers and _as_numbers(found)) or found)
-    return [*declared, *names, *[None] * (fills and column.fill is None)]
+    found, is_kept = {name_of(cell) for cell in cells if not isinstance(cell, Unfit)}, column.if_missing == "kept"
+    if column.tidy or not is_kept:
+        found = {(clean(name) if name and column.tidy else name) or None for name in found}
+    gaps, words = found & {None, *(column.missing or ())}, found & GAP_WORDS
+    may_be_gaps = column.tidy and column.missing is None and column.if_missing != "number"
+    if may_be_gaps and (column.is_label or len(words | gaps) == 1):
+        gaps |= words
+    filled = {name_of(column.fill)} if gaps and is_kept else set()
+    found = (found - gaps | filled) - {None, *map(name_of, declared)}
+    return [*declared, *sorted((may_be_numbers and _as_numbers(found)) or found), *filled & {None}]
 
-# %% ../../nbs/api/tables/categories.ipynb #2bdacf1d
+# %% ../../nbs/api/tables/categories.ipynb #a2242b72
 GAP, UNKNOWN = -1, -2
 
 
 def _meaning(cell: Any) -> Any:
-    readings = (read_cell(Spelling(*marks), cell) for marks in [(".", None), (",", None), (".", ","), (",", ".")])
+    readings = (read_cell(cell, Spelling(*marks)) for marks in [(".", None), (",", None), (".", ","), (",", ".")])
     sort, value = min(readings, key=lambda reading: reading[0] > BOOLEAN)
     if sort == DATE:
-        return str(read_times(Cells([cell]), np.zeros(1, bool), "date").values[0].astype("M8[us]")).replace("NaT", cell)
+        return str(read_dates([cell])[0][0].astype("M8[us]")).replace("NaT", cell)
     return value if sort <= BOOLEAN else cell
 
 
@@ -97,36 +84,29 @@ class Ids(dict[Any, int]):
 
     def __init__(self, column: ColumnSchema, tidy: bool) -> None:
         self.column, self.tidy, self.names = column, tidy or column.tidy, column.categories or []
-        self.listed = _numbered(tuple(self.names))
-        self.gaps = {None, "", *(GAP_WORDS if column.missing is None else column.missing)}
+        self.listed, self._indexes = _numbered(tuple(self.names)), dict[Any, Any]()
 
-    def _by(self, key: Callable[[Any], Any]) -> dict[Any, int]:
-        ids: dict[Any, int] = {}
-        for name, number in self.listed.items():
-            ids[key(name)] = UNKNOWN if key(name) in ids else number
-        return ids
-
-    @functools.cached_property
-    def _by_meaning(self) -> dict[Any, int]:
-        return self._by(_meaning)
-
-    @functools.cached_property
-    def _by_likeness(self) -> dict[Any, int]:
-        return self._by(lambda name: _alike(clean(name)) if isinstance(name, str) else name)
+    def _find(self, key: Any, cell: Any) -> Any:
+        "The id of the one name that has the same `key` as `cell`."
+        if key not in self._indexes:
+            index: dict[Any, int] = {}
+            for number, each in enumerate(map(key, self.names)):
+                index[each] = UNKNOWN if each in index else number
+            self._indexes[key] = index
+        return self._indexes[key].get(key(cell), UNKNOWN)
 
     def __missing__(self, cell: Any) -> int:
-        number = self[cell] = self.listed[cell] if cell is not None and cell in self.listed else self._find(cell)
+        number = self[cell] = self.listed[cell] if cell is not None and cell in self.listed else self._match(cell)
         return number
 
-    def _find(self, cell: Any) -> int:
+    def _match(self, cell: Any) -> Any:
         name = name_of(cell)
         name = clean(name) if name and self.tidy else name
-        if name is not None and name in self.listed:
+        if name and name in self.listed:
             return self.listed[name]
-        if name in self.gaps:
+        if not name or name in (GAP_WORDS if self.column.missing is None else self.column.missing):
             return GAP
-        number = self._by_meaning.get(_meaning(cell), UNKNOWN)
-        both_text = number >= 0 and isinstance(cell, str) and isinstance(self.names[number], str)
-        if number >= 0 and not (both_text and read_cell(Spelling(), cell)[0] <= FLOAT):
+        number = self._find(_meaning, cell)
+        if number >= 0 and not (type(cell) is type(self.names[number]) is str and read_cell(cell)[0] <= FLOAT):
             return number
-        return self._by_likeness.get(_alike(name), UNKNOWN) if self.column.tidy else UNKNOWN
+        return self._find(likeness, name) if self.column.tidy else UNKNOWN

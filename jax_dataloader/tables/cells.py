@@ -7,73 +7,65 @@ __all__ = []
 
 # %% ../../nbs/api/tables/cells.ipynb #b9df97d4
 import contextlib
-import dataclasses
 import datetime
 import decimal
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jax_dataloader.conversion import arrow_storage, is_arrow_list, list_values
-from jax_dataloader.tables.libraries import pa
+from jax_dataloader.tables.numbers import ABSENT, FLOAT, WHOLE_FLOAT32, Array, Marks, read_cell, read_numbers
 from jax_dataloader.tables.options import shorten
+from jax_dataloader.tables.schema import ColumnSchema
 
-# %% ../../nbs/api/tables/cells.ipynb #7d39d743
-@dataclasses.dataclass(frozen=True)
-class Unfit:
-    "Stands for a cell that no column can take."
-
-    cause: str
+# %% ../../nbs/api/tables/cells.ipynb #c42dce26
+class Unfit(Exception):
+    "Stands for a cell that no column can take, and says why."
 
 
 class Cells(NamedTuple):
     "The cells of a column, in row order."
 
-    values: Any  # A NumPy array, an Arrow array of text, or a list of None, numbers, text, durations and `Unfit`
-    which: NDArray[Any] | None = None  # For each cell, its place in `values`, or -1 for null. None: they are in order
-    zoned: bool = False  # Whether typed moments have a time zone
-    quoted: bool = False  # Whether the container says that its text is text, as a CSV does not
+    values: Any  # An Arrow array, small floats, or a list of None, numbers, text, durations and `Unfit`
+    which: Any = None  # For each cell, its place in `values`. None: they are in order
+    quoted: Set[bool] = frozenset()  # Whether the container stores them as text: True, False or both
+    sorts: Any = None  # Of each of `values`, once they are read as numbers
+    numbers: Any = None
 
-    def spread(self, results: NDArray[Any], null: Any) -> NDArray[Any]:
+    @property
+    def are_small_floats(self) -> bool:
+        "Whether `values` are float32 already, with nothing missing and nothing to check."
+        return isinstance(self.values, np.ndarray)
+
+    def spread(self, results: Array) -> Array:
         "`results`, which has an entry for each of `values`, for each cell."
-        return results if self.which is None else np.append(results, np.array([null], results.dtype)).take(self.which)
-
-    def counts(self) -> tuple[NDArray[Any] | None, int]:
-        "How often each of `values` occurs, or None if once, and how many cells are null."
-        if self.which is None:
-            return None, 0
-        counts = np.bincount(self.which + 1, minlength=len(self.values) + 1)
-        return counts[1:], int(counts[0])
-
-    def written(self, cell: int) -> Any:
-        "One cell, for a message."
-        place = cell if self.which is None else int(self.which[cell])
-        return Cells(self.values[place : place + 1]).listed().values[0] if 0 <= place < len(self.values) else None
+        return results if self.which is None else results.take(self.which)
 
     def listed(self) -> "Cells":
-        "These cells with a Python list for `values`."
-        if not isinstance(self.values, np.ndarray):
-            return self if isinstance(self.values, list) else self._replace(values=self.values.to_pylist())
-        values, which = np.unique(self.values, return_inverse=True)
-        return self._replace(values=list(map(_plain, values)), which=self.spread(which, -1))
+        "These cells with a Python list for `values`, as short as it can cheaply be."
+        if isinstance(self.values, list):
+            return self
+        values, which = _distinct(self.values) if self.which is None else self[:2]
+        return Cells(python_cells(values), which)
 
-    def only(self, kept: NDArray[np.bool_]) -> "Cells":
+    def by_row(self, rows: int) -> Array:
+        "For each of the `rows`, the places of its cells in `values`."
+        return self.spread(np.arange(len(self.values))).reshape(rows, -1)
+
+    def only(self, kept: Array) -> "Cells":
         "The cells of the rows where `kept` is true, without the values that only the others have."
-        which = np.arange(len(self.values)) if self.which is None else self.which
-        which = which.reshape(len(kept), -1)[kept].ravel()
-        used = np.unique(which[which >= 0])
+        used, which = np.unique(self.by_row(len(kept))[kept].ravel(), return_inverse=True)
         values = [self.values[place] for place in used] if isinstance(self.values, list) else self.values.take(used)
-        return self._replace(values=values, which=np.where(which < 0, -1, used.searchsorted(which)))
+        return Cells(values, which, self.quoted, *(each[used] for each in self[3:] if each is not None))
 
-# %% ../../nbs/api/tables/cells.ipynb #ded52592
+# %% ../../nbs/api/tables/cells.ipynb #ee2376b6
 def _plain(value: Any) -> Any:
-    if type(value) in (str, int, bool, Unfit) or value is None:
+    if value is None or type(value) in (str, int, bool, Unfit):
         return value
-    if isinstance(value, list | tuple | dict | np.ndarray):
+    if is_list(value) or isinstance(value, dict):
         return Unfit(f"{shorten(value)} is not shaped like the other rows, or is an object and not a value")
     if type(value).__name__ == "NAType" or value != value:
         return None
@@ -81,13 +73,15 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return np.timedelta64(value)
-    if isinstance(value, float | np.floating):
-        return float(str(value))  # A float32 0.1 is 0.1
-    if isinstance(value, decimal.Decimal):
-        return int(value) if value.as_tuple().exponent == 0 else float(value)
+    if isinstance(value, float | np.floating | decimal.Decimal):  # By its text, so that a float32 0.1 is 0.1
+        return int(text) if (text := str(value)).lstrip("-").isdecimal() else float(text)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     return Unfit(f"{shorten(value)} is of type {type(value).__name__}, which is neither numbers nor text")
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
 
 
 def _items(value: Any, length: int) -> Any:
@@ -95,67 +89,81 @@ def _items(value: Any, length: int) -> Any:
     if isinstance(value, str):  # A CSV holds a list as text
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value or "null")
-    if isinstance(value, list | tuple) or getattr(value, "ndim", False):
-        wrong = f"its list has length {len(value)}, but other rows have {length}"
-        return value if len(value) == length else [Unfit(wrong)] * length
-    if isinstance(value, Unfit) or _plain(value) is None:
-        return [value] * length
-    return [Unfit(f"{shorten(value)} is not shaped like the other rows")] * length
+    if is_list(value):
+        if len(value) == length:
+            return value
+        value = Unfit(f"its list has length {len(value)}, but other rows have {length}")
+    elif not isinstance(value := _plain(value), Unfit | None):
+        value = Unfit(f"{shorten(value)} is not shaped like the other rows")
+    return [value] * length
 
 
-def _from_list(values: list[Any], shape: Sequence[int]) -> Cells:
+def python_cells(values: Any) -> list[Any]:
+    "A list or an Arrow array as a list. A tensor becomes nested lists, in the order that its permutation means."
+    import pyarrow as pa
+
+    if isinstance(values, list):
+        return values
+    if pa.types.is_floating(values.type) or pa.types.is_temporal(values.type):
+        return list(map(_plain, values.to_numpy(False)))
+    present = arrow_storage(values.drop_null()).to_pylist()
+    if values.null_count:
+        remaining = iter(present)
+        return [next(remaining) if valid else None for valid in values.is_valid().to_pylist()]
+    return list(present)
+
+# %% ../../nbs/api/tables/cells.ipynb #7aa01b7a
+def _distinct(array: Any) -> tuple[Any, Array]:
+    encoded = array.dictionary_encode("encode")
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _from_list(values: list[Any], shape: Sequence[int] = ()) -> Cells:
+    import pyarrow as pa
+
     for length in shape:
         values = list(itertools.chain.from_iterable(_items(value, length) for value in values))
-    types = set(map(type, values))
-    if types == {float} or (types == {int} and min(values) >= -(2**63) and max(values) < 2**63):
-        return Cells(np.array(values))
-    if len(values) > 64 and (types := types - {type(None)}) in ({int}, {float}, {int, float}, {str}):
+    if len(values) > 64 and set(map(type, values)) - {type(None)} in ({int}, {float}, {int, float}, {str}):
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
-            return _from_arrow(pa.array(values, from_pandas=len(types) > 1))
-    return Cells(list(map(_plain, values)))
-
-# %% ../../nbs/api/tables/cells.ipynb #8ecd4445
-def _from_arrow(array: Any) -> Cells:
-    "The cells of an Arrow array that holds no lists."
-    if not pa.types.is_dictionary(array.type):
-        array = arrow_storage(array)
-        if "string" in str(array.type):
-            array = array.cast(pa.large_string()).dictionary_encode()
-    kind = array.type
-    if pa.types.is_dictionary(kind):
-        if "string" not in str(kind) or array.dictionary.null_count:
-            return _from_arrow(array.dictionary_decode())
-        which = array.indices.cast(pa.int32()).fill_null(-1) if array.null_count else array.indices
-        values = array.dictionary if kind.value_type == pa.string() else array.dictionary.cast(pa.large_string())
-        return Cells(values, which.to_numpy().astype(np.int32, copy=False))
-    if not pa.types.is_primitive(kind) or pa.types.is_null(kind):
-        return _from_list(array.to_pylist(), ())
-    if pa.types.is_time(kind):
-        array = array.view(pa.int32()).cast(pa.int64()) if kind.bit_width == 32 else array
-        array = array.view(pa.duration(kind.unit))
-    elif pa.types.is_date64(kind):
-        array = array.cast(pa.date32(), safe=False)
-    which = None
-    if array.null_count and not pa.types.is_floating(kind):  # Among floats, NaN marks a null
-        present = array.is_valid().to_numpy(zero_copy_only=False)
-        array, which = array.drop_null(), np.where(present, present.cumsum() - 1, -1)
-    return Cells(array.to_numpy(zero_copy_only=False), which, getattr(kind, "tz", None) is not None)
-
-
-def python_values(array: Any) -> list[Any]:
-    "An Arrow array as a list. A tensor becomes nested lists, in the order that its permutation means."
-    present = iter(arrow_storage(array.drop_null()).to_pylist())
-    return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
+            return cells_of(pa.array(values, from_pandas=True))
+    values = list(map(_plain, values))
+    return Cells(values, None, {isinstance(value, str) for value in values if value is not None})
 
 
 def cells_of(column: Any, shape: Sequence[int] = ()) -> Cells:
     "The cells of `column`, a list or an Arrow array, each row of which should have `shape`."
+    import pyarrow as pa
+
     if isinstance(column, list):
         return _from_list(column, shape)
-    leaves = column
+    array = arrow_storage(column)
     for length in shape:
-        leaves = arrow_storage(leaves)
-        if leaves.null_count or not is_arrow_list(leaves) or list_values(leaves)[1] != (length,):
-            return _from_list(python_values(column), shape)
-        leaves = leaves.flatten()
-    return _from_arrow(leaves)
+        if array.null_count or not is_arrow_list(array) or list_values(array)[1] != (length,):
+            return _from_list(python_cells(column), shape)
+        array = arrow_storage(array.flatten())
+    if array.null_count == len(array):
+        return Cells([None] * len(array))
+    if "string" in str(kind := array.type) and not kind.num_fields:
+        return Cells(*_distinct(array.cast("large_string")), {True})
+    if not pa.types.is_primitive(kind):
+        return _from_list(array.to_pylist())
+    if pa.types.is_time(kind):
+        array = array.view(f"int{kind.bit_width}").cast("int64").view(pa.duration(kind.unit))
+    return Cells(array.cast("date32", safe=False) if kind == "date64" else array, None, {False})
+
+# %% ../../nbs/api/tables/cells.ipynb #f4b2188d
+def read_cells(data: Any, column: ColumnSchema, dtype: str | None, marks: Marks) -> Cells:
+    "What a reader gave for `column`, with the meaning of its cells. `dtype` is its field's, if that is known."
+    cells = data if isinstance(data, Cells) else cells_of(data, column.shape)
+    if column.kind in ("category", "text"):
+        return cells
+    are_floats = str(getattr(cells.values, "type", "")) in ("float", "double")
+    if are_floats and dtype in (None, "float32") and column.kind in (None, "number") and not column.missing:
+        floats = cells.values.cast("float32").to_numpy(False)
+        if abs(floats).max(initial=0) < WHOLE_FLOAT32:
+            return cells._replace(values=floats)
+    sorts, numbers = read_numbers(cells.values, column.spelling(marks))
+    for sort, mark in map(read_cell, column.missing or ()):
+        if sort <= FLOAT:
+            sorts[(numbers == mark) & (sorts <= FLOAT)] = ABSENT
+    return cells._replace(sorts=sorts, numbers=numbers)

@@ -8,163 +8,150 @@ __all__ = []
 # %% ../../nbs/api/tables/csv.ipynb #a5e1313c
 import functools
 import io
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader.tables.dialect import detect_dialect, sample_rows
+from jax_dataloader.tables.cells import Cells
+from jax_dataloader.tables.dialect import detect_dialect, first_rows
 from jax_dataloader.tables.files import TableFile
-from jax_dataloader.tables.libraries import arrow_csv, pa, pc
 from jax_dataloader.tables.numbers import FLOAT, Spelling, read_cell
 from jax_dataloader.tables.options import MAX_LINE, TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import Jobs, Parsed, TableReader
+from jax_dataloader.tables.reader import Jobs, Parsed, TableReader, Wanted
 from jax_dataloader.tables.records import RowRun, Syntax
-from jax_dataloader.tables.text import TextFile, compression_of, count_lines
+from jax_dataloader.tables.text import TextFile, count_lines
 
-# %% ../../nbs/api/tables/csv.ipynb #f486ac00
+# %% ../../nbs/api/tables/csv.ipynb #a5cab0dc
 BLOCK_SIZE = 4 << 20
-_TOTAL = re.compile(rb'[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]', re.IGNORECASE)
-_QUOTES = (
-    f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
-    "Inside a quoted field, write a quote as two. If the file has no quoting, pass quote=False."
-)
+_TOTAL = re.compile(rb'(?i)[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]')
 
 
-def _has_blank_cell(column: Any) -> bool:
-    is_text = pa.types.is_dictionary(column.type)
-    return bool(column.null_count or (is_text and pc.any(pc.utf8_is_space(column.dictionary)).as_py()))
+def _has_stray_quotes(text: TextFile, first: int) -> bool:
+    "Whether `text` is tab-separated from the line `first` on, and has no quoting."
+    tabs, is_sound, stray = 0, Syntax("\t").row.match, False
+    for _, data in text.blocks(1 << 18, first):
+        if not (tabs := tabs or data.partition(b"\n")[0].count(b"\t")):
+            break
+        for line in io.BytesIO(data) if b'"' in data else ():
+            if line.count(b"\t") != tabs and line.strip():
+                return False
+            stray = stray or (b'"' in line and not is_sound(line))
+    return stray
 
-# %% ../../nbs/api/tables/csv.ipynb #75574308
+
+def _has_blank_cell(column: Any) -> Any:
+    import pyarrow.compute as pc
+
+    if isinstance(column, Cells):
+        return "" in pc.utf8_trim_whitespace(column.values).to_pylist()
+    return column.null_count or column.type != "double"
+
+# %% ../../nbs/api/tables/csv.ipynb #c9d19513
 class CSVReader(TableReader):
     "One file of separated values."
 
+    unit = "line"
+
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        super().__init__(file, options)
-        self._text, first, head = TextFile(file, options.encoding), (options.skip_rows or 0) + 1, b""
-        for _, data in self._lines_from(first, 1 << 18):
-            if count_lines(head := head + data) > 20 or len(head) > MAX_LINE:
-                break
-        if options.quote is None and options.delimiter in (None, "\t") and self._has_stray_quotes(head, first):
+        self._text, first = TextFile(file, options.encoding), (options.skip_rows or 0) + 1
+        if options.quote is None and options.delimiter in (None, "\t") and _has_stray_quotes(self._text, first):
             options = options._replace(quote=False, delimiter="\t")
-        self.dialect = dialect = detect_dialect(head, first, self.path, options, file.keys)
-        self._syntax, rows = Syntax(dialect.delimiter, options.quote), dialect.rows
-        if b"," in head and (dialect.delimiter != "," or b'"' in head):  # A decimal comma may take longer to show
-            rows = sample_rows(head, first, self._syntax, self.path, most=2000)
-        self._rows = [row.cells for row in rows if len(row.cells) == dialect.width and row.line >= dialect.data_line]
-        unnamed = {position for position, name in enumerate(dialect.names) if not name}
-        spacers = {position for position in unnamed - {0} if not any(self.sample(position))}
-        self._empty = {*spacers, *range(len(dialect.names), dialect.width)}  # A value in one of these is an error
-        self.names = [name or (str(position) if position else "") for position, name in enumerate(dialect.names)]
-        self.unlisted, self.has_header = frozenset(spacers | unnamed & {0}), dialect.header_line is not None
-        self.detected = {
-            "format": "CSV",
-            "compression": compression_of(file),
-            "encoding": self._text.encoding or "utf-8",
-            "delimiter": repr(dialect.delimiter),
+        try:
+            self.dialect = delimiter, names, width, header, start = detect_dialect(
+                head := self._text.head(first), first, options, file.keys
+            )
+        except TableError as error:
+            error.file = file.path
+            raise
+        self._syntax = Syntax(delimiter, options.quote)
+        most = 2000 if b"," in head and (delimiter != "," or b'"' in head) else 100  # A decimal comma may show late
+        self._rows = [
+            row.cells for row in first_rows(head, first, self._syntax, most) if row.width == width and row.line >= start
+        ]
+        self.unlisted = [
+            position for position, name in enumerate(names) if not (name or (position and any(self.sample(position))))
+        ]
+        self._empty = {*self.unlisted, *range(len(names), width)} - {0}  # A value in one of these is an error
+        super().__init__(file, options, [name or position or "" for position, name in enumerate(names)])
+        self.has_header = bool(header)
+        self.detected = self._text.facts("CSV") | {
+            "delimiter": repr(delimiter),
             "quote": "none" * (options.quote is False),
-            "header": f"line {dialect.header_line}" if self.has_header else "none",
+            "header": f"line {header}" if header else "none",
+            "index": "the unnamed column 0" * (not names[0]),
         }
         self.advice = (
-            f" The header was taken to be line {dialect.header_line}, separated by {dialect.delimiter!r}."
-            " If that is wrong, pass skip_rows= or delimiter=."
-            if self.has_header
+            f" The header was taken to be line {header}, separated by {delimiter!r}. "
+            "If that is wrong, pass skip_rows= or delimiter=."
+            if header
             else " No header was found. Name columns by position, such as -1 for the last, or pass header=True."
         )
-        if 0 in unnamed and options.takes_every_column and any(self.sample(0)):
-            self.notes.append(
-                f"The column at position 0 of {self.path} has no name, so it is taken for an index and left out. "
-                "Pass fields= to choose the columns yourself."
-            )
 
-    def sample(self, position: int) -> Sequence[Any]:
+    def sample(self, position: int) -> list[Any]:
         return [row[position] for row in self._rows]
 
-    def _lines_from(self, first: int, size: int) -> Iterator[tuple[int, bytes]]:
-        for line, data in self._text.blocks(size):
-            start = 0
-            while line < first and start < len(data):
-                line, start = line + 1, data.index(b"\n", start) + 1
-            if start < len(data):
-                yield line, data[start:]
+    def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
+        types, spelling = {}, Spelling(decimal)
+        for position, column in wanted.items():
+            floats = column.kind in ("number", None) and any(
+                read_cell(row[position], spelling)[0] == FLOAT for row in self._rows[:20]
+            )
+            types[position] = "string" if column.shape else "double" if floats else None
+        size = min(max(BLOCK_SIZE, 8192 * self.dialect.width), MAX_LINE)
+        runs = self._syntax.runs(self._text.blocks(size, self.dialect.data_line))
+        filled: Any = (run for run in runs if re.search(rb"[^\s,;|]", run.data))
+        for run, more in itertools.pairwise(itertools.chain(filled, [None])):
+            yield partial(self._parse, types, decimal, *((run, []) if more else self._without_end(run)))
 
-    def _has_stray_quotes(self, head: bytes, first: int) -> bool:
-        "Whether this is a tab-separated file without quoting."
-        tabs, sound, stray = head.partition(b"\n")[0].count(b"\t"), Syntax("\t").row.match, False
-        for _, data in self._lines_from(first, BLOCK_SIZE) if tabs else ():
-            for line in io.BytesIO(data) if b'"' in data else ():
-                if line.count(b"\t") != tabs and line.strip():
-                    return False
-                stray = stray or (b'"' in line and not sound(line))
-        return stray
+    def _without_end(self, run: RowRun) -> tuple[RowRun, list[TableError]]:
+        "The last `run` without the blank rows and the totals at its end, and an error if there may be totals."
+        data, told, errors = run.data, self.options.totals_row, []
+        end = data.index(b"\n", len(data.rstrip(b"\n ,;|\t"))) + 1
+        start = data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1
+        if data.count(self._syntax.quote, start) % 2 == 0:
+            if told is None and (total := _TOTAL.match(data, start)) and total[1] not in data[:start]:
+                cause = (
+                    f"the last row starts with {total[1].decode()!r}, so it may be a sum and not data. "
+                    "Pass totals_row=True to leave it out, or totals_row=False to keep it."
+                )
+                errors.append(TableError(cause, file=self.path, line=run.line + count_lines(data[:start])))
+            end = start if told or errors else end
+        return run._replace(data=data[:end]), errors
 
-    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
-        types = dict.fromkeys(self._empty, pa.null())
-        for position, kind in kinds.items():
-            top = (read_cell(Spelling(decimal), row[position])[0] for row in self._rows[:20])
-            floats = kind in ("number", None) and FLOAT in top
-            types[position] = pa.float64() if floats else pa.dictionary(pa.int32(), pa.string())
-        parse = functools.partial(self._parse, types, decimal)
-        size, held = min(max(BLOCK_SIZE, 8192 * self.dialect.width), MAX_LINE), None
-        for block in self._syntax.runs(self._lines_from(self.dialect.data_line, size)):
-            if re.search(rb"[^\s,;|]", block.data):
-                if held:  # One block behind, to know the last
-                    yield self._text.share, functools.partial(parse, held)
-                held = block
-        if held:
-            yield 1.0, functools.partial(parse, *self._without_totals(held))
+    def _parse(self, types: dict[int, Any], decimal: str, run: RowRun, errors: list[TableError]) -> Parsed:
+        by_python = functools.cache(partial(self._by_python, list(types), run))
+        columns = run.regular and self._by_arrow(types, decimal, run.data)
+        if not columns or (all(map(_has_blank_cell, columns)) and re.search(rb"\n\W*\n", b"\n" + run.data)):
+            return by_python()._replace(errors=[*by_python().errors, *errors])
+        return Parsed(columns, lambda row: by_python().place(row), errors)
 
-    def _without_totals(self, block: RowRun) -> tuple[RowRun, list[TableError]]:
-        start, told = block.data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1, self.options.totals_row
-        total = _TOTAL.match(block.data, start)
-        suspect = told is None and total and total[1] not in block.data[:start]
-        if block.data.count(self._syntax.quote, start) % 2 or not (suspect or told):
-            return block, []
-        block = block._replace(data=block.data[:start])
-        if told or total is None:
-            return block, []
-        cause = (
-            f"the last row starts with {total[1].decode()!r}, so it may be a sum and not data. "
-            "Pass totals_row=True to leave it out, or totals_row=False to keep it."
-        )
-        return block, [TableError(cause, file=self.path, line=block.line + count_lines(block.data))]
+    def _by_arrow(self, types: dict[int, Any], decimal: str, data: bytes) -> Any:
+        "A column for each position in `types`, or None if some row has the wrong length."
+        import pyarrow as pa
+        from pyarrow import csv as arrow_csv
 
-    def _parse(self, types: dict[int, Any], decimal: str, block: RowRun, errors: Sequence[TableError] = ()) -> Parsed:
-        tidied = functools.cache(functools.partial(self._tidy, block))
-        columns = self._columns(block.data, types, decimal) if block.regular else None
-        if columns is None or all(map(_has_blank_cell, columns.values())):
-            data, _, unparsed = tidied()
-            columns, errors = self._columns(data, types, decimal), [*unparsed, *errors]
-            assert columns is not None, "Every tidied row has the right length"
-        rows = len(next(iter(columns.values())))
-        if len(self.names) == 1 and re.search(rb"\n[ \t]*\n", re.sub(rb'"[^"]*"', b"x", block.data.rstrip())):
-            self.notes.append(f"Blank rows in {self.path} were left out. If they are missing values, write them as NA.")
-
-        def place(row: int) -> dict[str, Any]:
-            one_to_one = block.regular and count_lines(block.data) == rows
-            return {"line": block.line + row if one_to_one else tidied()[1][row]}
-
-        return Parsed(rows, columns, place, errors)
-
-    def _columns(self, data: bytes, types: dict[int, Any], decimal: str) -> dict[int, Any] | None:
-        "An Arrow array for each position in `types`, or None if some row has the wrong length."
-        by_name, quote = {str(position): kind for position, kind in types.items()}, self._syntax.quote
-        names, text = list(map(str, range(self.dialect.width))), pa.dictionary(pa.int32(), pa.string())
+        quote, text = self._syntax.quote, pa.dictionary("int32", "string")
+        by_name = {
+            str(position): kind or text for position, kind in (types | dict.fromkeys(self._empty, "null")).items()
+        }
+        names = list(map(str, range(self.dialect.width)))
         try:
             table = arrow_csv.read_csv(
-                pa.BufferReader(data or b"\n"),
+                pa.BufferReader(data),
                 arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
                 arrow_csv.ParseOptions(
                     delimiter=self.dialect.delimiter,
                     quote_char=quote.isascii() and quote.decode(),
                     newlines_in_values=quote in data,
+                    ignore_empty_lines=len(names) > 1,
                 ),
                 arrow_csv.ConvertOptions(
                     column_types=by_name,
                     include_columns=list(by_name),
                     null_values=[""],
-                    strings_can_be_null=True,
                     decimal_point=decimal,
                     check_utf8=False,
                 ),
@@ -172,38 +159,39 @@ class CSVReader(TableReader):
         except pa.ArrowInvalid as error:
             if not (found := re.search(r"^In CSV column #(\d+).*?conversion error to double", str(error))):
                 return None
-            types[int(found[1])] = text  # For later blocks too
-        else:
-            columns = {
-                int(name): table[name].combine_chunks() if table[name].num_chunks != 1 else table[name].chunk(0)
-                for name in by_name
-            }
-            floats = (each.to_numpy(zero_copy_only=False) for each in columns.values() if each.type == pa.float64())
-            if not any(np.isinf(each).any() for each in floats):  # Arrow takes 1e999 for infinity
-                return columns
-        return self._columns(data, {n: text if kind == pa.float64() else kind for n, kind in types.items()}, decimal)
+            types[int(found[1])] = None  # For later blocks too
+            return self._by_arrow(types, decimal, data)
+        columns = [column.chunk(0) for column in table.combine_chunks().columns[: len(types)]]
+        if any(column.type == "double" and np.isinf(column).any() for column in columns):
+            return None  # Arrow takes 1e999 for infinity
+        return [Cells(each.dictionary, each.indices.to_numpy()) if each.type == text else each for each in columns]
 
-    def _tidy(self, block: RowRun) -> tuple[bytes, list[int], list[TableError]]:
-        "The sound rows of `block` as Arrow wants them, the line of each, and an error for each other row."
-        rows, lines, errors = list[bytes](), list[int](), list[TableError]()
-        syntax, named, width, line = self._syntax, len(self.names), self.dialect.width, block.line
-        for row, sound in syntax.rows(block.data):
-            fields = syntax.fields(row)
+    def _by_python(self, positions: list[int], run: RowRun) -> Parsed:
+        "The sound rows of `run`, and an error for each other row."
+        rows, lines, errors, line, width = [], [], [], run.line, self.dialect.width
+        for text, sound in self._syntax.rows(run.data):
+            cells, cause = self._syntax.cells(text) if sound else [], ""
+            whole = cells + [""] * (width - len(cells))
+            is_blank = not "".join(cells).strip() and not (width == 1 and (self.options.fill or text.strip() == b'""'))
             if not sound:
-                errors.append(TableError(_QUOTES, file=self.path, line=line))
-            elif any(map(syntax.text, fields)) or (width == 1 and row.strip() == b'""'):
-                whole = fields + [b""] * (width - len(fields))
-                if len(fields) in (named, width) and not any(syntax.text(whole[each]) for each in self._empty):
-                    for each in self._empty:
-                        whole[each] = b""
-                    rows.append(syntax.delimiter.join(whole) + b"\n")
-                    lines.append(line)
-                else:
-                    count = f"{len(fields)} field{'s' * (len(fields) != 1)}"
-                    cause = (
-                        f"{shorten(row.decode().strip())} has {count}, but the table has {named} columns. "
-                        f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
-                    )
-                    errors.append(TableError(cause, file=self.path, line=line))
-            line += row.count(b"\n")
-        return b"".join(rows), lines, errors
+                cause = (
+                    f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
+                    "Inside a quoted field, write a quote as two. If the file has no quoting, pass quote=False."
+                )
+            elif is_blank:
+                cause = (width == 1) * (
+                    "the row is blank, which in a table of one column may be a missing value. "
+                    "Pass fill= (which may be NaN) to keep such rows, or on_error='skip' to leave them out."
+                )
+            elif len(cells) in (self.stored, width) and not any(whole[position].strip() for position in self._empty):
+                rows.append(whole)
+                lines.append(line)
+            else:
+                cause = (
+                    f"{shorten(text.decode().strip())} has {len(cells)} fields, but the table has {self.stored}. "
+                    f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
+                )
+            if cause:
+                errors.append(TableError(cause, file=self.path, line=line))
+            line += text.count(b"\n")
+        return Parsed([[row[position] for row in rows] for position in positions], lines.__getitem__, errors)

@@ -8,6 +8,7 @@ __all__ = ['TableDataset']
 # %% ../../nbs/api/tables/dataset.ipynb #6174dcbc
 import copy
 import functools
+import numbers
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal
@@ -21,40 +22,35 @@ from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import check_fields
 from ..source import Source, View
 from ..storage.objects import StrPath, redact
-from .files import SUFFIXES, find_files
-from .options import Column, check_column, check_columns, table_options
+from .files import SUFFIXES, TableFile, find_files
+from .options import ByColumn, Column, check_column, check_columns, table_options
+from .pieces import format_of
 from .rows import TableRows, check_storing, training_paths
-from .table import format_of
 from ..utils import is_instance
 
-# %% ../../nbs/api/tables/dataset.ipynb #486971c7
-def _fields(fields: Any) -> list[tuple[str, Any]]:
+# %% ../../nbs/api/tables/dataset.ipynb #d3887cac
+def _fields(fields: Any) -> ByColumn:
     if not isinstance(fields, Mapping):
-        fields = {str(column): column for column in check_columns("fields", fields)}
+        return {str(column): column for column in check_columns("fields", fields)}
     if not fields or not all(isinstance(key, str) for key in fields):
         raise ArgumentError(f"fields must map at least one key, each of them text, to columns, got {fields!r}")
-    checks = {
-        key: check_columns if isinstance(each, Iterable) and not isinstance(each, str) else check_column
+    return {
+        key: (check_column if isinstance(each, str | numbers.Integral) else check_columns)(f"fields[{key!r}]", each)
         for key, each in fields.items()
     }
-    return [(key, checks[key](f"fields[{key!r}]", each)) for key, each in fields.items()]
 
 
-def _in_memory(data: Any, has_schema: bool) -> tuple[str | None, Any]:
-    "The format of `data` and a copy that shares its memory, or two Nones if it is paths."
+def _in_memory(data: Any) -> tuple[str, TableFile]:
+    "The format of `data`, and a copy that shares its memory."
     if is_table(data):
-        return "frame", data.copy(deep=False) if is_instance(data, "pandas", "DataFrame") else data[:]
-    if isinstance(data, Mapping) and has_schema:
-        return "records", [data]
-    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
-        return "records", list(data)
-    if not isinstance(data, str | os.PathLike | list | tuple):
-        fix = " Call its collect() first." if hasattr(data, "collect") else ""
-        raise ArgumentError(
-            "data must be paths, a pandas, Polars or Arrow table, a list of dicts, or one dict with schema=. "
-            f"Got {type(data).__name__}.{fix}"
-        )
-    return None, None
+        frame = data.copy(deep=False) if is_instance(data, "pandas", "DataFrame") else data[:]
+        return "frame", TableFile(f"the {type(data).__name__}", frame, 0, {})
+    if isinstance(data, list | tuple):
+        return "records", TableFile("the records", list(data), 0, {})
+    raise ArgumentError(
+        "data must be paths, a pandas, Polars or Arrow table, a list of dicts, or one dict with schema=. "
+        f"Got {type(data).__name__}.{' Call its collect() first.' * hasattr(data, 'collect')}"
+    )
 
 # %% ../../nbs/api/tables/dataset.ipynb #f42cd235
 class TableDataset(View):
@@ -65,6 +61,16 @@ class TableDataset(View):
 
         train = TableDataset("train.csv", {"x": ["weight", "age"], "city": "city", "label": "kind"})
         one = TableDataset({"weight": 4.5, "age": "3", "city": "Oslo"}, ["x", "city"], schema=train.schema)[:]
+
+    `data` is a path, URL, list, glob or folder, a pandas, Polars or Arrow table, or a list of dicts. Other arguments:
+
+    - What cells mean: `text` and `categorical` list the columns that stay strings or become ids, and `unknown="extra"`
+      gives a new name an id. `missing` lists the marks of a missing cell, and `fill` replaces such cells. `dtypes` sets
+      a field's dtype. `dates` counts dates in a unit, and `date_format` says how they are written.
+    - How a file is parsed, where that is not to be detected: `format`, `encoding`, `delimiter`, `quote`, `decimal`,
+      `thousands`, `header`, `skip_rows` and `totals_row`.
+    - Bad rows: `on_error="skip"` leaves out up to `max_errors`, and lists them in `skipped`.
+    - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
 
     With `fields` or `schema` it is read at once. Without, it is read at first use, so that `select` can narrow it.
     """
@@ -104,38 +110,24 @@ class TableDataset(View):
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store. Never printed or saved
     ) -> None:
+        given, origin = dict(locals()), check_storing(chunk_size, cache_dir, storage_options)
         skips = check_int("max_errors", max_errors) * (check_choice("on_error", on_error, ["raise", "skip"]) == "skip")
-        origin, (kind, held) = check_storing(chunk_size, cache_dir, storage_options), _in_memory(data, bool(schema))
-        if kind is None:
-            held = find_files(data, check_choice("format", format, [None, *SUFFIXES]), origin.storage, True)
-        self._origin, self._schema = origin._replace(paths=None if kind else data, data=held), schema
-        kind = kind or format or format_of(held)
-        parsing: dict[str, Any] = {"encoding": encoding, "delimiter": delimiter, "quote": quote}
-        parsing |= {"header": header, "skip_rows": skip_rows, "totals_row": totals_row}
-        given = {"format": format, "chunk_size": chunk_size} | parsing
-        applies = {
-            "csv": list(given),
-            "json": ["format", "chunk_size", "encoding"],
-            "parquet": ["format", "chunk_size"],
-        }
-        for name in given.keys() - applies.get(kind, []):
+        data = [data] if schema and isinstance(data, Mapping) else data
+        if isinstance(data[0] if isinstance(data, list | tuple) and data else data, str | os.PathLike):
+            files = find_files(data, check_choice("format", format, [None, *SUFFIXES]), origin.storage)
+            kind, origin = format or format_of(files), origin._replace(paths=data, files=files)
+        else:
+            kind, held = _in_memory(data)
+            origin = origin._replace(files=[held])
+        parsing = ["format", "chunk_size", "encoding", "delimiter", "quote", "header", "skip_rows", "totals_row"]
+        for name in parsing[
+            {"csv": len(parsing), "json": 3, "parquet": 2}.get(kind, 0) :
+        ]:  # Those that `kind` has no use for
             if given[name] is not None:
                 raise ConfigurationError(f"{name} does not apply to a {kind} table")
+        self._origin, self._schema = origin, schema
         self._options = table_options(
-            kind,
-            fields=None if fields is None else _fields(fields),
-            categorical=categorical,
-            text=text,
-            fill=fill,
-            missing=missing,
-            unknown=unknown,
-            dtypes=dtypes,
-            dates=dates,
-            date_format=date_format,
-            decimal=decimal,
-            thousands=thousands,
-            max_errors=skips,
-            **parsing,
+            given, format=kind, max_errors=skips, fields={} if fields is None else _fields(fields)
         )
         if fields is not None or schema:
             len(self)
@@ -169,7 +161,7 @@ class TableDataset(View):
     @property
     def skipped(self) -> list[RecordError]:
         "The rows that `on_error='skip'` left out."
-        return list(self.source.traits().skipped)
+        return list(self.source.skipped)
 
     @property
     def labels(self) -> Any:
@@ -198,7 +190,7 @@ class TableDataset(View):
                     return np.array(arrays[field.key] if field.layout == "single" else arrays[field.key][..., place])
         if name in arrays:
             return np.array(arrays[name])
-        options = options._replace(fields=[("", name)], selected=None, dtypes=(), max_errors=len(self.skipped))
+        options = options._replace(fields={"": name}, selected=(), dtypes={}, max_errors=len(self.skipped))
         rows = TableRows(self._origin, options, False if self._schema is False else None)
         if self.skipped:  # The other fields decide which rows are left out
             rows = TableRows(self._origin, options, schema._replace(fields=[*schema.fields, *rows.schema.fields]))
@@ -206,7 +198,7 @@ class TableDataset(View):
 
     def select(self, *fields: Hashable) -> Source:
         "These fields alone. The other columns are not parsed, unless the table has been read already."
-        other, keys = copy.copy(self), list(map(str, check_fields(fields, self._options.selected)))
+        other, keys = copy.copy(self), list(map(str, check_fields(fields, self._options.selected or None)))
         other._options = self._options._replace(selected=keys)
         if "source" in vars(self) or self._options.max_errors:  # Rows that any field loses stay lost
             other.source = self.source.only(keys)

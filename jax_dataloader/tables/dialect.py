@@ -8,98 +8,86 @@ __all__ = []
 # %% ../../nbs/api/tables/dialect.ipynb #fbfe13c7
 import itertools
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from jax_dataloader.tables.numbers import ABSENT, ANSWER, FLOAT, Spelling, read_cell
-from jax_dataloader.tables.options import TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import EmptyFile, check_width, fold
+import numpy as np
+
+from jax_dataloader.tables.numbers import ABSENT, ANSWER, FLOAT, read_cell
+from jax_dataloader.tables.options import MAX_COLUMNS, EmptyFile, TableError, TableOptions, fold, shorten
 from jax_dataloader.tables.records import Syntax
 
-# %% ../../nbs/api/tables/dialect.ipynb #9ffa726c
+# %% ../../nbs/api/tables/dialect.ipynb #ae828683
 _NUMERIC = re.compile(r"[+\-\u2212]?[$€£¥]?[.,]?\d[\d.,'\u00a0\u202f]*([eE][+-]?\d+| ?[%€])?")
 
 
-class Row(NamedTuple):
+class Row:
     "A row near the top of a file."
 
-    line: int
-    end: int  # The line after it
-    cells: list[str]
+    def __init__(self, line: int, cells: list[str]) -> None:
+        self.line, self.end = line, line + 1 + "".join(cells).count("\n")
+        self.cells = cells = [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]
+        self.width, self.filled = len(cells), len(cells) - cells.count("")
+        self.numbers = {position: cell for position, cell in enumerate(cells) if _NUMERIC.fullmatch(cell)}
+        self.is_numbers, self.is_comment = len(self.numbers) == self.filled, cells[0].startswith("#")
 
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+    def has(self, wanted: set[str]) -> bool:
+        "Whether it has the names that were asked for. NumPy writes them after `# `."
+        return bool(wanted) and wanted <= set(map(fold, [*self.cells, self.cells[0].removeprefix("# ")]))
 
 
-def sample_rows(data: bytes, line: int, syntax: Syntax, path: str, most: int = 100) -> list[Row]:
+def first_rows(data: bytes, line: int, syntax: Syntax, most: int = 100) -> list[Row]:
     "The first rows of `data` that are not blank."
-    rows, cells = list[Row](), 0
-    for row, sound in syntax.rows(data):
-        fields = syntax.fields(row) if sound else [b" " + row]
-        check_width(len(fields), path, line)
-        if syntax.delimiter == b" " and fields[0] == b"#":
-            fields[:2] = [b" ".join(fields[:2])]
-        found = Row(line, line + row.count(b"\n"), list(map(syntax.text, fields)))
-        line, cells = found.end, cells + len(fields)
-        if any(found.cells):
-            rows.append(found)
-        if len(rows) >= most or (cells > 500 * most and len(rows) > 4):
+    rows, count = list[Row](), 0
+    for text, sound in syntax.rows(data):
+        cells = syntax.cells(text) if sound else [text[:-1].decode()]
+        if syntax.delimiter == " " and cells[0] == "#":
+            cells[:2] = [" ".join(cells[:2])]
+        if (row := Row(line, cells)).filled:
+            rows.append(row)
+        line, count = row.end, count + row.width
+        if len(rows) >= most or (count > 500 * most and len(rows) > 4):
             break
     return rows
 
 
-def _usual_width(rows: Sequence[Row]) -> int:
-    counts = Counter(len(row.cells) for row in rows if not row.cells[0].startswith("#"))
-    return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=len(rows[-1].cells))
-
-
-def _names(row: Row) -> list[str]:
-    "`row` as a header. NumPy writes one after `# `."
-    return [re.sub(r"^# (?=\S+$)", "", row.cells[0]), *row.cells[1:]]
-
-
-def _has(row: Row, wanted: set[str]) -> bool:
-    return bool(wanted) and wanted <= set(map(fold, [*_names(row), row.cells[0]]))
-
-
-def _is_numeric(cell: str) -> bool:
-    return _NUMERIC.fullmatch(cell) is not None
+def _usual_width(rows: list[Row]) -> int:
+    counts = Counter(row.width for row in rows if not row.is_comment)
+    return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=rows[-1].width)
 
 
 def _is_word(cell: str) -> bool:
-    return not _is_numeric(cell) and ANSWER < read_cell(Spelling(), cell)[0] < ABSENT
+    return not _NUMERIC.fullmatch(cell) and ANSWER < read_cell(cell)[0] < ABSENT
 
 
-def _merit(delimiter: str, rows: Sequence[Row], wanted: set[str]) -> tuple[float, ...]:
-    if not rows:
-        return (-1,)
-    width, cells = _usual_width(rows), [cell for row in rows[-10:] for cell in row.filled]
-    named = any(_has(row, wanted) for row in rows if not all(map(_is_numeric, row.cells)))
-    numeric = sum(map(_is_numeric, cells)) / len(cells)
-    even = sum(len(row.cells) == width for row in rows) / len(rows)
+def _merit(delimiter: str, rows: list[Row], wanted: set[str]) -> Any:
+    width, named = _usual_width(rows), any(not row.is_numbers and row.has(wanted) for row in rows)
+    numeric = sum(len(row.numbers) for row in rows[-10:]) / sum(row.filled for row in rows[-10:])
     splits = 0 if width == 1 else 2 if delimiter != " " else 1 if named or numeric >= 0.5 else -1
-    return named and delimiter != " ", splits, even, numeric
+    return named and delimiter != " ", splits, sum(row.width == width for row in rows) / len(rows), numeric
 
 
-def _is_one_column(rows: Sequence[Row], path: str, options: TableOptions) -> bool:
+def _doubt(row: Row, mark: str, cause: str) -> TableError:
+    return TableError(f"{shorten(mark.join(row.cells))} {cause}", line=row.line)
+
+
+def _is_one_column(rows: list[Row], options: TableOptions) -> bool:
     "Whether `rows`, which were split at spaces, hold one number each."
-    body = list(itertools.dropwhile(lambda row: not _is_numeric(row.cells[0]), rows))
-    if not body or any(read_cell(Spelling(), " ".join(row.cells))[0] in range(ANSWER + 1, ABSENT) for row in body):
+    body = list(itertools.dropwhile(lambda row: 0 not in row.numbers, rows))
+    if not body or any(ANSWER < read_cell(" ".join(row.cells))[0] < ABSENT for row in body):
         return False
-    split = [row for row in body if len(row.cells) > 1]
-    if split and any(_has(row, set(map(fold, options.wanted))) for row in rows):
-        return False
-    if not split or any(cell.startswith("0") for row in split for cell in row.cells[1:]):
-        return True
-    if "labels" in dict(options.fields or ()):
-        return False
-    text = shorten(" ".join(split[0].cells))
-    cause = f"{text} could be one number or several. Pass delimiter=',' for one, or delimiter=' ' for several."
-    raise TableError(cause, file=path, line=split[0].line)
+    split = [row for row in body if row.width > 1]
+    if not split or any(row.has(options.wanted) for row in rows):
+        return not split
+    if (padded := any(row.cells[1].startswith("0") for row in split)) or "labels" in options.fields:
+        return padded
+    raise _doubt(
+        split[0], " ", "could be one number or several. Pass delimiter=',' for one, or delimiter=' ' for several."
+    )
 
-# %% ../../nbs/api/tables/dialect.ipynb #0017c866
+# %% ../../nbs/api/tables/dialect.ipynb #4f2645bc
 class Dialect(NamedTuple):
     "How a CSV file is laid out."
 
@@ -108,139 +96,103 @@ class Dialect(NamedTuple):
     width: int  # Fields in a row. Any beyond `names` are empty
     header_line: int | None
     data_line: int
-    rows: list[Row]  # The first rows of data
 
 
-def _first_row(rows: Sequence[Row], wanted: set[str]) -> int:
+def _first_row(rows: list[Row], wanted: set[str]) -> int:
     "The number of the row that the table starts with."
     width = _usual_width(rows)
-    usual = sorted(len(row.filled) for row in rows if len(row.cells) == width)
+    half = statistics.median_high(row.filled for row in rows if row.width == width) / 2
 
     def starts(row: Row) -> bool:
-        if all(map(_is_numeric, row.filled)) or _has(row, wanted):
-            return True
-        comment = row.cells[0].startswith("#") and len(row.cells) != width
-        return not comment and len(row.filled) > usual[len(usual) // 2] / 2
+        return row.is_numbers or row.has(wanted) or (row.filled > half and (row.width == width or not row.is_comment))
 
-    first = next(number for number, row in enumerate(rows) if starts(row) or row is rows[-1])
-    for number, row in enumerate(rows[first:-1], first):
+    first = next(number for number, row in enumerate(rows) if starts(row))
+    for number, (row, below) in enumerate(itertools.pairwise(rows[first:]), first):
         # Among rows of data that hold numbers, one of names alone can only be the header.
-        names_alone = not any(map(_is_numeric, row.cells)) and any(map(_is_numeric, rows[number + 1].cells))
-        if _has(row, wanted) and (number == first or names_alone):
+        if (number == first or (below.numbers and not row.numbers)) and row.has(wanted):
             return number
-        if number > first and len(row.cells) == width and all(map(_is_numeric, row.filled)):
+        if number > first and row.width == width and row.is_numbers:
             break
     return first
 
 
-def _starts_with_counts(rows: Sequence[Row], data: bytes, path: str) -> bool:
-    "Whether the first of `rows` is the `rows,features,class names...` that scikit-learn's tables start with."
-    row, below = rows[0], rows[1:]
-    if not (
-        below
-        and len(row.cells) > 2
-        and row.cells[0].isdecimal()
-        and row.cells[1] == str(_usual_width(below) - 1)
-        and all(map(_is_word, row.cells[2:]))
-        and all(_is_numeric(cell) for other in below for cell in other.filled)
-    ):
+def _starts_with_counts(row: Row, below: list[Row], data: bytes) -> bool:
+    "Whether `row` is the `rows,features,class names...` that scikit-learn's tables start with."
+    is_like = row.width > 2 and row.cells[0].isdecimal() and all(map(_is_word, row.cells[2:]))
+    if not (is_like and below and all(each.is_numbers and str(each.width - 1) == row.cells[1] for each in below)):
         return False
-    if row.cells[0] == str(sum(bool(line.strip()) for line in data.split(b"\n")) - 1):
-        return True
-    raise TableError(
-        f"{shorten(','.join(row.cells))} could be counts of rows and features, column names or data. "
-        f"Pass skip_rows={row.end - 1}, header=True or header=False.",
-        file=path,
-        line=row.line,
-    )
+    if row.cells[0] != str(len(re.findall(rb"\n *\S", data.lstrip()))):
+        cause = "could be counts of rows and features, column names or data"
+        raise _doubt(row, ",", f"{cause}. Pass skip_rows={row.line}, header=True or header=False.")
+    return True
 
 
-def _is_header(row: Row, below: Sequence[Row], wanted: set[str]) -> bool | None:
+def _is_header(row: Row, below: list[Row], wanted: set[str]) -> bool | None:
     "Whether `row` holds names, or None if that cannot be told."
-    numbers = [cell for cell in row.cells if _is_numeric(cell)]
-    if not numbers:
-        recurring = any(other.cells[n : n + 1] == [cell] for other in below for n, cell in enumerate(row.cells) if cell)
-        if not _has(row, wanted) and recurring and not any(o.cells == row.cells for o in below):
-            return None  # Words all through, and one of them is a value further down
-        return bool(wanted) or any(FLOAT < read_cell(Spelling(), cell)[0] < ABSENT for cell in row.cells) or None
-
-    def heads_numbers(position: int) -> bool:
-        cells = [other.cells[position] for other in below[:20] if position < len(other.cells)]
-        return 2 * sum(map(_is_numeric, cells)) > len(cells)
-
-    def heads_fractions(position: int) -> bool:
-        cells = [cell for other in below[:20] for cell in other.cells[position : position + 1] if _is_numeric(cell)]
-        return 2 * sum("." in cell or "," in cell for cell in cells) > len(cells)
-
-    words = [n for n, cell in enumerate(row.cells) if _is_word(cell)]
-    whole = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 10]
-    if any(map(heads_numbers, words)):
-        return True if len(whole) == len(numbers) or _has(row, wanted) else None
-    if _has(row, wanted):
+    if row.has(wanted):
         return True
-    counting = len(numbers) > 1 and len(whole) == len(numbers) and whole == list(range(whole[0], whole[0] + len(whole)))
-    years = 1 < len(numbers) == len(whole) and whole == sorted(set(whole)) and whole[0] >= 1800 and whole[-1] <= 2200
-    over_fractions = (
-        len(whole)
-        == len(numbers)
-        <= 2 * sum(heads_fractions(n) for n, cell in enumerate(row.cells) if _is_numeric(cell))
-    )
-    return None if (counting or years or over_fractions) and not wanted else False
+    if not row.numbers:
+        recurs = any(cell and cell == own for each in below for cell, own in zip(each.cells, row.cells, strict=False))
+        if recurs and all(each.cells != row.cells for each in below):
+            return None  # Words all through, and one of them is a value further down
+        return bool(wanted) or any(FLOAT < read_cell(cell)[0] < ABSENT for cell in row.cells) or None
+    under = [[each.numbers[n] for each in below[:20] if n in each.numbers] for n in range(row.width)]
+    whole = [int(cell) for cell in row.numbers.values() if cell.isdecimal() and len(cell) < 10]
+    is_whole = len(whole) == len(row.numbers)
+    if any(
+        2 * len(numbers) > len(below[:20]) and _is_word(cell) for cell, numbers in zip(row.cells, under, strict=True)
+    ):
+        return is_whole or None
+    if wanted or not is_whole:
+        return False
+    steps = set(np.diff(whole))
+    are_years = steps and min(steps) > 0 and whole[0] >= 1800 and whole[-1] <= 2200
+    fractions = sum(2 * sum("." in cell or "," in cell for cell in under[n]) > len(under[n]) for n in row.numbers)
+    return None if steps == {1} or are_years or 2 * fractions >= len(whole) else False
 
-# %% ../../nbs/api/tables/dialect.ipynb #963317c0
-def detect_dialect(data: bytes, line: int, path: str, options: TableOptions, elsewhere: Iterable[str] = ()) -> Dialect:
+# %% ../../nbs/api/tables/dialect.ipynb #35ac81c2
+def detect_dialect(data: bytes, line: int, options: TableOptions, elsewhere: Iterable[str] = ()) -> Dialect:
     "The dialect of a file that goes on from `line` with `data`. The columns `elsewhere` need not be in its header."
-    wanted, delimiter = set(map(fold, options.wanted)) - set(map(fold, elsewhere)), options.delimiter
-    if told := re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', data, re.IGNORECASE):
-        delimiter, data, line = delimiter or told[1].decode(), data[told.end() :], line + 1
-    if not delimiter and re.match(rb'\s*(\[\s*[{\[]|{\s*")', data):
+    wanted, mark = options.wanted - set(map(fold, elsewhere)), options.delimiter
+    if told := re.match(rb'(?i)"?sep=([ -~\t])"?[,;\t]*\n', data):
+        mark, data, line = mark or told[1].decode(), data[told.end() :], line + 1
+    if not mark and re.match(rb'\s*(\[\s*[{\[]|{\s*")', data):
         raise TableError(
-            "this looks like JSON. Read it with JSONLoader or format='json', or pass delimiter= if it is CSV.",
-            file=path,
+            "this looks like JSON. Read it with JSONLoader or format='json', or pass delimiter= if it is CSV."
         )
-    marks = [delimiter] if delimiter else [mark for mark in ",;\t| " if mark == "," or mark.encode() in data]
-    samples, refusals = {}, []
-    for mark in marks:
-        try:
-            samples[mark] = sample_rows(data, line, Syntax(mark, options.quote), path)
-        except TableError as error:
-            refusals.append(error)
-    if refusals and not any(rows and _usual_width(rows) > 1 for rows in samples.values()):
-        raise refusals[0]
-    delimiter = max(samples, key=lambda mark: _merit(mark, samples[mark], wanted) if len(samples) > 1 else ())
-    if delimiter == " " and "," in samples and _is_one_column(samples[" "], path, options):
-        delimiter = ","
-    rows = samples[delimiter]
+    marks = mark or [",", *(each for each in ";\t| " if each.encode() in data)]
+    samples = {each: first_rows(data, line, Syntax(each, options.quote)) for each in marks}
     if not all(samples.values()):
-        raise EmptyFile("the file is empty" + (" after skip_rows" if options.skip_rows else ""), file=path)
-    if options.skip_rows is None and options.header is None and not _has(rows[0], wanted):
-        rows = rows[1:] if _starts_with_counts(rows, data, path) else rows
-    first = 0 if options.skip_rows is not None else _first_row(rows, wanted)
-    above, row, below = rows[:first], rows[first], rows[first + 1 :]
-    header = _is_header(row, below, wanted) if options.header is None else options.header
-    if header is None:
-        raise TableError(
-            f"{shorten(delimiter.join(row.cells))} could be column names or data. Pass header=True or header=False.",
-            file=path,
-            line=row.line,
-        )
+        raise EmptyFile
+    if not mark:
+        mark = max(samples, key=lambda each: _merit(each, samples[each], wanted))
+        mark = "," if mark == " " and _is_one_column(samples[mark], options) else mark
+    rows, header, first = samples[mark], options.header, 0
+    if options.skip_rows is None:
+        if header is None and not rows[0].has(wanted) and _starts_with_counts(rows[0], rows[1:], data):
+            del rows[0]
+        first = _first_row(rows, wanted)
+    row, *below = rows[first:]
+    if header is None and (header := _is_header(row, below, wanted)) is None:
+        raise _doubt(row, mark, "could be column names or data. Pass header=True or header=False.")
     if not header:
-        if doubtful := [other for other in above if not other.cells[0].startswith("#")]:
-            raise TableError(
-                f"{shorten(delimiter.join(doubtful[-1].cells))} does not fill the {len(row.cells)} columns of the rows "
-                f"below. If it is a title, pass skip_rows={row.line - 1}. If it is the header, name every column, or "
-                "check delimiter= and decimal=.",
-                file=path,
-                line=doubtful[-1].line,
+        if above := [each for each in rows[:first] if not each.is_comment]:
+            cause = (
+                f"does not fill the {row.width} columns of the rows below. "
+                f"If it is a title, pass skip_rows={row.line - 1}. "
+                "If it is the header, name every column, or check delimiter= and decimal=."
             )
-        rows = rows[first:]
-        width = _usual_width(rows)
-        used = max(n + 1 for other in rows for n, cell in enumerate(other.cells[:width]) if cell or not n)
-        return Dialect(delimiter, list(map(str, range(used))), width, None, row.line, rows)
-    names = _names(row) if fold(row.cells[0]) not in wanted else list(row.cells)
-    while not names[-1] and len(names) > 1:
-        names.pop()
-    width = _usual_width(below) if below else 0
-    if width < len(names) or any(any(other.cells[len(names) :]) for other in below if len(other.cells) == width):
-        width = len(row.cells)
-    return Dialect(delimiter, names, width, row.line, row.end, below)
+            raise _doubt(above[-1], mark, cause)
+        width = _usual_width(rows[first:])
+        return Dialect(mark, list(map(str, range(_used(rows[first:], width)))), width, None, row.line)
+    names = row.cells[: _used([row], row.width)]
+    if fold(names[0]) not in wanted:
+        names[0] = re.sub(r"^# (?=\S+$)", "", names[0])
+    width = _usual_width(below or [row])
+    is_padded = _used([each for each in below if each.width == width], width) <= len(names) <= width
+    return Dialect(mark, names, width if is_padded else row.width, row.line, row.end)
+
+
+def _used(rows: list[Row], width: int) -> int:
+    "How many of the first `width` columns there are, up to the last that holds something."
+    return max((count for row in rows for count, cell in enumerate(row.cells[:width], 1) if cell), default=1)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_dataloader.exceptions import ArgumentError, ConfigurationError
+from jax_dataloader.exceptions import ArgumentError
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.compression import COMPRESSED_ENDING
 from jax_dataloader.storage.hive import hive_keys
@@ -22,13 +22,13 @@ SUFFIXES = {"csv": "csv|tsv", "json": "json|jsonl|ndjson", "parquet": "parquet|p
 
 
 class TableFile(NamedTuple):
-    "One file of a table."
+    "One file of a table, or a table in memory."
 
     path: str  # For messages: as it was given, without secrets
-    local: str  # Where to read it
+    local: Any  # Where to read it, or the frame or the records themselves
     size: int
-    keys: Mapping[str, str | None]  # Of the Hive folders that it lies in
-    keys_listed: bool = False  # Whether "every column" includes them
+    keys: Mapping[str, Any]  # Of the Hive folders that it lies in
+    keys_listed: bool = False  # Whether "every column" includes them, as it does unless this file alone was named
 
 
 def file_kind(format: str | None) -> FileKind:
@@ -36,37 +36,28 @@ def file_kind(format: str | None) -> FileKind:
     return FileKind("table", rf"\.({endings})({COMPRESSED_ENDING}|\.snappy)?$", or_any=True)
 
 
-def format_by_name(path: str) -> str | None:
-    "The format that the end of `path` names, if any."
-    return next((format for format in SUFFIXES if file_kind(format).has_name(path)), None)
-
-
 def check_paths(data_path: Any) -> list[str]:
     "`data_path`, a path or a list of them, as a list of strings."
     paths = data_path if isinstance(data_path, list | tuple) else [data_path]
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise ArgumentError(f"data_path must be a path, a glob or a list of them, got {type(data_path).__name__}")
-    if not paths or "" in paths:
-        raise ConfigurationError("data_path is empty. Give the path of the data.")
-    return [os.fsdecode(path) for path in paths]
+    if not (paths and all(isinstance(path, str | os.PathLike) and path for path in paths)):
+        raise ArgumentError(f"data_path must be a path, a glob or a list of them, and not empty. Got {data_path!r:.80}")
+    return list(map(os.path.expanduser, paths))
 
 # %% ../../nbs/api/tables/files.ipynb #43891b4f
 def find_files(
     data_path: Any,  # A path, URL, glob, brace range or folder, or a list of them
     format: str | None = None,  # Of the files to take from a folder
     storage: Storage | None = None,  # None has the default options
-    list_keys: bool = False,  # Whether a glob's or a list's Hive keys are among "every column", as a folder's are
 ) -> list[TableFile]:
     "The files that `data_path` means."
     storage, files = storage or Storage(), []
-    for path in (paths := list(map(os.path.expanduser, check_paths(data_path)))):
+    for path in (paths := check_paths(data_path)):
         found = storage.list_objects(path, file_kind(format))
         given = redact(path) if is_url(path) else os.path.abspath(path)
         is_folder = found[0].path.startswith(given.rstrip("/") + "/")
-        listed = is_folder or (list_keys and (len(paths) > 1 or found[0].path != given))
         shown = str if is_folder or is_url(path) or os.path.isabs(path) else os.path.relpath
         copies = in_parallel(storage.local_file, found, 8 if found[0].is_remote else 1)
         for file, copy in zip(found, copies, strict=True):
             keys = hive_keys(shown(file.path), shown(given))
-            files.append(TableFile(shown(file.path), str(copy), file.size, keys, listed))
+            files.append(TableFile(shown(file.path), str(copy), file.size, keys, len(paths) > 1 or file.path != given))
     return files

@@ -6,17 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/fit.ipynb #5c14d17d
-import itertools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jax_dataloader.tables.categories import fit_categories
-from jax_dataloader.tables.cells import Cells
+from jax_dataloader.tables.apply import encode
+from jax_dataloader.tables.categories import fit_categories, likeness
+from jax_dataloader.tables.cells import Cells, python_cells
+from jax_dataloader.tables.draft import draft_schema, with_fill
 from jax_dataloader.tables.numbers import (
     ABSENT,
     AMOUNT,
@@ -31,123 +30,111 @@ from jax_dataloader.tables.numbers import (
     TIME,
     WHOLE_FLOAT32,
     WORD,
-    Marks,
-    Numbers,
+    Array,
     cast,
-    read_numbers,
+    clean,
+    merged_pairs,
 )
-from jax_dataloader.tables.options import TableError, TableOptions
-from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, with_fill
+from jax_dataloader.tables.options import ByColumn, TableError, TableOptions
+from jax_dataloader.tables.pieces import Pieces
+from jax_dataloader.tables.reader import TableReader
+from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema
 from jax_dataloader.tables.times import as_numbers, read_times
 
-# %% ../../nbs/api/tables/fit.ipynb #20207263
+# %% ../../nbs/api/tables/fit.ipynb #604846b5
 class Tally:
-    "What the cells of one column have shown. Pieces may be added in any order, from any thread."
+    "What the cells of one column have shown."
 
-    def __init__(self, column: ColumnSchema, kind: str | None, options: TableOptions, declared: Sequence[Any]) -> None:
-        self.column, self.options, self.declared, self.lock = column, options, declared, threading.Lock()
-        self.given_kind = kind or ("category" if any(isinstance(name, str) for name in declared) else None)
+    def __init__(self, column: ColumnSchema, options: TableOptions, declared: list[Any], kind: Any = None) -> None:
+        self.column, self.options, self.declared = column, options, declared
+        self.given_kind = kind or column.kind or ("category" if str in map(type, declared) else None)
         self.votes = np.zeros(len(SORTS))  # How many cells there are of each sort
         self.taken_for = set[str]()  # The kind that each piece seemed to be
         self.quoted = set[bool]()  # Whether cells were stored as text
-        self.cells = set[Any]()  # Of categories
-        self.dtypes, self.zoned = set[np.dtype[Any]](), set[bool]()
+        self.names, self.dtypes, self.zoned = set[Any](), set[Any](), set[Any]()
         self.binary, self.fractions = True, False
         self.padded_width, self.least_unpadded = 0, math.inf
-        self.close: NDArray[Any] = np.zeros(0)  # A sample of the values that float32 may not tell apart
+        self.large = np.zeros(0)  # A sample of the values that float32 may not tell apart
 
-    def kind(self, votes: NDArray[Any]) -> str:
+    def kind(self, votes: Array) -> Any:
         "The kind of a column with these `votes`."
-        if self.given_kind:
-            return self.given_kind
         counts = {"number": votes[[INTEGER, PADDED, FLOAT, BOOLEAN, AMOUNT]].sum(), "date": votes[DATE]}
         counts |= {"time": votes[TIME], "category": votes[WORD] + votes[ANSWER]}
-        kind = max(counts, key=counts.__getitem__)
+        kind, is_text = max(counts, key=counts.__getitem__), self.quoted == {True}
         if self.column.is_label:
-            return "number" if kind == "number" and self.quoted != {True} else "category"
-        if self.quoted == {True} and self.options.format in ("parquet", "frame"):
-            meant = votes[FLOAT] or votes[AMOUNT] or self.column.sign if kind == "number" else self.options.dates
-            return kind if meant else "category"
-        return kind
+            is_meant: Any = kind == "number" and not is_text
+        elif is_text and self.options.format in ("parquet", "frame"):
+            is_meant = votes[FLOAT] or votes[AMOUNT] or self.column.sign if kind == "number" else self.options.dates
+        else:
+            is_meant = True
+        return self.given_kind or (kind if is_meant else "category")
 
-    def add(self, cells: Cells, marks: Marks) -> None:
-        with self.lock:
-            if self.given_kind != "text" and not self._add_small_floats(cells.values):
-                self._add(cells, marks)
-
-    def _add_small_floats(self, values: Any) -> bool:
-        "Count a piece of floats that has nothing to note, as most have, and say whether this was one."
-        plain = isinstance(values, np.ndarray) and values.dtype.kind == "f" and not self.column.missing
-        if not (plain and self.given_kind in ("number", None) and float(abs(values).max(initial=0)) < WHOLE_FLOAT32):
-            return False
-        self.votes[FLOAT] += len(values)
-        self.taken_for.add("number")
-        self.quoted.add(False)
-        self.fractions = True
-        return True
-
-    def _add(self, cells: Cells, marks: Marks) -> None:
-        (counts, nulls), values, kind = cells.counts(), cells.values, self.given_kind
-        if isinstance(values, list):
-            self.quoted |= {cells.quoted and isinstance(value, str) for value in values if value is not None}
-        elif len(values):
-            self.quoted.add(cells.quoted and not isinstance(values, np.ndarray))
-        if kind != "category":
-            numbers = read_numbers(cells, self.column.spelling(marks))
-            votes = np.bincount(numbers.sorts, counts, len(SORTS))
+    def add(self, cells: Cells) -> None:
+        "Count the cells of one piece."
+        self.quoted |= cells.quoted
+        kind = self.given_kind
+        if cells.are_small_floats:
+            self.votes[FLOAT] += len(cells.values)
+            self.taken_for.add("number")
+            self.fractions = True
+            return
+        if kind not in ("category", "text"):
+            votes = np.bincount(cells.sorts, None if cells.which is None else np.bincount(cells.which), len(SORTS))
             self.votes += votes
-            self.votes[EMPTY] += nulls
             if votes[:EMPTY].any():
                 self.taken_for.add(kind := self.kind(votes))
-            else:
-                self.cells |= {None, *cells.listed().values} if nulls else set(cells.listed().values)
-        if kind == "category":
-            cells = cells.listed()
-            counts = cells.counts()[0] if isinstance(values, np.ndarray) else counts
-            self.cells.update(cells.values if counts is None else itertools.compress(cells.values, counts.tolist()))
-            self.cells.update([None] if nulls else [])
+        if kind in ("category", None):
+            self.names.update(cells.listed().values)
         elif kind == "number":
-            self._add_numbers(numbers, cells, WHOLE_FLOAT32)
-        elif kind:
-            times = read_times(cells, numbers.sorts >= ABSENT, kind, self.column.date_format)
-            self.zoned |= times.zoned
+            self._add_numbers(cells.sorts, cells.numbers, WHOLE_FLOAT32)
+            for place in np.flatnonzero(cells.sorts == PADDED)[:100]:
+                self.padded_width = max(self.padded_width, len(str(cells.values[place]).strip(" +-")))
+        elif kind != "text":
+            times, zones = read_times(cells, kind, self.column.date_format)
+            self.zoned |= set(zones) - {None}
             if self.options.dates:
-                self._add_numbers(as_numbers(times.values, self.options.dates), Cells([]), 0)
-            else:
-                self.dtypes.add(times.values.dtype)
+                self._add_numbers(*as_numbers(times, self.options.dates), 0)
+            elif votes[:ABSENT].any():
+                self.dtypes.add(times.dtype)
 
-    def _add_numbers(self, numbers: Numbers, cells: Cells, large: int) -> None:
-        sorts, values = numbers
-        present, whole = values[sorts <= FLOAT], values[sorts < FLOAT]
+    def _add_numbers(self, sorts: Array, values: Array, large: int) -> None:
+        present, whole = values[sorts <= FLOAT].astype(float), values[sorts < FLOAT]
         self.fractions |= len(present) > len(whole)
         if len(whole):
-            stored = isinstance(cells.values, np.ndarray)
-            self.dtypes.add(values.dtype if stored else np.dtype("uint64" if whole.max() >= 2**63 else "int64"))
+            self.dtypes.add(whole.dtype if whole.dtype.kind in "iub" else "uint64" if whole.max() >= 2**63 else "int64")
             self.binary &= whole.min() >= 0 and whole.max() <= 1
             self.least_unpadded = min(
                 self.least_unpadded, np.abs(values[sorts == INTEGER].astype(float)).min(initial=math.inf)
             )
-            for place in np.flatnonzero(sorts == PADDED)[:100].tolist():
-                self.padded_width = max(self.padded_width, len(str(cells.values[place]).strip(" +-")))
-        if len(self.close) < 50_000 and (close := present[np.abs(present) >= np.float32(large)]).size:
-            self.close = np.union1d(self.close, close.astype(float))
+        if len(self.large) < 50_000:
+            self.large = np.union1d(self.large, present[abs(present) >= large])
 
-# %% ../../nbs/api/tables/fit.ipynb #b957e46e
+# %% ../../nbs/api/tables/fit.ipynb #c1d0288f
+class _Doubt(Exception):
+    "A column cannot be fitted. The arguments are its tally, the cause, and a name or a number that shows it."
+
+
 def _fit_column(tally: Tally, has_dtype: bool) -> ColumnSchema:
     options, draft = tally.options, tally.column
-    column = with_fill(draft._replace(kind=tally.kind(tally.votes)), options, options.dates)
+    column = with_fill(draft._replace(kind=tally.kind(tally.votes)), options.fill.get(None), options.dates)
     if column.kind == "category" and column.categories is None:
-        may_be_numbers = not options.matrix and True not in tally.quoted
-        check_alike = column.tidy and (options.matrix or draft.kind is None)
-        return column._replace(
-            categories=fit_categories(column, tally.cells, tally.declared, may_be_numbers, check_alike)
-        )
+        names = fit_categories(column, tally.names, tally.declared, not options.matrix and True not in tally.quoted)
+        spellings: dict[Any, Any] = {}
+        for name in names if column.tidy and (options.matrix or not draft.kind) else ():
+            if (other := spellings.setdefault(likeness(name), name)) != name:
+                argument = "classes=" if column.is_label else "categorical=, as a dict by column,"
+                cause = (
+                    f"it has both {other!r} and {name!r}, which could be one name or two. List the names in {argument} "
+                    "with one of these spellings to give them one id, or with both to keep them apart."
+                )
+                raise _Doubt(tally, cause, other)
+        return column._replace(categories=names)
     if not has_dtype and tally.padded_width and tally.least_unpadded < 10 ** (tally.padded_width - 1):
         cause = (
             f"it has {tally.least_unpadded:.0f}, and numbers padded with zeros to {tally.padded_width} digits. "
             "If they are codes, list the column in categorical=. If they are numbers, give it a dtype in dtypes=."
         )
-        raise TableError(cause, column=column.name)
+        raise _Doubt(tally, cause, tally.least_unpadded)
     return column._replace(
         booleans=bool(column.kind == "number" and tally.binary and not tally.fractions),
         exact=not (has_dtype or options.matrix or tally.fractions),
@@ -155,73 +142,121 @@ def _fit_column(tally: Tally, has_dtype: bool) -> ColumnSchema:
     )
 
 
-def _number_dtype(columns: Sequence[ColumnSchema], tallies: Sequence[Tally]) -> np.dtype[Any]:
+def _number_dtype(columns: dict[Tally, ColumnSchema]) -> Any:
     "The narrowest dtype for all of `columns`. Dates alone get float64, since float32 would blur two minutes."
-    real = np.dtype("float32" if any(column.kind == "number" for column in columns) else "float64")
-    needs = [np.dtype(bool)]
-    for column, tally in zip(columns, tallies, strict=True):
-        whole_fill = isinstance(column.fill, int | float) and column.fill % 1 == 0 and abs(column.fill) < 2**63
-        dated_fill = column.kind != "number" and isinstance(column.fill, str)
+    real = "float32" if any(column.kind == "number" for column in columns.values()) else "float64"
+    needs: list[Any] = [bool]
+    for tally, column in columns.items():
         if tally.fractions or not tally.votes[:ABSENT].any():
             return real
         if column.is_label:
-            return np.dtype("int32")
-        if tally.votes[ABSENT:].any() and not dated_fill:
-            if not whole_fill:
+            return "int32"
+        fill = column.fill
+        if tally.votes[ABSENT:].any() and not (column.kind != "number" and isinstance(fill, str)):
+            if isinstance(fill, str | None) or fill % 1 or abs(fill) >= 2**63:
                 return real
-            needs += [] if column.fill in (0, 1) else [np.min_scalar_type(int(column.fill))]
+            needs.append(bool if fill in (0, 1) else np.min_scalar_type(int(fill)))
         needs += tally.dtypes
-    return np.dtype("uint64") if (common := np.result_type(*needs)).kind == "f" else common
+    return "uint64" if (common := np.result_type(*needs)).kind == "f" else common
 
 
-def _default_dtype(field: FieldSchema, tallies: Sequence[Tally]) -> np.dtype[Any]:
-    options, columns = tallies[0].options, field.columns
-    if options.matrix and field.key == "features":
-        return np.dtype("float32")
-    kinds = ["number" if options.dates and column.kind in ("date", "time") else column.kind for column in columns]
-    usual = max(kinds, key=lambda kind: (kinds.count(kind), kind == "number"))
-    words = {"number": "numbers", "category": "categories", "date": "dates", "time": "times", "text": "text"}
-    for column, kind in zip(columns, kinds, strict=True):
+def _default_dtype(key: str, columns: dict[Tally, ColumnSchema], options: TableOptions) -> Any:
+    if options.matrix and key == "features":
+        return "float32"
+    words: ByColumn = {"number": "numbers", "category": "categories", "date": "dates", "time": "times", "text": "text"}
+    kinds = [
+        "numbers" if options.dates and column.kind in ("date", "time") else words[column.kind]
+        for column in columns.values()
+    ]
+    usual = max(set(kinds), key=lambda kind: (kinds.count(kind), kind))
+    for tally, kind in zip(columns, kinds, strict=True):
         if kind != usual:
             cause = (
-                f"it holds {words[str(kind)]}, but is listed in {field.key!r} with {words[str(usual)]}, such as "
-                f"{columns[kinds.index(usual)].name!r}. Give it a field of its own. "
-                "categorical= makes categories of any column, and dates= makes numbers of dates."
+                f"it holds {kind}, but is listed in {key!r} with {usual}, "
+                f"such as {list(columns)[kinds.index(usual)].column.name!r}. "
+                "Give it a field of its own. categorical= makes categories of any column, and dates= numbers of dates."
             )
-            raise TableError(cause, column=column.name)
-    if usual == "number":
-        return _number_dtype(columns, tallies)
-    least = {"category": "int32", "text": "object", "date": "M8[D]", "time": "m8[s]"}[str(usual)]
-    return np.result_type(least, *(dtype for tally in tallies for dtype in tally.dtypes))
+            raise _Doubt(tally, cause, None)
+    if usual == "numbers":
+        return _number_dtype(columns)
+    if usual in ("categories", "text"):
+        return object if usual == "text" else "int32"
+    return np.result_type(
+        "M8[D]" if usual == "dates" else "m8[s]", *(dtype for tally in columns for dtype in tally.dtypes)
+    )
 
-# %% ../../nbs/api/tables/fit.ipynb #9b8eb6b9
-def fit_field(draft: FieldSchema, tallies: Sequence[Tally]) -> FieldSchema:
-    "`draft`, complete with what the `tallies` of its columns have shown."
-    field = draft._replace(columns=[_fit_column(tally, draft.dtype is not None) for tally in tallies])
-    default = _default_dtype(field, tallies)
+
+def _fit_field(draft: FieldSchema, tallies: list[Tally]) -> FieldSchema:
+    columns = {tally: _fit_column(tally, bool(draft.dtype)) for tally in tallies}
+    default = np.dtype(_default_dtype(draft.key, columns, tallies[0].options))
     dtype = np.dtype(draft.dtype or default)
-    for column, tally in zip(field.columns, tallies, strict=True):
-        cause, ids = None, np.arange(len(column.categories or ()))
-        if (
-            "datetime64" in str(default) + str(dtype)
-            or "timedelta64" in str(default) + str(dtype)
-            or column.kind == "text"
-        ):
-            if dtype.kind != default.kind:
-                cause = f"its kind is {column.kind}, which is not {dtype}. dates= makes numbers of dates and times."
-        elif (cast(ids, dtype)[0].astype(np.int64) != ids).any():
-            cause = f"{dtype} cannot hold {len(ids):,} ids. Pass another dtypes=."
-        elif draft.dtype is None and dtype == np.float32 and not column.exact:
-            rounded = cast(tally.close, dtype)[0]
-            if len(merged := np.flatnonzero((rounded[1:] == rounded[:-1]) & np.isfinite(rounded[1:]))) > 0.01 * len(
-                rounded
-            ):
-                one, other = tally.close[merged[0] :][:2]
-                cause = (
-                    f"{one:.17g} and {other:.17g} would be equal as float32. To keep them apart, give dtypes= "
-                    "an integer (or float64, with JAX's x64 on), "
-                    "or list ids in categorical=. To round them, give it float32."
-                )
-        if cause:
-            raise TableError(cause, column=column.name)
-    return field._replace(dtype=str(dtype))
+    for tally, column in columns.items():
+        ids = np.arange(len(column.categories or ()))
+        if dtype.kind != default.kind and {dtype.kind, default.kind} & set("MmO"):
+            raise _Doubt(
+                tally,
+                f"its kind is {column.kind}, which is not {dtype}. dates= makes numbers of dates and times.",
+                None,
+            )
+        if len(ids) and (cast(ids, dtype)[0].astype(int) != ids).any():
+            raise _Doubt(tally, f"{dtype} cannot hold {len(ids):,} ids. Pass another dtypes=.", None)
+        is_rounded = not draft.dtype and dtype == np.float32 and not column.exact
+        if is_rounded and len(pairs := merged_pairs(tally.large)) > 0.01 * len(tally.large):
+            cause = (
+                f"{pairs[0, 0]:.17g} and {pairs[0, 1]:.17g} would be equal as float32. To keep them apart, give "
+                "dtypes= an integer (or float64, with JAX's x64 on), or list ids in categorical=. "
+                "To round them, give it float32."
+            )
+            raise _Doubt(tally, cause, pairs[0, 1])
+    return draft._replace(columns=list(columns.values()), dtype=str(dtype))
+
+# %% ../../nbs/api/tables/fit.ipynb #44b913c1
+def _counted(pieces: Pieces, draft: Schema, kinds: list[Any], kept: Sequence[Array] = ()) -> list[Tally]:
+    first, remaining = pieces.first, iter(kinds)
+    tallies = [
+        Tally(column, pieces.options, first.declared(position) if position < first.stored else [], kind)
+        for (position, column), kind in zip(first.located(draft), kinds, strict=True)
+    ]
+    for number, piece in enumerate(
+        pieces.read(draft.with_columns(lambda column: column._replace(kind=next(remaining))))
+    ):
+        for tally, cells in zip(tallies, piece.cells, strict=True):
+            tally.add(cells.only(kept[number]) if kept and not kept[number].all() else cells)
+    return tallies
+
+
+def _fitted(pieces: Pieces, draft: Schema, tallies: list[Tally]) -> Schema:
+    remaining = iter(tallies)
+    try:
+        return draft._replace(
+            fields=[_fit_field(each, [next(remaining) for _ in each.columns]) for each in draft.fields]
+        )
+    except _Doubt as doubt:
+        tally, cause, culprit = doubt.args
+    for piece in () if culprit is None else pieces.read(draft):
+        cells = piece.cells[tallies.index(tally)]
+        if isinstance(culprit, str):
+            found = np.array([clean(str(cell)) == culprit for cell in python_cells(cells.values)])
+        else:
+            found = np.equal(cells.numbers, culprit)
+        if found.any():
+            raise piece.error(cause, tally.column, int(found[cells.by_row(piece.rows)].any(1).argmax()))
+    raise TableError(cause, file=pieces.path, column=tally.column.name)
+
+
+def fit_schema(pieces: Pieces, among: TableReader | None = None) -> Schema:
+    "The schema of a table. `among` is the reader of another split, if only the columns that it has are wanted."
+    draft = draft_schema(pieces.first, among)
+    decimal, thousands = pieces.marks(pieces.first, draft)
+    draft = draft._replace(decimal=decimal, thousands=thousands)
+    tallies = _counted(pieces, draft, [column.kind for column in draft.columns])
+    kinds = [tally.kind(tally.votes) for tally in tallies]
+    if any(tally.taken_for - {kind} for tally, kind in zip(tallies, kinds, strict=True)):
+        pieces.kept = []  # Text may have been parsed as floats
+        tallies = _counted(pieces, draft, kinds)
+    schema = _fitted(pieces, draft, tallies)
+    if pieces.options.max_errors:
+        kept = [each.kept for each in encode(pieces, schema)]
+        if not all(map(np.all, kept)) and any(map(np.any, kept)):
+            return _fitted(pieces, draft, _counted(pieces, draft, kinds, kept))
+    return schema

@@ -7,205 +7,177 @@ __all__ = []
 
 # %% ../../nbs/api/tables/json.ipynb #20fec2fd
 import contextlib
-import functools
-import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jax_dataloader.tables.cells import Unfit
 from jax_dataloader.tables.files import TableFile
-from jax_dataloader.tables.libraries import arrow_json, orjson, pa
-from jax_dataloader.tables.options import MAX_LINE, MAX_NESTING, TableError, TableOptions, shorten
-from jax_dataloader.tables.reader import EmptyFile, Jobs, Parsed, TableReader, check_width, fold, from_row
+from jax_dataloader.tables.options import (
+    MAX_COLUMNS,
+    MAX_LINE,
+    MAX_NESTING,
+    EmptyFile,
+    TableError,
+    TableOptions,
+    as_list,
+    fold,
+    shorten,
+)
+from jax_dataloader.tables.reader import Jobs, Parsed, TableReader, Wanted
 from jax_dataloader.tables.text import TextFile, compression_of, count_lines, read_chunks
 from jax_dataloader.utils import format_size, get_available_memory
 
-# %% ../../nbs/api/tables/json.ipynb #337caed8
+# %% ../../nbs/api/tables/json.ipynb #bb737711
+def _values_of(key: Any, records: list[Any]) -> list[Any]:
+    return [
+        each.get(key) if isinstance(each, dict | Mapping) else Unfit(f"{shorten(each)} is not an object")
+        for each in records
+    ]
+
+
 class RecordReader(TableReader):
     "A list of dicts, or a dict of parallel lists."
 
     noun = "key"
 
-    def __init__(self, file: TableFile, options: TableOptions, document: Any) -> None:
-        super().__init__(file, options)
-        self._document, self._samples = document, dict[Any, list[Any]]()
+    def __init__(self, file: TableFile, options: TableOptions) -> None:
+        document = file.local
         if isinstance(document, dict):
-            check_width(len(document), self.path)
-            self.unlisted = frozenset(n for n, value in enumerate(document.values()) if not isinstance(value, list))
-            for key, values in document.items():
-                present = (value for value in values if value is not None) if isinstance(values, list) else ()
-                self._samples[key] = list(itertools.islice(present, 50))
-        elif isinstance(document, Iterable):
-            self._survey(document)
-        self._keys, self.names = list(self._samples), list(map(str, self._samples))
-        if not self.names:
-            cause = "it has no rows" if document in ([], {}) else "it has no objects with keys"
-            raise TableError(f'{cause}. Expected records such as {{"data": [1, 2], "labels": 0}}.', file=self.path)
+            self.unlisted = {
+                position for position, value in enumerate(document.values()) if not isinstance(value, list)
+            }
+        if not (records := as_list([document] if isinstance(document, dict) else document)):
+            raise EmptyFile
+        self._keys = list({key: None for each in records if isinstance(each, dict | Mapping) for key in each})
+        if not self._keys:
+            raise TableError('it has no objects with keys, such as {"data": [1, 2], "labels": 0}', file=file.path)
+        super().__init__(file, options, self._keys)
 
-    def _survey(self, records: Iterable[Any]) -> None:
-        "Find the keys. Reads on until each one asked for has a value, so that the order of rows does not matter."
-        full, wanted = set[Any](), self.options.wanted
-        for count, record in enumerate(records, 1):
-            if isinstance(record, Mapping) and not record.keys() <= full:
-                for key in record:
-                    sample = self._samples.setdefault(key, [])
-                    if len(sample) == 50:
-                        full.add(key)
-                    elif record[key] is not None:
-                        sample.append(record[key])
-                check_width(len(self._samples), self.path)
-            if count % 100 == 0 and self.options.fields and not self.options.takes_every_column:
-                found = [*self.file.keys, *(str(key) for key, sample in self._samples.items() if sample)]
-                if set(map(fold, wanted)) <= set(map(fold, found)):
-                    return
+    def column(self, position: int) -> Any:
+        document, key = self.file.local, self._keys[position]
+        if isinstance(document, list):
+            return _values_of(key, document)
+        if position in self.unlisted:
+            raise TableError("it must be a list with an entry for each row", file=self.path, column=key)
+        return document[key]
 
-    def sample(self, position: int) -> Sequence[Any]:
-        return self._samples[self._keys[position]]
-
-    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
-        keys = {position: self._keys[position] for position in kinds}
-        count = len(self._document) if isinstance(self._document, list) else self._common_length(keys.values())
-        for start in range(0, count, step := max(1, 200_000 // width)):
-            yield min((start + step) / count, 1), functools.partial(self._parse_rows, keys, slice(start, start + step))
-
-    def _common_length(self, keys: Iterable[str]) -> int:
-        lengths = {}
-        for key in keys:
-            if not isinstance(self._document[key], list):
-                raise TableError("it must be a list with an entry for each row", file=self.path, column=key)
-            lengths[len(self._document[key])] = key
-        if len(lengths) > 1:
-            counts = " and ".join(f"{key!r} has {length:,} rows" for length, key in lengths.items())
-            raise TableError(f"the arrays must have the same length, but {counts}", file=self.path)
-        return next(iter(lengths))
-
-    def _parse_rows(self, keys: Mapping[int, Any], rows: slice) -> Parsed:
-        place = functools.partial(from_row, rows.start)
-        if isinstance(self._document, list):
-            return _from_records(self._document[rows], keys, place)
-        columns = {position: self._document[key][rows] for position, key in keys.items()}
-        return Parsed(max(map(len, columns.values())), columns, place)
-
-
-def _from_records(records: list[Any], keys: Mapping[int, Any], place: Callable[[int], dict[str, Any]]) -> Parsed:
-    records = [
-        each
-        if isinstance(each, dict | Mapping)
-        else dict.fromkeys(keys.values(), Unfit(f"{shorten(each)} is not an object"))
-        for each in records
-    ]
-    return Parsed(len(records), {n: [record.get(key) for record in records] for n, key in keys.items()}, place)
-
-# %% ../../nbs/api/tables/json.ipynb #2a177491
+# %% ../../nbs/api/tables/json.ipynb #3ca44797
 BLOCK_SIZE = 2 << 20
-_NOT_BRACKETS = bytes(code for code in range(256) if code not in b"[]{}")
+_NOT_BRACKETS = bytes(range(256)).translate(None, b"[]{}")
 
 
-def _depth(data: bytes) -> int:
-    "The deepest nesting of brackets in `data`, counting those in strings too."
+def _is_deep(data: bytes) -> Any:
+    "Whether brackets are nested beyond the limit in `data`, counting those in strings too."
     codes = np.frombuffer(data.translate(None, _NOT_BRACKETS), np.int8)
-    return int(np.cumsum((codes & 2) - 1, dtype=np.int32).max(initial=0))  # Only [ and { have that bit
+    return np.cumsum((codes & 2) - 1, dtype=np.int32).max(initial=0) > MAX_NESTING  # Only [ and { have that bit
 
 
 def _decode(data: bytes, path: str, line: int = 1) -> Any:
-    "The JSON value in `data`, which starts at `line`."
-    deep = TableError(f"the JSON is nested deeper than the limit of {MAX_NESTING} levels", file=path, line=line)
-    if len(data) > MAX_NESTING < _depth(data) and _depth(re.sub(rb'"(?:[^"\\]++|\\.)*+"?', b"", data)) > MAX_NESTING:
-        raise deep
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
-    try:
-        return json.loads(
-            data.rstrip().decode(), parse_float=lambda text: text if math.isinf(float(text)) else float(text)
-        )
-    except RecursionError:
-        raise deep from None
-    except json.JSONDecodeError as error:
-        near = shorten(error.doc[error.pos :].partition("\n")[0]) if error.pos < len(error.doc) else "the end"
-        cause = f"this is not valid JSON at character {error.colno}, {near}: {error.msg}"
-        before = error.doc[max(error.pos - 80, 0) : error.pos + (near == "','")]
-        if "trailing comma" in error.msg or re.search(r",\s*$", before):
-            cause += ". JSON allows no comma after the last item"
-        raise TableError(cause, file=path, line=line + error.lineno - 1) from None
-    except ValueError as error:  # An integer of thousands of digits
-        raise TableError(f"this JSON cannot be read: {error}", file=path, line=line) from None
+    "The JSON value in `data`, which starts at `line`, or the `TableError` that says why there is none."
+    import orjson
 
-# %% ../../nbs/api/tables/json.ipynb #4630bcbf
+    try:
+        if len(data) > MAX_NESTING and _is_deep(data) and _is_deep(re.sub(rb'"(?:[^"\\]++|\\.)*+"?', b"", data)):
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        with contextlib.suppress(orjson.JSONDecodeError):
+            return orjson.loads(data)
+        return json.loads(data.rstrip(), parse_float=lambda text: text if math.isinf(float(text)) else float(text))
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos :].partition("\n")[0]
+        cause = (
+            f"this is not valid JSON at character {error.colno}, {shorten(near) if near else 'the end'}: {error.msg}"
+        )
+        if near == "," or "trailing comma" in error.msg or error.doc[: error.pos].rstrip().endswith(","):
+            cause += ". JSON allows no comma after the last item"
+        return TableError(cause, file=path, line=line + error.lineno - 1)
+    except (ValueError, RecursionError) as error:
+        return TableError(f"this JSON cannot be read: {error}", file=path, line=line)
+
+
+def _is_lines(text: TextFile) -> bool:
+    "Whether `text` is JSON Lines."
+    named = bool(re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", text.file.path))
+    try:
+        lines = re.findall(rb"\S.*", text.head())[:3]
+    except TableError:  # A line too long for JSON Lines. Any other fault is met again
+        return named
+    if not lines:
+        raise EmptyFile
+    whole = [isinstance(_decode(line, ""), dict) for line in lines]
+    if lines[0].startswith(b"[") or lines[0].strip() == b"{":
+        return False
+    return named or (len(lines) > 1 and whole[0]) or whole[1:] == [True, True]
+
+
+def _whole(text: TextFile) -> Any:
+    "The one value in `text`, if there is room to parse it."
+    file, limit = text.file, get_available_memory() // 4
+    if (sum(map(len, read_chunks(file, 1 << 20, whole=True))) if compression_of(file) else file.size) <= limit:
+        with contextlib.suppress(MemoryError):
+            value = _decode(b"".join(data for _, data in text.blocks(MAX_LINE, whole=True)), file.path)
+            if isinstance(value, TableError):
+                raise value
+            return value
+    cause = f"one JSON value is parsed whole, and its limit is {format_size(limit)}, a quarter of the free memory"
+    raise TableError(f"{cause}. Save it as JSON Lines, which may have any size.", file=file.path)
+
+
+def _survey(text: TextFile, options: TableOptions) -> list[Any]:
+    "The first records, and the first with each later key or value. So the order of rows does not decide the columns."
+    records, seen, valued = list[Any](), set[str](), set[str]()
+    for _, data in text.blocks(1 << 16):
+        for record in (_decode(line, "") for line in data.splitlines() if line.strip()):
+            if isinstance(record, dict) and (len(records) < 100 or not valued.issuperset(record)):
+                present = {key for key, value in record.items() if value is not None}
+                if len(records) < 100 or present - valued or not seen.issuperset(record):
+                    records.append(record)
+                seen.update(record)
+                valued |= present
+        is_enough = not options.takes_every_column and set() < options.wanted <= set(
+            map(fold, [*valued, *text.file.keys])
+        )
+        if is_enough or len(seen) > MAX_COLUMNS:
+            break
+    return records or [None]
+
+# %% ../../nbs/api/tables/json.ipynb #5cfa7c4d
 class JSONReader(RecordReader):
-    "One JSON or JSON Lines file."
+    "One JSON or JSON Lines file. For JSON Lines, its `column` is only that of a few records."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        self.file, self.path, self._text = file, file.path, TextFile(file, options.encoding)
-        if is_lines := self._is_lines():
-            lines = (line for _, data in self._text.blocks(1 << 18) for line in data.split(b"\n") if line.strip())
-        super().__init__(file, options, map(self._attempt, lines) if is_lines else self._whole())
-        if is_lines:
-            self._document = None
-        layouts: dict[type, str] = {dict: "JSON, an object of parallel arrays", list: "JSON, a list of records"}
-        self.detected = {
-            "format": layouts.get(type(self._document), "JSON Lines"),
-            "compression": compression_of(file),
-            "encoding": self._text.encoding or "utf-8",
-        }
-        if options.matrix:
-            self.advice = " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
+        self._text = text = TextFile(file, options.encoding)
+        self.unit = "line" if _is_lines(text) else "row"
+        document = _survey(text, options) if self.unit == "line" else _whole(text)
+        super().__init__(file._replace(local=document), options)
+        layout = "an object of parallel arrays" if isinstance(document, dict) else "a list of records"
+        self.detected = text.facts("JSON Lines" if self.unit == "line" else f"JSON, {layout}")
+        self.advice = (
+            options.matrix
+            * " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
+        )
 
-    def _whole(self) -> Any:
-        "The file's one value, if there is room to parse it."
-        limit, size = get_available_memory() // 4, 0 if compression_of(self.file) else self.file.size
-        size = size or sum(len(chunk) for chunk, _ in read_chunks(self.file, 1 << 20, whole=True))
-        cause = f"one JSON value is parsed whole, and its limit is {format_size(limit)}, a quarter of the free memory"
-        if size <= limit:
-            with contextlib.suppress(MemoryError):
-                return _decode(b"".join(data for _, data in self._text.blocks(MAX_LINE, whole=True)), self.path)
-            cause = f"{cause}. The memory ran out even below that limit"
-        raise TableError(f"{cause}. Save it as JSON Lines, which may have any size.", file=self.path)
+    def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
+        import pyarrow as pa
 
-    def _is_lines(self) -> bool:
-        named = re.search(r"\.(jsonl|ndjson)(\.\w+)?$", self.path, re.IGNORECASE) is not None
-        head = b""
-        try:
-            for _, data in self._text.blocks(1 << 16):
-                if len((head := (head + data).lstrip()).split(b"\n", 3)) > 3:
-                    break
-        except TableError:  # A line too long for JSON Lines. Any other fault is met again
-            if named:
-                raise
-            return False
-        if not head:
-            raise EmptyFile("the file is empty", file=self.path)
-        lines = [line for line in head.split(b"\n", 20)[:20] if line.strip()]
-        if head.startswith(b"[") or len(lines) == 1:
-            return named and not head.startswith(b"[")
-        whole = [line.startswith(b"{") and self._attempt(line) is not None for line in lines[:3]]
-        return whole[0] or (named and lines[0].strip() != b"{") or (len(whole) > 2 and all(whole[1:]))
-
-    def _attempt(self, line: bytes) -> Any:
-        try:
-            return _decode(line, self.path)
-        except TableError:  # Reported when the line is really read
-            return None
-
-    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
-        if self._document is not None:
-            yield from super().jobs(kinds, width, decimal)
-            return
-        keys, types = {position: self.names[position] for position in kinds}, None
+        if self.unit == "row":
+            return super().jobs(wanted, decimal)
+        keys, types = [self.names[position] for position in wanted], None
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):  # The first rows mix types
-            types = pa.schema({key: pa.array(self._samples[key], from_pandas=True).type for key in keys.values()})
-        for line, data in self._text.blocks(BLOCK_SIZE):
-            yield self._text.share, functools.partial(self._parse_lines, keys, types, line, data)
+            types = pa.schema({self.names[n]: pa.array(self.sample(n), from_pandas=True).type for n in wanted})
+        return (partial(self._parse, keys, types, *block) for block in self._text.blocks(BLOCK_SIZE))
 
-    def _parse_lines(self, keys: Mapping[int, str], types: Any, first: int, data: bytes) -> Parsed:
+    def _parse(self, keys: list[str], types: Any, first: int, data: bytes) -> Parsed:
+        import pyarrow as pa
+        from pyarrow import json as arrow_json
+
         count = count_lines(data)
-        if types and data.startswith(b"{") and data.count(b"\n{") == count - 1 and _depth(data) <= MAX_NESTING:
+        if types and data.startswith(b"{") and data.count(b"\n{") == count - 1 and not _is_deep(data):
             with contextlib.suppress(pa.ArrowException):
                 table = arrow_json.read_json(
                     pa.BufferReader(data),
@@ -213,14 +185,9 @@ class JSONReader(RecordReader):
                     arrow_json.ParseOptions(explicit_schema=types, unexpected_field_behavior="ignore"),
                 )
                 if len(table) == count:
-                    columns = {position: table[key].combine_chunks() for position, key in keys.items()}
-                    return Parsed(count, columns, lambda row: {"line": first + row})
-        records, lines, errors = [], [], []
-        for line, text in enumerate(data.split(b"\n"), first):
-            try:
-                if text.strip():
-                    records.append(_decode(text, self.path, line))
-                    lines.append(line)
-            except TableError as error:
-                errors.append(error)
-        return _from_records(records, keys, lambda row: {"line": lines[row]})._replace(errors=errors)
+                    return Parsed([table[key].combine_chunks() for key in keys], first.__add__)
+        values = {
+            line: _decode(text, self.path, line) for line, text in enumerate(data.splitlines(), first) if text.strip()
+        }
+        errors = [values.pop(line) for line in list(values) if isinstance(values[line], TableError)]
+        return Parsed([_values_of(key, list(values.values())) for key in keys], list(values).__getitem__, errors)

@@ -12,14 +12,12 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_dataloader.tables.cells import Cells
-from jax_dataloader.tables.libraries import pa, pc
 from jax_dataloader.tables.options import shorten
 
 # %% ../../nbs/api/tables/numbers.ipynb #2c524220
@@ -30,18 +28,20 @@ MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 
 _GAPS = {word.casefold() for word in GAP_WORDS} | {"nat"}
 _WORDS = {"true": (BOOLEAN, 1), "false": (BOOLEAN, 0), "yes": (ANSWER, 1), "no": (ANSWER, 0)}
-_PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("−’\xa0\u2009\u202f", "-'   ")
+_TYPES = {int: INTEGER, float: FLOAT, bool: BOOLEAN, np.timedelta64: TIME, type(None): EMPTY}
+_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("−’\xa0\u2009\u202f", "-'   ")
 _NUMBER = re.compile(r"(?i)[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)")
 _SIGN = re.compile(r"(?<![^+-])[$€£¥₹] ?| ?[%$€£¥₹]$")
-_AMOUNT = re.compile(
+_AMOUNT = (
     r"[+-]?[$€£¥₹]? ?-?\d[\d.,' ]*[%$€£¥₹]|[+-]?[$€£¥₹] ?-?\d[\d.,' ]*[kKMB]?|[$€£¥₹]?\([$€£¥₹]?[\d.,]+\)|[\d.,]+-|"
     r"-?\d[\d.,]* ?([kmµ]?g|[kcm]?m|m?l|lbs?|oz|ft|mph|km/h|ms|min|[kKMGT]B|kWh?|°[CF]?|USD|EUR|GBP)|"
     r"[+-]?(\d*[.,]\d+|\d+(\.\d*)?|\d{1,3}([.,' ]\d{3})+([.,]\d+)?|\d\d?(,\d\d)+,\d{3}(\.\d+)?)([eE][+-]?\d+)?"
 )
-_DATE = re.compile(
+_DATE = (
     rf"(?i)((\d\d?|\d{{4}})([/.-])\d\d?\3(\d\d?|\d{{4}})|\d\d?\.?[ -]({MONTHS})[a-z]*[ .,-]+\d{{2,4}}|"
     rf"({MONTHS})[a-z]*\.? \d\d?,? \d{{4}})([ T,]+\d.*)?"
 )
+_OTHERS = {DATE: _DATE, TIME: r"\d\d?:\d\d:\d\d(\.\d+)?", AMOUNT: _AMOUNT}
 
 
 class Spelling(NamedTuple):
@@ -53,6 +53,9 @@ class Spelling(NamedTuple):
     missing: tuple[str, ...] | None = None  # None: the usual words
 
 
+PLAIN = Spelling()
+
+
 def clean(text: str) -> str:
     "`text` with no outer spaces, and with accents stored one way."
     return unicodedata.normalize("NFC", text.strip().strip("\0").strip())
@@ -60,152 +63,147 @@ def clean(text: str) -> str:
 
 def sign_of(text: str) -> str:
     "The currency or per cent sign that `text` starts or ends with, if any."
-    found = _SIGN.search(clean(text).translate(_PLAIN))
+    found = _SIGN.search(clean(text).translate(_ASCII))
     return found[0].strip() if found else ""
 
-# %% ../../nbs/api/tables/numbers.ipynb #9453ee00
-def _as_python_writes(text: str, spelling: Spelling) -> str:
-    if spelling.sign and sign_of(text) == spelling.sign:
-        text = _SIGN.sub("", text, count=1)
-    grouped = rf"[+-]?[1-9][0-9]{{0,2}}([ '{spelling.thousands or ''}])[0-9]{{3}}(\1[0-9]{{3}})*(?![0-9])"
-    if groups := re.match(grouped, text):
-        text = groups[0].replace(groups[1], "") + text[groups.end() :]
-    return text.translate(str.maketrans(",.", ".,")) if spelling.decimal == "," else text
-
-
-def read_cell(spelling: Spelling, cell: Any) -> tuple[int, Any]:
+# %% ../../nbs/api/tables/numbers.ipynb #c5035a6a
+@functools.lru_cache(1 << 16, typed=True)
+def read_cell(cell: Any, spelling: Spelling = PLAIN) -> tuple[int, Any]:
     "The sort of `cell`, and its value if it is a number."
     if not isinstance(cell, str):
-        sort = {int: INTEGER, float: FLOAT, bool: BOOLEAN, np.timedelta64: TIME, type(None): EMPTY}.get(
-            type(cell), UNFIT
-        )
+        sort = _TYPES.get(type(cell), UNFIT)
         return sort, cell if sort <= BOOLEAN else 0
-    text, missing = clean(cell), spelling.missing
+    (decimal, thousands, sign, missing), text = spelling, clean(cell)
     word = text.casefold()
     if not text or word.lstrip("+-") == "nan" or (word in _GAPS if missing is None else text in missing):
         return ABSENT if text else EMPTY, 0
-    if text[0].isalpha() and not re.match(f"inf|{MONTHS}", word):
-        return _WORDS.get(word, (WORD, 0))
-    text = text.translate(_PLAIN)
-    if _NUMBER.fullmatch(number := _as_python_writes(text, spelling)):
-        if math.isinf(float(number)) and "inf" not in word:
-            return AMOUNT, 0
-        if digits := re.fullmatch(r"[+-]?(\d{1,400})", number):
-            return PADDED if re.match(r"0\d", digits[1]) else INTEGER, int(number)
-        return FLOAT, float(number)
-    patterns: dict[int, Any] = {DATE: _DATE, TIME: r"\d\d?:\d\d:\d\d(\.\d+)?", AMOUNT: _AMOUNT}
-    return next((sort for sort, pattern in patterns.items() if re.fullmatch(pattern, text)), WORD), 0
+    if word in _WORDS:
+        return _WORDS[word]
+    number = text = text.translate(_ASCII)
+    if sign and sign_of(text) == sign:
+        number = _SIGN.sub("", text, count=1)
+    if groups := re.match(rf"[+-]?[1-9][0-9]{{0,2}}([ '{thousands or ''}])[0-9]{{3}}(\1[0-9]{{3}})*(?![0-9])", number):
+        number = groups[0].replace(groups[1], "") + number[groups.end() :]
+    if decimal == ",":
+        number = number.translate(str.maketrans(",.", ".,"))
+    if not _NUMBER.fullmatch(number):
+        return next((sort for sort, pattern in _OTHERS.items() if re.fullmatch(pattern, text)), WORD), 0
+    if math.isinf(float(number)) and "inf" not in word:
+        return AMOUNT, 0
+    if digits := re.fullmatch(r"[+-]?(0?)\d{1,400}", number):
+        return PADDED if digits[1] else INTEGER, int(number)
+    return FLOAT, float(number)
 
 # %% ../../nbs/api/tables/numbers.ipynb #50187b5c
 Marks: TypeAlias = tuple[str, str | None]  # The decimal mark and the thousands mark
 OTHER_MARK = {".": ",", ",": "."}
 
 
-def marks_shown(cells: Iterable[Any]) -> Marks | None:
+def marks_shown(cells: Iterable[str]) -> Marks | None:
     "The marks that `cells` show beyond doubt, if any."
-    votes, grouped = Counter[str](), set[str]()
+    votes, grouped = Counter[str](), set()
     for cell in cells:
-        if isinstance(cell, str) and ("," in cell or ("." in cell and votes["."] < 50)) and votes[","] < 200:
+        if ("," in cell or ("." in cell and votes["."] < 50)) and votes[","] < 200:
             sign = sign_of(cell)
-            marks = [mark for mark in ".," if read_cell(Spelling(mark, OTHER_MARK[mark], sign), cell)[0] <= FLOAT]
+            marks = [mark for mark in ".," if read_cell(cell, Spelling(mark, OTHER_MARK[mark], sign))[0] <= FLOAT]
             if len(marks) == 1 or (marks and sign in ("$", "£", "¥")):
                 votes[marks[0]] += 1
-                grouped.update(marks[0] if OTHER_MARK[marks[0]] in cell else "")
-    decimal = max(".,", key=votes.__getitem__)
-    return (decimal, OTHER_MARK[decimal] if decimal in grouped else None) if votes else None
+                grouped |= {OTHER_MARK[marks[0]]} & set(cell)
+    other = OTHER_MARK[decimal := max(".,", key=votes.__getitem__)]
+    return (decimal, other if other in grouped else None) if votes else None
 
 
-def why_not_a_number(cell: Any, spelling: Spelling) -> str:
+def why_not_a_number(spelling: Spelling, cell: Any) -> str:
     "The cause and the fix, for a cell that a column of numbers cannot take."
     text, mark, other = str(cell).strip(), spelling.decimal, OTHER_MARK[spelling.decimal]
     if _NUMBER.fullmatch(text) and math.isinf(float(text)):
         return f"{shorten(text)} is too large for any dtype"
-    readings = {f"decimal={other!r}": (other, None), f"thousands={other!r}": (mark, other)}
-    readings |= {f"decimal={other!r}, thousands={mark!r}": (other, mark)}
-    fixes: dict[float, str] = {}
-    for arguments, marks in readings.items():
-        sort, value = read_cell(Spelling(*marks, spelling.sign), text)
-        if sort <= FLOAT:
-            fixes.setdefault(value, f"{arguments} to read it as {value:.15g}")
-    if fixes:
-        return f"{shorten(text)} is not a number if the decimal mark is {mark!r}. Pass {', or '.join(fixes.values())}."
-    unit = " Write the column without units, or with one sign throughout." * (read_cell(spelling, text)[0] == AMOUNT)
+    readings = {f"decimal={other!r}": (other, mark), f"thousands={other!r}": (mark, other)}
+    values = {option: read_cell(text, Spelling(*marks, spelling.sign)) for option, marks in readings.items()}
+    if fixes := [f"{option} to read it as {value:.15g}" for option, (sort, value) in values.items() if sort <= FLOAT]:
+        return f"{shorten(text)} is not a number if the decimal mark is {mark!r}. Pass {', or '.join(fixes)}."
+    unit = " Write the column without units, or with one sign throughout." * (read_cell(text, spelling)[0] == AMOUNT)
     fix = "If the column is text, list it in categorical= or leave it out of fields=."
     return f"{shorten(text)} is not a number.{unit} {fix}"
 
-# %% ../../nbs/api/tables/numbers.ipynb #7902a586
-class Numbers(NamedTuple):
-    "What each of a column's `values` means."
-
-    sorts: NDArray[np.uint8]
-    values: NDArray[Any]  # Anything where the sort is no number. Python's integers, if one is too large for float64
-
-
-@functools.lru_cache(16)
-def _remembering(spelling: Spelling) -> Callable[[Any], tuple[int, Any]]:
-    return functools.lru_cache(1 << 16, typed=True)(functools.partial(read_cell, spelling))
+# %% ../../nbs/api/tables/numbers.ipynb #044505f9
+Array: TypeAlias = NDArray[Any]
+Numbers: TypeAlias = tuple[
+    Array, Array
+]  # Sorts and values. These are Python's integers if one is too large for float64
 
 
-def _one_by_one(cells: list[Any], spelling: Spelling) -> Numbers:
-    sorts, values = zip(*map(_remembering(spelling), cells), strict=True) if cells else ((), ())
-    large = max(values, default=0) >= EXACT or min(values, default=0) <= -EXACT
-    return Numbers(np.array(sorts, np.uint8), np.array(values, object if large else float))
+def _read_list(cells: list[Any], spelling: Spelling) -> Numbers:
+    sorts, values = zip(*(read_cell(cell, spelling) for cell in cells), strict=True) if cells else ((), ())
+    return np.array(sorts, np.uint8), np.array(values, float if max(map(abs, values), default=0) < EXACT else object)
 
 
 def _read_texts(texts: Any, spelling: Spelling) -> Numbers:
-    start = texts[:8].to_pylist()
-    if all(map(str.isdecimal, start)):
-        with contextlib.suppress(pa.ArrowInvalid):
-            if (whole := texts.cast(pa.int64())).cast(texts.type).equals(texts):
-                return Numbers(np.full(len(texts), INTEGER, np.uint8), whole.to_numpy())
-    if len(texts) < 256:
-        return _one_by_one(texts.to_pylist(), spelling)
-    sorts, values = np.full(len(texts), WORD, np.uint8), np.zeros(len(texts))
-    whole = r"-?(0|[1-9]\d{0,14})"
-    patterns = {INTEGER: whole, FLOAT: rf"{whole}[{spelling.decimal}]\d+", DATE: r"\d{4}-\d\d-\d\d([ T]\d.*)?"}
-    for sort, pattern in () if all(text[:1].isalpha() for text in start) else patterns.items():
-        found = pc.match_substring_regex(texts, f"^{pattern}$").to_numpy(zero_copy_only=False)
-        sorts[found] = sort
-        if sort != DATE:
-            values[found] = pc.replace_substring(texts.filter(found), ",", ".").cast(pa.float64())
-    left = sorts == WORD
-    if not spelling.missing:  # Most words show by their first letters that they are nothing else
-        left &= pc.match_substring_regex(texts, f"(?i)^([^a-z]|$|true|false|yes|n[aou/]|inf|{MONTHS})").to_numpy(False)
-    rest = _one_by_one(texts.filter(left).to_pylist(), spelling)
-    values = values.astype(rest.values.dtype)
-    sorts[left], values[left] = rest
-    return Numbers(sorts, values)
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    sorts, values, whole = np.full(len(texts), WORD, np.uint8), np.zeros(len(texts)), r"-?(0|[1-9]\d{0,14})"
+    with contextlib.suppress(pa.ArrowInvalid):
+        texts[:8].cast("int64")  # Arrow is slow to refuse a whole column
+        if (integers := texts.cast("int64")).cast(texts.type).equals(texts):
+            return read_numbers(integers, spelling)
+    patterns = {
+        UNFIT: ".*"
+        if spelling.missing
+        else rf"(?i)([^a-z]|$|true|false|yes|n[aou/]|inf|{MONTHS}).*",  # Not plainly words
+        FLOAT: rf"{whole}[{spelling.decimal}]\d+([eE][+-]?\d\d?)?",
+        INTEGER: whole,
+        DATE: r"\d{4}-\d\d-\d\d([ T]\d.*)?",
+    }
+    for sort, pattern in patterns.items():
+        sorts[pc.match_substring_regex(texts.fill_null(""), f"(?s)^{pattern}$")] = sort
+        if UNFIT not in sorts:
+            break
+    values[sorts <= FLOAT] = pc.replace_substring(texts.filter(sorts <= FLOAT), ",", ".").cast("float64")
+    left = sorts == UNFIT
+    sorts[left], rest = _read_list(texts.filter(left).to_pylist(), spelling)
+    values = values.astype(rest.dtype)
+    values[left] = rest
+    return sorts, values
 
 
-def read_numbers(cells: Cells, spelling: Spelling) -> Numbers:
-    "The sort and the value of each of `cells.values`."
-    if isinstance(values := cells.values, np.ndarray):
-        sort = {"f": FLOAT, "b": BOOLEAN, "M": DATE, "m": TIME}.get(values.dtype.kind, INTEGER)
-        sorts = np.full(len(values), sort, np.uint8)
-        sorts[np.isnan(values)] = EMPTY
-        values = values if sort <= BOOLEAN else np.zeros(len(values))
-    else:
-        sorts, values = (_one_by_one if isinstance(values, list) else _read_texts)(values, spelling)
-    for mark in spelling.missing or ():
-        sort, value = read_cell(Spelling(), mark)
-        if sort <= FLOAT:
-            sorts[(values == value) & (sorts <= FLOAT)] = ABSENT
-    return Numbers(sorts, values)
+def read_numbers(cells: Any, spelling: Spelling) -> Numbers:
+    "The sort and the value of each of `cells`, a list or an Arrow array."
+    import pyarrow as pa
+
+    if isinstance(cells, list):
+        return _read_list(cells, spelling)
+    letter = cells[:0].to_numpy(False).dtype.kind
+    if letter == "O":
+        return _read_texts(cells, spelling)
+    sort = {"f": FLOAT, "b": BOOLEAN, "M": DATE, "m": TIME}.get(letter, INTEGER)
+    sorts = np.full(len(cells), sort, np.uint8)
+    sorts[cells.is_null(nan_is_null=True)] = EMPTY
+    if cells.null_count and letter in "iub":
+        cells = cells.fill_null(pa.scalar(0).cast(cells.type))
+    return sorts, cells.to_numpy(False) if sort <= BOOLEAN else np.zeros(len(cells))
 
 # %% ../../nbs/api/tables/numbers.ipynb #0277b0c0
-def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def cast(values: Array, dtype: Any) -> tuple[Array, Array]:
     "`values` as `dtype`, and where they do not fit."
     with np.errstate(all="ignore"):
         if dtype.kind in "Mm":
             result = values.astype(dtype)
             return result, (result.astype(values.dtype) != values) & ~np.isnat(values)
+        if np.can_cast(values.dtype, dtype):
+            return values.astype(dtype, copy=False), np.zeros(len(values), bool)
         if dtype.kind not in "biu":
-            wide = values.astype(np.float64, copy=False)
+            wide = values.astype(float, copy=False)
             result = wide.astype(dtype)
-            unfit = ~np.isfinite(result)
-            return result, unfit & np.isfinite(wide) if unfit.any() else unfit
+            return result, np.isfinite(wide) & ~np.isfinite(result)
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if values.dtype.kind in "fb":
-            values, low, high = values.astype(np.float64), max(low, 1 - EXACT), min(high, EXACT - 1)
+        if values.dtype.kind == "f":
+            values, low, high = values.astype(float), max(low, 1 - EXACT), min(high, EXACT - 1)
         fits = (values >= low) & (values <= high) & (values % 1 == 0)
         return np.where(fits, values, 0).astype(dtype), ~fits
+
+
+def merged_pairs(values: Array) -> Array:
+    "Each two neighbours among the sorted, distinct `values` that float32 would make equal."
+    rounded, unfit = cast(values, np.dtype("float32"))
+    return values[np.flatnonzero((rounded[1:] == rounded[:-1]) & ~unfit[1:])[:, None] + [0, 1]]

@@ -6,17 +6,22 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/options.ipynb #859b1627
+import contextlib
 import datetime
+import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from jax_dataloader.checks import check_choice, check_classes, check_flag, check_int
-from jax_dataloader.exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
+from jax_dataloader.exceptions import ArgumentError, ConfigurationError, RecordError
+from jax_dataloader.fields import as_fields
 
 # %% ../../nbs/api/tables/options.ipynb #1f44f661
 MAX_LINE, MAX_COLUMNS, MAX_NESTING, MAX_RANK = 16 << 20, 100_000, 512, 16
@@ -26,10 +31,8 @@ class TableError(RecordError, ValueError):
     "A table, or one of its rows, cannot be read."
 
 
-class ColumnError(DataLoaderError, KeyError):
-    "A table lacks a column or key."
-
-    __str__ = Exception.__str__  # A KeyError would put the message in quotes
+class EmptyFile(Exception):
+    "A file holds nothing, so it adds no rows to its table."
 
 
 def shorten(cell: object) -> str:
@@ -40,15 +43,21 @@ def shorten(cell: object) -> str:
 
 def listing(names: Sequence[Any], most: int = 100) -> str:
     "The first `most` of `names`, for a message."
-    return ", ".join(map(shorten, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return ", ".join(map(shorten, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def fold(name: object) -> str:
+    "A column's `name` without the differences that people do not mean."
+    return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 # %% ../../nbs/api/tables/options.ipynb #a21a05cd
 Column: TypeAlias = str | int
-ByColumn: TypeAlias = Sequence[tuple[Column | None, Any]]  # Pairs of a column, or None for any, and a value
+ByColumn: TypeAlias = Mapping[Any, Any]  # The key None stands for any column
+_NOTHING: ByColumn = {}
 
 
 class TableOptions(NamedTuple):
-    "Everything that decides a table's content. It is JSON-ready, because it is the cache key too."
+    "Everything that decides a table's content. It is the key in the disk cache too."
 
     format: str  # csv, json, parquet, frame or records
     delimiter: str | None = None
@@ -60,34 +69,32 @@ class TableOptions(NamedTuple):
     skip_rows: int | None = None
     totals_row: bool | None = None
     max_errors: int = 0  # Bad rows to leave out before giving up
-    fields: Sequence[tuple[str, Any]] | None = None  # Each key with its column, or a tuple of them. None: every column
-    selected: Sequence[str] | None = None  # The only keys to read
+    fields: ByColumn = _NOTHING  # For each key, its column or a tuple of them. With no key, every column is a field
+    selected: Sequence[str] = ()  # The only keys to read
     matrix: bool = False  # The fields are a loader's: `features`, where None is every other column, and `labels`
-    categorical: Sequence[tuple[Any, Any]] = ()  # With the categories, or None to fit them
-    text: Sequence[Column] = ()
-    dtypes: Sequence[tuple[str, str]] = ()
-    fill: ByColumn = ()
-    missing: ByColumn = ()
-    date_format: ByColumn = ()
+    categorical: ByColumn = _NOTHING  # The categories, or None to fit them
+    text: Sequence[Any] = ()
+    dtypes: ByColumn = _NOTHING
+    fill: ByColumn = _NOTHING
+    missing: ByColumn = _NOTHING
+    date_format: ByColumn = _NOTHING
     dates: str | None = None  # A NumPy unit
     unknown: str = "raise"
 
     @property
-    def wanted(self) -> list[str]:
-        "The columns that were asked for by name."
-        asked = [column for _, each in self.fields or () for column in (each if isinstance(each, tuple) else [each])]
-        asked += [*self.text, *(column for column, names in self.categorical if names is None)]
-        return [column for column in asked if isinstance(column, str)]
+    def wanted(self) -> set[str]:
+        "The folded names of the columns that were asked for."
+        fitted = [column for column, names in self.categorical.items() if names is None]
+        return {fold(column) for column in jax.tree.leaves([self.fields, self.text, fitted]) if isinstance(column, str)}
 
     @property
     def takes_every_column(self) -> bool:
-        return self.selected is None and (self.fields is None or self.fields[0][1] is None)
+        return not self.selected and (not self.fields or None in self.fields.values())
 
-# %% ../../nbs/api/tables/options.ipynb #0a3bbe4e
+# %% ../../nbs/api/tables/options.ipynb #22029e59
 def as_list(value: Any) -> list[Any]:
-    "The items of `value`, or `value` alone if it is one thing, or nothing for None."
-    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-    return list(value) if several else [] if value is None else [value]
+    "The items of `value`, or `value` alone if it is one thing."
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
 
 
 def check_column(name: str, value: Any) -> Column:
@@ -99,97 +106,99 @@ def check_column(name: str, value: Any) -> Column:
 
 def check_columns(name: str, values: Any) -> tuple[Column, ...]:
     "`values`, one column or several, as a tuple."
-    if isinstance(values, set | frozenset):
-        raise ArgumentError(f"{name} must be a list, because a set has no order")
-    if not (columns := tuple(check_column(name, value) for value in as_list(values))):
-        raise ConfigurationError(f"{name} is empty. Name at least one column, or pass None for every other column.")
-    return columns
+    if isinstance(values, set | frozenset) or not (columns := as_list(values)):
+        raise ArgumentError(f"{name} must list at least one column, in order, so it cannot be a set or empty")
+    return tuple(check_column(name, value) for value in columns)
 
 
-def check_dtype(name: str, value: Any) -> str:
-    "The name of the numeric dtype `value`."
-    try:
+def check_dtype(name: str, value: Any, times: bool = False) -> str:
+    "The name of the numeric dtype `value`. With `times` it may also be of dates or durations."
+    with contextlib.suppress(TypeError, ValueError):
         dtype = np.dtype(value)
-    except (TypeError, ValueError):
-        dtype = np.dtype(object)
-    if dtype.itemsize > 8 or not (dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)):
-        raise ArgumentError(f"{name} must be one integer, float or boolean dtype, such as 'float32', got {value!r}")
-    return str(dtype.name)
+        is_number = dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)
+        if (is_number and dtype.itemsize <= 8) or (times and "64[" in dtype.name):
+            return str(dtype.name)
+    also = ", or a time with its unit, such as 'datetime64[s]'" * times
+    raise ArgumentError(f"{name} must be one integer, float or boolean dtype, such as 'float32'{also}, got {value!r}")
 
-# %% ../../nbs/api/tables/options.ipynb #303dc96a
-_UNITS = {"days": "D", "hours": "h", "minutes": "m", "seconds": "s"}
-_UNITS |= {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+# %% ../../nbs/api/tables/options.ipynb #8d8ca9be
+_UNITS = {
+    "days": "D",
+    "hours": "h",
+    "minutes": "m",
+    "seconds": "s",
+    "milliseconds": "ms",
+    "microseconds": "us",
+    "nanoseconds": "ns",
+}
 
 
-def _by_column(name: str, value: Any, check: Callable[[Any], Any]) -> ByColumn:
-    pairs = value.items() if isinstance(value, Mapping) else [(None, value)]
-    return [(None if key is None else check_column(name, key), check(each)) for key, each in pairs if each is not None]
+def _text_like(pattern: str, wanted: str, name: str, value: Any) -> Any:
+    if not (isinstance(value, str) and re.fullmatch(pattern, value)) and not (name == "quote" and value is False):
+        raise ArgumentError(f"{name} must be {wanted}, got {value!r}")
+    return value
 
 
-def _cell(value: Any) -> str | int | float:
+def _encoding(name: str, value: Any) -> Any:
+    with contextlib.suppress(LookupError, TypeError):
+        return "a".encode(value) and value
+    raise ConfigurationError(f"{name} must be a name such as 'cp1252', got {value!r}")
+
+
+def _cell(name: str, value: Any) -> Any:
     "`value`, which stands for a cell, as JSON holds it."
     if isinstance(value, datetime.date | np.datetime64):
         return str(value)
     if not isinstance(value := value.item() if isinstance(value, np.generic) else value, str | int | float):
-        raise ArgumentError(f"fill and missing must hold text, numbers or dates, got {value!r}")
-    return value
+        raise ArgumentError(f"{name} must hold text, numbers or dates, got {value!r}")
+    return value if isinstance(value, str) or abs(value) < math.inf else str(value)
 
 
-def _pattern(value: Any) -> str:
-    if not (isinstance(value, str) and "%" in value):
-        raise ArgumentError(f"date_format must be a format for strptime, such as '%d/%m/%Y', got {value!r}")
-    return value
+def _by_column(check: Any, name: str, value: Any) -> ByColumn:
+    if not isinstance(value, Mapping):
+        return {None: check(name, value)}
+    return {check_column(name, column): check(name, each) for column, each in value.items() if each is not None}
 
 
-def _field_dtype(key: str, value: Any) -> str:
-    if not re.search(r"(datetime|timedelta)64|^[Mm]8", str(value)):
-        return check_dtype(f"dtypes[{key!r}]", value)
-    if "[" not in str(value):
-        raise ConfigurationError(f"dtypes[{key!r}] needs a unit, as in 'datetime64[s]'")
-    return str(np.dtype(value))
+def check_categorical(name: str, value: Any) -> ByColumn:
+    "`value`, some columns or a dict of their categories, as such a dict."
+    named = value if isinstance(value, Mapping) else dict.fromkeys(as_fields(name, value))
+    return {
+        check_column(name, key): None if each is None else check_classes(name, each, True)
+        for key, each in named.items()
+    }
 
 
-def _check_text_options(options: TableOptions) -> None:
-    check_choice("decimal", options.decimal, [None, ".", ","])
-    check_choice("thousands", options.thousands, [None, ".", ",", " ", "'"])
+def _dtypes(name: str, value: Any) -> ByColumn:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name} must be a dict from a field's key to its dtype, got {value!r}")
+    return {key: check_dtype(f"{name}[{key!r}]", each, True) for key, each in value.items()}
+
+# %% ../../nbs/api/tables/options.ipynb #8248dccc
+_CHECKS: dict[str, Any] = {
+    "delimiter": partial(_text_like, r'(?!["\r\n])[\x01-\x7f]', "one ASCII character, such as ';' or '\\t'"),
+    "quote": partial(_text_like, "[!-~]", "one ASCII character, or False for none"),
+    "decimal": partial(_text_like, "[.,]", "'.' or ','"),
+    "thousands": partial(_text_like, "[., ']", "a point, a comma, a space or an apostrophe"),
+    "unknown": partial(_text_like, "raise|extra", "'raise' or 'extra'"),
+    "encoding": _encoding,
+    "header": check_flag,
+    "totals_row": check_flag,
+    "skip_rows": check_int,
+    "categorical": check_categorical,
+    "text": as_fields,
+    "dtypes": _dtypes,
+    "fill": partial(_by_column, _cell),
+    "missing": partial(_by_column, lambda name, marks: sorted(str(_cell(name, mark)) for mark in as_list(marks))),
+    "date_format": partial(_by_column, partial(_text_like, ".*%.*", "a format for strptime, such as '%d/%m/%Y'")),
+    "dates": lambda name, unit: _UNITS.get(check_choice(name, unit, [*_UNITS, *_UNITS.values()]), unit),
+}
+
+
+def table_options(given: ByColumn, **checked: Any) -> TableOptions:
+    "The options among the arguments `given` to `TableDataset`, with those that the caller has `checked`."
+    checked |= {name: check(name, given[name]) for name, check in _CHECKS.items() if given.get(name) is not None}
+    options = TableOptions(**checked)
     if options.thousands and options.thousands == options.decimal:
         raise ConfigurationError(f"decimal and thousands cannot both be {options.decimal!r}")
-    if options.quote is not None and options.quote is not False and not re.fullmatch(r"[!-~]", str(options.quote)):
-        raise ConfigurationError(f"quote must be one ASCII character, or False for none, got {options.quote!r}")
-    mark = options.delimiter
-    if mark is not None and not (isinstance(mark, str) and re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', mark)):
-        raise ConfigurationError(f"delimiter must be one ASCII character, such as ';' or '\\t', got {mark!r}")
-    try:
-        "a".encode("utf-8" if options.encoding is None else options.encoding)
-    except (LookupError, TypeError):
-        raise ConfigurationError(f"encoding must be a name such as 'cp1252', got {options.encoding!r}") from None
-
-# %% ../../nbs/api/tables/options.ipynb #d25e6e9c
-def table_options(format: str, **given: Any) -> TableOptions:
-    "`TableOptions` from the arguments of `TableDataset`. The caller has checked `fields`."
-    options, categorical, dtypes = TableOptions(format)._replace(**given), given.get("categorical"), given.get("dtypes")
-    _check_text_options(options)
-    if not isinstance(dtypes, Mapping | None):
-        raise ArgumentError(f"dtypes must be a dict from a field's key to its dtype, got {dtypes!r}")
-    if not isinstance(categorical, Mapping):
-        categorical = {check_column("categorical", column): None for column in as_list(categorical)}
-
-    def optional(name: str, check: Any) -> Any:
-        return None if given.get(name) is None else check(name, given[name])
-
-    check_choice("unknown", options.unknown, ["raise", "extra"])
-    return options._replace(
-        header=optional("header", check_flag),
-        totals_row=optional("totals_row", check_flag),
-        skip_rows=optional("skip_rows", check_int),
-        categorical=[
-            (check_column("categorical", key), None if names is None else check_classes("categorical", names, True))
-            for key, names in categorical.items()
-        ],
-        text=[check_column("text", column) for column in as_list(options.text)],
-        dtypes=[(key, _field_dtype(key, value)) for key, value in (dtypes or {}).items()],
-        fill=_by_column("fill", given.get("fill"), _cell),
-        missing=_by_column("missing", given.get("missing"), lambda each: sorted(map(str, map(_cell, as_list(each))))),
-        date_format=_by_column("date_format", given.get("date_format"), _pattern),
-        dates=_UNITS.get(str(check_choice("dates", options.dates, [None, *_UNITS, *_UNITS.values()])), options.dates),
-    )
+    return options

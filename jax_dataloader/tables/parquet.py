@@ -7,143 +7,117 @@ __all__ = []
 
 # %% ../../nbs/api/tables/parquet.ipynb #3a0e1e36
 import contextlib
-import functools
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from jax_dataloader.shards.parquetcolumns import open_parquet
-from jax_dataloader.tables.cells import cells_of, python_values
+from jax_dataloader.tables.cells import cells_of
 from jax_dataloader.tables.files import TableFile
-from jax_dataloader.tables.libraries import pa
 from jax_dataloader.tables.options import Column, TableError, TableOptions
-from jax_dataloader.tables.reader import Jobs, Parsed, TableReader, check_width, from_row
+from jax_dataloader.tables.reader import TableReader
 from jax_dataloader.tables.text import compression_of, read_chunks
 from jax_dataloader.utils import is_instance
 
-# %% ../../nbs/api/tables/parquet.ipynb #a21313c3
+# %% ../../nbs/api/tables/parquet.ipynb #1b907f3d
 class ArrowReader(TableReader):
-    "A table with typed columns. A subclass gives `type_of` and `batches`."
+    "A table with typed columns."
 
-    rows = 0
-    categoricals: frozenset[str] = frozenset()  # The names of the columns that pandas calls so
+    categoricals: Collection[str] = ()  # The columns that pandas calls so
 
     def type_of(self, position: int) -> Any:
         "The Arrow type of a column, or None if it holds Python objects."
-        raise NotImplementedError
+        return getattr(self.column(position), "type", None)
 
-    def batches(self, positions: Sequence[int], rows: int) -> Iterator[list[Any]]:
-        "These columns, at most `rows` rows at a time."
-        raise NotImplementedError
+    def sample(self, position: int) -> list[Any]:
+        import pyarrow as pa
 
-    def sample(self, position: int) -> Sequence[Any]:
-        if (kind := self.type_of(position)) is None or not pa.types.is_primitive(kind):
-            for (column,) in self.batches([position], 4096):
-                cells = column if kind is None else python_values(column.drop_null()[:50])
-                if present := [cell for cell in cells if hasattr(cell, "__len__") and len(cell)]:
-                    return present[:50]
-        return []
+        kind = self.type_of(position)
+        return [] if kind is not None and pa.types.is_primitive(kind) else super().sample(position)
 
-    def declared(self, position: int) -> list[Any] | None:
+    def declared(self, position: int) -> list[Any]:
+        import pyarrow as pa
+
         kind = self.type_of(position)
         if isinstance(kind, pa.DictionaryType) and (kind.ordered or self.names[position] in self.categoricals):
             for (column,) in self.batches([position], 1):
                 return [cells_of([name]).values[0] for name in column.dictionary.to_pylist()]
-        return None
+        return []
 
-    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
-        start = 0
-        for columns in self.batches(list(kinds), max(64, 500_000 // width)):
-            rows, place = len(columns[0]), functools.partial(from_row, start)
-            start += rows
-            yield (
-                start / max(self.rows, start, 1),
-                functools.partial(Parsed, rows, dict(zip(kinds, columns, strict=True)), place),
-            )
+# %% ../../nbs/api/tables/parquet.ipynb #2e192602
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    import pyarrow as pa
 
-# %% ../../nbs/api/tables/parquet.ipynb #8d9fe3a1
+    try:
+        yield
+    except (PermissionError, FileNotFoundError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError) as error:
+        cause = "the file is empty" if "size is 0" in str(error) else f"this is not sound Parquet: {error}".strip()
+        raise TableError(cause, file=path) from None
+
+
 class ParquetReader(ArrowReader):
     "One Parquet file."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        super().__init__(file, options)
-        source: Any = file.local
+        source = file.local
         if compression := compression_of(file):  # Parquet is read from its end, so it has to be unpacked first
             source = tempfile.TemporaryFile()  # noqa: SIM115
-            source.writelines(chunk for chunk, _ in read_chunks(file, 1 << 20, whole=True))
+            source.writelines(read_chunks(file, 1 << 20, whole=True))
             source.flush()
-        with self._reading():
+        with _reading(file.path):
             self._file = open_parquet(source, buffer_size=1 << 16)
-            self._schema, footer = self._file.schema_arrow, self._file.metadata
-            self.rows = sum(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-        self.names, pandas = self._schema.names, self._schema.pandas_metadata or {}
-        check_width(len(self.names), self.path)
-        self.unlisted = frozenset(n for n, name in enumerate(self.names) if name in pandas.get("index_columns", []))
-        self.categoricals = frozenset(
-            each["name"] for each in pandas.get("columns", []) if each["pandas_type"] == "categorical"
-        )
-        self.detected = {"format": "Parquet", "compression": compression, "row groups": footer.num_row_groups}
+            self._schema = self._file.schema_arrow
+        super().__init__(file, options, self._schema.names)
+        pandas = self._schema.pandas_metadata or {}
+        self.unlisted = [n for n, name in enumerate(self.names) if name in pandas.get("index_columns", [])]
+        self.categoricals = [each["name"] for each in pandas.get("columns", []) if each["pandas_type"] == "categorical"]
+        self.detected = {"format": "Parquet", "compression": compression, "row groups": self._file.num_row_groups}
 
     def type_of(self, position: int) -> Any:
         return self._schema[position].type
 
-    def batches(self, positions: Sequence[int], rows: int) -> Iterator[list[Any]]:
-        names, count = [self.names[position] for position in positions], 0
-        if twice := [name for name in names if len(self._schema.get_all_field_indices(name)) > 1]:
-            raise TableError("several columns have this name", file=self.path, column=twice[0])
-        with self._reading():
+    def batches(self, positions: Iterable[int], rows: int) -> Iterator[list[Any]]:
+        names, footer = [self.names[position] for position in positions], self._file.metadata
+        for name in names:
+            if self._schema.get_field_index(name) < 0:
+                raise TableError("several columns have this name", file=self.path, column=name)
+        left = sum(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+        with _reading(self.path):
             for batch in self._file.iter_batches(rows, columns=names):
-                count += len(batch)
+                left -= len(batch)
                 yield [batch[name] for name in names]
-        if count != self.rows:
-            raise TableError(f"its row groups count {self.rows:,} rows, but hold {count:,}", file=self.path)
+        if left:
+            raise TableError(f"its row groups count {left:,} rows more than they hold", file=self.path)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError) as error:
-            if isinstance(error, PermissionError | FileNotFoundError | MemoryError):
-                raise
-            cause = "the file is empty" if "size is 0" in str(error) else f"this is not sound Parquet: {error}".strip()
-            raise TableError(cause, file=self.path) from None
-
-# %% ../../nbs/api/tables/parquet.ipynb #aaa6f697
+# %% ../../nbs/api/tables/parquet.ipynb #d4bff232
 class FrameReader(ArrowReader):
     "A pandas, Polars or Arrow table."
 
-    def __init__(self, file: TableFile, options: TableOptions, frame: Any) -> None:
-        super().__init__(file, options)
-        self._columns: list[Any]
-        if is_pandas := is_instance(frame, "pandas", "DataFrame"):
-            levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-            self._labels = [*frame.columns, *levels]
+    def __init__(self, file: TableFile, options: TableOptions) -> None:
+        if is_instance(frame := file.local, "pandas", "DataFrame"):
+            levels = [name for name in frame.index.names if name is not None and name not in frame]
+            self._labels = [*frame, *levels]
             self._columns = [*(column for _, column in frame.items()), *map(frame.index.get_level_values, levels)]
-            self.unlisted = frozenset(range(frame.shape[1], len(self._labels)))
+            self.unlisted, self.categoricals = range(frame.shape[1], len(self._labels)), set(map(str, self._labels))
         elif is_instance(frame, "polars", "DataFrame"):
             self._labels, self._columns = frame.columns, frame.get_columns()
         else:
-            self._labels, self._columns = frame.schema.names, list(frame.columns)
-        self.names, self.rows = list(map(str, self._labels)), len(frame)
-        self.categoricals = frozenset(self.names if is_pandas else ())
+            self._labels, self._columns = frame.schema.names, frame.columns
+        super().__init__(file, options, self._labels)
 
     def find(self, column: Column) -> int:
-        return super().find(str(column) if isinstance(column, int) and column in self._labels else column)
+        return super().find(str(column) if column in self._labels else column)
 
-    def _column(self, position: int) -> Any:
-        column = self._columns[position]
-        if not isinstance(column, pa.Array | pa.ChunkedArray | list):
+    def column(self, position: int) -> Any:
+        import pyarrow as pa
+
+        if not isinstance(column := self._columns[position], pa.Array | pa.ChunkedArray | list):
             try:
                 column = column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
             except (pa.ArrowException, OverflowError, TypeError):  # Its values are of several types
                 column = list(column)
             self._columns[position] = column
         return column
-
-    def type_of(self, position: int) -> Any:
-        return getattr(self._column(position), "type", None)
-
-    def batches(self, positions: Sequence[int], rows: int) -> Iterator[list[Any]]:
-        for start in range(0, self.rows, rows):
-            parts = [self._column(position)[start : start + rows] for position in positions]
-            yield [part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in parts]

@@ -7,111 +7,72 @@ __all__ = []
 
 # %% ../../nbs/api/tables/reader.ipynb #f9e17981
 import difflib
-import functools
-import re
-import unicodedata
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.exceptions import ConfigurationError, FieldError
+from jax_dataloader.tables.cells import is_list, python_cells
 from jax_dataloader.tables.files import TableFile
-from jax_dataloader.tables.options import MAX_COLUMNS, Column, ColumnError, TableError, TableOptions, listing
+from jax_dataloader.tables.options import MAX_COLUMNS, Column, TableError, TableOptions, fold, listing
+from jax_dataloader.tables.schema import ColumnSchema, Schema
 
-# %% ../../nbs/api/tables/reader.ipynb #e9490c37
+# %% ../../nbs/api/tables/reader.ipynb #e1c44663
 class Parsed(NamedTuple):
     "Consecutive rows of a file."
 
-    rows: int
-    columns: Mapping[int, Any]  # An Arrow array or a Python list, by position
-    place: Callable[[int], dict[str, Any]]  # The line, or the row, of one of these rows. May be slow at first
+    columns: Sequence[Any]  # For each position that was asked for: an Arrow array, a Python list or `Cells`
+    place: Callable[[int], int]  # The line, or the row, of one of these rows. May be slow at first
     errors: Sequence[TableError] = ()  # Rows that could not be parsed, and are not in `columns`
 
 
-Jobs: TypeAlias = Iterator[tuple[float, Callable[[], Parsed]]]
+Jobs: TypeAlias = Iterator[Callable[[], Parsed]]
+Wanted: TypeAlias = Mapping[int, ColumnSchema]  # By position
 
-
-def from_row(start: int, row: int) -> dict[str, Any]:
-    "The place of a row in a container that has no lines."
-    return {"row": start + row}
-
-
-class EmptyFile(TableError):
-    "A file that holds nothing, which a list of files can do without."
-
-
-def check_width(count: int, path: str, line: int | None = None) -> None:
-    "Refuse more than `MAX_COLUMNS`."
-    if count > MAX_COLUMNS:
-        raise TableError(f"there are {count:,} columns, and the limit is {MAX_COLUMNS:,}", file=path, line=line)
-
-
-def fold(name: str) -> str:
-    "A column's `name` without the differences that people do not mean."
-    return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-# %% ../../nbs/api/tables/reader.ipynb #7415a34d
+# %% ../../nbs/api/tables/reader.ipynb #101fa8d5
 class TableReader:
-    "One file or frame. A subclass finds the column names when it is built, and cuts the rest into pieces."
+    "One file or frame. A subclass finds its names, and gives whole columns, or else its own `batches` or `jobs`."
 
-    names: list[str]
-    unlisted: frozenset[int] = frozenset()  # Columns that "every column" leaves out
-    noun = "column"  # For messages
-    advice = ""  # What to try if the column names are not the expected ones
+    unlisted: Collection[int] = ()  # Columns that "every column" leaves out
+    noun, unit, advice = "column", "row", ""  # For messages. The advice is for names that are not the expected ones
     has_header = True
 
-    def __init__(self, file: TableFile, options: TableOptions) -> None:
-        self.file, self.path, self.options = file, file.path, options
-        self.notes: list[str] = []  # Warnings to pass on
+    def __init__(self, file: TableFile, options: TableOptions, names: Collection[Any]) -> None:
+        if len(names) > MAX_COLUMNS:
+            raise TableError(f"it has too many columns: the limit is {MAX_COLUMNS:,}", file=file.path)
+        self.file, self.path, self.options, self.stored = file, file.path, options, len(names)
+        self.names = [*map(str, names), *(key for key in file.keys if key not in names)]  # Hive keys come last
+        self._positions = defaultdict(list)
         self.detected: dict[str, Any] = {"format": options.format}  # For people to read
-
-    def jobs(self, kinds: Mapping[int, str | None], width: int, decimal: str) -> Jobs:
-        """For each piece, the share of the file read so far, and a function that parses it on any thread.
-
-        `kinds` has the position of each column to read, and its kind if known. A row has `width` values in them.
-        """
-        raise NotImplementedError
-
-    def sample(self, position: int) -> Sequence[Any]:
-        "The first cells of a column of text or of lists, as Python values."
-        raise NotImplementedError
-
-    def declared(self, position: int) -> list[Any] | None:
-        "The categories that the container declares for a column."
-        return None
-
-    @functools.cached_property
-    def all_names(self) -> list[str]:
-        "The file's own columns, and then the keys of its Hive folders."
-        return [*self.names, *(key for key in self.file.keys if key not in self.names)]
+        for position, name in enumerate(self.names):
+            self._positions[fold(name)].append(position)
 
     @property
     def listed(self) -> list[int]:
         "The positions that 'every column' means."
-        count = len(self.all_names if self.file.keys_listed else self.names)
-        return [position for position in range(count) if position not in self.unlisted]
-
-    @functools.cached_property
-    def _positions(self) -> dict[tuple[bool, str], list[int]]:
-        positions = defaultdict(list)
-        for position, name in enumerate(self.all_names):
-            positions[True, name].append(position)
-            if position < len(self.names) or (False, fold(name)) not in positions:
-                positions[False, fold(name)].append(position)
-        return dict(positions)
+        return [n for n in range(len(self.names) if self.file.keys_listed else self.stored) if n not in self.unlisted]
 
     def matches(self, column: Column) -> list[int]:
         "The positions that `column` could mean."
         if isinstance(column, int):
-            return [column % len(self.names)] if -len(self.names) <= column < len(self.names) else []
-        return self._positions.get((True, column)) or self._positions.get((False, fold(column)), [])
+            return [column % self.stored] if -self.stored <= column < self.stored else []
+        found = self._positions[fold(column)]
+        return [position for position in found if self.names[position] == column] or found
+
+    def near(self, column: Column) -> list[str]:
+        "The name that `column` may be a misspelling of, if there is one."
+        return difflib.get_close_matches(str(column), self.names[:1000], 1, 0.7)
 
     def find(self, column: Column) -> int:
         "The position of `column`."
         if not (found := self.matches(column)):
             near = "".join(f" Did you mean {name!r}?" for name in self.near(column))
-            names = f"Its {self.noun}s are {listing(self.all_names)}"
-            raise ColumnError(f"{self.path} has no {self.noun} {column!r}. {names}.{near}{self.advice}")
+            raise FieldError(
+                f"{self.path} has no {self.noun} {column!r}. Its {self.noun}s are {listing(self.names)}."
+                f"{near}{self.advice}"
+            )
         if len(found) > 1:
             raise ConfigurationError(
                 f"{column!r} could mean any of the {self.noun}s at positions {found} of {self.path}. "
@@ -119,6 +80,39 @@ class TableReader:
             )
         return found[0]
 
-    def near(self, column: Column) -> list[str]:
-        "The name that `column` may be a misspelling of, if there is one."
-        return difflib.get_close_matches(str(column), self.all_names[:1000], n=1, cutoff=0.7)
+    def located(self, schema: Schema) -> list[tuple[int, ColumnSchema]]:
+        "Each column of `schema`, after its position here."
+        return [(self.find(each.name if each.position is None else each.position), each) for each in schema.columns]
+
+    def column(self, position: int) -> Any:
+        "A whole column, as a list or an Arrow array."
+        raise NotImplementedError
+
+    def batches(self, positions: Iterable[int], rows: int) -> Iterator[list[Any]]:
+        "These columns, at most `rows` rows at a time."
+        whole = list(map(self.column, positions))
+        if len(set(map(len, whole))) > 1:
+            counts = " and ".join(f"{self.names[n]!r} has {len(self.column(n)):,} rows" for n in positions)
+            raise TableError(f"the arrays must have the same length, but {counts}", file=self.path)
+        for start in range(0, len(whole[0]), rows):
+            parts = (column[start : start + rows] for column in whole)
+            yield [part.combine_chunks() if hasattr(part, "chunks") else part for part in parts]
+
+    def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
+        "For each piece, a function that parses the `wanted` columns on any thread."
+        start, width = 0, sum(math.prod(column.shape) for column in wanted.values())
+        for columns in self.batches(wanted, max(64, 500_000 // width)):
+            yield partial(Parsed, columns, start.__add__)
+            start += len(columns[0])
+
+    def sample(self, position: int) -> list[Any]:
+        "The first cells that hold something, as Python values. A column of plain numbers or dates need give none."
+        for (column,) in self.batches([position], 4096):
+            cells = column if isinstance(column, list) else python_cells(column.drop_null()[:50])
+            if present := [cell for cell in cells if (len(cell) if is_list(cell) else cell is not None)]:
+                return present[:50]
+        return []
+
+    def declared(self, position: int) -> list[Any]:
+        "The categories that the container declares for a column."
+        return []

@@ -10,7 +10,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,22 +27,18 @@ class RowRun(NamedTuple):
     data: bytes
     regular: bool  # Arrow will see the same fields as `Syntax` does
 
-# %% ../../nbs/api/tables/records.ipynb #2ab953f8
+# %% ../../nbs/api/tables/records.ipynb #2a8f3f7e
 class Syntax:
     "The rules of CSV for one delimiter. Spaces may surround a quoted field, and a quote inside a bare one is literal."
 
-    def __init__(self, delimiter: str, quote: str | bool | None = None) -> None:
-        self.delimiter = delimiter.encode()
-        self.quote = _NO_QUOTE if quote is False else str(quote or '"').encode()
-        mark, quoted = re.escape(self.delimiter), re.escape(self.quote)
-        pad, gap = (b"", rb" ++") if delimiter == " " else (rb" *+", mark)
-        opened = pad + rb"Q(?:[^Q]++|QQ)*+".replace(b"Q", quoted)
-        field = rb"%b%b%b|(?!%b%b)[^%b\n]*+" % (opened, quoted, pad, pad, quoted, mark)
-        self._field = re.compile(rb"(%b)(?:%b|\n)" % (field, gap))
-        self.row = re.compile(rb"(?:(?:%b)%b)*+(?:%b)\n" % (field, gap, field))
-        self._unfinished = re.compile(rb"(?:(?:%b)%b)*+%b\Z" % (field, gap, opened))
-        self._borders = np.zeros(256, bool)
-        self._borders[list(self.delimiter + self.quote + b"\n")] = True
+    def __init__(self, delimiter: str, quote: Any = None) -> None:
+        self.delimiter, self.quote = delimiter, _NO_QUOTE if quote is False else (quote or '"').encode()
+        mark, quoted = re.escape(delimiter), re.escape(self.quote.decode("latin-1"))
+        pad, gap = ("", " ++") if delimiter == " " else (" *+", mark)
+        opened = f"{pad}{quoted}(?:[^{quoted}]++|{quoted}{quoted})*+"
+        field = f"(?:{opened}{quoted}{pad}|(?!{pad}{quoted})[^{mark}\n]*+)"
+        patterns = f"({field})(?:{gap}|\n)", f"(?:{field}{gap})*+{field}\n", rf"(?:{field}{gap})*+{opened}\Z"
+        self._field, self.row, self._unfinished = (re.compile(each.encode("latin-1")) for each in patterns)
 
     def rows(self, data: bytes, final: bool = True) -> Iterator[tuple[bytes, bool]]:
         "Each row, and whether its quotes are sound. Unless `final`, stops at a row that more data could complete."
@@ -52,51 +48,43 @@ class Syntax:
             if not (match or final) and len(data) - start <= MAX_LINE and self._unfinished.match(data, start):
                 return
             end = match.end() if match else data.index(b"\n", start) + 1
-            yield data[start:end], match is not None
+            yield data[start:end], bool(match)
             start = end
         yield from zip(io.BytesIO(data[start:]), itertools.repeat(True))
 
-    def fields(self, row: bytes) -> list[bytes]:
-        "The fields of a sound `row`, with their quotes still on."
-        if self.delimiter == b" ":
-            row = row.strip(b" \n") + b"\n"
-        elif self.quote not in row:
-            return row[:-1].split(self.delimiter)
-        return [field.strip(b" ") for field in self._field.findall(row)]
-
-    def text(self, field: bytes) -> str:
-        "What `field` says, without its quotes and outer spaces."
+    def cells(self, row: bytes) -> list[str]:
+        "What the fields of a sound `row` say, without their quotes."
         quote = self.quote
-        return (field[1:-1].replace(2 * quote, quote) if field.startswith(quote) else field).decode().strip()
+        if self.delimiter == " ":
+            row = row.strip(b" \n") + b"\n"
+        elif quote not in row:
+            return row[:-1].decode().split(self.delimiter)
+        return [
+            (field.strip()[1:-1].replace(2 * quote, quote) if field.lstrip(b" ").startswith(quote) else field).decode()
+            for field in self._field.findall(row)
+        ]
 
     def runs(self, blocks: Iterable[tuple[int, bytes]]) -> Iterator[RowRun]:
         "Blocks of whole lines, cut again so that no row spans two."
-        line, rest = 0, b""
-        for number, data in blocks:
-            line, data = line if rest else number, rest + data
-            end = self._regular_end(data)
-            if end is None or not (regular := len(data) - end <= MAX_LINE):
-                end, regular = sum(len(row) for row, _ in self.rows(data, final=False)), False
-            if end:
-                yield RowRun(line, data[:end], regular)
-            if rest := data[end:]:
-                line += data.count(b"\n", 0, end)
+        rest = b""
+        for number, block in blocks:
+            line, data = number - rest.count(b"\n"), rest + block
+            regular_end = self._regular_end(data)
+            end = regular_end or sum(len(row) for row, _ in self.rows(data, final=False))
+            yield RowRun(line, data[:end], bool(regular_end))
+            rest = data[end:]
         if rest:
-            yield RowRun(line, rest, False)
+            yield RowRun(line + data.count(b"\n", 0, end), rest, False)
 
-    def _regular_end(self, data: bytes) -> int | None:
-        "The end of the last whole row, if every quote opens a field, closes one or doubles another."
-        if self.delimiter == b" " and (data.startswith(b" ") or any(run in data for run in [b"  ", b" \n", b"\n "])):
-            return None
+    def _regular_end(self, data: bytes) -> int:
+        "The end of the last whole row, if every quote opens a field, closes one or doubles another. Otherwise 0."
+        if self.delimiter == " " and (data.startswith(b" ") or any(run in data for run in [b"  ", b" \n", b"\n "])):
+            return 0
         if self.quote not in data:
             return len(data)
         codes = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(codes == ord(self.quote))
-        # Before the first byte, index -1 finds the closing newline.
-        if not (self._borders[codes[quotes[::2] - 1]].all() and self._borders[codes[quotes[1::2] + 1]].all()):
-            return None
-        if len(quotes) % 2 == 0:
-            return len(data)
-        ends = np.flatnonzero(codes == ord("\n"))
-        outside = ends[np.searchsorted(quotes, ends) % 2 == 0]
-        return int(outside[-1]) + 1 if len(outside) else 0
+        quotes, ends = (np.flatnonzero(codes == ord(mark)) for mark in [self.quote, "\n"])
+        outside = codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]  # Index -1 finds the closing newline
+        if outside.tobytes().translate(None, self.quote + f"{self.delimiter}\n".encode()):
+            return 0
+        return int(ends[quotes.searchsorted(ends) % 2 == 0].max(initial=-1)) + 1

@@ -8,12 +8,9 @@ __all__ = []
 # %% ../../nbs/api/tables/rows.ipynb #877d18a5
 import copy
 import functools
-import hashlib
-import json
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,32 +19,22 @@ from jax_dataloader.checks import check_int
 from jax_dataloader.exceptions import ArgumentError, DataLoaderError
 from jax_dataloader.source import Traits
 from jax_dataloader.storage.access import Storage
-from jax_dataloader.storage.objects import StrPath, is_url, redact
+from jax_dataloader.storage.objects import is_url, redact
+from jax_dataloader.tables.draft import adopt_schema
 from jax_dataloader.tables.files import TableFile, file_kind, find_files
-from jax_dataloader.tables.numbers import WHOLE_FLOAT32
-from jax_dataloader.tables.options import TableError, TableOptions
-from jax_dataloader.tables.schema import ColumnSchema, Schema, adopt_schema
-from jax_dataloader.tables.table import read_table, training_schema
+from jax_dataloader.tables.numbers import WHOLE_FLOAT32, Array, merged_pairs
+from jax_dataloader.tables.options import ByColumn, TableError, TableOptions
+from jax_dataloader.tables.schema import ColumnSchema, Schema
+from jax_dataloader.tables.table import Origin, read_table, training_schema
+from jax_dataloader.utils import json_digest
 
 # %% ../../nbs/api/tables/rows.ipynb #5260d6e4
-class Origin(NamedTuple):
-    "Where a table comes from, and where it is kept."
-
-    storage: Storage
-    to_disk: bool
-    cache_dir: StrPath | None
-    paths: Any = None  # As they were given, unless the table is in memory
-    data: Any = None  # The files, a frame, or a list of records
-    room: int | None = None  # Bytes that it may take in memory
-
-
 def check_storing(chunk_size: Any, cache_dir: Any, storage_options: Any) -> Origin:
     "The arguments that say where a table is fetched from and kept, checked."
-    if chunk_size is not None:
-        check_int("chunk_size", chunk_size, minimum=1)
     if not isinstance(cache_dir, str | os.PathLike | None):
         raise ArgumentError(f"cache_dir must be a folder's path, got {cache_dir!r}")
-    return Origin(Storage(storage_options, cache_dir), chunk_size is not None, cache_dir)
+    to_disk = chunk_size is not None and check_int("chunk_size", chunk_size, minimum=1) > 0
+    return Origin(Storage(storage_options, cache_dir), to_disk, cache_dir)
 
 
 def training_paths(origin: Origin, format: str) -> list[str]:
@@ -55,74 +42,40 @@ def training_paths(origin: Origin, format: str) -> list[str]:
     return [] if origin.paths is None else origin.storage.training_split(origin.paths, file_kind(format))
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
-
-
-def _file_facts(files: Sequence[TableFile]) -> Any:
+def _file_facts(files: list[TableFile]) -> Any:
     "The names and sizes of `files`, wherever their folder is."
     paths = [file.path if is_url(file.path) else os.path.abspath(file.path).replace(os.sep, "/") for file in files]
     shared = os.path.commonprefix(paths).rfind("/") + 1
     sizes = [[path[shared:], file.size] for path, file in zip(paths, files, strict=True)]
-    return sizes if len(sizes) <= 4 else f"{len(sizes)} files, {_digest(sizes)}"
+    return sizes if len(sizes) <= 4 else f"{len(sizes)} files, {json_digest(sizes)[:12]}"
 
 
 def _names_key(column: ColumnSchema) -> str:
     return "classes" if column.is_label else column.name
 
-# %% ../../nbs/api/tables/rows.ipynb #10b4978f
+# %% ../../nbs/api/tables/rows.ipynb #da4e2b6a
 class TableRows(TreeDataset):
-    "A table that has been read."
+    "A table that has been read. `schema` is a `Schema`, a saved one, or False to ignore a training split."
 
-    def __init__(
-        self,
-        origin: Origin,
-        options: TableOptions,
-        schema: Any = None,  # A `Schema`, a saved one, or False to fit one whatever lies beside the table
-        reword: Callable[[str], str] = str,  # Puts the caller's names for its arguments in a message
-    ) -> None:
-        self.origin, self.options, self.reword, self.training = origin, options, reword, ""
+    def __init__(self, origin: Origin, options: TableOptions, schema: Any = None) -> None:
+        paths = training_paths(origin, options.format) if schema is None else []
+        self.origin, self.options, self.training = origin, options, ", ".join(map(redact, paths))
         try:
-            if schema is None:
-                schema = self._training_schema()
-            elif not (schema is False or isinstance(schema, Schema)):
+            if paths:
+                schema = training_schema(find_files(paths, options.format, origin.storage), origin, options)
+            elif not (schema is False or isinstance(schema, Schema | None)):
                 schema = adopt_schema(schema, options)
-            self.table = read_table(
-                origin.data,
-                options,
-                schema or None,
-                to_disk=origin.to_disk,
-                room=origin.room,
-                cache_dir=origin.cache_dir,
-            )
+            self.table = arrays, self.schema, meta = read_table(origin, options, schema or None)
         except DataLoaderError as error:
-            error.args = (reword(str(error.args[0])), *error.args[1:])
-            if isinstance(error, TableError):
-                error.cause = reword(str(error.cause))
-            if self.training:
+            if paths:
                 error.add_note(
                     f"The schema is that of {self.training}. To fit one on this split alone, pass schema=False."
                 )
             raise
-        arrays, self.schema, meta = self.table
+        self.labels, self.skipped = arrays.get("labels"), [TableError(**each) for each in meta["skipped"]]
         super().__init__(
-            (tuple(arrays.values()) if "labels" in arrays else arrays["features"]) if options.matrix else arrays
+            arrays if not options.matrix else tuple(arrays.values()) if "labels" in arrays else arrays["features"]
         )
-        self.labels = arrays.get("labels")
-        self._skipped = [
-            TableError(reword(cause), file=file, line=line, row=row, column=column)
-            for cause, file, line, row, column in meta["skipped"]
-        ]
-        for note in meta["notes"]:
-            warnings.warn(reword(note), stacklevel=2)
-
-    def _training_schema(self) -> Schema | None:
-        origin, format = self.origin, self.options.format
-        if not (paths := training_paths(origin, format)):
-            return None
-        self.training = ", ".join(map(redact, paths))
-        files = find_files(paths, format, origin.storage, not self.options.matrix)
-        return training_schema(files, origin.data, self.options, origin.to_disk, origin.cache_dir)
 
     def __repr__(self) -> str:
         facts = self.table.meta["detected"] | {"schema": self.training and f"from {self.training!r}"}
@@ -130,8 +83,11 @@ class TableRows(TreeDataset):
 
     @property
     def categories(self) -> dict[str, list[Any]]:
-        columns = (column for column in self.schema.columns if column.kind == "category" and not column.is_label)
-        return {column.name: list(column.categories or ()) for column in columns}
+        return {
+            column.name: list(column.categories)
+            for column in self.schema.columns
+            if column.categories and not column.is_label
+        }
 
     @property
     def stacked_columns(self) -> list[list[str]]:
@@ -139,72 +95,68 @@ class TableRows(TreeDataset):
         return [[column.name for column in field.columns] for field in self.schema.fields]
 
     @property
-    def column_kinds(self) -> dict[str, tuple[str, str | None]]:
+    def column_kinds(self) -> dict[str, Any]:
         "The name and kind of each column. One that is a whole field goes by that field's key."
-        unit = self.schema.dates
-        counted: dict[Any, str] = {kind: f"{kind} in the unit {unit!r}" for kind in ["date", "time"] if unit}
+        unit = f" in the unit {self.schema.dates!r}" * bool(self.schema.dates)
         return {
-            field.key if field.layout == "single" else column.name: (column.name, counted.get(column.kind, column.kind))
+            field.key if field.layout == "single" else column.name: (
+                column.name,
+                f"{column.kind}{unit * (column.kind in ('date', 'time'))}",
+            )
             for field in self.schema.fields
             for column in field.columns
         }
 
     @functools.cached_property
-    def _close_pairs(self) -> dict[str, list[float]]:
+    def merged_by_float32(self) -> dict[str, Array]:
+        "By field, the pairs of dates or large numbers, among its first million, that are apart only as float64."
         pairs = {}
-        for field in self.table.schema.fields:
-            if (array := self.table.arrays[field.key]).dtype == np.float64:
-                values = np.unique(array.flat[:1_000_000])
-                if not any(column.kind == "date" for column in field.columns):
-                    values = values[np.abs(values) >= WHOLE_FLOAT32]
-                with np.errstate(over="ignore"):
-                    rounded = values.astype(np.float32)
-                if len(merged := np.flatnonzero(rounded[1:] == rounded[:-1])):
-                    pairs[field.key] = values[merged[0] :][:2].tolist()
+        for field in self.schema.fields:
+            if field.dtype == "float64" and not self.options.matrix:
+                values = np.unique(self.table.arrays[field.key].flat[:1_000_000])
+                has_dates = any(column.kind == "date" for column in field.columns)
+                pairs[field.key] = merged_pairs(values if has_dates else values[abs(values) >= WHOLE_FLOAT32])
         return pairs
-
-    def merged_by_float32(self) -> dict[str, list[float]]:
-        "By field, two dates or large numbers, among its first million, that are apart only as float64."
-        keys = [] if self.options.matrix else [field.key for field in self.schema.fields]
-        return {key: self._close_pairs[key] for key in keys if key in self._close_pairs}
 
     def only(self, keys: Sequence[str]) -> "TableRows":
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."
         other = copy.copy(self)
+        vars(other).pop("merged_by_float32", None)
         other.schema, other.tree = self.schema.only(keys), {key: self.table.arrays[key] for key in keys}
         return other
 
-    def _renamed(self, names: Mapping[Any, list[Any]]) -> "TableRows":
+    def _renamed(self, names: ByColumn) -> "TableRows":
         schema = self.table.schema.with_columns(
             lambda column: column._replace(categories=names.get(_names_key(column), column.categories))
         )
-        with warnings.catch_warnings(action="ignore"):  # They have been given once
-            other = TableRows(self.origin, self.options, schema, self.reword)
-        return other if self.options.matrix else other.only([field.key for field in self.schema.fields])
+        other = TableRows(self.origin, self.options, schema)
+        return other if self.options.matrix else other.only(list(self.tree))
 
     def row_origin(self, row: int) -> str | None:
         for path, count in self.table.meta["rows"]:
             if row < count:
-                return str(path) if self._skipped else f"{path}, row {row}"
+                return str(path) if self.skipped else f"{path}, row {row}"
             row -= count
         return None
 
     def traits(self) -> Traits:
-        names = {_names_key(column): column.categories for column in self.schema.columns if column.kind == "category"}
+        names: Any = {
+            _names_key(column): column.categories for column in self.schema.columns if column.kind == "category"
+        }
+        hints = {"classes": names["classes"]} if self.options.matrix and "classes" in names else {}
+        is_mapped = np.memmap in map(type, self.table.arrays.values())
         return (
             super()
             .traits()
             .but(
-                fixed=not any(isinstance(array, np.memmap) for array in self.table.arrays.values()),
-                skipped=self._skipped,
-                hints={"classes": names["classes"]} if self.options.matrix and "classes" in names else {},
-                names=names,
-                renamed=self._renamed,
+                fixed=not is_mapped, stored=True, skipped=self.skipped, hints=hints, names=names, renamed=self._renamed
             )
         )
 
     def data_fingerprint(self) -> dict[str, Any]:
-        facts = {} if self.origin.paths is None else {"files": _file_facts(self.origin.data)}
+        facts = {} if self.origin.paths is None else {"files": _file_facts(self.origin.files)}
         return (
-            super().data_fingerprint() | facts | {"columns": _digest([column.name for column in self.schema.columns])}
+            super().data_fingerprint()
+            | facts
+            | {"columns": json_digest([each.name for each in self.schema.columns])[:12]}
         )

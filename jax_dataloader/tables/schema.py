@@ -5,28 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tables/schema.ipynb #11a3ae62
+# %% ../../nbs/api/tables/schema.ipynb #f1976859
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.fields import check_fields
-from jax_dataloader.tables.numbers import FLOAT, Marks, Spelling, read_cell, sign_of
-from jax_dataloader.tables.options import (
-    MAX_RANK,
-    ByColumn,
-    Column,
-    ColumnError,
-    TableError,
-    TableOptions,
-    as_list,
-    listing,
-)
-from jax_dataloader.tables.reader import TableReader, fold
+from jax_dataloader.tables.numbers import Marks, Spelling
 
 # %% ../../nbs/api/tables/schema.ipynb #4dd5f4e3
 VERSION = 1
@@ -108,157 +96,15 @@ def schema_from_json(saved: Any) -> Schema:
             for each in rest.pop("fields")
         ]
         schema = Schema(fields, **rest)
-        if {column.kind for column in schema.columns} - {"number", "category", "text", "date", "time"}:
-            raise KeyError("kind")
-        if not all(field.dtype and np.dtype(field.dtype).name for field in fields):
-            raise KeyError("dtype")
+        has_dtypes = all(field.dtype and np.dtype(field.dtype).name for field in fields)
+        if not has_dtypes or {column.kind for column in schema.columns} - {
+            "number",
+            "category",
+            "text",
+            "date",
+            "time",
+        }:
+            raise KeyError("a kind or a dtype")
     except (TypeError, KeyError) as error:
         raise ConfigurationError(f"This schema is damaged ({error!r}). Save the table's schema again.") from None
     return schema
-
-# %% ../../nbs/api/tables/schema.ipynb #c994d8e5
-def _shape_of(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple) or getattr(value, "ndim", False):
-        return (len(value), *(_shape_of(value[0]) if len(value) else ()))
-    return ()
-
-
-def _sign(cells: Sequence[Any]) -> str:
-    "The one sign that the numbers among `cells` have. A bare number among percentages could be a fraction."
-    texts = [cell for cell in cells if isinstance(cell, str)]
-    signs = set(map(sign_of, texts)) - {""} if set("%$€£¥₹") & set("".join(texts)) else set()
-    bare = signs == {"%"} and any(read_cell(Spelling(), cell)[0] <= FLOAT for cell in cells)
-    return signs.pop() if len(signs) == 1 and not bare else ""
-
-
-def _by_position(reader: TableReader, values: ByColumn) -> dict[int | None, Any]:
-    return {column if column is None else reader.find(column): value for column, value in values}
-
-
-def _columns_by_key(reader: TableReader, among: TableReader | None) -> dict[str, Any]:
-    options, names = reader.options, reader.all_names
-    fields, listed = dict(options.fields or ()), reader.listed
-    if among is not None and "labels" not in fields:
-        listed = [position for position in listed if among.matches(names[position])]
-    if options.fields is None:
-        return {names[position]: names[position] for position in listed}
-    if options.matrix:
-        label = [reader.find(column) for column in as_list(fields.get("labels"))]
-        if fields["features"] is None:
-            fields["features"] = tuple(n if n < len(reader.names) else names[n] for n in listed if n not in label)
-            if keys := [names[n] for n in range(len(reader.names), len(names)) if n not in listed + label]:
-                reader.notes.append(
-                    f"The folders above {reader.path} have the keys {listing(keys)}, which are not among the features. "
-                    "To use them, name them in fields=, or give the folder itself."
-                )
-        used = list(map(reader.find, as_list(fields["features"])))
-        if set(label) & set(used):
-            raise ConfigurationError(f"{fields['labels']!r} is the label, so it cannot be in fields= too")
-        if unused := [column for column, _ in options.categorical if reader.find(column) not in used + label]:
-            raise ConfigurationError(f"categorical= has {listing(unused)}, which fields= leaves out")
-    return fields
-
-# %% ../../nbs/api/tables/schema.ipynb #5d692c3b
-def draft_schema(
-    reader: TableReader,  # Of the table's first file
-    among: TableReader | None = None,  # Of another split. "Every column" then means those that it has too
-) -> Schema:
-    "The schema as far as it is known before the table is read."
-    options, fields = reader.options, _columns_by_key(reader, among)
-    named, dtypes = dict(options.categorical), dict(options.dtypes)
-    present = [
-        (column, names)
-        for column, names in options.categorical
-        if names is None or reader.matches(column) or set(reader.near(column)) - named.keys()
-    ]
-    categorical, missing, formats, fills = (
-        _by_position(reader, each) for each in (present, options.missing, options.date_format, options.fill)
-    )
-    kinds = dict.fromkeys(formats, "date") | dict.fromkeys(categorical, "category")
-    kinds |= dict.fromkeys(map(reader.find, options.text), "text")
-    if unknown := [key for key in dtypes if key not in fields]:
-        raise ColumnError(f"dtypes has {unknown[0]!r}, but the fields of {reader.path} are {listing(list(fields))}")
-
-    def column_schema(key: str, column: Column) -> ColumnSchema:
-        position, letter = reader.find(column), np.dtype(dtypes.get(key, int)).kind
-        name, stored = column if isinstance(column, str) else reader.all_names[position], position < len(reader.names)
-        sample = reader.sample(position) if stored else []
-        shapes = Counter(map(_shape_of, sample)) if options.format != "csv" else {}
-        shape = max(shapes, key=shapes.__getitem__, default=())
-        is_feature = options.matrix and key == "features"
-        is_number = shape or is_feature or not (letter in "iu" or options.dates or options.matrix)
-        kind = kinds.get(position) or {"M": "date", "m": "time"}.get(letter, "number" if is_number else None)
-        if shape and (kind != "number" or 0 in shape or len(shape) > MAX_RANK):
-            cause = f"it holds lists, which must be of numbers, not empty, and of at most {MAX_RANK} dimensions"
-            raise TableError(cause, file=reader.path, column=name)
-        return ColumnSchema(
-            name,
-            position if len(reader.matches(name)) > 1 else None,
-            kind,
-            shape,
-            categorical.get(position),
-            tidy=options.format == "csv",
-            missing=missing.get(position, missing.get(None, None if stored else [])),
-            fill=fills.get(position),
-            if_missing="number" if is_feature else "refused" if options.matrix else "kept",
-            sign=_sign(sample) if kind in ("number", None) else "",
-            date_format=formats.get(position, formats.get(None)),
-        )
-
-    drafts, stacking = [], "flat" if options.matrix else "stacked"
-    for key in fields if options.selected is None else check_fields(options.selected, fields):
-        columns = [column_schema(key, column) for column in as_list(fields[key])]
-        if not options.matrix and (odd := [each for each in columns if each.shape != columns[0].shape]):
-            cause = f"its cells have shape {odd[0].shape}, but those of {columns[0].name!r} have {columns[0].shape}"
-            raise TableError(f"{cause}. Give it a field other than {key!r}.", file=reader.path, column=odd[0].name)
-        drafts.append(
-            FieldSchema(key, columns, stacking if isinstance(fields[key], tuple) else "single", dtypes.get(key))
-        )
-    if not (drafts and drafts[0].columns):
-        raise TableError(f"there is no {reader.noun} to read.{reader.advice}", file=reader.path)
-    return Schema(drafts, header=reader.has_header, dates=options.dates, unknown=options.unknown)
-
-# %% ../../nbs/api/tables/schema.ipynb #a1b6480b
-def with_fill(column: ColumnSchema, options: TableOptions, dates: str | None) -> ColumnSchema:
-    "`column`, whose kind is known, with the fill that `options` has for it."
-    fills = {key if key is None else fold(str(key)): value for key, value in options.fill}
-    takes_text = column.kind in ("category", "text") and column.if_missing == "kept"
-    takes_number = column.kind == "number" or column.if_missing == "number" or (dates and not takes_text)
-    fits = not column.is_label and (takes_text if isinstance(fills.get(None), str) else takes_number)
-    choices = [fills.get(fold(column.name)), column.fill, fills.get(None) if fits else None]
-    fill = next((each for each in choices if each is not None), None)
-    return column._replace(fill=str(fill) if isinstance(fill, float) and not np.isfinite(fill) else fill)
-
-
-def _disagreements(schema: Schema, options: TableOptions) -> Iterator[str]:
-    columns, asked = {fold(column.name): column for column in schema.columns}, dict(options.fields or ())
-    for field in schema.fields:
-        names = [fold(name) for name in as_list(asked.get(field.key)) if isinstance(name, str)]
-        if names and names not in ([fold(column.name) for column in field.columns], [fold(field.key)]):
-            yield "fields"
-        if dict(options.dtypes).get(field.key, field.dtype) != field.dtype:
-            yield "dtypes"
-    said: list[Any] = [("text", "kind", name, "text") for name in options.text]
-    said += [
-        ("categorical", "categories" if each else "kind", name, each or "category")
-        for name, each in options.categorical
-    ]
-    said += [(option, option, *pair) for option in ("missing", "date_format") for pair in getattr(options, option)]
-    for option, entry, name, value in said:
-        meant = columns.values() if name is None else [each for key, each in columns.items() if key == fold(str(name))]
-        if meant and not any(getattr(column, entry) == value for column in meant):
-            yield option
-    if options.dates not in (None, schema.dates):
-        yield "dates"
-
-
-def adopt_schema(saved: Any, options: TableOptions) -> Schema:
-    "The `saved` schema, for a table that was opened with `options`."
-    schema = schema_from_json(saved)
-    if keys := options.selected or dict(options.fields or ()):
-        schema = schema.only(list(keys))
-    for option in _disagreements(schema, options):
-        raise ConfigurationError(f"{option}= differs from what the schema says. Leave it out, or fit a new schema.")
-    if options.fill:
-        schema = schema.with_columns(lambda column: with_fill(column, options, schema.dates))
-    return schema._replace(unknown="extra") if options.unknown == "extra" else schema

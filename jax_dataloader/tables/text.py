@@ -7,15 +7,15 @@ __all__ = []
 
 # %% ../../nbs/api/tables/text.ipynb #fe7dc299
 import codecs
-import contextlib
+import itertools
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader.tables.files import TableFile
 from jax_dataloader.storage.compression import codec_of, unpacking
+from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.options import MAX_LINE, TableError
 from jax_dataloader.utils import format_size
 
@@ -33,100 +33,95 @@ def compression_of(file: TableFile) -> str | None:
         return codec_of(opened.read(16))
 
 
-def _to_line_end(opened: Any, size: int) -> int:
-    "About `size` bytes that end with a line, if one ends nearby. Such a chunk need not be copied."
-    start = opened.tell()
-    opened.seek(start + size)
-    more = len(opened.readline(size // 256))
-    opened.seek(start)
-    return size + more
-
-
-def read_chunks(file: TableFile, size: int, whole: bool = False) -> Generator[tuple[bytes, float], None, None]:
-    "The uncompressed bytes of `file`, with the share that has been read. `whole` says that all will be kept at once."
+def read_chunks(file: TableFile, size: int, whole: bool = False) -> Iterator[bytes]:
+    "The uncompressed bytes of `file`, `size` at a time. `whole` says that all will be kept at once."
     room = limit = max(32 << 20, 100 * file.size)
     with open(file.local, "rb") as opened, unpacking(opened, file.path, error=TableError) as stream:
-        while chunk := stream.read(_to_line_end(opened, size) if stream is opened else size):
+        while chunk := stream.read(size):
             if whole and (room := room - len(chunk)) < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
                 raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
-            yield chunk, min(opened.tell() / max(file.size, 1), 1)
+            yield chunk
 
 
-def first_bytes(file: TableFile, size: int = 4096) -> bytes:
+def first_bytes(file: TableFile) -> bytes:
     "The start of the uncompressed `file`."
-    with contextlib.closing(read_chunks(file, size)) as chunks:
-        return next(chunks, (b"", 0))[0][:size]
+    return next(read_chunks(file, 4096), b"")
 
 # %% ../../nbs/api/tables/text.ipynb #97d55301
 def _encoding_of(chunk: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    wide = b"\0" in chunk and (4 * chunk.count(0) > len(chunk) or chunk.startswith((b"\xff\xfe", b"\xfe\xff")))
+    wide = 4 * chunk.count(0) > len(chunk) or chunk.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = chunk.decode(errors="replace")
     if not wide and ("\ufffd" not in text[:-1] or re.search(r"[^\0-\x7f\ufffd]", text)):
         return "utf-8"
     start = 0 if wide else max(text.index("\ufffd") - 100, 0)
     candidates = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if wide else ["cp1252"]
     best = from_bytes(chunk[start : start + 400], cp_isolation=candidates, preemptive_behaviour=False).best()
-    return "ascii" if best is None else codecs.lookup(best.encoding).name
+    return codecs.lookup(best.encoding if best else "ascii").name
 
 
 def count_lines(block: bytes) -> int:
     "The line ends in `block`. Several times faster than `bytes.count`."
-    codes = np.frombuffer(block, np.uint8)
-    return sum(int(np.count_nonzero(codes[start : start + (1 << 19)] == 10)) for start in range(0, len(codes), 1 << 19))
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
 
-# %% ../../nbs/api/tables/text.ipynb #18e2a3d0
+# %% ../../nbs/api/tables/text.ipynb #e3630c2d
 class TextFile:
     "A text file, which may be read more than once."
 
     def __init__(self, file: TableFile, encoding: str | None) -> None:
-        self.file, self.encoding, self.share = file, encoding, 0.0
         start = first_bytes(file)
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
                 raise TableError(f"this is not text but {what}.", file=file.path)
-        if b"\0" in start:
-            self.encoding = encoding or _encoding_of(start)
+        self.file, self.encoding = file, encoding or (_encoding_of(start) if b"\0" in start else None)
 
-    def blocks(self, size: int, whole: bool = False) -> Iterator[tuple[int, bytes]]:
-        "Blocks of about `size` bytes that end in a newline, each with the number of its first line."
+    def head(self, first: int = 1) -> bytes:
+        "From the line `first` on, enough whole lines to tell a layout by."
+        head = b""
+        for _, data in self.blocks(1 << 18, first):
+            if count_lines((head := head + data).lstrip()) > 20 or len(head) > MAX_LINE:
+                break
+        return head
+
+    def facts(self, format: str) -> dict[str, Any]:
+        "How it is stored, for people to read."
+        return {"format": format, "compression": compression_of(self.file), "encoding": self.encoding or "utf-8"}
+
+    def blocks(self, size: int, first: int = 1, whole: bool = False) -> Iterator[tuple[int, bytes]]:
+        "From the line `first` on, whole lines in blocks of about `size` bytes, each after its first line's number."
         line, rest, blank = 1, b"", 0
         try:
             for chunk in self._chunks(size, whole):
                 end, blank = chunk.rfind(b"\n") + 1, blank + len(chunk) if chunk.isspace() else 0
                 if not whole and max(blank, len(rest) + (chunk.find(b"\n") if end else len(chunk))) > MAX_LINE:
-                    what = "the blank lines are" if blank > MAX_LINE else "the line is"
-                    cause = f"{what} longer than the limit of {MAX_LINE >> 20} MB"
+                    cause = f"the line, or a run of blank lines, is longer than the limit of {MAX_LINE >> 20} MB"
                     raise TableError(cause, file=self.file.path, line=line)
                 if end:
-                    yield line, (block := rest + chunk[:end])
-                    line, rest = line + count_lines(block), b""
+                    block, rest = rest + memoryview(chunk)[:end], b""
+                    if wanted := block.split(b"\n", max(first - line, 0))[-1]:
+                        yield max(line, first), wanted
+                    line += count_lines(block)
                 rest += chunk[end:]
         except UnicodeError as error:
             line += getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0))
             fix = "Pass the file's encoding as encoding=, for example 'cp1252', 'cp1251', 'shift_jis' or 'gbk'."
             cause = f"this is binary data, or the text is not valid {self.encoding}. {fix}"
             raise TableError(cause, file=self.file.path, line=line) from None
-        if rest := rest.rstrip(b"\x1a"):  # DOS ends a file with Ctrl-Z
-            yield line, rest + b"\n"
 
     def _chunks(self, size: int, whole: bool) -> Iterator[bytes]:
-        "The content in UTF-8, with plain newlines."
+        "The content in UTF-8, with plain newlines, of which one is at the end."
         decoder, after_return = None, False
-        for chunk, self.share in read_chunks(self.file, size, whole):  # noqa: B020
-            is_last = len(chunk) < size
-            if self.encoding is None and not chunk.isascii():
-                self.encoding = _encoding_of(chunk + b"\n\n" * is_last)
-            if self.encoding is not None:
+        for chunk, more in itertools.pairwise(itertools.chain(read_chunks(self.file, size, whole), [b""])):
+            if not (self.encoding or chunk.isascii()):
+                self.encoding = _encoding_of(chunk + (more[:2] or b"\n\n"))
+            if self.encoding:
                 decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
                 # Files that were joined end to end have a byte order mark at each seam.
-                chunk = decoder.decode(chunk).replace("\ufeff", "").encode()
-            if is_last and not chunk.endswith((b"\n", b"\r")):  # The last line then needs no block of its own
-                chunk = chunk.rstrip(b"\x1a") + b"\n"
+                chunk = decoder.decode(chunk, not more).replace("\ufeff", "").encode()
+            if not more:  # DOS ends a file with Ctrl-Z
+                chunk = chunk.rstrip(b"\x1a").removesuffix(b"\n") + b"\n"
             if chunk:
                 chunk, after_return = chunk.removeprefix(b"\n" * after_return), chunk.endswith(b"\r")
                 yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
-        if decoder:
-            decoder.decode(b"", final=True)

@@ -9,14 +9,12 @@ __all__ = []
 import contextlib
 import datetime
 import re
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jax_dataloader.tables.cells import Cells, cells_of
-from jax_dataloader.tables.libraries import pa
-from jax_dataloader.tables.numbers import EMPTY, FLOAT, INTEGER, MONTHS, Numbers
+from jax_dataloader.tables.cells import Cells, python_cells
+from jax_dataloader.tables.numbers import ABSENT, EMPTY, FLOAT, INTEGER, MONTHS, Array, Numbers
 
 # %% ../../nbs/api/tables/times.ipynb #e4d12fc8
 _DAYS = [
@@ -26,18 +24,18 @@ _DAYS = [
 ]
 
 
-def _moment(text: str, format: str | None) -> datetime.date | None:
+def _moment(text: str, format: str | None) -> Any:
     with contextlib.suppress(ValueError):
-        if format is not None:
+        if format:
             moment = datetime.datetime.strptime(text, format)
             return moment if re.search("%[HIcX]", format) else moment.date()
     for pattern in _DAYS:
         if found := re.fullmatch(f"(?i){pattern}([ T,]+(?P<time>.+))?", text):
-            month = found["month"].lower()
-            month = int(month) if month.isdecimal() else MONTHS.split("|").index(month) + 1
+            year, month, day, time = found.group("year", "month", "day", "time")
+            month = month if month.isdecimal() else MONTHS.split("|").index(month.lower()) + 1
             with contextlib.suppress(ValueError):
-                day, time = datetime.date(int(found["year"]), month, int(found["day"])), found["time"]
-                return datetime.datetime.fromisoformat(f"{day} {time}".replace(" UTC", "Z")) if time else day
+                date = datetime.date(int(year), int(month), int(day))
+                return datetime.datetime.fromisoformat(f"{date} {time}".replace(" UTC", "Z")) if time else date
     return None
 
 
@@ -46,52 +44,48 @@ def _duration(cell: Any) -> Any:
         return datetime.timedelta(hours=int(found[1]), minutes=int(found[2]), seconds=float(found[3]))
     return cell if isinstance(cell, np.timedelta64) else None
 
-# %% ../../nbs/api/tables/times.ipynb #00b3075c
-class Times(NamedTuple):
-    "Each of a column's `values` as a date or a time."
-
-    values: NDArray[Any]  # NaT where it is none
-    zoned: set[bool]  # Whether its moments have a time zone: True, False or both
+# %% ../../nbs/api/tables/times.ipynb #b4b49488
+Times: TypeAlias = tuple[Array, list[Any]]  # NaT where a cell is none; and, for each or for all, whether it has a zone
 
 
-def _from_text(texts: list[str | None], format: str | None) -> Times:
-    array, first = pa.array(texts, pa.string()), pa.array([next(filter(None, texts), None)], pa.string())
+def _from_arrow(array: Any) -> Times:
+    return array.to_numpy(False), [bool(array.type.tz) if hasattr(array.type, "tz") else None]
+
+
+def read_dates(texts: list[Any], format: str | None = None) -> Times:
+    "`texts`, among which may be None, as dates or moments. A date's zone is None."
+    import pyarrow as pa
+
     targets = [pa.date32(), *(pa.timestamp(unit, zone) for unit in ["us", "ns"] for zone in [None, "UTC"])]
-    for target in targets if format is None else []:
+    for target in [] if format else targets:
         with contextlib.suppress(pa.ArrowInvalid):
-            first.cast(target)  # Arrow is slow to refuse a whole column
-            cells = cells_of(array.cast(target))
-            return Times(cells.spread(cells.values, "NaT"), set() if target == pa.date32() else {cells.zoned})
-    parsed = [text and _moment(text, format) for text in texts]
-    moments = {place: each for place, each in enumerate(parsed) if isinstance(each, datetime.datetime)}
-    for place, moment in moments.items():
-        parsed[place] = moment.replace(tzinfo=None) - (moment.utcoffset() or datetime.timedelta())
-    return Times(np.array(parsed, "M8[us]" if moments else "M8[D]"), {bool(each.tzinfo) for each in moments.values()})
+            pa.array(texts[:8], "string").cast(target)  # Arrow is slow to refuse a whole column
+            return _from_arrow(pa.array(texts, "string").cast(target))
+    moments = [text and _moment(text, format) for text in texts]
+    zones = [bool(each.tzinfo) if hasattr(each, "tzinfo") else None for each in moments]
+    moments = [
+        each.replace(tzinfo=None) - each.utcoffset() if zone else each
+        for each, zone in zip(moments, zones, strict=True)
+    ]
+    return np.array(moments, "M8[D]" if set(zones) <= {None} else "M8[us]"), zones
 
 
-def read_times(cells: Cells, absent: NDArray[np.bool_], kind: str, format: str | None = None) -> Times:
-    "`cells.values` as the `kind` date or time. Those that are `absent` are NaT."
-    letter, values = "Mm"[kind == "time"], cells.values
-    if isinstance(values, np.ndarray):
-        if values.dtype.kind == letter:
-            return Times(values, {cells.zoned} if letter == "M" and values.size and values.dtype != "M8[D]" else set())
-        values = values.astype(str).tolist()  # Such as 20240131, for a format
-    values = values if isinstance(values, list) else values.to_pylist()
-    values = [None if gap else value for value, gap in zip(values, absent.tolist(), strict=True)]
+def read_times(cells: Cells, kind: Any, format: str | None) -> Times:
+    "`cells.values` as the `kind` date or time."
+    stored = str(getattr(cells.values, "type", ""))
+    if stored.startswith(("date", "timestamp") if kind == "date" else "duration"):
+        return _from_arrow(cells.values)
+    values = [
+        None if sort >= ABSENT else cell
+        for cell, sort in zip(python_cells(cells.values), cells.sorts.tolist(), strict=True)
+    ]
     if kind == "time":
-        return Times(np.array(list(map(_duration, values)), "m8[us]"), set())
-    return _from_text([None if value is None else str(value).strip() for value in values], format)
+        return np.array(list(map(_duration, values)), "m8[us]"), [None]
+    return read_dates([None if cell is None else str(cell).strip() for cell in values], format)
 
-# %% ../../nbs/api/tables/times.ipynb #f604807f
-def as_numbers(times: NDArray[Any], unit: str) -> Numbers:
+# %% ../../nbs/api/tables/times.ipynb #f9d5dd09
+def as_numbers(times: Array, unit: str) -> Numbers:
     "`times` as multiples of the NumPy `unit`."
-    steps = np.ones((), times.dtype.str.replace("M", "m")), np.ones((), f"m8[{unit}]")
-    own, wanted = (int(step.astype("m8[ns]").astype(np.int64)) for step in steps)
-    gaps = np.isnat(times)
-    ticks, sorts = np.where(gaps, 0, times.view(np.int64)), np.where(gaps, EMPTY, INTEGER).astype(np.uint8)
-    if own >= wanted:
-        fits = int(np.abs(ticks).max(initial=0)) * (own // wanted) < 2**63
-        return Numbers(sorts, (ticks if fits else ticks.astype(object)) * (own // wanted))
-    whole, rest = np.divmod(ticks, wanted // own)
-    sorts[rest != 0] = FLOAT
-    return Numbers(sorts, whole + rest / (wanted // own) if rest.any() else whole)
+    gaps, step = np.isnat(times), np.ones((), f"m8[{unit}]")
+    whole, rest = np.divmod(np.where(gaps, 0, times.view(np.int64)).view(times.dtype.str.replace("M", "m")), step)
+    return np.select([gaps, rest.astype(bool)], [EMPTY, FLOAT], INTEGER), whole + rest / step if rest.any() else whole
