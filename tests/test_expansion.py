@@ -45,8 +45,12 @@ def test_parquet_that_expands_to_gigabytes_is_refused(tmp_path):
     for name, column in columns.items():
         pq.write_table(pa.table({"x": column}), tmp_path / name, compression="zstd", store_schema=False)
         assert (tmp_path / name).stat().st_size < 10_000
-    found = refusals(tmp_path / name for name in columns)
-    assert len(found) == len(columns) and all("the limit of 4" in line for line in found), found
+    # Each text is the one before it again, which this encoding stores as a length.
+    deltas = pa.table({"x": pa.chunked_array([pa.array(["a" * 60_000] * 100)] * 720)})
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY", "write_statistics": False}
+    pq.write_table(deltas, tmp_path / "deltas", compression="zstd", **options)
+    found = refusals(tmp_path.iterdir())
+    assert len(found) == len(columns) + 1 and all("the limit of 4" in line for line in found), found
 
 
 def test_a_sound_of_one_sample_a_second_is_not_resampled(tmp_path):

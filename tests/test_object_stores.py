@@ -375,7 +375,7 @@ from jax_dataloader.storage import blockcache
 cache = blockcache.BlockCache(sys.argv[1], 100_000)
 for number in range(150):
     if number == int(sys.argv[2]):  # In the middle of writing a block, with its lock held
-        blockcache._hash = lambda data: os.kill(os.getpid(), signal.SIGKILL)
+        blockcache._hashes = lambda data: os.kill(os.getpid(), signal.SIGKILL)
     with cache.locked(name := f"{number % 30:032x}"):
         cache.put(name, bytes([number % 30]) * 20_000)
 """

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import threading
 import warnings
 from pathlib import Path
 
@@ -148,6 +149,40 @@ def test_a_local_run_goes_on_from_the_server_at_another_batch_size(shards, forma
     other.set_state(state)
     assert numbers(resumed) == numbers(shuffled(shards(format)))[2:]
     assert sorted(sum(seen + numbers(other), [])) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("write, kind", [(write_tar, jdl.TarDataset), (write_tfrecord, jdl.TFRecordDataset)])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
+def test_the_first_batch_waits_for_its_own_rows_only(tmp_path, monkeypatch, write, kind, options):
+    write(f"{tmp_path}/shard", range(ROWS))
+    local = kind(tmp_path / "shard", block_size=(tmp_path / "shard").stat().st_size // 10).select("cls", "bin")
+    local.save_index(tmp_path / "index")
+    expected, later = numbers(shuffled(local, 4)), threading.Event()
+    with ShardServer(tmp_path) as server:
+        source = kind(f"{server.url}/shard", index=tmp_path / "index", cache_dir=tmp_path / "cache")
+        from_folder = server.RequestHandlerClass.from_folder
+
+        def withhold_blocks(handler, root):
+            if len((reply := from_folder(handler, root))[2]) > local.block_size / 4:
+                assert later.wait(60)
+            return reply
+
+        monkeypatch.setattr(server.RequestHandlerClass, "from_folder", withhold_blocks)
+        with shuffled(source.select("cls", "bin"), 4, timeout=10 if options else None, **options) as loader:
+            batches = iter(loader)
+            first = next(batches)
+            later.set()
+            assert numbers([first, *batches]) == expected
+
+
+@pytest.mark.parametrize("format", ["tar", "tfrecord"])
+def test_an_index_with_the_sizes_of_rows_opens(format, tmp_path):
+    kind, index = SOURCES[format][0], SAMPLES / "index-v1" / f"{format}-sizes.index"
+    with ShardServer(SAMPLES / "data") as server:
+        for row, expected in enumerate(kind(SAMPLES / "data" / f"a.{format}")):
+            source = kind(f"{server.url}/a.{format}", index=index, cache_dir=tmp_path)
+            np.testing.assert_equal(source[row], expected)
+        assert server.bytes_sent == source.shard_index.lengths.sum()
 
 
 def test_a_state_of_other_shards_is_refused(folder):

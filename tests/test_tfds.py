@@ -105,6 +105,16 @@ def test_a_sequence_of_a_fixed_length_whose_items_have_any(tmp_path):
     np.testing.assert_equal(row, written)
 
 
+def test_optional_tensors(tmp_path):
+    features = {
+        "one": F.Tensor(shape=(), dtype=np.int64, optional=True),
+        "any": F.Tensor(shape=(2, 3), dtype=np.uint8, optional=True),
+    }
+    written = [{"one": one, "any": np.ones((2, 3), np.uint8)} for one in [5, None]]
+    source = jdl.TFDSDataset(write(tmp_path, "optional", features, {"train": written}, shards=1), "train")
+    np.testing.assert_equal(list(source), written)
+
+
 def test_boxes_are_never_taken_for_pixels(folder, tmp_path):
     decode = jdl.decode_images(8, box_field="objects/bbox")
     boxed = jdl.TFDSDataset(folder, "train").select("image", "objects/bbox")

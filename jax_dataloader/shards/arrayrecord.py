@@ -82,7 +82,8 @@ class _ShardReader:
 class ArrayRecordDataset(DecodingSource):
     """The records of ArrayRecord files, local or remote.
 
-    `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is the bytes of one record. It needs
+    `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is the bytes of one record. The
+    keywords `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index` are those of `TarDataset`. It needs
     the extra `records`.
 
         records = jdl.ArrayRecordDataset("corpus/*.arecord")

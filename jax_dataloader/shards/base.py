@@ -76,7 +76,7 @@ def check_expanded_size(size: int, path: str) -> None:
 
 # %% ../../nbs/api/shards/base.ipynb #6b4cf940
 _AHEAD_BYTES, _AHEAD_ROWS, _LISTED_ANYWAY = 64 << 20, 1 << 19, 1024
-_SURVEY_VERSION = 2  # Raise it when a survey finds other rows or refuses more, so that cached ones are made again
+_SURVEY_VERSION = 3  # Raise it when a survey finds other rows or refuses more, so that cached ones are made again
 
 
 class ShardedSource(Source):
@@ -103,6 +103,7 @@ class ShardedSource(Source):
         saved = None if index is None else self._read_index(index, wanted)
         self.files = (saved and self._files_in_index(paths, saved)) or self.list_files(paths)
         self.is_remote = any(file.is_remote for file in self.files)
+        self.total_bytes = sum(file.size for file in self.files)
         self.block_size = saved.block_size if saved else wanted or self.default_block_size()
         self.shard_index = index_for(saved, self.files) if saved else self._survey_all()
         self.bounds = np.append(0, self.shard_index.rows.cumsum())  # The first row of each block
@@ -118,7 +119,7 @@ class ShardedSource(Source):
 
     def default_block_size(self) -> int:
         "What `block_size=None` means."
-        return _default_block_size(sum(file.size for file in self.files))
+        return _default_block_size(self.total_bytes)
 
     def survey(self, file: StoredObject) -> Survey:
         "The blocks of `file`, of about `self.block_size` bytes. Many threads call it at once."
@@ -150,8 +151,7 @@ class ShardedSource(Source):
 
     def _survey_all(self) -> ShardIndex:
         def build(writer: Writer) -> None:
-            total = sum(file.size for file in self.files)
-            show = self.slow_survey and (total > 64 << 20 or sys.stderr.isatty())
+            show = self.slow_survey and (self.total_bytes > 64 << 20 or sys.stderr.isatty())
             with ProgressTracker(len(self.files), "Indexing", "shard", leave=False, show=show) as progress:
 
                 def survey(file: StoredObject) -> Survey:
@@ -278,5 +278,5 @@ class ShardedSource(Source):
         return f"row {row - self.bounds[first]}"
 
     def data_fingerprint(self) -> dict[str, Any]:
-        digest = json_digest([self.shard_index.names, self.shard_index.sizes])[:16]
+        digest = json_digest([[file.name for file in self.files], self.shard_index.sizes])[:16]
         return {"format": self.format_name, "files": len(self.files), "file names and sizes": digest}

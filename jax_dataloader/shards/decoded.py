@@ -8,10 +8,11 @@ __all__ = ['Uneven', 'cut_rows', 'DecodedBlock', 'gather', 'per_process', 'Decod
 # %% ../../nbs/api/shards/decoded.ipynb #c6d44def
 import copy
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -19,14 +20,15 @@ from numpy.typing import NDArray
 
 from ..exceptions import RecordError
 from .base import ShardedSource
+from ..storage.objects import Span
 from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
 from ..ordering import Ids
 from ..source import Context, Work
-from ..trees import collate, detach, object_array
+from ..trees import collate, detach, object_array, take_rows
 
 # %% ../../nbs/api/shards/decoded.ipynb #95e54f84
 class Uneven:
-    "A column as a list of its rows. A row that lacks the field is `...`, and one that cannot be read is the error."
+    "A column as a list of its rows."
 
     def __init__(self, rows: Sequence[Any], size: int = 0) -> None:
         self.rows, self.size = rows, size
@@ -53,7 +55,7 @@ def _memory(leaf: NDArray[Any] | Uneven) -> int:
     sample = leaf.reshape(-1)[:: max(1, leaf.size // 64)].tolist()
     return leaf.nbytes + sum(map(sys.getsizeof, sample)) * leaf.size // len(sample)
 
-# %% ../../nbs/api/shards/decoded.ipynb #8cfcc116
+# %% ../../nbs/api/shards/decoded.ipynb #3f2f4257
 class DecodedBlock:
     "The columns of one block. One that has the key None is the whole row, which is then no dict."
 
@@ -62,48 +64,59 @@ class DecodedBlock:
         leaves, self.structure = jax.tree.flatten(list(columns.values()))
         self.size = sum(map(_memory, leaves))
         numbers = {
-            f"f{n}": leaf for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+            str(n): leaf for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
         }
         self.dtype = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in numbers.items()])
-        packed = np.empty(count, self.dtype)
+        table = np.empty(count, self.dtype)
         for name, leaf in numbers.items():
-            packed[name] = leaf
-        self.packed = packed.view(np.uint8).data if self.dtype.itemsize else memoryview(b"")
-        self.leaves = [packed[f"f{n}"] if f"f{n}" in numbers else leaf for n, leaf in enumerate(leaves)]
-        # Blocks of one layout can be gathered together. None is a block with an uneven column.
-        uneven = any(isinstance(leaf, Uneven) for leaf in leaves)
-        self.layout = None if uneven else f"{self.keys}{self.structure}{[(a.dtype, a.shape[1:]) for a in leaves]}"
+            table[name] = leaf
+        data = table.tobytes()
+        self.packed = data if self.dtype.itemsize < 4096 else memoryview(data)  # A short row is quicker to copy
+        table = np.ndarray(count, self.dtype, data)
+        self.leaves = [table[str(n)] if str(n) in numbers else leaf for n, leaf in enumerate(leaves)]
+        self.layout = None  # Blocks that have the same one can be gathered together
+        if not any(isinstance(leaf, Uneven) for leaf in leaves):
+            self.layout = sys.intern(f"{self.keys}{self.structure}{[(a.dtype, a.shape[1:]) for a in leaves]}")
+
+    def _assembled(self, leaves: list[Any]) -> Any:
+        row = dict(zip(self.keys, jax.tree.unflatten(self.structure, leaves), strict=True))
+        return row.get(None, row)
 
     def row(self, place: int) -> Any:
         "The row at `place`."
         values = [leaf.rows[place] if isinstance(leaf, Uneven) else leaf[place] for leaf in self.leaves]
-        for value in values:
-            if isinstance(value, RecordError):
-                raise copy.copy(value)
-        own = [value.copy() if isinstance(value, np.ndarray) else _unshared(value) for value in values]
-        pairs = zip(self.keys, jax.tree.unflatten(self.structure, own), strict=True)
-        row = {key: value for key, value in pairs if value is not ...}
-        return row.get(None, row)
+        return self._assembled(list(map(_unshared, values)))
 
 
 def _unshared(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
     return detach(value) if isinstance(value, dict | list) else value
 
 
-def gather(blocks: Sequence[DecodedBlock], places: Sequence[int]) -> Any:
+def gather(blocks: Sequence[DecodedBlock], places: Ids) -> Any:
     "The batch that has, for each of `blocks`, the row at its place. They must have one layout."
-    first, pairs, leaves = blocks[0], list(zip(blocks, places, strict=True)), []
-    width = first.dtype.itemsize
-    data = b"".join([block.packed[place * width : (place + 1) * width] for block, place in pairs] if width else [])
-    packed = np.ndarray(len(pairs), first.dtype, data)
+    first, leaves = blocks[0], []
+    starts = places * (width := first.dtype.itemsize)
+    slices = map(slice, starts.tolist(), (starts + width).tolist())
+    data = b"".join(map(operator.getitem, [block.packed for block in blocks], slices))
+    table = np.ndarray(len(blocks), first.dtype, data)
     for n, leaf in enumerate(first.leaves):
-        if not leaf.dtype.hasobject:
-            leaves.append(packed[f"f{n}"].copy())
-        else:
-            cells = [block.leaves[n][place] for block, place in pairs]
+        if leaf.dtype.hasobject:
+            cells = list(map(operator.getitem, [block.leaves[n] for block in blocks], places.tolist()))
             leaves.append(object_array(cells) if leaf.ndim == 1 else np.stack(cells))
-    batch = dict(zip(first.keys, jax.tree.unflatten(first.structure, leaves), strict=True))
-    return batch.get(None, batch)
+        else:
+            leaves.append(table[str(n)].copy())
+    return first._assembled(leaves)
+
+# %% ../../nbs/api/shards/decoded.ipynb #0ed19a69
+class Records(NamedTuple):
+    "The content of a block whose rows are read one by one."
+
+    records: list[Any]
+    span: Span  # Where they lie
+    size: int
+    layout: None = None
 
 # %% ../../nbs/api/shards/decoded.ipynb #67bacc18
 class _Made(dict[Any, Any]):
@@ -120,7 +133,7 @@ def per_process(make: Callable[[Any], Any]) -> Any:
 
     return property(get)
 
-# %% ../../nbs/api/shards/decoded.ipynb #dd117a72
+# %% ../../nbs/api/shards/decoded.ipynb #9d01af2f
 class DecodingSource(ShardedSource):
     "Base of sharded sources that decode a block once and then read rows from it. Give it `open_block`."
 
@@ -141,44 +154,48 @@ class DecodingSource(ShardedSource):
         if self.is_remote:
             self.fetch_blocks(self._open.missing(self.blocks_in_order(ids)), False)
 
-    def located(self, ids: Ids) -> Iterator[tuple[Ids, list[Any], list[int]]]:
-        "Groups of the rows `ids`: their slots in `ids`, the content of each one's block, and its place there."
-        opened, numbers = self._open, self.blocks_of(ids)
-        blocks, which = np.unique(numbers, return_inverse=True)
-        places, step = ids - self.bounds[numbers], max(1, MOST_OPEN_BYTES // self.block_bytes)
-        for start in range(0, len(blocks), step):
-            slots = np.flatnonzero(which // step == start // step)
-            if self.is_remote and (missing := opened.missing(blocks[start : start + step].tolist())):
-                self.fetch_blocks(missing, True)
-            yield slots, opened.contents(numbers[slots], places[slots], self.open_block), places[slots].tolist()
+    def located(self, ids: Ids) -> tuple[list[Any], Ids]:
+        "For each of the rows `ids`, the content of its block and its place there."
+        opened, blocks = self._open, self.blocks_of(ids)
+        if self.is_remote and (missing := opened.missing(sorted(set(blocks.tolist())))):
+            self.fetch_blocks(missing, True)
+        places = ids - self.bounds[blocks]
+        return opened.contents(blocks, places, self.open_block), places
 
     def read_places(self, contents: list[Any], places: list[int]) -> Iterator[Any]:
         "The row at each of `places`, in the block that has the same place in `contents`."
-        return (content.row(place) for content, place in zip(contents, places, strict=True))
+        return map(DecodedBlock.row, contents, places)
 
-    def _rows(self, ids: Ids, groups: Iterator[tuple[Ids, list[Any], list[int]]]) -> list[Any]:
-        rows: list[Any] = [None] * len(ids)
-        for slots, contents, places in groups:
-            found = self.read_places(contents, places)
-            for slot in slots.tolist():
-                try:
-                    rows[slot] = next(found)
-                except RecordError as error:
-                    error.row = int(ids[slot])
-                    raise
+    def _rows(self, ids: Ids, contents: list[Any], places: Ids) -> list[Any]:
+        rows = []
+        try:
+            for row in self.read_places(contents, places.tolist()):
+                rows.append(row)
+        except RecordError as error:
+            error.row = int(ids[len(rows)])
+            raise
         return rows
 
+    def _fits_in_memory(self, ids: Ids) -> bool:
+        most = max(1, MOST_OPEN_BYTES // self.block_bytes)
+        return len(ids) <= most or len(self.blocks_in_order(ids)) <= most
+
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return self._rows(ids, self.located(ids))
+        if self._fits_in_memory(ids):
+            return self._rows(ids, *self.located(ids))
+        order = ids.argsort()
+        rows = [row for half in np.array_split(ids[order], 2) for row in self.read_rows(half, context)]
+        return [rows[rank] for rank in order.argsort()]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
-            return jax.tree.map(lambda leaf: leaf[:0], self.read_batch(np.zeros(1, np.int64), context))
-        slots, contents, places = group = next(groups := self.located(ids))
-        layouts = {content.layout for content in contents}
-        if len(slots) == len(ids) and len(layouts) == 1 and None not in layouts:
+            return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
+        if not self._fits_in_memory(ids):
+            return collate(self.read_rows(ids, context))
+        contents, places = self.located(ids)
+        if contents[0].layout and len({content.layout for content in contents}) == 1:
             return gather(contents, places)
-        return collate(self._rows(ids, itertools.chain([group], groups)))
+        return collate(self._rows(ids, contents, places))
 
     def worker_preference(self) -> Work:
         return "thread"  # They share the open blocks

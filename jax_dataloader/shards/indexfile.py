@@ -20,6 +20,8 @@ import numpy as np
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
 from ..storage.listing import plain_path
+from ..storage.remote import chosen_by
+from ..utils import json_digest
 from ..storage.objects import StoredObject, StrPath, is_url
 
 # %% ../../nbs/api/shards/indexfile.ipynb #9416603f
@@ -55,10 +57,20 @@ class ShardIndex(NamedTuple):
         return file.getvalue()
 
 
+def _query_mark(address: str) -> str:
+    return "?" + json_digest(chosen_by(address))[:16]
+
+
+def _names(files: Sequence[StoredObject]) -> list[str]:
+    if len(set(names := [file.name for file in files])) == len({file.address for file in files}):
+        return names
+    return [file.name + _query_mark(file.address) for file in files]
+
+
 def join_surveys(format: str, block_size: int, files: Sequence[StoredObject], surveys: Sequence[Survey]) -> ShardIndex:
     "The index of `files`."
     blocks = [np.array(survey.blocks, np.int64).reshape(-1, 3) for survey in surveys]
-    names, sizes = [file.name for file in files], [file.size for file in files]
+    names, sizes = _names(files), [file.size for file in files]
     facts, counts = [survey.facts for survey in surveys], np.array([len(part) for part in blocks], np.int64)
     return ShardIndex(format, block_size, names, sizes, facts, counts, *np.concatenate(blocks).T.copy())
 
@@ -103,8 +115,8 @@ def index_entries(index: ShardIndex, addresses: Sequence[str]) -> list[int | Non
     def find(address: str) -> int | None:
         parts = plain_path(address).split("/")
         for depth in depths:
-            if (number := numbers.get("/".join(parts[-depth:]))) is not None:
-                return number
+            if (name := "/".join(parts[-depth:])) in numbers or (name := name + _query_mark(address)) in numbers:
+                return numbers[name]
         return None
 
     return [find(address) for address in addresses]
@@ -112,8 +124,8 @@ def index_entries(index: ShardIndex, addresses: Sequence[str]) -> list[int | Non
 
 def index_for(index: ShardIndex, files: Sequence[StoredObject]) -> ShardIndex:
     "The part of `index` that describes `files`, in their order."
-    names, sizes = [file.name for file in files], [file.size for file in files]
-    if (names, sizes) == (index.names, index.sizes):
+    names, sizes = _names(files), [file.size for file in files]
+    if sizes == index.sizes and index.names in (names, [file.name for file in files]):
         return index
     chosen = []
     for file, entry in zip(files, index_entries(index, [file.address for file in files]), strict=True):

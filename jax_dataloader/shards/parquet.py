@@ -57,6 +57,10 @@ def _decode(array: Any, name: str) -> Any:
 _TAIL, _PANDAS_INDEX = 1 << 16, re.compile(r"__index_level_\d+__$")
 
 
+def _row_groups(footer: Any) -> Iterator[Any]:
+    return map(footer.row_group, range(footer.num_row_groups))
+
+
 def _chunks(group: Any, columns: Sequence[str] | None = None) -> list[Any]:
     "The chunks of a row group that hold `columns`."
     chunks = map(group.column, range(group.num_columns))
@@ -108,7 +112,8 @@ class ParquetDataset(DecodingSource):
     """The rows of Parquet files, local or remote, as dicts of their columns.
 
     Only the chosen `columns` are fetched, a row group at a time. The keys of Hive folders such as `year=2024` are
-    columns too.
+    columns too. `block_size` joins small row groups. The keywords `storage_options`, `cache_dir`, `cache_limit` and
+    `index` are those of `TarDataset`.
 
         rows = jdl.ParquetDataset("s3://bucket/train/", columns=["text", "year"])
     """
@@ -153,7 +158,7 @@ class ParquetDataset(DecodingSource):
     def survey(self, file: StoredObject) -> Survey:
         footer = _read_footer(self.storage, file)
         blocks: list[tuple[int, int, int]] = []
-        for group in map(footer.row_group, range(footer.num_row_groups)):
+        for group in _row_groups(footer):
             if rows := group.num_rows:
                 check_expanded_size(8 * rows, file.path)  # Even to shuffle them takes that
                 starts, stops = zip(*map(_extent, _chunks(group)), strict=True)
@@ -237,34 +242,28 @@ class ParquetDataset(DecodingSource):
         if not len(self):
             return 0
         footer = self._footer(number := self.file_number(0))
-        chunks = [c for n in range(footer.num_row_groups) for c in _chunks(footer.row_group(n), self.columns)]
+        chunks = [chunk for group in _row_groups(footer) for chunk in _chunks(group, self.columns)]
         decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
         return int(decoded * sum(self.shard_index.sizes) // self.files[number].size)
 
-    def _groups(self, block: int) -> tuple[Any, list[int]]:
-        "The metadata of the file that holds `block`, and its row groups there."
+    def _parts(self, block: int, columns: Sequence[str]) -> tuple[Any, dict[int, list[Any]], list[Span]]:
+        "The metadata of the file that holds `block`, the chunks of `columns` by row group, and where those lie."
         footer = self._footer(number := self.file_number(block))
-        start, stop = (self.bounds[block : block + 2] - self.bounds[self.first_blocks[number]]).tolist()
-        groups, before = [], 0
-        for group in range(footer.num_row_groups):
-            if (rows := footer.row_group(group).num_rows) and start <= before < stop:
-                groups.append(group)
-            before += rows
-        if before != self.bounds[self.first_blocks[number + 1]] - self.bounds[self.first_blocks[number]]:
+        before, start, stop, after = self.bounds[
+            [self.first_blocks[number], block, block + 1, self.first_blocks[number + 1]]
+        ]
+        groups, count = {}, 0
+        for place, group in enumerate(_row_groups(footer)):
+            if group.num_rows and start <= before < stop:
+                groups[place], count = _chunks(group, columns), count + group.num_rows
+            before += group.num_rows
+        spans = _joined(self.files[number], [_extent(chunk) for chunks in groups.values() for chunk in chunks])
+        if before != after or count != stop - start or (not spans and set(columns) - self._keys.keys()):
             raise self.stale(block)
-        if sum(footer.row_group(group).num_rows for group in groups) != stop - start:
-            raise self.stale(block)
-        return footer, groups
-
-    def _spans(self, block: int, columns: Sequence[str]) -> list[Span]:
-        (footer, groups), file = self._groups(block), self.file_of(block)
-        chunks = [chunk for group in groups for chunk in _chunks(footer.row_group(group), columns)]
-        if not chunks and set(columns) - self._keys.keys():
-            raise self.stale(block)
-        return _joined(file, list(map(_extent, chunks)))
+        return footer, groups, spans
 
     def block_spans(self, block: int) -> list[Span]:
-        return self._spans(block, self.columns)
+        return self._parts(block, self.columns)[2]
 
     def _fetch_block(self, block: int) -> None:
         for span in self.block_spans(block):
@@ -280,18 +279,16 @@ class ParquetDataset(DecodingSource):
             self._fetcher.add(blocks[: self.storage.cache_limit // 2 // self.block_bytes], urgent)
 
     def _read(self, block: int, columns: Sequence[str]) -> Any:
-        (footer, groups), spans = self._groups(block), self._spans(block, columns)
-        chunks = [(group, chunk) for group in groups for chunk in _chunks(footer.row_group(group), columns)]
-        file = self.file_of(block)
+        (footer, groups, spans), file = self._parts(block, columns), self.file_of(block)
+        chunks = [(group, chunk) for group in groups for chunk in groups[group]]
         check_expanded_size(size := sum(decoded_size(footer, chunk) for _, chunk in chunks), file.path)
-        if len(spans) > 1 and self.is_remote:
-            self.fetch_now(spans)
+        self.fetch_now(spans)
         fetched = SpanFile(
             spans or [Span(file, 0, 0)], {span: self.storage.read_span(span) for span in spans}.__getitem__
         )
         with _parsing(file):
             check_expanded_size(size + sum(repeated_size(fetched, footer, *each) for each in chunks), file.path)
-            table = open_parquet(fetched, metadata=footer).read_row_groups(groups, list(columns), use_threads=False)
+            table = open_parquet(fetched, metadata=footer).read_row_groups(list(groups), columns, use_threads=False)
         if len(table) != self.shard_index.rows[block]:
             raise damaged(file.path, "A row group does not hold the rows that the footer states")
         return table

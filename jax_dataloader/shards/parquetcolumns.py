@@ -61,15 +61,18 @@ def repeated_size(file: Any, footer: Any, group: int, chunk: Any) -> int:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+    paths, total, size = [chunk.path_in_schema], 0, chunk.total_uncompressed_size
+    if chunk.physical_type != "BYTE_ARRAY" or chunk.num_values * size < MAX_EXPANDED_BYTES:
         return 0
-    references = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
-    if (
-        references > 8 * chunk.num_values + 4096
-        or chunk.num_values * chunk.total_uncompressed_size < MAX_EXPANDED_BYTES
-    ):
+    if "DELTA_BYTE_ARRAY" in chunk.encodings:
+        rows = max(16, (64 << 20) // size)  # No text is longer than the chunk
+        for batch in open_parquet(file, metadata=footer).iter_batches(rows, [group], paths, use_threads=False):
+            if (total := total + batch.nbytes) > MAX_EXPANDED_BYTES:
+                break
+        return total
+    dictionary = chunk.has_dictionary_page and chunk.data_page_offset - chunk.dictionary_page_offset
+    if not dictionary or chunk.total_compressed_size - dictionary > 8 * chunk.num_values + 4096:
         return 0
-    paths, total = [chunk.path_in_schema], 0
     table = open_parquet(file, metadata=footer, read_dictionary=paths).read_row_group(group, paths, use_threads=False)
     for array in table[0].chunks:
         while not isinstance(array := getattr(array, "storage", array), pa.DictionaryArray) and array.type.num_fields:

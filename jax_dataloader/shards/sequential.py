@@ -6,22 +6,27 @@
 __all__ = ['Window', 'SequentialSource']
 
 # %% ../../nbs/api/shards/sequential.ipynb #3edce5d7
-import contextlib
+import array
+import base64
 import functools
 import io
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ..exceptions import RecordError
-from .decoded import DecodingSource
+from .decoded import DecodingSource, per_process
+from ..ordering import Ids
 from .indexfile import Survey
 from .base import check_expanded_size
 from ..storage.access import Storage
 from ..storage.compression import codec_of, unpacking
+from ..storage.openblocks import MOST_OPEN_BYTES
 from ..storage.objects import Span, SpanFile, StoredObject
 
 # %% ../../nbs/api/shards/sequential.ipynb #1a877144
-_PIECE = 8 << 20
+_PIECE, _MOST_SIZES = 8 << 20, 1 << 21
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The gzip codec reads these too
 
 
@@ -44,13 +49,12 @@ class Window:
         self.file, self._source, self._storage = file, source, source.storage
         self._start, self._buffer = 0, bytearray()
         self._expanded: Iterator[bytes] | None = None
-        self.blocks: list[tuple[int, int, int]] = []
         self.codec: str | None = None
         if not source.is_plain(head := self.read(0, 512)):
             self.codec = "gzip" if head.startswith(_ZLIB) else codec_of(head)
         if self.codec:
             self._buffer, self._expanded = bytearray(), _expand(self._storage, file, self.codec)
-        self._keeps = file.is_remote and not self.codec and source.fits_in_cache
+        self._keeps = file.is_remote and not self.codec and source.total_bytes < source.storage.cache_limit
 
     def read(self, start: int, size: int) -> bytes:
         "`size` bytes from `start`, or as many as there are."
@@ -68,33 +72,38 @@ class Window:
             self._buffer += more
         return bytes(self._buffer[start - self._start : start + size - self._start])
 
-    def _release(self, stop: int) -> None:
+    def _pass_block(self, start: int, stop: int) -> None:
+        if self._keeps:
+            self._storage.keep(Span(self.file, start, stop), self.read(start, stop - start))
         count = min(max(0, stop - self._start), len(self._buffer))
         del self._buffer[:count]
         self._start += count
 
     def cut(self, records: Iterable[tuple[int, int]], facts: dict[str, Any]) -> Survey:
         "The survey of a shard whose `records`, each a start and a stop, are being read through this window."
-        rows = first = stop = 0
+        blocks, sizes = [], array.array("q")
+        rows = first = end = 0
         for start, stop in records:
-            first, rows = first if rows else start, rows + 1
-            if stop - first >= self._source.block_size:
-                self._end_block(rows, first, stop)
+            if not rows:
+                first = end = start
+            sizes.append(stop - end)  # With whatever lies between it and the row before
+            rows, end = rows + 1, stop
+            if end - first >= self._source.block_size:
+                blocks.append((rows, first, end - first))
+                self._pass_block(first, end)
                 rows = 0
         if rows:
-            self._end_block(rows, first, stop)
-        if self.codec is None or not self.blocks:
-            return Survey(self.blocks, facts)
-        count = sum(rows for rows, _, _ in self.blocks)
-        return Survey([(count, 0, self.file.size)], facts | {"codec": self.codec, "expanded": stop})
+            blocks.append((rows, first, end - first))
+            self._pass_block(first, end)
+        if self.codec and blocks:
+            return Survey([(len(sizes), 0, self.file.size)], facts | {"codec": self.codec, "expanded": end})
+        if len(sizes) > 4 * len(blocks) and max(sizes) < 1 << 32:
+            stored = sizes[:1] if min(sizes) == max(sizes) else sizes
+            if len(stored) <= 1 + _MOST_SIZES * self.file.size // self._source.total_bytes:
+                facts["sizes"] = base64.b64encode(np.array(stored, "<u4").data).decode()
+        return Survey(blocks, facts)
 
-    def _end_block(self, rows: int, start: int, stop: int) -> None:
-        self.blocks.append((rows, start, stop - start))
-        if self._keeps:
-            self._storage.keep(Span(self.file, start, stop), self.read(start, stop - start))
-        self._release(stop)
-
-# %% ../../nbs/api/shards/sequential.ipynb #8837d4ff
+# %% ../../nbs/api/shards/sequential.ipynb #71bb3524
 class SequentialSource(DecodingSource):
     "Base of the sources whose shards are runs of records, compressed as a whole or not."
 
@@ -104,36 +113,73 @@ class SequentialSource(DecodingSource):
         "Whether a shard that starts with `head` is surely not compressed."
         raise NotImplementedError(f"{type(self).__name__} must define is_plain")
 
-    @functools.cached_property
-    def fits_in_cache(self) -> bool:
-        return sum(file.size for file in self.files if file.is_remote) < self.storage.cache_limit
+    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Any:
+        """The content of the `rows` rows in `data`, or None if it does not hold just those.
+
+        `is_lasting` says that `span` can be read again cheaply, so that `data` need not stay in memory.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define parse")
 
     def open_bytes(self) -> int:
         pairs = zip(self.shard_index.facts, self.shard_index.sizes, strict=True)
         return sum(facts.get("expanded", size) for facts, size in pairs)
 
-    def codec_of(self, block: int) -> str | None:
-        "What `block` is compressed with, if anything."
-        codec: str | None = self.shard_index.facts[self.file_number(block)].get("codec")
-        return codec
+    def _facts(self, block: int) -> Any:
+        return self.shard_index.facts[self.file_number(block)]
 
     def block_spans(self, block: int) -> list[Span]:
-        return _pieces(self.file_of(block)) if self.codec_of(block) else super().block_spans(block)
+        return _pieces(self.file_of(block)) if "codec" in self._facts(block) else super().block_spans(block)
 
-    def block_data(self, block: int) -> bytes:
-        "The records of `block`, as they are in an uncompressed shard."
-        span = self.block_spans(block)[0]
-        if (codec := self.codec_of(block)) is None:
-            return self.storage.read_span(span)
-        data = io.BytesIO()
-        with self.checking(block):
-            data.writelines(_expand(self.storage, span.file, codec))
-        return data.getvalue()
-
-    @contextlib.contextmanager
-    def checking(self, block: int) -> Iterator[None]:
-        "Report a `RecordError` as a stale index: `block` was whole when scanned, so no row should be skipped for it."
+    def _content(self, block: int, span: Span, rows: int, is_lasting: bool) -> Any:
+        facts = self._facts(block)
         try:
-            yield
-        except RecordError as error:
+            if codec := facts.get("codec"):
+                (whole := io.BytesIO()).writelines(_expand(self.storage, span.file, codec))
+                whole.truncate(facts["expanded"])  # Without what follows the last row
+            data = whole.getvalue() if codec else self.storage.read_span(span)
+            content = self.parse(data, span, rows, is_lasting and not codec)
+        except RecordError as error:  # The block was whole when it was scanned, so no row should be skipped for it
             raise self.stale(block) from error
+        if content is None:
+            raise self.stale(block)
+        return content
+
+    def open_block(self, block: int) -> Any:
+        span = self.block_spans(block)[0]
+        is_lasting = not span.file.is_remote or self.storage.cache_limit > min(self.total_bytes, MOST_OPEN_BYTES - 1)
+        return self._content(block, span, int(self.shard_index.rows[block]), is_lasting)
+
+    @per_process
+    def _first_rows(self) -> dict[str, dict[int, Span]]:
+        "The rows that are fetched on their own: of the first batch that was announced, and the first that was read."
+        return {}
+
+    def _fetch_rows(self, ids: Ids) -> dict[int, Span]:
+        "Start to fetch each of the rows `ids` on its own, if they would wait for about as many blocks."
+        spans, sizes_in = {}, functools.cache(lambda text: np.frombuffer(base64.b64decode(text), "<u4"))
+        wholes = {block: self.block_spans(block)[0] for block in self.blocks_in_order(ids)}
+        absent = [span for span in wholes.values() if span.file.is_remote and not self.storage.holds(span)]
+        if len(ids) > 2 * len(absent) or not all("sizes" in self._facts(block) for block in wholes):
+            return {}
+        for row, block in zip(ids.tolist(), self.blocks_of(ids).tolist(), strict=True):
+            in_file = np.arange(self.bounds[block], row + 1) - self.bounds[self.first_blocks[self.file_number(block)]]
+            sizes = sizes_in(self._facts(block)["sizes"]).take(in_file, mode="clip")
+            stop = wholes[block].start + int(sizes.sum())
+            spans[row] = Span(wholes[block].file, stop - int(sizes[-1]), stop)
+        self.storage.fetch_ahead(spans.values(), urgent=True)
+        return spans
+
+    def read_ahead(self, ids: Ids) -> None:
+        if self.is_remote and "announced" not in self._first_rows:
+            self._first_rows["announced"] = self._fetch_rows(ids)
+        super().read_ahead(ids)
+
+    def located(self, ids: Ids) -> tuple[list[Any], Ids]:
+        if self.is_remote:
+            if "read" not in (first := self._first_rows):
+                first["read"] = self._fetch_rows(ids)
+            for spans in list(first.values()):
+                if all(row in spans for row in ids):
+                    pairs = zip(self.blocks_of(ids).tolist(), ids, strict=True)
+                    return [self._content(block, spans[row], 1, False) for block, row in pairs], np.zeros_like(ids)
+        return super().located(ids)

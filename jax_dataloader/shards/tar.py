@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from ..exceptions import RecordError
 from .indexfile import Survey
-from ..storage.openblocks import MOST_OPEN_BYTES
+from .decoded import Records
 from .sequential import SequentialSource, Window
-from .tarheaders import Sample, find_samples, is_header
+from .tarheaders import find_samples, is_header
 from ..fields import check_fields
 from ..source import Source, Traits, select_within
 from ..storage.listing import FileKind
@@ -53,23 +53,25 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "npy": _from_npy,
 }
 
-# %% ../../nbs/api/shards/tar.ipynb #c947b78a
-_SMALL_SAMPLE = 8192
+# %% ../../nbs/api/shards/tar.ipynb #35fdefa9
+_SMALL_SAMPLE, _SMALL_FILE = 8192, 512
 
 
-class _TarBlock(NamedTuple):
-    samples: list[Sample]
-    span: Span
-    data: bytes | None
-    size: int
-    layout: None = None  # Its rows are read one by one
+class _OpenSample(NamedTuple):
+    key: str
+    names: list[str]  # Of all its files
+    chosen: list[tuple[str, bytes | None]]  # The name and content of each file that is selected. None is still to read
+    unread: list[tuple[int, int]]  # The start and stop of each of those
 
-# %% ../../nbs/api/shards/tar.ipynb #4558c097
+# %% ../../nbs/api/shards/tar.ipynb #3447b59f
 class TarDataset(SequentialSource):
     """The samples of tar files in the WebDataset layout, local or remote.
 
     `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is a dict of one sample's files by
-    extension. `cls`, `txt`, `json` and `npy` are decoded, and all else stays bytes. `index` saves the first scan.
+    extension. `cls`, `txt`, `json` and `npy` are decoded, and all else stays bytes.
+
+    `storage_options` has the store's keys. Fetched blocks are kept in `cache_dir`, up to `cache_limit`. `block_size` is
+    the bytes that are fetched and shuffled together. `index` is a file from `save_index`, which saves the first scan.
 
         photos = jdl.TarDataset("s3://bucket/train-{000..127}.tar").select("jpg", "cls")
         crops = photos.map(jdl.decode_images(224, field="jpg", resize="random"))
@@ -86,59 +88,50 @@ class TarDataset(SequentialSource):
         window = Window(self, file)
         return window.cut(((sample.start, sample.stop) for sample in find_samples(window.read, file.path)), {})
 
-    def open_block(self, block: int) -> _TarBlock:
-        data, span = self.block_data(block), self.block_spans(block)[0]
-        with self.checking(block):
-            find = functools.partial(
-                find_samples, lambda start, size: data[start : start + size], span.file.path, False
-            )
-            if len(samples := list(find())) < self.shard_index.rows[block]:
-                samples = list(find(with_metadata=True))  # A stored index may count those as rows
-        compressed = self.codec_of(block) is not None
-        if len(samples) != self.shard_index.rows[block]:
-            raise self.stale(block)
-        if not compressed and (samples[0].start, samples[-1].stop) != (0, len(data)):
-            raise self.stale(block)
-        evictable = span.file.is_remote and not self.fits_in_cache and self.storage.cache_limit < MOST_OPEN_BYTES
-        if compressed or evictable or len(data) < _SMALL_SAMPLE * len(samples):
-            return _TarBlock(samples, span, data, len(data) + 1024 * len(samples))
-        return _TarBlock(samples, span, None, 1024 * len(samples))
+    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Records | None:
+        find = functools.partial(find_samples, lambda start, size: data[start : start + size], span.file.path, False)
+        if len(samples := list(find())) < rows:
+            samples = list(find(with_metadata=True))  # A stored index may count those as rows
+        if len(samples) != rows or samples[-1].stop != len(data):
+            return None
+        most = _SMALL_FILE if is_lasting and len(data) >= _SMALL_SAMPLE * rows else len(data)
+        # A local shard is opened once for all its rows. A remote one is cached by block.
+        offset, span = (0, span) if span.file.is_remote else (span.start, Span(span.file, 0, 0))
+        records, size = [], 1024 * rows
+        for key, _, _, fields in samples:
+            records.append(sample := _OpenSample(key, [name for name, _, _ in fields], [], []))
+            for name, start, stop in fields:
+                if self._selected is None or name in self._selected:
+                    sample.chosen.append((name, data[start:stop] if stop - start <= most else None))
+                    if stop - start <= most:
+                        size += stop - start
+                    else:
+                        sample.unread.append((offset + start, offset + stop))
+        return Records(records, span, size)
 
-    def read_places(self, contents: list[_TarBlock], places: list[int]) -> Iterator[dict[str, Any]]:
-        samples = [content.samples[place] for content, place in zip(contents, places, strict=True)]
-        parts: dict[Span, list[tuple[int, int]]] = defaultdict(list)
-        wanted, found = self._selected, []
-        for content, sample in zip(contents, samples, strict=True):
-            fields = [field for field in sample.fields if wanted is None or field[0] in wanted]
-            # A local shard is opened once for all its rows. A remote one is cached by block.
-            span = content.span if self.is_remote else Span(content.span.file, 0, 0)
-            if content.data is None:
-                offset = content.span.start - span.start
-                parts[span] += [(offset + start, offset + stop) for _, start, stop in fields]
-            found.append((content, sample, fields, span))
-        read = {span: iter(self.storage.read_parts(span, own)) for span, own in parts.items()}
-        for content, sample, fields, span in found:
-            data = content.data
-            values = [(name, data[start:stop] if data else next(read[span])) for name, start, stop in fields]
-            yield self._row(sample, values, span.file)
+    def read_places(self, contents: list[Records], places: list[int]) -> Iterator[dict[str, Any]]:
+        pairs = [(content.records[place], content.span) for content, place in zip(contents, places, strict=True)]
+        parts = defaultdict(list)
+        for sample, span in pairs:
+            parts[span] += sample.unread
+        read = {span: iter(own and self.storage.read_parts(span, own)) for span, own in parts.items()}
+        return (self._row(sample, read[span], span.file) for sample, span in pairs)
 
-    def _row(self, sample: Sample, values: list[tuple[str, bytes]], file: StoredObject) -> dict[str, Any]:
+    def _row(self, sample: _OpenSample, unread: Iterator[bytes], file: StoredObject) -> dict[str, Any]:
         key = sample.key
         row: dict[str, Any] = {"__key__": key}
-        for name, value in values:
+        for name, value in sample.chosen:
             try:
                 if name in row:
                     raise ValueError("The archive has it twice")
-                row[name] = decode(value) if (decode := _DECODERS.get(name.rpartition(".")[2])) else value
+                row[name] = _DECODERS.get(name.rpartition(".")[2], bytes)(next(unread) if value is None else value)
             except (ValueError, RecursionError) as error:
                 cause = f"{f'{key}.{name}'!r} cannot be read ({error}). Mend it, or pass on_error='skip'."
                 raise RecordError(cause, file=file.path) from None
-        if self._selected is None:
-            return row
-        if lacking := [name for name in self._selected if name not in row]:
-            present = [name for name, _, _ in sample.fields]
-            raise KeyError(f"The sample {key!r} of {file.path} has no {lacking[0]!r}, only {present}.")
-        return {name: row[name] for name in self._selected}
+        try:
+            return row if self._selected is None else {name: row[name] for name in self._selected}
+        except KeyError as error:
+            raise KeyError(f"The sample {key!r} of {file.path} has no {error}, only {sample.names}.") from None
 
     def select(self, *fields: Hashable) -> Source:
         if any("/" in str(field) for field in check_fields(fields)):  # No extension holds a slash
@@ -146,8 +139,8 @@ class TarDataset(SequentialSource):
         return self.with_changes(_selected=check_fields(fields, self._selected))
 
     def _place_of(self, row: int) -> str:
-        _, (content,), (place,) = next(self.located(np.array([row])))
-        return f"key {content.samples[place][0]}"
+        (content,), (place,) = self.located(np.array([row]))
+        return f"key {content.records[place].key}"
 
     def traits(self) -> Traits:
         return super().traits().but(spare_key=self._selected is None)

@@ -11,6 +11,7 @@ import dataclasses
 import json
 import os
 import re
+from functools import partial
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Self
@@ -28,7 +29,7 @@ from .tfrecord import TFRecordDataset
 from ..source import Context, Source, Traits, View, Work, pick_fields
 from ..storage.access import Storage
 from ..storage.objects import MissingObjectError, StrPath, redact
-from ..trees import collate
+from ..trees import collate, take_rows
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")
@@ -56,12 +57,13 @@ def _slices(split: str, shards: Mapping[str, list[int]]) -> Iterator[tuple[str, 
 
 # %% ../../nbs/api/shards/tfds.ipynb #2e5306ab
 def _shard_name(info: Mapping[str, Any], split: Mapping[str, Any], number: int) -> str:
-    index, count = f"{number:05}", f"{len(split['shardLengths']):05}"
+    count = f"{len(split['shardLengths']):05}"
+    index = str(number).zfill(len(count))
     template: str = split.get("filepathTemplate", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}")
     return template.format(
         DATASET=info["name"],
         SPLIT=split["name"],
-        FILEFORMAT=info.get("fileFormat", "tfrecord"),
+        FILEFORMAT=info["fileFormat"],
         SHARD_INDEX=index,
         NUM_SHARDS=count,
         SHARD_X_OF_Y=f"{index}-of-{count}",
@@ -71,8 +73,9 @@ def _shard_name(info: Mapping[str, Any], split: Mapping[str, Any], number: int) 
 class TFDSDataset(View):
     """A split of a prepared TFDS folder, local or remote. Images stay encoded, and text is `str`.
 
-    `path` is the folder that has `dataset_info.json`. `split` takes TFDS's slices and sums. It needs the extra
-    `records`, and no TensorFlow.
+    `path` is the folder that has `dataset_info.json`. `split` takes TFDS's slices and sums. The keywords
+    `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index` are those of `TarDataset`. It needs the
+    extra `records`, and no TensorFlow.
 
         train = jdl.TFDSDataset("gs://my-bucket/imagenet2012/5.1.0", "train[:99%]")
         crops = train.select("image", "label").map(jdl.decode_images(224, resize="random"))
@@ -93,10 +96,15 @@ class TFDSDataset(View):
         self._storage = Storage(storage_options, cache_dir, cache_limit)
         info, self._features = self._description()
         shards = self._choose_shards(info)
-        options: dict[str, Any] = {"cache_limit": cache_limit, "block_size": block_size, "index": index}
-        options |= {"storage_options": storage_options, "cache_dir": cache_dir}
-        paths, in_arrays = [f"{self._folder}/{name}" for name in shards], info.get("fileFormat") == "array_record"
-        records = ArrayRecordDataset(paths, **options) if in_arrays else TFRecordDataset(paths, False, **options)
+        kind = ArrayRecordDataset if info["fileFormat"] == "array_record" else partial(TFRecordDataset, features=False)
+        records = kind(
+            [f"{self._folder}/{name}" for name in shards],
+            storage_options=storage_options,
+            cache_dir=cache_dir,
+            cache_limit=cache_limit,
+            block_size=block_size,
+            index=index,
+        )
         counts = np.diff(records.bounds[records.first_blocks])
         for file, count, stated in zip(records.files, counts, shards.values(), strict=True):
             if count != stated:
@@ -128,7 +136,7 @@ class TFDSDataset(View):
                 raise ValueError(
                     "it has an old form. tfds.features.FeatureConnector's from_config and save_config renew it"
                 )
-            if (kind := info.get("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
+            if (kind := info.setdefault("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
                 raise ValueError(f"its shards are {kind} files. Prepare it with file_format='array_record'")
             return info, read_features(spec)
         except (ValueError, KeyError) as error:
@@ -184,7 +192,7 @@ class TFDSDataset(View):
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):
-            return jax.tree.map(lambda leaf: leaf[:0], self.read_batch(np.zeros(1, np.int64), context))
+            return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
         return collate(self.read_rows(ids, context))
 
     def select(self, *fields: Hashable) -> Source:

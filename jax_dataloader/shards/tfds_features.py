@@ -44,12 +44,14 @@ class StoredFeature:
     box_format: str | None = None
     new_ids: NDArray[np.int64] | None = None  # Of each stored class, after a join with other classes
 
-    def _items(self, example: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def _items(self, example: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
         "Its values, with the items of all sequences along the first axis, if it is in any."
         flat = "/ragged_flat_values" * (len(self.levels) > 1)
         leading = (-1,) if flat else self.levels
         has_shapes = self.shape.count(-1) > 1 and self.encoding != "png"
-        values = example[self.key + "/value" * has_shapes + flat]
+        if (key := self.key + "/value" * has_shapes + flat) not in example and self.optional:
+            return None
+        values = example[key]
         if self.new_ids is not None:
             values = np.where(values < 0, values, self.new_ids[values])  # -1 is no label
         if self.encoding == "none":
@@ -72,9 +74,8 @@ class StoredFeature:
 
     def read(self, example: Mapping[str, NDArray[Any]]) -> Any:
         "Its value in a parsed `example`. A `KeyError` or a `ValueError` says that the example does not fit."
-        if self.optional and self.key not in example:
+        if (values := self._items(example)) is None:
             return None
-        values = self._items(example)
         for level, length in reversed(list(enumerate(self.levels[1:]))):
             if length < 0:
                 values = object_array(np.split(values, example[f"{self.key}/ragged_row_lengths_{level}"].cumsum())[:-1])

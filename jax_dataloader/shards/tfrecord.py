@@ -7,6 +7,7 @@ __all__ = ['TFRecordDataset']
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #3195b1d2
 import contextlib
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..checks import check_int, import_extra
 from ..exceptions import ArgumentError, RecordError
-from .decoded import DecodedBlock, Uneven, cut_rows
+from .decoded import DecodedBlock, Records, Uneven, cut_rows
 from .examples import Feature, parse_alike, parse_example
 from .indexfile import Survey
 from .base import check_record_size
@@ -25,7 +26,7 @@ from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, StoredObject, StrPath
+from ..storage.objects import Paths, Span, StoredObject, StrPath
 from ..trees import object_array
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #453fdcfb
@@ -53,27 +54,29 @@ def _frame(data: bytes) -> tuple[Ids, Ids]:
     return found[:-1] + 12, found[1:] - 4
 
 
-def _records(data: bytes, starts: Ids, stops: Ids) -> tuple[list[Any], list[int]]:
-    "The data of each record, and the numbers of those whose checksum is wrong."
-    records = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+def _records(data: bytes, starts: Ids, stops: Ids) -> list[Any]:
+    "The data of each record, or None where its checksum is wrong."
+    records: list[Any] = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
     found = np.fromiter(map(_Lengths().crc, records), np.int64)
     stated = np.frombuffer(data, np.uint8)[stops[:, None] + np.arange(4)].view("<u4")[:, 0]
-    return records, np.flatnonzero(_masked(found) != stated).tolist()
+    for row in np.flatnonzero(_masked(found) != stated):
+        records[row] = None
+    return records
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #ed21b73e
 _FEWEST_ALIKE = 32  # With fewer records, one by one is the quicker
 
 
-def _note_features(records: list[bytes], wrong: list[int], is_list: dict[str, bool]) -> None:
+def _features_in(records: list[bytes]) -> Iterator[tuple[str, NDArray[Any], bool]]:
+    "Each feature in `records`, perhaps many times: its name, its values, and whether it is a list there."
     with contextlib.suppress(ValueError):
-        if len(records) >= _FEWEST_ALIKE and not wrong:
-            for name, feature in parse_alike(records).items():
-                is_list[name] = is_list.get(name, False) or bool((np.diff(feature.bounds) != 1).any())
+        if len(records) >= _FEWEST_ALIKE:
+            for name, (values, bounds) in parse_alike(records).items():
+                yield name, values, bool((np.diff(bounds) != 1).any())
             return
-    for row, record in enumerate(records):
+    for record in records:
         with contextlib.suppress(ValueError):  # The row says so when it is read
-            for name, values in ({} if row in wrong else parse_example(record)).items():
-                is_list[name] = is_list.get(name, False) or len(values) != 1
+            yield from ((name, values, len(values) != 1) for name, values in parse_example(record).items())
 
 
 def _column(feature: Feature, shape: tuple[int, ...]) -> NDArray[Any] | Uneven:
@@ -96,12 +99,14 @@ def _shapes(features: object) -> dict[str, tuple[int, ...] | None]:
         "'boxes': (-1, 4)}. The types are read from the files."
     )
 
-# %% ../../nbs/api/shards/tfrecord.ipynb #3074c59c
+# %% ../../nbs/api/shards/tfrecord.ipynb #e74294e9
 class TFRecordDataset(SequentialSource):
     """The records of TFRecord files, local or remote, compressed or not.
 
     `paths` is a path, URL, folder, glob or brace range, or a list of them. A row is a `tf.train.Example` as a dict.
-    `features` lists the keys to read, or maps them to their shapes. It needs the extra `records`, and no TensorFlow.
+    `features` lists the keys to read, or maps them to their shapes. False gives each record's bytes. The keywords
+    `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index` are those of `TarDataset`. It needs the
+    extra `records`, and no TensorFlow.
 
         rows = jdl.TFRecordDataset("train-*.tfrecord", ["image", "label"])
         crops = rows.map(jdl.decode_images(224))
@@ -121,7 +126,7 @@ class TFRecordDataset(SequentialSource):
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
         index: StrPath | None = None,  # The path or URL of what `save_index` wrote
     ) -> None:
-        asked = None if features is None or features is False else _shapes(features)
+        asked = {} if features is None or features is False else _shapes(features)
         super().__init__(
             paths,
             storage_options=storage_options,
@@ -130,19 +135,21 @@ class TFRecordDataset(SequentialSource):
             block_size=block_size,
             index=index,
         )
-        self._raw, self._all = features is False, asked is None
+        self._raw, self._all = features is False, features is None
         found: dict[str, tuple[int, ...]] = {}
-        for facts in self.shard_index.facts:
+        self._dtypes: dict[str, str] = {}
+        for facts, _ in itertools.groupby(self.shard_index.facts):
             found |= {name: (-1,) if is_list else found.get(name, ()) for name, is_list in facts["lists"].items()}
-        names = sorted(found) if asked is None else check_fields(list(asked), sorted(found))
-        self.shapes = {name: found[name] if (shape := (asked or {}).get(name)) is None else shape for name in names}
+            self._dtypes |= facts.get("dtypes", {})
+        names = sorted(found) if self._raw or self._all else check_fields(list(asked), sorted(found))
+        self.shapes = {name: found[name] if (shape := asked.get(name)) is None else shape for name in names}
 
     def is_plain(self, head: bytes) -> bool:
         return _Lengths()[head[:12]] >= 0
 
     def survey(self, file: StoredObject) -> Survey:
         window = Window(self, file)
-        is_list: dict[str, bool] = {}
+        facts: Any = {"lists": {}, "dtypes": {}}
 
         def records() -> Iterator[tuple[int, int]]:
             at = 0
@@ -154,58 +161,57 @@ class TFRecordDataset(SequentialSource):
                 starts, stops = _frame(data := window.read(at, max(length + 16, 1 << 20)))
                 if not len(starts):
                     raise damaged(file.path, f"This is truncated: the record at byte {at:,} is not whole")
-                _note_features(*_records(data, starts, stops), is_list)
+                for name, values, is_list in _features_in(list(filter(None, _records(data, starts, stops)))):
+                    facts["lists"][name] = is_list or facts["lists"].get(name, False)
+                    facts["dtypes"][name] = values.dtype.str
                 yield from zip((at + starts - 12).tolist(), (at + stops + 4).tolist(), strict=True)
                 at += int(stops[-1]) + 4
 
-        return window.cut(records(), {"lists": is_list})
+        return window.cut(records(), facts)
 
-    def open_block(self, block: int) -> DecodedBlock:
-        starts, stops = _frame(data := self.block_data(block))
-        if len(starts) != self.shard_index.rows[block] or stops[-1] + 4 != len(data):
-            raise self.stale(block)
-        path, (records, wrong) = self.file_of(block).path, _records(data, starts, stops)
-        if not (self._raw or wrong) and len(records) >= _FEWEST_ALIKE:
+    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> DecodedBlock | Records | None:
+        starts, stops = _frame(data)
+        if len(starts) != rows or stops[-1] + 4 != len(data):
+            return None
+        if None not in (records := _records(data, starts, stops)):
+            if self._raw:
+                return DecodedBlock({None: object_array(records)}, rows)
             with contextlib.suppress(ValueError):  # One by one, the unusual row is found
-                features = parse_alike(records, None if self._all else self.shapes)
-                if features.keys() == self.shapes.keys():
-                    columns = {name: _column(features[name], shape) for name, shape in self.shapes.items()}
-                    return DecodedBlock(columns, len(records))
-        for row in wrong:
-            records[row] = damaged(path, "The record has a wrong checksum")
-        if self._raw:
-            return DecodedBlock({None: Uneven(records, len(data)) if wrong else object_array(records)}, len(records))
-        rows = [record if isinstance(record, RecordError) else self._parse(record, path) for record in records]
-        names, share = list(self.shapes) or [""], len(data) // max(1, len(self.shapes))
-        cells = {name: [row if isinstance(row, RecordError) else row.get(name, ...) for row in rows] for name in names}
-        for column in cells.values():  # An empty list takes the dtype that its neighbours show
-            if empty := next(([cell[:0]] for cell in column if isinstance(cell, np.ndarray)), None):
-                column[:] = [empty[0] if isinstance(cell, list) else cell for cell in column]
-        return DecodedBlock({name: Uneven(column, share) for name, column in cells.items()}, len(rows))
+                features = parse_alike(records, None if self._all else self.shapes) if rows >= _FEWEST_ALIKE else {}
+                if features and features.keys() == self.shapes.keys():
+                    return DecodedBlock({name: _column(features[name], to) for name, to in self.shapes.items()}, rows)
+        return Records(records, span, len(data) + 48 * rows)
 
-    def _parse(self, record: bytes, path: str) -> dict[str, Any] | RecordError:
-        row: dict[str, Any] = {}
+    def read_places(self, contents: list[Any], places: list[int]) -> Iterator[Any]:
+        for content, place in zip(contents, places, strict=True):
+            is_parsed = isinstance(content, DecodedBlock)
+            yield content.row(place) if is_parsed else self._row(content.records[place], content.span.file.path)
+
+    def _row(self, record: bytes | None, path: str) -> Any:
+        if record is None:
+            raise damaged(path, "The record has a wrong checksum")
+        if self._raw:
+            return record
         try:
-            features = parse_example(record)
+            features, row = parse_example(record), {}
         except ValueError as error:
-            return RecordError(f"{error}. features=False gives the bytes.", file=path)
+            raise RecordError(f"{error}. features=False gives the bytes.", file=path) from None
         if self._all and (unknown := features.keys() - self.shapes.keys()):
-            return RecordError(f"The index lacks {sorted(unknown)}. Make it again: it is stale.", file=path)
+            raise RecordError(f"The index lacks {sorted(unknown)}. Make it again: it is stale.", file=path)
         for name, shape in self.shapes.items():
-            if name in features:
-                try:
-                    row[name] = features[name].reshape(shape)[()]
-                except ValueError:
-                    cause = f"{len(features[name])} values do not make the shape {shape}. Give another in features."
-                    return RecordError(cause, file=path, column=name)
-            elif not self._all and shape[:1] == (-1,):  # Writers often leave an empty list out
-                row[name] = []
-            elif not self._all:
-                return RecordError(
-                    "The record lacks this feature. Give it the shape (-1,), or pass on_error='skip'.",
-                    file=path,
-                    column=name,
-                )
+            if name not in features:
+                if self._all:
+                    continue
+                if shape[:1] != (-1,) or name not in self._dtypes:
+                    fix = "Make the index again" if shape[:1] == (-1,) else "Give it the shape (-1,)"
+                    cause = f"The record lacks this feature. {fix}, or pass on_error='skip'."
+                    raise RecordError(cause, file=path, column=name)
+                features[name] = np.empty(0, self._dtypes[name])  # Writers often leave an empty list out
+            try:
+                row[name] = features[name].reshape(shape)[()]
+            except ValueError:
+                cause = f"{len(features[name])} values do not make the shape {shape}. Give another in features."
+                raise RecordError(cause, file=path, column=name) from None
         return row
 
     def select(self, *fields: Hashable) -> Source:

@@ -13,14 +13,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ..exceptions import StorageError
 from .cachefolder import cache_folder
 from .objects import Span, StrPath
 from ..utils import json_digest
 
-# %% ../../nbs/api/storage/blockcache.ipynb #eadaa898
+# %% ../../nbs/api/storage/blockcache.ipynb #d6e7a515
 _PAGE, _HASH_BYTES, _COUNT_BYTES = 1 << 14, 8, 8
 _PART, _BLOCK = re.compile(r"[0-9a-f]{32}\.part"), re.compile(r"[0-9a-f]{32}")
 
@@ -35,27 +35,26 @@ def room_for(size: int) -> int:
     return size + -(-size // _PAGE) * _HASH_BYTES
 
 
-def _hash(data: bytes | memoryview) -> bytes:
-    import xxhash
+def _hashes(data: bytes | memoryview) -> bytes:
+    "The hash of each page of `data`."
+    from xxhash import xxh3_64_digest
 
-    return xxhash.xxh3_64_digest(data)
+    view = memoryview(data)
+    return b"".join([xxh3_64_digest(view[at : at + _PAGE]) for at in range(0, len(view), _PAGE)])
 
 
-def _read_pages(file: BinaryIO, start: int, stop: int) -> bytes:
-    "The bytes of a block from `start` to `stop`. Raises `OSError` if they are damaged."
-    step, first = _PAGE + _HASH_BYTES, start // _PAGE
-    file.seek(first * step)
-    stored = memoryview(file.read((-(-stop // _PAGE) - first) * step))
-    pages: list[memoryview] = []
-    for at in range(0, len(stored), step):
-        page = stored[at : at + step]
-        if _hash(page[:-_HASH_BYTES]) != page[-_HASH_BYTES:]:
-            break
-        offset = first * _PAGE + len(pages) * _PAGE
-        pages.append(page[:-_HASH_BYTES][max(0, start - offset) : stop - offset])
-    if len(data := b"".join(pages)) != stop - start:
-        raise OSError("The block is damaged")
-    return data
+def _read_parts(file: BinaryIO, parts: Sequence[Sequence[int]]) -> Iterator[bytes]:
+    "The bytes of a block from each start to each stop. Raises `OSError` if they are damaged."
+    room = file.seek(0, os.SEEK_END)
+    file.seek(size := room + room // -(_PAGE + _HASH_BYTES) * _HASH_BYTES)
+    hashes = file.read()
+    for start, stop in parts:
+        first, end = start // _PAGE, -(-stop // _PAGE)
+        offset = file.seek(first * _PAGE)
+        pages = file.read(max(0, min(end * _PAGE, size) - offset))
+        if stop > size or _hashes(pages) != hashes[first * _HASH_BYTES : end * _HASH_BYTES]:
+            raise OSError("The block is damaged")
+        yield pages[start - offset : stop - offset]
 
 
 def _blocks_in(folder: Path) -> list[tuple[str, os.stat_result]]:
@@ -79,8 +78,7 @@ class BlockCache:
         limit: int,  # The most bytes that the blocks of all processes may take
     ) -> None:
         self.folder, self.limit = cache_folder(folder) / "blocks" / "v1", limit
-        self._marked: dict[str, float] = {}  # When each block was last marked as used
-        self._locks: dict[str, tuple[Any, Any]] = {}
+        self._turns: dict[str, threading.Lock] = {}
 
     def fits(self, size: int) -> bool:
         "Whether a block of `size` bytes can be kept."
@@ -100,18 +98,11 @@ class BlockCache:
         "The bytes of the block `name` from each start to each stop in `parts`, or None if it is missing or damaged."
         try:
             with open(f"{self.folder}/{name}", "rb", buffering=512) as file:
-                found = [_read_pages(file, start, stop) for start, stop in parts]
+                found = list(_read_parts(file, parts))
         except OSError:
             return None
-        if time.monotonic() > self._marked.get(name, -1) + 1:
-            self._remember(name)
-        return found
-
-    def _remember(self, name: str) -> None:
-        if len(self._marked) > 100_000:
-            self._marked.clear()
-        self._marked[name] = time.monotonic()
         self.touch(name)
+        return found
 
     @contextlib.contextmanager
     def _explaining(self, what: str = "") -> Iterator[None]:
@@ -123,25 +114,32 @@ class BlockCache:
                 "disk is full, free some space or lower cache_limit. Or set cache_dir to a folder on another disk."
             ) from error
 
+    def _open(self, name: str) -> BinaryIO:
+        "The file `name` of the folder, to read and write. It is made if it is missing."
+        if not os.path.exists(path := f"{self.folder}/{name}"):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+
     @contextlib.contextmanager
     def locked(self, name: str) -> Iterator[bool]:
         "Hold the lock for `name`. Gives False after a minute, so that a suspended process stops no other."
-        import filelock
+        from filelock import lock_descriptor, unlock_descriptor  # A hundredth of what a `FileLock` costs
 
-        if (stripe := name[:3]) not in self._locks:
-            file_lock = filelock.FileLock(f"{self.folder}/locks/{stripe}", thread_local=False)
-            self._locks.setdefault(stripe, (threading.Lock(), file_lock))
-        turn, file_lock = self._locks[stripe]
+        deadline, turn = time.monotonic() + 60, self._turns.setdefault(name[:3], threading.Lock())
         with contextlib.ExitStack() as stack:
             if held := turn.acquire(timeout=60):  # Threads queue here, since waiting for a file lock means polling
                 stack.callback(turn.release)
-                with self._explaining(), contextlib.suppress(filelock.Timeout):
-                    stack.enter_context(file_lock.acquire(timeout=60, poll_interval=0.004))
-            yield held and file_lock.is_locked
+                with self._explaining():
+                    file = stack.enter_context(self._open(f"locks/{name[:3]}")).fileno()
+                    while not (held := lock_descriptor(file, blocking=False)) and time.monotonic() < deadline:
+                        time.sleep(0.004)
+                if held:
+                    stack.callback(unlock_descriptor, file)
+            yield held
 
     def _make_room(self, size: int) -> None:
         "Count `size` more bytes, after deleting what they would not fit beside. The caller holds the lock."
-        with open(os.open(self.folder / "used", os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        with self._open("used") as file:
             count, room = file.read(_COUNT_BYTES), self.limit - _COUNT_BYTES - size
             used = int.from_bytes(count, "little")
             if len(count) < _COUNT_BYTES or used > room:
@@ -167,14 +165,13 @@ class BlockCache:
                 if not held:
                     return
                 self._make_room(room_for(len(data)))
-                file = stack.enter_context(open(part, "wb", buffering=1 << 18))
+                file = stack.enter_context(open(part, "wb"))
                 file.truncate(room_for(len(data)))
-            for at in range(0, len(data), _PAGE):
-                file.writelines([page := memoryview(data)[at : at + _PAGE], _hash(page)])
+            file.writelines([data, _hashes(data)])
             file.close()
             with contextlib.suppress(FileNotFoundError):  # It may have made room for another
                 part.replace(self.folder / name)
-        self._remember(name)
+        self.touch(name)
 
 # %% ../../nbs/api/storage/blockcache.ipynb #acbb7833
 def block_usage(
