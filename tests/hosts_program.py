@@ -344,10 +344,15 @@ def foreign():
         yield batches[1]
 
     ragged = [batches[0], np.arange(rows * (1 + INDEX))]
+    with jax.set_mesh(MESH), jax.transfer_guard("disallow"):
+        hosts.agree(NamedSharding(MESH, P()), {"seed": 1})
     return {
-        "no length": received(MultiHostDataLoadIterator(iter(batches), MESH)),
-        "lengths": received(MultiHostDataLoadIterator(batches, MESH)),
-        "one length": received(MultiHostDataLoadIterator(iter(batches) if INDEX else batches, MESH)),
+        "no length": received(MultiHostDataLoadIterator(iter(batches), MESH, drop_last=True)),
+        "lengths": received(MultiHostDataLoadIterator(batches, MESH, drop_last=True)),
+        "one length": received(MultiHostDataLoadIterator(iter(batches) if INDEX else batches, MESH, drop_last=True)),
+        "uneven": [
+            refusal(lambda kind=kind: list(MultiHostDataLoadIterator(kind(batches), MESH))) for kind in [list, iter]
+        ],
         "given": received(MultiHostDataLoadIterator(itertools.cycle(batches), MESH, 3)),
         "failing": refusal(lambda: list(MultiHostDataLoadIterator(failing(), MESH))),
         "ragged": refusal(lambda: list(MultiHostDataLoadIterator(ragged, MESH))),

@@ -336,6 +336,7 @@ def test_another_loaders_fault_reaches_every_host(clusters, hosts):
     *others, last = clusters[hosts]("foreign", "failing")
     assert "own error" in last and all(f"process {hosts - 1}" in error for error in others)
     assert all("shape" in error for error in clusters[hosts]("foreign", "ragged"))
+    assert all("drop_last=True" in error for errors in clusters[hosts]("foreign", "uneven") for error in errors)
 
 
 def test_a_schedule_goes_on_with_another_number_of_hosts(clusters):

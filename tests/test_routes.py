@@ -128,6 +128,6 @@ def test_all_routes_agree(monkeypatch):
 def test_a_short_cut_is_not_taken_under_an_option_that_it_does_not_list(route, monkeypatch):
     placed = {"sharding": jax.devices()[0]} if route is routes.Route.GROUPS else {}
     engine = jdl.DataLoader(COLUMNS, batch_size=4, **placed)._engine
-    assert routes.choose_route(engine.feed, engine.plan, route is routes.Route.RESIDENT) is route
+    assert routes.choose_route(engine.feed, route is routes.Route.RESIDENT) is route
     monkeypatch.setitem(routes._HONOURS, route, routes._HONOURS[route] - {"batch_size"})
-    assert routes.choose_route(engine.feed, engine.plan, route is routes.Route.RESIDENT) is routes.Route.FULL
+    assert routes.choose_route(engine.feed, route is routes.Route.RESIDENT) is routes.Route.FULL

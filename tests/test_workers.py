@@ -166,6 +166,32 @@ def test_a_datasets_own_generator_repeats_no_draw_and_needs_no_workers():
     assert len(set(first)) == 64 and first == draws(0)
 
 
+@pytest.mark.parametrize("options", [{"num_workers": 3, "worker_type": "thread"}, {"timeout": 60}])
+@pytest.mark.filterwarnings("ignore:.*read one at a time")
+def test_threads_draw_what_the_caller_would_and_leave_its_numbers_alone(options):
+    own = np.random.default_rng(0)
+    dataset = Rows(16, lambda row: [own.random(), np.random.random()])
+    expected = np.concatenate(list(jdl.DataLoader(dataset, batch_size=2))).tolist()
+    np.random.seed(0)
+    with jdl.DataLoader(dataset, batch_size=2, **options) as loader:
+        batches, callers = zip(*((batch, np.random.random()) for batch in loader), strict=True)
+        assert np.concatenate(batches).tolist() == expected and loader.batch_at(3).tolist() == expected[6:8]
+    assert list(callers) == np.random.RandomState(0).random(8).tolist()
+
+
+def test_a_datasets_own_jax_key_repeats_no_draw():
+    def split(row):
+        state["key"], own = jax.random.split(state["key"])
+        return jax.random.uniform(own)
+
+    state = {"key": jax.random.key(0)}
+    with jdl.DataLoader(Rows(16, split), batch_size=2, num_workers=2) as loader:
+        drawn = np.concatenate(list(loader)).tolist()
+    assert (
+        len(set(drawn)) == 16 and drawn == np.concatenate(list(jdl.DataLoader(Rows(16, split), batch_size=2))).tolist()
+    )
+
+
 def test_a_dataset_that_grows_is_refused():
     rows = [1, 2]
     loader = jdl.DataLoader(jdl.as_source(rows).map(abs))

@@ -145,7 +145,7 @@ def planning_ours() -> dict[str, float]:
     planned, peak = time.perf_counter() - start, peak_memory()
 
     step = len(original) * 9 // 10
-    original._engine.cursor.move(original._engine.locate(step - 1, 0)[0].after)  # Saves reading 9 M rows to get there
+    original._engine.cursor.move(original._engine.locate(step - 1, 0).after)  # Saves reading 9 M rows to get there
     state, expected = original.get_state(), original.batch_at(step)[0]
 
     def resume(loader: Any) -> float:

@@ -36,6 +36,11 @@ class Budget:
             freed += cache.release(None if size is None else max(size - freed, 0))
         return freed
 
+    def take(self, size: int) -> bool:
+        "Whether `size` bytes could be allocated, after evicting from the caches what that needs."
+        self.release(max(size - self.manager.get_usage()["available"], 0))
+        return self.manager.allocate(size)
+
 
 class Reservation:
     "Room for one iterator's batches."
@@ -56,8 +61,7 @@ class Reservation:
             )
         self.close()
         count = min(self._wanted, manager.max_memory // (2 if budget.caches else 1) // size)
-        budget.release(max(count * size - manager.get_usage()["available"], 0))
-        while count and not manager.allocate(count * size):
+        while count and not budget.take(count * size):
             count -= 1
         self._batch, self._held, self.ahead = size, count * size, count
 

@@ -36,6 +36,7 @@ from ..ordering import Order, OrderRequest, WeightedOrder
 from ..source import Source, all_sources, stream_of
 from ..source.values import sampled_values
 from ..transforms.core import Transform
+from ..trees import object_array
 from ..views.balance import balanced_weights
 from ..views.buckets import Bucketed
 
@@ -69,7 +70,7 @@ def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
 def _settings(source: Source, plan: Plan) -> list[Any]:
     "What a resume may change, although it decides which rows a step has."
     options, mixes = plan.options, [(mix.names, mix.schedule) for mix in mixes_in(source)]
-    batches = plan.count(0) if options.batch_sampler is not None else options.schedule.epoch_steps
+    batches = plan.count(0) if plan.order is None else options.schedule.epoch_steps
     return [
         options.schedule,
         options.drop_last,
@@ -161,6 +162,7 @@ class Engine:
                 "again, and call set_epoch to go on counting epochs."
             )
         vars(self).pop("_values", None)
+        self.feed.reader.forget_generators()
         if self.feed.workers.is_stale():
             self.close()
 
@@ -198,23 +200,23 @@ class Engine:
 
     def get_state(self) -> dict[str, Any]:
         "The place after the last batch handed over."
-        if self.cursor.current is not None and self.cursor.current.drawn_ahead:
+        if self.cursor.current and self.cursor.current.drawn_ahead:
             raise ConfigurationError(
                 "A pipeline draws on this loader ahead of your loop, so resuming from this state would skip the "
                 "batches in its buffers. Save the get_state of the pipeline instead."
             )
-        return self.state_at(*self.cursor.position())
+        return self.snapshot()()
 
-    def state_at(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
-        "The state that goes on from `place`."
-        state = encode_state(place, self.fingerprint, plan.save(place))
-        return state | {"history": self.history.save(plan, place), "values": dict(self._values)}
+    def snapshot(self, upcoming: bool = False) -> Callable[[], dict[str, Any]]:
+        "A function that gives the state as it is now, or with `upcoming` that at the start of the next iterator."
+        place, order, history = self.saved_place(*self.cursor.upcoming if upcoming else self.cursor.position())
+        return lambda: encode_state(place, self.fingerprint, order) | {"history": history, "values": dict(self._values)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         "Have the next iterator go on from `state`."
         saved = decode_state(state, self.fingerprint)
         check_values(state, self._values)
-        self.restore(*saved, state.get("history"))
+        self.restore(*saved)
 
     def saved_place(self, plan: Plan, place: Bookmark) -> tuple[Any, ...]:
         "The arguments with which another engine's `restore` goes on from `place`."
@@ -235,20 +237,21 @@ class Engine:
         else:
             self.cursor.move(Bookmark(int(epoch)))
 
-    def locate(self, step: int, epoch: int | None, placement: Placement | None = None) -> tuple[Step, NDArray[Any]]:
-        "One step of `epoch`, or of the run if that is None, and its real rows."
+    def locate(self, step: int, epoch: int | None, placement: Placement | None = None) -> Step:
+        "One step of `epoch`, or of the run if that is None."
         self._follow_changes()
         epoch = None if epoch is None else check_int("epoch", epoch)
         return self.history.locate(check_int("step", step), epoch, placement or self.plan.placement)
 
     def rows_at(self, step: int, epoch: int | None) -> NDArray[Any]:
         "The real rows of a step on all hosts. If bad rows are skipped, it reads them to find their stand-ins."
-        whole, rows = self.locate(step, epoch, Placement())
-        if self.options.on_error != "skip" or whole.pulled is not None:
-            return rows
-        stager = self.feed.stager()._replace(placement=None, device_steps=())
-        read: NDArray[Any] = self.feed.wait(self.feed.workers.submit(stager.stage, whole), whole).ids
-        return read if whole.mask is None else read[whole.mask]
+        whole = self.locate(step, epoch, Placement())
+        rows = whole.ids
+        if whole.pulled:  # A sampler's own keys
+            rows = object_array([whole.pulled.get(row, row) for row in rows.tolist()])
+        elif self.options.on_error == "skip":
+            rows = next(self.feed.staged(iter([whole]), None))[0].ids
+        return rows if whole.mask is None else rows[whole.mask]
 
     def close(self) -> None:
         "Stop the workers and drop what they read ahead."

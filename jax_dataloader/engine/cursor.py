@@ -14,12 +14,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from .feed import Feed
+from .feed import Feed, Items
 from .gather import items_of
 from .hostfields import set_aside
 from .options import Options
@@ -75,19 +75,19 @@ class Cursor:
         self.current = claimed
         self._on_claim(claimed)
 
-    def open(self, start: Callable[[Plan, Bookmark], Iterator[_T]]) -> tuple[Pass, Iterator[_T]]:
+    def open(
+        self,
+        start: Callable[[Plan, Bookmark], Iterator[_T]],
+        repeats: bool = False,  # Go on with an epoch that was left early, as a one-shot iterator must anyway
+    ) -> tuple[Pass, Iterator[_T]]:
         "The next epoch that has batches left, not yet claimed, and what `start` makes of it."
-        if self.upcoming[0].one_shot and self.current is not None and not self.current.finished:
-            warnings.warn(
-                "This one-shot iterator cannot start again, so its epoch goes on where it stopped.", stacklevel=2
-            )
-            self.move(self.current.place, self.current.plan)
-        own = Pass(*self.upcoming)
+        goes_on = self.current and not self.current.finished and (repeats or self.current.plan.one_shot)
+        own = Pass(*self.position() if goes_on else self.upcoming)
         items = start(own.plan, own.start)
-        if not own.start.row:
+        if repeats or not own.start.row:
             return own, items
-        if first := list(itertools.islice(items, 1)):
-            return own, (item for part in [first, items] for item in part)
+        for first in items:
+            return own, itertools.chain([first], items)
         own.place = Bookmark(own.start.epoch + 1)  # Nothing is left of a restored epoch at this batch size
         self.claim(own)
         return self.open(start)
@@ -115,26 +115,27 @@ class Cursor:
 # %% ../../nbs/api/engine/cursor.ipynb #15e03b9a
 def _warn_of_wide_integers(item: Any, options: Options) -> None:
     batch, _ = set_aside(item[0] if options.pad_last is True else item, options.host_fields)
-    for path, leaf in jax.tree_util.tree_leaves_with_path(batch):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
-            limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")))
-            if limits.bits < 8 * leaf.itemsize and (lost := leaf[(leaf < limits.min) | (leaf > limits.max)]).size:
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+            narrowed = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")), copy=False)
+            if narrowed is not leaf and (lost := leaf[narrowed != leaf]).size:
                 warnings.warn(
-                    f"{field_name(path)} holds {lost[0]}, which JAX would wrap to {limits.dtype} without a word if you "
-                    'pass it to jit. Name it in host_fields, or call jax.config.update("jax_enable_x64", True).',
+                    f"{field_name(path)} holds {lost[0]}, which JAX would wrap to {narrowed.dtype} without a word if "
+                    'you pass it to jit. Name it in host_fields, or call jax.config.update("jax_enable_x64", True).',
                     stacklevel=2,
                 )
                 return
 
 # %% ../../nbs/api/engine/cursor.ipynb #475552c4
-_Items: TypeAlias = Iterator[tuple[Any, Step]]
 _FORKS: list[None] = []  # An entry for each fork that led to this process. Asking for its id would slow every step
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
 
 
-class Batches:
+class Batches(Iterator[Any]):
     "An iterator over one epoch of a loader."
+
+    repeats = False
 
     def __init__(
         self,
@@ -143,13 +144,10 @@ class Batches:
         prepare: Callable[[], object],  # Called before the first read
     ) -> None:
         self._cursor, self._feed, self._prepare, self._meter = cursor, feed, prepare, feed.meter
-        self._items: _Items | None = None
+        self._items: Items | None = None
         self._pass: Any = None  # A `Pass`, from the first batch on
         self._bar: ProgressTracker | None = None
         self._ended, self._turn, self._forks = False, threading.RLock(), len(_FORKS)
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         with self._turn:  # Threads that share an iterator get each batch once
@@ -177,27 +175,19 @@ class Batches:
                 self._bar.update()
             return item
 
-    def _start(self, plan: Plan, place: Bookmark) -> _Items:
-        return items_of(self._feed, plan, plan.steps(place))
-
-    def _begin(self) -> tuple[Pass, _Items]:
-        return self._cursor.open(self._start)
-
-    def _go_on(self, own: Pass) -> _Items:
-        return iter(()) if own.finished else self._start(own.plan, own.place)
+    def _start(self, plan: Plan, place: Bookmark) -> Items:
+        return items_of(self._feed, plan.steps(place))
 
     def _open(self, asked: float) -> tuple[Any, Step]:
         "Start reading, at first or after a pause or a fork, and return the first item."
-        if self._ended:
+        own, self._forks = self._pass, len(_FORKS)
+        if self._ended or (own and own.finished and not self.repeats):
             raise StopIteration
-        self._forks = len(_FORKS)
-        if self._pass is not None:
-            self._items = self._go_on(self._pass)
-            first = next(self._items)
-            self._show(self._pass)
-            return first
-        self._prepare()
-        own, self._items = self._begin()
+        if own:
+            self._items = self._start(own.plan.afresh() if own.finished else own.plan, own.place)
+        else:
+            self._prepare()
+            own, self._items = self._cursor.open(self._start, self.repeats)
         first = next(self._items)
         if not self._meter.batches:
             _warn_of_wide_integers(first[0], self._feed.options)
@@ -205,27 +195,28 @@ class Batches:
         return first
 
     def _follow(self, own: Pass, began: float) -> Pass:
-        "Claim the epoch of `own`, in place of any that this iterator had."
-        self._pass, own.iterator = own, weakref.ref(self)
-        own.began = own.latest = began
-        self._cursor.claim(own)
-        self._show(own)
+        "Show the progress of `own`, and claim its epoch in place of any that this iterator had."
+        if own is not self._pass:
+            self._pass, own.iterator, own.repeats = own, weakref.ref(self), self.repeats
+            own.began = own.latest = began
+            self._cursor.claim(own)
+        self._hide()
+        if self._feed.options.progress and not own.finished:
+            self._bar = own.bar()
         return own
 
-    def _show(self, own: Pass | None) -> None:
-        bar, self._bar = self._bar, None
-        if bar is not None:
-            bar.close()
-        if own is not None and self._feed.options.progress and not own.finished:
-            self._bar = own.bar()
+    def _hide(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
     def pause(self) -> None:
         "Drop what was read ahead. The next call goes on from the same place."
         self._items = None
-        self._show(None)
+        self._hide()
 
     def _end(self, asked: float) -> None:
-        if self._pass is not None and not self._ended:
+        if self._pass and not self._ended:
             self._meter.seconds += asked - self._pass.latest
             self._pass.iterator = bool
         self._ended = True
@@ -234,28 +225,17 @@ class Batches:
 class Repeats(Batches):
     "An iterator from the loader's place, across epochs."
 
+    repeats = True
     left: int | None = None  # How many more batches. None is for ever
+
+    def _start(self, plan: Plan, place: Bookmark) -> Items:
+        return items_of(self._feed, itertools.islice(_endless(plan, place), self.left))
 
     def __next__(self) -> Any:
         with self._turn:
             item = super().__next__()
             self.left = self.left and self.left - 1
             return item
-
-    def _start(self, plan: Plan, place: Bookmark) -> _Items:
-        return items_of(self._feed, plan, itertools.islice(_endless(plan, place), self.left))
-
-    def _begin(self) -> tuple[Pass, _Items]:
-        current = self._cursor.current
-        own = Pass(*self._cursor.upcoming if current is None or current.finished else self._cursor.position())
-        return own, self._go_on(own)
-
-    def _go_on(self, own: Pass) -> _Items:
-        return self._start(own.plan.afresh() if own.finished else own.plan, own.place)
-
-    def _follow(self, own: Pass, began: float) -> Pass:
-        own.repeats = True
-        return super()._follow(own, began)
 
 
 def _endless(plan: Plan, place: Bookmark) -> Iterator[Step]:

@@ -7,12 +7,10 @@ __all__ = []
 
 # %% ../../nbs/api/engine/history.ipynb #b81852b8
 import copy
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import jax
-from numpy.typing import NDArray
 
 from .cursor import Pass
 from .placement import Placement
@@ -22,7 +20,7 @@ from ..ordering.saved import check_version, saved_entry, saved_int
 
 # %% ../../nbs/api/engine/history.ipynb #27362c25
 HISTORY_VERSION = 1
-_UNBROKEN, _EPOCHS_KEPT = 2**31 - 1, 1024
+_UNBROKEN = 2**31 - 1
 
 
 class Record(NamedTuple):
@@ -46,63 +44,49 @@ class History:
 
     def __init__(self, plan: Plan, settings: int) -> None:
         self._plan, self._settings = plan, settings
-        self._restored: tuple[Record | None, Plan] = None, plan  # The plan that goes on from a record's place
+        self._restored = functools.lru_cache(1)(lambda record: plan.restored(record.since, json.loads(record.order)))
         self.restore(Bookmark(0), plan.save(Bookmark(0)), None)
-
-    def _starting(self, place: Bookmark, order: Mapping[str, Any], first: int, jump: int) -> Record:
-        return Record(self._settings, json.dumps(order), *place[:3], first, jump)
 
     def restore(self, place: Bookmark, order: Mapping[str, Any], saved: Any) -> None:
         "Go on from a state. `saved` is its history, or None if it has none."
-        taken, record = place.step, None
+        self._before, record = place.step, None  # The steps of the run before the newest pass
         if saved is not None:
-            saved = jax.tree.map(lambda leaf: leaf.item() if hasattr(leaf, "item") else leaf, saved)
             check_version(saved, "the history of steps", HISTORY_VERSION)
             read: Any = {name: (saved_entry if name == "order" else saved_int)(saved, name) for name in Record._fields}
-            taken, record = saved_int(saved, "taken"), Record(**read)
+            self._before, record = saved_int(saved, "taken"), Record(**read)
         # Until a batch is handed over, new settings have changed nothing, and the state stays as it came.
         self._before_change = record
         if record is None or record.settings != self._settings:
-            record = self._starting(place, order, taken, record.jump if record else 0 if place.epoch else _UNBROKEN)
+            jump = record.jump if record else 0 if place.epoch else _UNBROKEN
+            record = Record(self._settings, json.dumps(order), *place[:3], self._before, jump)
         self._record, self._last = record, Pass(self._plan, place)
-        self._starts = {place.epoch: taken - place.step}  # For recent epochs: the steps of the run before each
 
     @property
     def _taken(self) -> int:
-        return self._starts[self._last.start.epoch] + self._last.start.step + self._last.handed
+        return self._before + self._last.handed
 
     def _going_on(self, plan: Plan, place: Bookmark) -> Record:
         "The record of a run that goes on from `place`."
         if place[:3] == self._last.place[:3]:
             return self._record
         if place[:3] < self._record.since[:3]:
-            return self._starting(place, plan.save(place), 0, 0)
+            return Record(self._settings, json.dumps(plan.save(place)), *place[:3], 0, 0)
         return self._record._replace(jump=min(self._record.jump, self._taken))
 
     def follow(self, own: Pass) -> None:
         "Hear that the batches of `own` are the next to be handed over."
         self._record, self._before_change = self._going_on(own.plan, own.start), None
-        self._starts[own.start.epoch], self._last = self._taken - own.start.step, own
-        self._starts.pop(own.start.epoch - _EPOCHS_KEPT, None)
+        self._before, self._last = self._taken, own
 
     def save(self, plan: Plan, place: Bookmark) -> dict[str, Any]:
-        "The history for the state at `place`, which may be one that a buffer has since read past."
-        record, taken = self._going_on(plan, place), self._taken
-        if place.epoch in self._starts and self._record.since[:3] <= place[:3] < self._last.place[:3]:
-            record, taken = self._record, self._starts[place.epoch] + place.step
+        "The history for a state that goes on from `place`."
+        record = self._going_on(plan, place)
         if self._before_change and record is self._record:
             record = self._before_change
-        return {"version": HISTORY_VERSION, "taken": taken, **record._asdict()}
+        return {"version": HISTORY_VERSION, "taken": self._taken, **record._asdict()}
 
-    def _from(self, epoch: int) -> tuple[Plan, Bookmark]:
-        "The plan of `epoch`, and the first place in it that is known."
-        if self._restored[0] is not (record := self._record):
-            self._restored = record, self._plan.restored(record.since, json.loads(record.order))
-        plan = self._restored[1]
-        return (plan, record.since) if epoch == record.epoch else (plan.afresh(), Bookmark(epoch))
-
-    def locate(self, step: int, epoch: int | None, placement: Placement) -> tuple[Step, NDArray[Any]]:
-        "A step of `epoch`, or of the run if that is None, as `placement` reads it, and its real rows."
+    def locate(self, step: int, epoch: int | None, placement: Placement) -> Step:
+        "A step of `epoch`, or of the run if that is None, as `placement` reads it."
         record, of_run = self._record, epoch is None
         if of_run and step >= record.jump and (step < self._taken or record.since != Bookmark(0)):
             raise ConfigurationError(
@@ -118,9 +102,10 @@ class History:
                 "the weights or other settings were different then, or were not saved. Ask a loader that is built as "
                 "the run was then, with the state that it then resumed from, if any."
             )
+        restored = copy.copy(self._restored(record))
+        restored.placement = placement
         while True:
-            plan, start = self._from(epoch)
-            (plan := copy.copy(plan)).placement = placement
+            plan, start = (restored, record.since) if epoch == record.epoch else (restored.afresh(), Bookmark(epoch))
             try:
                 return plan.locate(step, start)
             except NoSuchStep as short:

@@ -8,7 +8,7 @@ __all__ = ['as_sharding', 'Placement']
 # %% ../../nbs/api/engine/placement.ipynb #c61de459
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,13 +24,9 @@ from ..trees import field_name, narrow
 # %% ../../nbs/api/engine/placement.ipynb #d51378a9
 def as_sharding(target: Any) -> Any:
     "A `jax.Device`, `Sharding` or `Mesh` as a sharding. A mesh splits rows over all its axes. A dict stays a dict."
-    if (
-        isinstance(target, Mapping)
-        and target
-        and all(each is not None and not isinstance(each, Mapping) for each in target.values())
-    ):
+    if isinstance(target, Mapping) and target and not any(isinstance(each, Mapping | None) for each in target.values()):
         return {field: as_sharding(each) for field, each in target.items()}
-    if target is None or isinstance(target, Sharding):
+    if isinstance(target, Sharding | None):
         return target
     if isinstance(target, Mesh):
         return NamedSharding(target, PartitionSpec(target.axis_names))
@@ -41,16 +37,16 @@ def as_sharding(target: Any) -> Any:
         f"got {target!r}"
     )
 
-# %% ../../nbs/api/engine/placement.ipynb #0c7e66f1
+# %% ../../nbs/api/engine/placement.ipynb #4c4b4314
 _SMALL_BATCH = 256 * 1024
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled_identity(shardings: tuple[Sharding, ...] | None) -> Callable[..., Any]:
+def _compiled_identity(*shardings: Any) -> Any:
     def place(*leaves: Any) -> Any:
         return leaves
 
-    return jax.jit(place) if shardings is None else jax.jit(place, in_shardings=shardings, out_shardings=shardings)
+    return jax.jit(place, in_shardings=shardings, out_shardings=shardings) if all(shardings) else jax.jit(place)
 
 # %% ../../nbs/api/engine/placement.ipynb #f7d2ab22
 class Placement:
@@ -70,14 +66,14 @@ class Placement:
                     f"All fields must split their rows alike, over the same devices, and these do not: {sharding}"
                 )
         self.spans_hosts = self.sharding is not None and not self.sharding.is_fully_addressable
-        if self.sharding is not None and not self.sharding.addressable_devices:
+        if self.spans_hosts and not self.sharding.addressable_devices:
             raise ConfigurationError(
                 f"Process {jax.process_index()} holds no device of this sharding, so it has no rows to load. "
                 "Build the loader only on the processes that do, or put this one's devices in the mesh."
             )
         self._by_rank: dict[int, Any] = {}
         self._rows: dict[int, Ids] = {}
-        self._usual: dict[int, tuple[list[Any], Callable[..., Any] | None]] = {}  # By how many batches go at once
+        self._usual: dict[int, Any] = {}  # By the number of arrays: their first shapes, and a quick way to place those
 
     def for_rank(self, rank: int) -> Any:
         "The sharding of a field with `rank` axes."
@@ -98,11 +94,12 @@ class Placement:
 
     def check(self, *sizes: int) -> None:
         "Refuse the first of the batch `sizes` that cannot be split."
-        if size := next((size for size in sizes if size % self.parts), None):
-            raise ConfigurationError(
-                f"A batch of {size} rows cannot be split {self.parts} ways by this sharding. Make the batch size a "
-                f"multiple of {self.parts}, and give drop_last=True or pad_last=True for a short last batch."
-            )
+        for size in sizes:
+            if size % self.parts:
+                raise ConfigurationError(
+                    f"A batch of {size} rows cannot be split {self.parts} ways by this sharding. Make the batch size "
+                    f"a multiple of {self.parts}, and give drop_last=True or pad_last=True for a short last batch."
+                )
 
     def local_rows(self, size: int) -> Ids:
         "The places, within a global batch of `size` rows, that this process reads."
@@ -121,26 +118,20 @@ class Placement:
         size: int | None = None,  # Across hosts, the global row count, if `batch` holds only `local_rows(size)`
     ) -> Any:
         "`batch` as `jax.Array`s. The transfer is started, not waited for."
-        return self._put(narrow(batch), size)
-
-    def put_together(self, batches: Sequence[Any]) -> list[Any]:
-        "Several small `batches` of one shape in one call, which on a CPU device costs about as much as one."
-        return list(self._put(narrow(list(batches)), None, len(batches)))
-
-    def _put(self, batch: Any, size: int | None, count: int = 1) -> Any:
+        batch = narrow(batch)
         if self.spans_hosts:
             with jax.transfer_guard_host_to_device("allow"):  # Intended, although JAX does not count it as explicit
                 return self.map_fields(functools.partial(Placement._assemble, size=size), batch)
         leaves, structure = jax.tree.flatten(batch)
         shapes = [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves]
-        if count not in self._usual:
-            self._usual[count] = shapes, self._shortcut(leaves)
-        usual, shortcut = self._usual[count]
-        if shortcut is not None and shapes == usual and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if len(leaves) not in self._usual:
+            self._usual[len(leaves)] = shapes, self._shortcut(leaves)
+        usual, shortcut = self._usual[len(leaves)]
+        if shortcut and shapes == usual and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with contextlib.suppress(ValueError, RuntimeError):  # Under a transfer guard or another mesh
-                return jax.tree.unflatten(structure, shortcut(*leaves))
-        shardings = jax.tree.leaves(self.map_fields(Placement._checked, batch)) or None
-        return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
+                return structure.unflatten(shortcut(*leaves))
+        shardings = jax.tree.leaves(self.map_fields(Placement.sharding_of, batch)) or None
+        return structure.unflatten(jax.device_put(leaves, shardings))
 
     def map_fields(self, fn: Callable[["Placement", str, Any], Any], batch: Any) -> Any:
         "`batch` with each leaf replaced by `fn(placement, name, leaf)`, given the placement of its field."
@@ -158,12 +149,9 @@ class Placement:
         by_start = {shard.index[0].start or 0: shard.data for shard in shards}
         return np.concatenate(jax.device_get([by_start[start] for start in sorted(by_start)]))
 
-    def put_rows(self, extras: Any, size: int) -> Any:
-        "Like `put`, for arrays that go with a batch but are split by row only: its keys and its mask."
-        return self._by_row.put(extras, size)
-
     @functools.cached_property
-    def _by_row(self) -> "Placement":
+    def by_row(self) -> "Placement":
+        "For arrays that go with a batch but are split by row only: its keys and its mask."
         return Placement(self.for_rank(1))
 
     def keep(self, batch: Any) -> Any:
@@ -172,26 +160,25 @@ class Placement:
         def place(own: Placement, name: str, leaf: Any) -> Any:
             if isinstance(leaf, jax.Array) and (own.sharding is None or leaf.sharding == own.for_rank(leaf.ndim)):
                 return leaf
-            return jax.device_put(leaf, own._checked(name, leaf))
+            return jax.device_put(leaf, own.sharding_of(name, leaf))
 
         return self.map_fields(place, narrow(batch))
 
-    def _shortcut(self, leaves: list[Any]) -> Callable[..., Any] | None:
-        devices = jax.local_devices() if self.sharding is None else self.sharding.addressable_devices
+    def _shortcut(self, leaves: list[Any]) -> Any:
+        devices = self.sharding.addressable_devices if self.sharding else jax.local_devices()[:1]
         on_cpu = all(device.platform == "cpu" for device in devices)
-        if self.by_field or not on_cpu or any(type(leaf) is not np.ndarray for leaf in leaves):
+        if self.by_field or not on_cpu or set(map(type, leaves)) != {np.ndarray}:
             return None
+        shardings = [self.for_rank(leaf.ndim) for leaf in leaves]
         # A CPU device takes aligned arrays without a copy, which the compiled identity would make.
         aligned = all(leaf.ctypes.data % 64 == 0 and leaf.nbytes >= _SMALL_BATCH // 4 for leaf in leaves)
-        if aligned and self.sharding is not None and len(devices) == 1:
-            return direct_put(leaves, [self.for_rank(leaf.ndim) for leaf in leaves])
+        if aligned and self.sharding and len(devices) == 1:
+            return direct_put(leaves, shardings)
         # The bookkeeping is per field, and the copying is cheap only while there is one device.
-        fields = len(leaves) if self.sharding is None or len(devices) == 1 else 1
-        if sum(leaf.nbytes for leaf in leaves) > _SMALL_BATCH * fields:
-            return None
-        return _compiled_identity(None if self.sharding is None else tuple(self.for_rank(leaf.ndim) for leaf in leaves))
+        small = sum(leaf.nbytes for leaf in leaves) <= _SMALL_BATCH * (len(leaves) if len(devices) == 1 else 1)
+        return small and _compiled_identity(*shardings)
 
-    def _checked(self, name: str, leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
+    def sharding_of(self, name: str, leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
         "The sharding of `leaf`, which must divide its shape."
         sharding, shape = self.for_rank(leaf.ndim), shape or leaf.shape
         if sharding is not None:
@@ -204,7 +191,7 @@ class Placement:
     def _assemble(self, name: str, leaf: Any, size: int | None) -> jax.Array:
         leaf = np.asarray(leaf)
         if size is None:
-            return jax.make_array_from_callback(leaf.shape, self._checked(name, leaf), leaf.__getitem__)
+            return jax.make_array_from_callback(leaf.shape, self.sharding_of(name, leaf), leaf.__getitem__)
         rows = self.local_rows(size)
         if leaf.shape[:1] != rows.shape:
             raise ConfigurationError(
@@ -218,4 +205,4 @@ class Placement:
             return leaf[(slice(first, first + stop - start), *index[1:])]
 
         shape = (size, *leaf.shape[1:])
-        return jax.make_array_from_callback(shape, self._checked(name, leaf, shape), shard)
+        return jax.make_array_from_callback(shape, self.sharding_of(name, leaf, shape), shard)

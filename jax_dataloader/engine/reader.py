@@ -7,11 +7,12 @@ __all__ = ['Announce', 'Loaded', 'name_rows', 'Reader']
 
 # %% ../../nbs/api/engine/reader.ipynb #74e4703a
 import copy
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -23,7 +24,7 @@ from ..source.base import rows_of
 from ..source.draws import DrawReader
 from ..source.held import Generators, may_draw, runs_users_code, seed_globals
 from .options import Options
-from .plans.base import Step
+from .plans.base import Bookmark, Step
 from .stats import read_counters
 from ..exceptions import DataLoaderError, RecordError, StorageError
 from ..ordering import Ids, Order, Purpose, derive_key
@@ -31,15 +32,16 @@ from ..source import Context, Source, StackedRows
 from ..trees import as_arrays, copy_leaf
 
 # %% ../../nbs/api/engine/reader.ipynb #87bd0b60
-class Loaded(NamedTuple):
-    "A step that has been read. A `Stager` may then have sent it on to the device."
+@dataclasses.dataclass(slots=True)
+class Loaded:
+    "A step that has been read. The feed may then have sent it on to the device."
 
     batch: Any
     ids: Ids  # The rows in `batch`, with stand-ins in place of bad ones
     mask: Any
-    skipped: Sequence[RecordError]
     seconds: dict[str, float]  # By stage
-    counted: Mapping[str, float] | None = None  # From a worker process: by how much its sources' counters rose
+    skipped: Sequence[RecordError] = ()
+    counted: Any = None  # From a worker process: by how much its sources' counters rose
     key_data: Any = None  # For device steps
     size: int = 0  # Bytes on the host
     aside: Any = None  # The values of `host_fields`, by path
@@ -54,9 +56,9 @@ def name_rows(ids: Ids) -> str:
 _ATTEMPTS = 4
 
 
-def _row_generators(context: Context, ids: Ids, draws: Ids | None) -> list[np.random.Generator]:
-    numbers = [0] * len(ids) if draws is None else draws.tolist()
-    return [context._replace(draw=draw).rng(row) for row, draw in zip(ids.tolist(), numbers, strict=True)]
+def _row_generators(context: Context, step: Step) -> list[np.random.Generator]:
+    draws = step.ids * 0 if step.draws is None else step.draws
+    return [context._replace(draw=draw).rng(row) for row, draw in np.c_[step.ids, draws].tolist()]
 
 
 def _check_rows_kept(batch: Any, count: int) -> None:
@@ -82,12 +84,14 @@ def _as_record(error: Exception, row: int, origin: str | None) -> RecordError:
     return record
 
 # %% ../../nbs/api/engine/reader.ipynb #f282d9ab
-Announce: TypeAlias = Callable[[int | None], object]
+Announce: TypeAlias = Callable[[int | None], object] | None
 
 
 class Reader:
     "Gathers, collates and transforms the rows of a step."
 
+    watched: Bookmark | None = None  # The end of a step that is read while nothing else runs, not even the caller
+    drew = False  # Whether such a step has drawn from a generator that does not come from the loader
     _counted: Counter[str] | None = None  # Set in worker processes
     _generators: tuple[int, Generators | None] = -1, None  # Those that were found in that epoch
 
@@ -101,15 +105,15 @@ class Reader:
         self.source, self.host_steps, self._draws = source, tuple(host_steps), DrawReader()
         self.seed, self.collate_fn, self.max_errors = options.seed, options.collate_fn, options.max_errors
         self.skip, self._for_device = options.on_error == "skip", options.sharding is not None
-        self._zeros = options.pad_last == "zeros"
-        self.order = order if self.skip else None
-        self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *self.host_steps]]
-        self._runs_users_code = bool(self.host_steps or self.collate_fn) or runs_users_code(source)
+        self._zeros, self.order = options.pad_last == "zeros", order if self.skip else None
+        self._random = [fn is not None and takes_rng(fn) for fn in [self.collate_fn, *host_steps]]
+        self.changes_batches = bool(host_steps or self.collate_fn)
+        self.runs_users_code = self.changes_batches or runs_users_code(source)
+        self._code = source, self.collate_fn, host_steps
 
     def needs_seeding(self) -> bool:
         "Whether the user's code may draw from a generator that does not come from the loader."
-        in_worker = self._counted is not None
-        return self._runs_users_code and (in_worker or may_draw((self.source, self.collate_fn, self.host_steps)))
+        return self.runs_users_code and (self._counted is not None or may_draw(self._code))
 
     def start_in_worker(self, number: int) -> int:
         "Prepare this copy, which lives in worker process `number`, and return the seed of its global generators."
@@ -117,100 +121,106 @@ class Reader:
         seed_globals(seed := derive_key(self.seed, Purpose.WORKER, number))
         return seed
 
+    def forget_generators(self) -> None:
+        "Look for the user's generators again at the next read."
+        vars(self).pop("_generators", None)
+
     def load(
         self,
         step: Step,
-        announce: Announce | None = None,  # Try each row alone first, after telling this its number
-        known: Mapping[int, RecordError] | None = None,  # Rows that are bad and must not be tried
+        announce: Announce = None,  # Try each row alone first, after telling this its number
+        known: Mapping[int, RecordError] = {},  # Rows that are bad and must not be tried
     ) -> Loaded:
         "The host batch of `step`."
-        loaded = self._load(step, announce, known or {})
+        loaded = self._load(step, announce, known)
         if self._zeros and loaded.mask is not None:
-            loaded = loaded._replace(batch=_zero_filler(loaded.batch, loaded.mask), mask=None)
-        if self._counted is None:
-            return loaded
-        before, self._counted = self._counted, read_counters(self.source)
-        return loaded._replace(counted=self._counted - before)
+            loaded.batch, loaded.mask = _zero_filler(loaded.batch, loaded.mask), None
+        if (before := self._counted) is not None:
+            self._counted = read_counters(self.source)
+            loaded.counted = self._counted - before
+        return loaded
 
-    def _load(self, step: Step, announce: Announce | None, known: Mapping[int, RecordError]) -> Loaded:
+    def _load(self, step: Step, announce: Announce, known: Mapping[int, RecordError]) -> Loaded:
         if announce is None:
             try:
-                return self._read(step, step.ids, step.draws)
+                return self._read(step)
             except Exception as error:
                 if not self.skip or isinstance(error, StorageError):
                     self.blame(step, error)
+                    raise
         if self.skip:
-            return self._patch(step, announce, known)
+            return self._patch(step, announce, dict(known))
         for row in step.ids.tolist():
             self._try_alone(step, row, announce)
-        return self._read(step, step.ids, step.draws)
+        return self._read(step)
 
-    def blame(self, step: Step, failure: Exception) -> NoReturn:
-        "Raise the `failure` of `step`, with a note of the row that causes it."
-        noted = any(note.startswith("While reading row") for note in getattr(failure, "__notes__", ()))
-        if not (noted or isinstance(failure, StorageError)):
-            alike = (row for row in step.ids.tolist() if type(self._try_alone(step, row, None)) is type(failure))
-            row = next(alike, None)
+    def blame(self, step: Step, failure: Exception) -> None:
+        "Note on the `failure` of `step` which row causes it."
+        if not (isinstance(failure, StorageError) or "While reading row" in str(getattr(failure, "__notes__", ""))):
+            row = next((row for row in step.ids.tolist() if type(self._try_alone(step, row)) is type(failure)), None)
             origin = "" if row is None or (found := self.source.row_origin(row)) is None else f" ({found})"
             failure.add_note(f"While reading {name_rows(step.ids) if row is None else f'row {row}'}{origin}.")
-        try:
-            raise failure
-        finally:
-            del failure  # A cycle through the traceback would keep the loader's workers alive
 
-    def _read(self, step: Step, ids: Ids, draws: Ids | None, transform: bool = True) -> Loaded:
+    def _read(self, step: Step, transform: bool = True) -> Loaded:
         if self._generators[0] != step.epoch:
-            found = Generators((self.source, self.collate_fn, self.host_steps)) if self.needs_seeding() else None
-            self._generators = step.epoch, found
-        if (generators := self._generators[1]) is None or in_our_thread():  # Threads share them, so none may seed them
-            return self._make(step, ids, draws, transform)
-        with generators.borrowed(derive_key(self.seed, step.epoch, step.after.row, int(ids[0]))):
-            return self._make(step, ids, draws, transform)
+            self._generators = step.epoch, Generators(self._code) if self.needs_seeding() else None
+        generators, watched = self._generators[1], step.after is self.watched
+        if generators is None or (in_our_thread() and not watched):  # Threads share them, so only one may seed them
+            return self._make(step, transform)
 
-    def _make(self, step: Step, ids: Ids, draws: Ids | None, transform: bool) -> Loaded:
+        def make() -> Loaded:
+            before = watched and not self.drew and generators.mark()
+            loaded = self._make(step, transform)
+            if before:
+                self.drew = generators.mark() != before
+            return loaded
+
+        return generators.run(derive_key(self.seed, step.epoch, step.after.row, int(step.ids[0])), make)
+
+    def _make(self, step: Step, transform: bool) -> Loaded:
         started, context = perf_counter(), Context(self.seed, step.epoch, pulled=step.pulled, lanes=step.lanes)
 
         def call(number: int, fn: Callable[..., Any], batch: Any) -> Any:
             if not self._random[number]:
                 return fn(batch)
-            return fn(batch, rng=_row_generators(context.child(Purpose.VIEW, -1 - number), ids, draws))
+            return fn(batch, rng=_row_generators(context.child(Purpose.VIEW, -1 - number), step))
 
         gather = self.source.read_batch if self.collate_fn is None else functools.partial(rows_of, self.source)
-        batch = self._draws.read(gather, ids, lambda: draws, context, as_rows=self.collate_fn is not None)
+        batch = self._draws.read(gather, step.ids, lambda: step.draws, context, self.collate_fn is not None)
         if self.collate_fn is not None:
             batch = call(0, self.collate_fn, batch.batch if isinstance(batch, StackedRows) else batch)
         if batch is None:
             raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
-        read, steps = perf_counter(), self.host_steps if transform else ()
-        ours = jax.tree.leaves(batch) if steps and not self.collate_fn else []
-        for number, host_step in enumerate(steps, 1):
-            if (batch := call(number, host_step, batch)) is None:
-                raise DataLoaderError("The transform returned None. It must return the batch.")
-        if (steps or self.collate_fn) and self._for_device:
-            batch = as_arrays(batch)
-        if (steps or self.collate_fn) and self._counted is None:  # The user's code may fill the same buffer again
-            batch = jax.tree.map(lambda leaf: leaf if any(leaf is own for own in ours) else copy_leaf(leaf), batch)
-        if step.mask is not None and (self.host_steps or self.collate_fn):
-            _check_rows_kept(batch, len(ids))
-        mask = copy.copy(step.mask)  # Steps share theirs
-        seconds = {"read": read - started, "transform": perf_counter() - read if steps else 0.0}
-        return Loaded(batch, ids, mask, (), seconds)
+        seconds = {"read": (read := perf_counter()) - started}
+        if self.changes_batches:
+            ours = {} if self.collate_fn else {id(leaf): leaf for leaf in jax.tree.leaves(batch)}
+            for number, host_step in enumerate(self.host_steps if transform else (), 1):
+                if (batch := call(number, host_step, batch)) is None:
+                    raise DataLoaderError("The transform returned None. It must return the batch.")
+            if self._for_device:
+                batch = as_arrays(batch)
+            if self._counted is None:  # The user's code may fill the same buffer again
+                batch = jax.tree.map(lambda leaf: leaf if id(leaf) in ours else copy_leaf(leaf), batch)
+            if step.mask is not None:
+                _check_rows_kept(batch, len(step.ids))
+            seconds["transform"] = perf_counter() - read if self.host_steps else 0
+        return Loaded(batch, step.ids, copy.copy(step.mask), seconds)  # Steps share their masks
 
-    def _try_alone(self, step: Step, row: int, announce: Announce | None, transform: bool = True) -> Exception | None:
-        fault, slots = None, np.flatnonzero(step.ids == row)[:1]
-        if announce is not None:
+    def _try_alone(self, step: Step, row: int, announce: Announce = None, transform: bool = True) -> Exception | None:
+        slots = np.flatnonzero(step.ids == row)[:1]
+        draws = step.draws[slots] if step.draws is not None and slots.size else None
+        if announce:
             announce(row)
         try:
-            self._read(
-                step, np.array([row]), step.draws[slots] if step.draws is not None and slots.size else None, transform
-            )
+            self._read(step._replace(ids=np.array([row]), draws=draws), transform)
         except StorageError:
             raise
         except Exception as error:
-            fault = error
-        if announce is not None:
-            announce(None)
-        return fault
+            return error
+        finally:
+            if announce:
+                announce(None)
+        return None
 
     def _stand_in(self, step: Step, slot: int, fault: Callable[[int], Exception | None]) -> int:
         row = int(step.ids[slot])
@@ -225,9 +235,8 @@ class Reader:
                 return other
         raise DataLoaderError(f"Row {row} is bad, and so is every row tried in its place") from fault(row)
 
-    def _patch(self, step: Step, announce: Announce | None, known: Mapping[int, RecordError]) -> Loaded:
+    def _patch(self, step: Step, announce: Announce, faults: dict[int, Exception]) -> Loaded:
         "Read `step` with stand-ins for its bad rows."
-        faults: dict[int, Exception] = dict(known)
         for attempt in range(_ATTEMPTS):
             # The dataset alone at first, since a transform may need a whole batch. Later, a row may fail only at times.
             @functools.cache
@@ -239,14 +248,16 @@ class Reader:
             good, ids = np.array([fault(row) is None for row in step.ids.tolist()]), step.ids.copy()
             ids[~good] = [self._stand_in(step, slot, fault) for slot in np.flatnonzero(~good).tolist()]
             try:
-                loaded = self._read(step, ids, step.draws)
+                loaded = self._read(step._replace(ids=ids))
                 break
             except Exception as error:
                 if attempt == _ATTEMPTS - 1 or isinstance(error, StorageError):
                     raise
         bad = dict.fromkeys(step.ids[~good].tolist())
-        skipped = [_as_record(faults[row], row, self.source.row_origin(row)) for row in bad]
-        return loaded._replace(mask=None if step.mask is None else step.mask & good, skipped=skipped)
+        loaded.skipped = [_as_record(faults[row], row, self.source.row_origin(row)) for row in bad]
+        if step.mask is not None:
+            loaded.mask &= good
+        return loaded
 
     def fingerprint(self) -> dict[str, Any] | None:
         "The source's fingerprint. Taking it may read a row, so it is taken where rows are read."

@@ -12,7 +12,6 @@ import jax
 
 from ..source import is_fixed, stream_of, whole_arrays
 from .feed import Feed
-from .plans.base import Plan
 from ..transforms.core import Transform
 
 # %% ../../nbs/api/engine/routes.ipynb #9154b2d8
@@ -38,8 +37,9 @@ _HONOURS = {
 GROUP, _GROUP_BYTES = 16, 2**20
 
 # %% ../../nbs/api/engine/routes.ipynb #2a5c9cbc
-def _suits_groups(feed: Feed, plan: Plan) -> bool:
+def _suits_groups(feed: Feed) -> bool:
     "Whether an epoch is many small batches of plain arrays, bound for one CPU device."
+    plan = feed.plan
     if plan.order is None or (plan.count(0) or 0) < 4 * GROUP or (arrays := whole_arrays(feed.source)) is None:
         return False
     sharding = plan.placement.sharding
@@ -49,9 +49,9 @@ def _suits_groups(feed: Feed, plan: Plan) -> bool:
     return small and not plan.placement.by_field and [device.platform for device in devices] == ["cpu"]
 
 # %% ../../nbs/api/engine/routes.ipynb #57c84343
-def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:
+def choose_route(feed: Feed, in_scan: bool = False) -> Route:
     "The quickest route that gives the batches of the full one."
-    source, chosen = feed.source, feed.options.chosen()
+    source, plan, chosen = feed.source, feed.plan, feed.options.chosen()
     changes_rows = feed.reader.host_steps or feed.options.pad_last == "zeros"
     if changes_rows or plan.placement.spans_hosts or plan.one_shot or stream_of(source) is not None:
         return Route.FULL
@@ -63,4 +63,4 @@ def choose_route(feed: Feed, plan: Plan, in_scan: bool = False) -> Route:
         return Route.FULL
     if feed.placement is None:
         return Route.GATHER if chosen <= _HONOURS[Route.GATHER] else Route.FULL
-    return Route.GROUPS if chosen <= _HONOURS[Route.GROUPS] and _suits_groups(feed, plan) else Route.FULL
+    return Route.GROUPS if chosen <= _HONOURS[Route.GROUPS] and _suits_groups(feed) else Route.FULL

@@ -197,7 +197,7 @@ class BaseDataLoader(Epochs):
 
         It refuses a step that it cannot be sure of, such as one from before a resume with other weights.
         """
-        return self._engine.feed.item(self._engine.locate(step, epoch)[0])
+        return self._engine.feed.item(self._engine.locate(step, epoch))
 
     def local_rows(
         self,

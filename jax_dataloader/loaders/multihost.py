@@ -8,35 +8,45 @@ __all__ = ['MultiHostDataLoadIterator']
 # %% ../../nbs/api/loaders/multihost.ipynb #fd5a8153
 import contextlib
 import itertools
-import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, Sharding
 
-from ..checks import check_int
-from ..engine.hosts import exchange, fact_hash
+from ..checks import check_flag, check_int
+from ..engine.hosts import compare_step, exchange
 from ..engine.placement import Placement
 from ..engine.workers.prefetch import Prefetcher
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
-from ..trees import as_arrays, describe, map_fields, narrow
+from ..trees import as_arrays, describe, narrow
 
-# %% ../../nbs/api/loaders/multihost.ipynb #81ada15e
-_ENDED, _READY, _FAILED = range(3)
+# %% ../../nbs/api/loaders/multihost.ipynb #41d2371a
 _NO_LENGTH = 2**31 - 1
+_UNEVEN = "Give every host as many batches, or pass drop_last=True to leave out those beyond the shortest."
 
-# %% ../../nbs/api/loaders/multihost.ipynb #c9e6d6b7
+# %% ../../nbs/api/loaders/multihost.ipynb #1fd33b84
 class MultiHostDataLoadIterator:
     """Joins the batches that each host makes with another library's loader into global `jax.Array`s.
 
     Each `iter()` is one pass over the wrapped loader, and all hosts stop on the same step. Every host must build it.
     This package's own loaders need only `sharding=`.
 
+    - `dataloader`: gives pytrees that hold this host's rows of each batch.
+    - `global_mesh`: rows are split over all its axes, unless `sharding` gives another way.
+    - `iterator_length`: the most batches in an epoch.
+    - `drop_last`: if the hosts have unequal numbers of batches, stop with the first. Otherwise that is an error.
+    - `prefetch`: batches to read ahead. None is 2, or 0 if `dataloader` can save its state.
+
+    For example:
+
         for batch in MultiHostDataLoadIterator(this_hosts_loader, mesh):
             ...
     """
+
+    _iterator: Any = None  # The pass that `next` is in
+    _one_shot: Any = None  # Kept between passes, with what was read ahead
 
     def __init__(
         self,
@@ -46,6 +56,7 @@ class MultiHostDataLoadIterator:
         *,
         sharding: Sharding | None = None,  # Another way to split a batch
         prefetch: int | None = None,  # Batches to read ahead. None is 2, or 0 if `dataloader` can save its state
+        drop_last: bool = False,  # Leave out the batches that only some hosts have
     ) -> None:
         if not (isinstance(dataloader, Iterable) or hasattr(dataloader, "__getitem__")):
             raise ArgumentError(f"dataloader must be an iterable of batches, got {type(dataloader).__name__}")
@@ -53,23 +64,17 @@ class MultiHostDataLoadIterator:
             raise ArgumentError(f"global_mesh must be a jax.sharding.Mesh, got {global_mesh!r}")
         self.dataloader, self.global_mesh = dataloader, global_mesh
         self._placement = Placement(global_mesh if sharding is None else sharding)
-        self._iterator: Iterator[Any] | None = None
-        self._spent = False
+        self.drop_last = check_flag("drop_last", drop_last)
         saves = hasattr(dataloader, "get_state") or hasattr(dataloader, "state_dict")
         self.prefetch = (0 if saves else 2) if prefetch is None else check_int("prefetch", prefetch)
-        self._one_shot: Iterator[Any] | None = None  # Kept between passes, with what was read ahead
         own = _NO_LENGTH if iterator_length is None else min(check_int("iterator_length", iterator_length), _NO_LENGTH)
         with contextlib.suppress(TypeError, NotImplementedError):
             own = min(own, len(dataloader))  # type: ignore[arg-type]
-        lengths = [length for (length,) in self._exchange(own).values()]
+        lengths = [length for (length,) in exchange(self._placement.sharding, [own]).values()]
         self.iterator_length = None if _NO_LENGTH in lengths else min(lengths)
-        self._limit = None if min(lengths) == _NO_LENGTH else min(lengths)
-        if min(lengths) < own < _NO_LENGTH:
-            warnings.warn(
-                f"Process {jax.process_index()} has {own} batches and another has {min(lengths)}, "
-                f"so each epoch leaves {own - min(lengths)} of them out.",
-                stacklevel=2,
-            )
+        if self.iterator_length not in (None, max(lengths)) and not drop_last:
+            raise ConfigurationError(f"The hosts have {lengths} batches. {_UNEVEN}")
+        self._limit = own if self.iterator_length is None else self.iterator_length
 
     def __len__(self) -> int:
         if self.iterator_length is None:
@@ -80,53 +85,47 @@ class MultiHostDataLoadIterator:
         return True
 
     def __next__(self) -> Any:
-        if self._iterator is None:
-            self._iterator = iter(self)
-        try:
-            return next(self._iterator)
-        except BaseException:
-            self._iterator = None
-            raise
+        iterator, self._iterator = self._iterator or iter(self), None
+        batch, self._iterator = next(iterator), iterator
+        return batch
 
     def __iter__(self) -> Iterator[Any]:
         source = iter(self.dataloader)
         if source is self.dataloader:
             self._one_shot = self._one_shot or self._ahead(source)
-            self._spent = yield from self._steps(self._one_shot)
-            return
-        batches = self._ahead(itertools.islice(source, self._limit))
-        try:
-            yield from self._steps(batches)
-        finally:
-            if hasattr(batches, "close"):  # Its thread must not read on into the next pass
-                batches.close()
+            yield from self._steps(itertools.islice(self._one_shot, self._limit))
+        else:  # Its thread must not read on into the next pass
+            with contextlib.closing(self._ahead(itertools.islice(source, self._limit))) as batches:
+                yield from self._steps(batches)
 
-    def _ahead(self, source: Iterator[Any]) -> Iterator[Any]:
+    def _ahead(self, source: Iterator[Any]) -> Any:
         # Each is copied, because a device may share its memory and the source may write to it again.
         batches = (jax.tree.map(np.array, as_arrays(batch)) for batch in source)
         return Prefetcher(batches, self.prefetch) if self.prefetch else batches
 
-    def _steps(self, batches: Iterator[Any]) -> Generator[Any, None, bool]:
-        "The global batches of one pass. Returns whether a host ran out."
-        length, usual = self.iterator_length, None
-        for step in itertools.islice(itertools.count(), self._limit):
-            compare = length is None or step in (0, length - 1)
+    def _steps(self, batches: Iterator[Any]) -> Iterator[Any]:
+        "The global batches of one pass."
+        length, usual, placement = self.iterator_length, 0, self._placement
+        for step in range(_NO_LENGTH if length is None else length):
+            compares = length is None or step in (0, length - 1)
             try:
                 batch, size = self._read(batches, step)
             except Exception:
-                if compare:
-                    self._exchange(_FAILED, 0)
+                if compares:
+                    compare_step(placement.sharding, None, None, failed=True)
                 raise
-            if compare and not self._all_go_on(batch, size, step):
-                return True
-            if not compare and size != usual and self._placement.spans_hosts:
+            others = compare_step(placement.sharding, bool(size), [size, describe(batch)]) if compares else {}
+            if "rows" in others and not self.drop_last:
+                raise DataLoaderError(f"Only some hosts have run out after {step} batches. {_UNEVEN}")
+            if "rows" in others or not size:
+                return
+            if others or (placement.spans_hosts and not compares and size != usual):
                 raise DataLoaderError(
-                    f"Batch {step} would have {size} rows, not {usual} like those before it. Across hosts only the "
-                    "last batch may differ: have the dataloader drop or pad short ones."
+                    f"Batch {step} differs in shape between the hosts, or from those before it. Process "
+                    f"{jax.process_index()} has its part of {size} rows of {describe(batch)}. Have the dataloader drop "
+                    "or pad short batches, and pad rows to one length."
                 )
-            usual = size
-            yield self._placement.put(batch, size)
-        return False
+            yield placement.put(batch, usual := size)
 
     def _read(self, batches: Iterator[Any], step: int) -> tuple[Any, int]:
         "The next local batch and the global row count, which is 0 if there is no batch."
@@ -138,9 +137,9 @@ class MultiHostDataLoadIterator:
                     f"The dataloader of process {jax.process_index()} ran out after {step} of {self.iterator_length} "
                     "batches. Lower iterator_length or leave it out, and wrap a loader that can be iterated again."
                 ) from None
-            if self._spent and not step:
+            if self._one_shot and not step:
                 raise DataLoaderError(
-                    "The dataloader is a spent iterator. Wrap one that can be iterated again."
+                    "The dataloader is spent or empty. Wrap one that can be iterated again."
                 ) from None
             return None, 0
         except Exception:
@@ -149,7 +148,7 @@ class MultiHostDataLoadIterator:
         batch = narrow(batch)
         counts = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
         if len(counts) != 1 or counts & {(), (0,)}:
-            shapes = map_fields(lambda _, leaf: leaf.shape, batch)
+            shapes = jax.tree.map(np.shape, batch)
             raise ConfigurationError(f"Every field of a batch needs the same rows along its first axis, got {shapes}")
         rows, parts = counts.pop()[0], self._placement.parts
         own_parts = len(self._placement.local_rows(parts))
@@ -159,27 +158,3 @@ class MultiHostDataLoadIterator:
                 f"its batch size a multiple of {own_parts}, and have the dataloader drop or pad a short last batch."
             )
         return batch, rows // own_parts * parts
-
-    def _all_go_on(self, batch: Any, size: int, step: int) -> bool:
-        if not self._placement.spans_hosts:
-            return bool(size)
-        fields = describe(batch)
-        answers = self._exchange(_READY if size else _ENDED, fact_hash([size, fields]))
-        if failed := [process for process, (status, _) in answers.items() if status == _FAILED]:
-            raise DataLoaderError(
-                f"The dataloader of process {failed[0]} failed at batch {step}. Its own log says why."
-            )
-        if any(status == _ENDED for status, _ in answers.values()):
-            return False
-        if len({shape for _, shape in answers.values()}) > 1:
-            raise DataLoaderError(
-                f"The hosts disagree on the shape of batch {step}. Process {jax.process_index()} has its part of "
-                f"{size} rows of {fields}. Drop or pad a short last batch, and pad rows to one length."
-            )
-        return True
-
-    def _exchange(self, *values: int) -> dict[int, list[int]]:
-        if not self._placement.spans_hosts:
-            return {jax.process_index(): list(values)}
-        assert self._placement.sharding is not None
-        return exchange(self._placement.sharding, values)

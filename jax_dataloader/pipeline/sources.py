@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/pipeline/sources.ipynb #ef4df276
-import functools
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -58,10 +57,7 @@ class Loaded(Stage):
     def _take(self) -> Any:
         self.origin = self.origin or self.place()[1]
         batch, engine = super()._take(), self.data._engine
-        self.at.turn, self.at.above = (
-            int(engine.cursor.current.finished),
-            functools.partial(engine.state_at, engine.cursor.current.plan, engine.cursor.current.place),
-        )
+        self.at.turn, self.at.above = int(engine.cursor.current.finished), engine.snapshot()
         return batch
 
     def drained(self) -> None:
@@ -71,7 +67,7 @@ class Loaded(Stage):
 
     def place(self) -> Place:
         counters, above = super().place()
-        return counters, above or functools.partial(self.data._engine.state_at, *self.data._engine.cursor.upcoming)
+        return counters, above or self.data._engine.snapshot(upcoming=True)
 
     def seek(self, place: Place) -> None:
         with self.lock:

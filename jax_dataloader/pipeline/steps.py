@@ -25,7 +25,7 @@ from jax_dataloader.pipeline.elements import Slices, Stacker, move_axis, with_ke
 from jax_dataloader.pipeline.sources import RowNumbers, Rows
 from jax_dataloader.pipeline.stages import Counters, Elements, Function, Place, Stage, calls
 from jax_dataloader.read_ahead import Inline, Task, drawing_ahead, in_order
-from jax_dataloader.source.held import held_by
+from jax_dataloader.source.held import instances_in
 from jax_dataloader.source.streams import shuffled
 from jax_dataloader.trees import detach, narrow
 from jax_dataloader.checks import check_callable
@@ -53,9 +53,7 @@ def _grouped_batches(order: RowNumbers, slices: Slices, size: int) -> Elements:
     is_small = sum(leaf[:rows].nbytes for leaf in slices.leaves) <= _GROUP_BYTES
     with contextlib.suppress(ConfigurationError):  # It is raised again, in its own batch's turn
         while is_small and (start := order.at.count) + rows <= len(slices):
-            for batch in placement.put_together(
-                list(map(slices.block, np.arange(start, start + rows).reshape(_GROUP, size)))
-            ):
+            for batch in placement.put(list(map(slices.block, np.arange(start, start + rows).reshape(_GROUP, size)))):
                 with order.lock:
                     if order.at.count != start:  # Another dataset has drawn on the same parent
                         return
@@ -131,12 +129,10 @@ def _handed_over(pairs: Iterable[Any], at: Counters) -> Elements:
 # %% ../../nbs/api/pipeline/steps.ipynb #42d07196
 def prefetched(parent: Stage, at: Counters, size: int) -> Elements:
     "The elements of `parent`, drawn by a thread, unless the first shows that only the caller may draw them."
-    loaders = list(held_by(parent.chain()[-1].data, lambda item: issubclass(type(item), BaseDataLoader | Engine)))
+    loaders = instances_in(parent.chain()[-1].data, BaseDataLoader, Engine)
     pairs = _with_places(parent, at)
     first = list(itertools.islice(pairs, 1)) if loaders or jax.distributed.is_initialized() else []
-    in_turn = parent.spans_hosts() or any(
-        getattr(each, "_engine", each).feed.reader.needs_seeding() for each in loaders
-    )
+    in_turn = parent.spans_hosts() or any(getattr(each, "_engine", each).feed.reads_in_turn for each in loaders)
     return _handed_over(itertools.chain(first, pairs if in_turn else Prefetcher(pairs, size)), at)
 
 

@@ -14,11 +14,13 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from ..exceptions import ConfigurationError
 from ..ordering import derive_key
 from .base import Source, all_sources
 
@@ -62,16 +64,19 @@ def _inside(item: Any) -> Iterable[Any]:
     return () if issubclass(kind, dict) and len(found) > 256 and type(found[0]) in _PLAIN else found
 
 
-def held_by(holder: object, wanted: Callable[[Any], bool]) -> Iterator[Any]:
-    "The `wanted` objects that `holder` holds, however deeply. What they hold in turn is left out."
+def held_by(holder: object, *ends: Any) -> Iterator[Any]:
+    "`holder` and all that it holds, however deeply. An instance of one of the classes `ends` is not entered."
     waiting, seen = [holder], {}
     while waiting:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item
-            if wanted(item):
-                yield item
-            else:
-                waiting += _inside(item)
+            yield item
+            waiting += () if issubclass(type(item), ends) else _inside(item)
+
+
+def instances_in(holder: object, *kinds: Any) -> list[Any]:
+    "The instances of `kinds` that `holder` holds. What they hold in turn is left out."
+    return [item for item in held_by(holder, *kinds) if issubclass(type(item), kinds)]
 
 
 def sources_in(source: Source) -> list[Source]:
@@ -80,7 +85,7 @@ def sources_in(source: Source) -> list[Source]:
     if traits.parts or type(traits.wrapped) in _PLAIN:
         return list(traits.parts)
     own = vars(source) if _is_users(type(source).__module__) else traits.wrapped
-    return [inner for inner in held_by(own, lambda item: issubclass(type(item), Source)) if inner is not source]
+    return [inner for inner in instances_in(own, Source) if inner is not source]
 
 # %% ../../nbs/api/source/held.ipynb #ebee12c9
 def runs_users_code(source: Source) -> bool:
@@ -107,7 +112,29 @@ def _leads_to_draws(item: Any) -> bool:
 
 def may_draw(holder: object) -> bool:
     "False if `holder` reaches no generator and no library that might use one, so that nothing has to be seeded."
-    return any(True for _ in held_by(holder, _leads_to_draws))
+    return any(map(_leads_to_draws, held_by(holder)))
+
+# %% ../../nbs/api/source/held.ipynb #7c8dc39f
+def _is_key(item: Any) -> bool:
+    "Whether `item` is a JAX key in either form, or the counter that a library keeps beside one."
+    return issubclass(type(item), jax.Array) and item.size <= 2 and str(item.dtype).startswith(("key", "uint32"))
+
+
+class _KeyVariable(NamedTuple):
+    first: Any
+    get_state: Any
+    set_state: Any
+
+
+def _key_variables(item: Any) -> Iterator[_KeyVariable]:
+    "The attributes, entries, global variables or closure variable of `item` that hold a key."
+    for key in filter(_is_key, _inside(item)):
+        if type(item) is types.CellType:
+            yield _KeyVariable(key, lambda: item.cell_contents, partial(setattr, item, "cell_contents"))
+        names = item if isinstance(item, dict) else getattr(item, "__globals__", getattr(item, "__dict__", None))
+        for name, value in names.items() if isinstance(names, dict) else ():
+            if value is key and (key.ndim or key.dtype != np.uint32):
+                yield _KeyVariable(key, partial(names.get, name), partial(names.__setitem__, name))
 
 # %% ../../nbs/api/source/held.ipynb #9b4d1302
 def _state(generator: Any) -> Any:
@@ -127,7 +154,9 @@ def _put(generator: Any, state: Any) -> None:
 
 def _reseed(generator: Any, key: int) -> None:
     "Seed one of the user's generators from `key` and its own next number."
-    if isinstance(generator, random.Random):
+    if isinstance(generator, _KeyVariable):
+        generator.set_state(jax.random.fold_in(generator.first, key >> 33))
+    elif isinstance(generator, random.Random):
         generator.seed(derive_key(key, generator.getrandbits(64)))
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)([key, generator.random_raw()]).state
@@ -146,21 +175,29 @@ def seed_globals(key: int) -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)
 
-# %% ../../nbs/api/source/held.ipynb #7dbc4f8c
+# %% ../../nbs/api/source/held.ipynb #4434b4d3
+_T = TypeVar("_T")
+
+
 class Generators:
     "The global random generators, and those that `holder` holds."
 
     def __init__(self, holder: object) -> None:
         torch = sys.modules.get("torch")
         kinds = random.Random, np.random.RandomState, np.random.BitGenerator, *([torch.Generator] if torch else [])
-        found = held_by(holder, lambda item: issubclass(type(item), kinds))
-        self._own = [each for each in found if not isinstance(each, random.SystemRandom)]
-        self._all = [random, np.random, *([torch.default_generator] if torch else []), *self._own]
+        found = instances_in(holder, jax.Array, *kinds)
+        self._holder, self._keys = holder, list(filter(_is_key, found))
+        self._variables = [each for item in held_by(self._keys and holder) for each in _key_variables(item)]
+        self._own = [each for each in found if not isinstance(each, (jax.Array, random.SystemRandom))]
+        self._all = [random, np.random, *([torch.default_generator] if torch else []), *self._own, *self._variables]
 
     def mark(self) -> list[Any]:
         "A value that changes whenever one of them is drawn from."
         leaves = jax.tree.leaves(list(map(_state, self._all)), lambda node: type(node) is tuple)
-        return [np.asarray(leaf).tobytes() if hasattr(leaf, "shape") else leaf for leaf in leaves]
+        return [
+            str(leaf) if _is_key(leaf) else np.asarray(leaf).tobytes() if hasattr(leaf, "shape") else leaf
+            for leaf in leaves
+        ]
 
     @contextlib.contextmanager
     def borrowed(self, key: int | None = None) -> Iterator[None]:
@@ -175,3 +212,17 @@ class Generators:
         finally:
             for generator, state in zip(self._all, states, strict=True):
                 _put(generator, state)
+
+    def run(self, key: int, read: Callable[[], _T]) -> _T:
+        "`read()` under `borrowed(key)`. The first call that replaces a JAX key is made again, with that key seeded."
+        with self.borrowed(key):
+            result = read()
+            split = [each for each in self._variables if each.get_state() is not each.first]
+        if self._keys and set(map(id, self._keys)) - set(map(id, held_by(self._holder))):
+            raise ConfigurationError(
+                "Your code advances a JAX key that the loader cannot seed, so workers and resumed runs would repeat "
+                "its numbers. Keep the key itself in an attribute, or take an `rng` parameter."
+            )
+        self._own += split
+        self._variables = [each for each in self._variables if id(each) not in map(id, split)]
+        return self.run(key, read) if split else result

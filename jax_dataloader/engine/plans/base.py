@@ -63,8 +63,8 @@ class Plan:
         "How many steps `epoch` has, if that can be known."
         raise NotImplementedError
 
-    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
-        "One step of the epoch from `start` on, and the real rows of its global batch. May raise `NoSuchStep`."
+    def locate(self, step: int, start: Bookmark) -> Step:
+        "One step of the epoch from `start` on. May raise `NoSuchStep`."
         raise NotImplementedError
 
     def is_steady(self, epoch: int) -> bool:

@@ -15,10 +15,10 @@ from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
-from ...ordering import Ids, Order
+from ...ordering import Order
 from ...ordering.buckets import BucketBatch, BucketOrder
 
-# %% ../../../nbs/api/engine/plans/buckets.ipynb #1f209a25
+# %% ../../../nbs/api/engine/plans/buckets.ipynb #7ac30f94
 class BucketPlan(Plan):
     "Steps through the batches of a `BucketOrder`."
 
@@ -64,9 +64,9 @@ class BucketPlan(Plan):
     def count(self, epoch: int) -> int:
         return self.order.totals(epoch)[1]
 
-    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
+    def locate(self, step: int, start: Bookmark) -> Step:
         if not start.row and self.order.each_row_once and step >= (count := self.count(start.epoch)):  # Saves a walk
             raise NoSuchStep(step, count)
         for found in self.steps(start, step - start.step):
-            return found, found.ids if found.mask is None else found.ids[found.mask]
+            return found
         raise NoSuchStep(step, start.step + self.order.walked(start.epoch, start.row)[1])

@@ -17,7 +17,7 @@ from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
-from ...ordering import Ids, Order
+from ...ordering import Order
 from ...ordering.batches import Run
 from ...ordering.saved import saved_int
 
@@ -61,36 +61,32 @@ class IndexedPlan(Plan):
         # they would be faulted in again each time. The memory is never touched.
         np.empty(8 * block_rows, np.int64)
         epoch, runs, new = place.epoch, self._runs(place), tuple.__new__  # Twice as fast as a named tuple's own
-        lanes = self.order.lanes
+        order, lanes, last = self.order, self.order.lanes, place.step + sum(run.length for run in runs)
         for row, step, full_size, real, length in runs:
             slots, size, mask = self._slots(real, full_size)
             per_block = max(min(block_rows // len(slots), 4 * block_rows // real), 1)
-            last = runs[-1].step + runs[-1].length
             for done in range(0, length, per_block):
                 starts = np.arange(min(per_block, length - done)) * real + row
-                positions = self.order.lay_out(starts, real, slots, epoch).ravel()
-                rows, draws = self.order.rows(epoch, positions), self.order.draws(epoch, positions)
-                shape = len(starts), len(slots)
-                block = zip(rows.reshape(shape), itertools.repeat(None) if draws is None else draws.reshape(shape))  # noqa: B905
-                while True:
+                positions = order.lay_out(starts, real, slots, epoch).ravel()
+                rows, draws = order.rows(epoch, positions).reshape(len(starts), -1), order.draws(epoch, positions)
+                block = zip(rows, itertools.repeat(None) if draws is None else draws.reshape(rows.shape), strict=False)
+                for _ in starts[::_STEPS_AT_ONCE]:
                     # Many steps are made at once, because each gather leaves the interpreter's caches cold.
                     made = []
                     for ids, own in itertools.islice(block, _STEPS_AT_ONCE):
                         row, step = row + real, step + 1
                         after = new(Bookmark, (epoch, row, step, None)) if step < last else Bookmark(epoch + 1)
                         made.append(new(Step, (ids, size, real, epoch, after, mask, None, None, own, None, lanes)))
-                    if not made:
-                        break
                     yield from made
 
-    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
-        epoch, runs = start.epoch, self._runs(start)
-        for run in runs:
-            if step < run.step + run.length:
-                row = run.row + (step - run.step) * run.real
-                positions = self.order.lay_out(np.array([row]), run.real, np.arange(run.real), epoch)[0]
-                return next(self.steps(Bookmark(epoch, row, step), block_rows=1)), self.order.rows(epoch, positions)
-        raise NoSuchStep(step, start.step + sum(run.length for run in runs))
+    def locate(self, step: int, start: Bookmark) -> Step:
+        end = start.step
+        for run in self._runs(start):
+            if step < (end := end + run.length):
+                return next(
+                    self.steps(Bookmark(start.epoch, run.row + (step - run.step) * run.real, step), block_rows=1)
+                )
+        raise NoSuchStep(step, end)
 
     def is_steady(self, epoch: int) -> bool:
         last_change = max(self._schedule)

@@ -31,22 +31,23 @@ class Entry:
     value: Any  # The row itself, or the sampler's key
     draw: int = 0
     more: int = 0  # With a `batch_sampler`: how many entries follow it in its batch
-    trail: str = ""  # See `_with_trail`
+    trail: Any = ()  # See `_with_trail`
 
     def check(self) -> str:
-        "What a state keeps of the entries up to this one. Older states have only its first half."
-        return checksum(self.value) + self.trail
+        "What a state keeps of the entries up to this one. Older states have only its first part."
+        return "".join(map(str, [checksum(self.value), *self.trail]))
 
 
 def _with_trail(entries: Iterator[Entry]) -> Iterator[Entry]:
-    "`entries`, each with a checksum of those up to it at the positions 0, 1, 2, 4, 8 and so on."
-    trail = ""
+    "`entries`, each with a hash of all numbers up to it, and of the values at the positions 0, 1, 2, 4, 8 and so on."
+    values, numbers = "", 0
 
     def marked(entry: Entry, position: int) -> Entry:
-        nonlocal trail
+        nonlocal values, numbers
         if not position & (position - 1):
-            trail = checksum([trail, entry.value])
-        entry.trail = trail
+            values = checksum([values, entry.value])
+        numbers = (numbers * 1_000_003 + entry.number) % (2**61 - 1)
+        entry.trail = values, numbers
         return entry
 
     return map(marked, entries, itertools.count())
@@ -108,6 +109,7 @@ class ReplayPlan(Plan):
         super().__init__(options, placement)
         self.stream, self.one_shot, self.name = stream, stream.one_shot, type(users_object(stream)).__name__
         self._tape: _Tape | None = None
+        self.reached: dict[int, Bookmark] = {}  # How far each epoch has been read
         self._spares = _SPARES if options.on_error == "skip" else 0
         self._size = options.schedule[0]
         if options.batch_sampler is None:
@@ -182,7 +184,8 @@ class ReplayPlan(Plan):
             except Exception as error:  # Raised in its turn, after the batch that was read whole
                 following, failure = [], error
             end, step = row + len(batch), step + 1
-            after = Bookmark(epoch, end, step, batch[-1].check()) if following or failure else Bookmark(epoch + 1)
+            self.reached[epoch] = after = Bookmark(epoch, end, step, batch[-1].check())
+            after = after if following or failure else Bookmark(epoch + 1)
             near = [*past, *batch, *(opening[end:] if end < self._spares else ())] if self._spares else []
             yield self._step(batch, epoch, after, near, len(past))
             past.extend(batch)

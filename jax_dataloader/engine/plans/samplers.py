@@ -14,18 +14,15 @@ from collections.abc import Iterator, Sized
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...source.streams import StreamDataset
 from ..options import Options
 from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Step
 from .replay import Entry, ReplayPlan
-from ...source.values import checksum
 from ...exceptions import ConfigurationError
 from ...source import Context, Source, as_ids
 from ...source.held import Generators
-from ...trees import object_array
 
 # %% ../../../nbs/api/engine/plans/samplers.ipynb #8570763c
 def _counted_down(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
@@ -94,6 +91,7 @@ class SamplerPlan(ReplayPlan):
         if self.one_shot:
             raise ConfigurationError("Looking up a step would use up this one-shot sampler. Pass it as a list.")
         plan, sampler = copy.copy(self), self._sampler
+        plan.reached = {}
         shared = [self._owner, *([sampler] if isinstance(sampler, list | tuple | np.ndarray) else [])]
         try:
             plan.stream, plan._sampler = copy.deepcopy((self.stream, sampler), {id(each): each for each in shared})
@@ -108,23 +106,33 @@ class SamplerPlan(ReplayPlan):
         with self._on_a_copy() as plan:
             return next(plan.steps(Bookmark(epoch)), None)
 
-    def locate(self, step: int, start: Bookmark) -> tuple[Step, NDArray[Any]]:
+    def restored(self, place: Bookmark, saved: Any) -> Self:
+        if place.check or place.epoch not in self.reached:
+            self.reached[place.epoch] = place
+        return self
+
+    def _gives(self, place: Bookmark) -> bool:
+        "Whether the sampler, read again, comes to `place` by the same rows."
+        entry = place.row and next(self._entries_from(place.epoch, place.row - 1), None)
+        return bool(entry and entry.check().startswith(place.check or ""))
+
+    def locate(self, step: int, start: Bookmark) -> Step:
         with self._on_a_copy() as plan:
-            own = list(itertools.islice(plan.steps(start), (later := step - start.step) + 1))
-            if len(own) <= later:
-                raise NoSuchStep(step, start.step + len(own))
-            found = own[later]
-            plan.placement = Placement()
-            first, second = (list(itertools.islice(plan.steps(start), later + 16)) for _ in range(2))
-        if len({checksum([(each.ids, each.pulled) for each in steps]) for steps in [first, second]}) > 1:
-            raise ConfigurationError(
-                f"This {self.name} gives another order each time, so a step cannot be looked up. Leave shuffling to "
-                "the loader with shuffle=True or weights=, or pass the sampler as a list."
-            )
-        whole = first[later]
-        if whole.pulled is None:
-            return found, whole.ids[: whole.real]
-        return found, object_array([whole.pulled.get(row, row) for row in whole.ids[: whole.real].tolist()])
+            steps = list(itertools.islice(plan.steps(start), (later := step - start.step) + 16))
+            if len(steps) <= later:
+                raise NoSuchStep(step, start.step + len(steps))
+            if not plan._gives(plan.reached[start.epoch]):
+                raise ConfigurationError(
+                    f"This {self.name} gives another order each time, so a step cannot be looked up. Leave shuffling "
+                    "to the loader with shuffle=True or weights=, or pass the sampler as a list."
+                )
+            read = self.reached.get(start.epoch, Bookmark(0))
+            if (read.row or start.epoch < max(self.reached)) and not plan._gives(read):
+                raise ConfigurationError(
+                    f"This {self.name} may have given other rows in epoch {start.epoch}: it has changed since, or that "
+                    "was before a resume. Ask a new loader that has the sampler as it was then."
+                )
+        return steps[later]
 
     def fingerprint(self) -> dict[str, Any]:
         return {"seed": self.options.seed, "sampler": True, "rows": self._rows}

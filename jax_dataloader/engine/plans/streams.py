@@ -17,7 +17,7 @@ from ..placement import Placement
 from .base import Bookmark, Step, users_object
 from .replay import Entry, ReplayPlan
 from ...exceptions import ConfigurationError
-from ...ordering import Ids, derive_key
+from ...ordering import derive_key
 from ...source import Context, Stream, known_length
 
 # %% ../../../nbs/api/engine/plans/streams.ipynb #b98be655
@@ -57,7 +57,7 @@ class StreamPlan(ReplayPlan):
     def _carried(self, entries: list[Entry]) -> dict[int, Any]:
         return {entry.number: entry.value for entry in entries}
 
-    def locate(self, step: int, start: Bookmark) -> tuple[Step, Ids]:
+    def locate(self, step: int, start: Bookmark) -> Step:
         raise ConfigurationError(
             "batch_at, indices_at and origins_at need random access, and this is a stream. Iterate instead."
         )

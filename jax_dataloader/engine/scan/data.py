@@ -7,30 +7,29 @@ __all__ = []
 
 # %% ../../../nbs/api/engine/scan/data.ipynb #ae2e358e
 import itertools
-import sys
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_dataloader.engine.feed import Feed
+from jax_dataloader.engine.feed import Feed, Items
+from jax_dataloader.engine.gather import supplied
 from jax_dataloader.engine.options import Options
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plans.base import Bookmark, Plan, Step
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.memory import tree_size
-from jax_dataloader.trees import detach, field_name, narrow
+from jax_dataloader.trees import narrow
 
 # %% ../../../nbs/api/engine/scan/data.ipynb #f024c4da
-class Stretch(NamedTuple):
-    "Some steps of an epoch, on the device."
+Stretch: TypeAlias = tuple[Any, list[Step]]  # Entries on the device, as many in every stretch, and the real steps
 
-    entries: Any  # Filled up to a length that is the same for every stretch
-    steps: int
-    rows: int  # Real rows in them
-    after: Bookmark
+
+def filled(chunk: list[Any], length: int) -> list[Any]:
+    "`chunk` with its last item repeated up to `length`."
+    return chunk + chunk[-1:] * (length - len(chunk))
 
 
 def in_device_memory(sharding: Any) -> Any:
@@ -61,7 +60,7 @@ def check_sizes(sizes: Iterable[int], options: Options) -> None:
             fix += " Iterate through an epoch in which the batch_size schedule changes."
         raise ConfigurationError(f"scan needs batches of one shape, but they have {found} rows. {fix}")
 
-# %% ../../../nbs/api/engine/scan/data.ipynb #a74c8466
+# %% ../../../nbs/api/engine/scan/data.ipynb #380969c0
 _STRETCH_BYTES = 32 * 2**20
 
 
@@ -72,50 +71,37 @@ def _stack(*leaves: Any) -> Any:
     return _stack_on_device(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
 
 
-def _fields(item: Any) -> dict[str, Any]:
-    return {field_name(path): (leaf.dtype, leaf.shape) for path, leaf in jax.tree_util.tree_leaves_with_path(item)}
-
-
-def _like_the_first(items: Iterable[tuple[Any, Step]], options: Options) -> Iterator[tuple[Any, Step]]:
-    first, usual, own_code = None, 0, options.transform is not None or options.collate_fn is not None
+def _like_the_first(items: Items, options: Options) -> Items:
+    first = None
     for item, step in items:
-        usual = usual or step.size
-        check_sizes([usual, step.size], options)
-        item = narrow(detach(item) if own_code else item)  # Which may fill the same buffer again
-        leaves, structure = jax.tree.flatten(item)
+        leaves, structure = jax.tree.flatten(item := narrow(item))
         layout = structure, [(leaf.dtype, leaf.shape) for leaf in leaves]
-        first = first or (layout, _fields(item))
-        if layout != first[0]:
+        size, usual = first = first or (step.size, layout)
+        if layout != usual:
+            check_sizes([size, step.size], options)
             raise ConfigurationError(
-                f"scan needs batches of one structure, shape and dtype, but the first was {first[1]} and a later one "
-                f"is {_fields(item)}. Make collate_fn or the transform pad them to a fixed size."
+                f"scan needs batches of one structure, shape and dtype, but the first was {usual} and a later one is "
+                f"{layout}. Make collate_fn or the transform pad them to a fixed size."
             )
         yield item, step
 
 
-def batch_stretches(feed: Feed, plan: Plan, place: Bookmark, placement: Placement) -> Generator[Stretch, None, None]:
+def batch_stretches(feed: Feed, placement: Placement, plan: Plan, place: Bookmark) -> Iterator[Stretch]:
     "The items from `place` on."
-    stager, budget = feed.stager(in_scan=True), feed.budget
-    one_by_one = bool(feed.device_steps) or plan.placement.spans_hosts  # Otherwise a stretch is one transfer
-    staged = feed.staged(
-        plan, feed.supply(plan.steps(place)), stager if one_by_one else stager._replace(placement=None)
-    )
-    items = _like_the_first(((feed.finish(ready), step) for ready, step in staged), feed.options)
+    budget, one_by_one = feed.budget, feed.device_steps or plan.placement.spans_hosts  # Or a stretch is one transfer
+    steps = supplied(feed, plan.steps(place))
+    items = _like_the_first(feed.items(steps, feed.placement if one_by_one else None, in_scan=True), feed.options)
     share = 0 if budget.limit is None else min(budget.limit.max_memory // 2, 3 * _STRETCH_BYTES)
-    budget.release(max(share - budget.manager.get_usage()["available"], 0))
-    held = share if share and budget.manager.allocate(share) else 0  # Before reading ahead takes the room
+    held = share if share and budget.take(share) else 0  # Before reading ahead takes the room
     try:
-        chunk = list(itertools.islice(items, 1))
-        if not chunk:
+        if not (chunk := list(itertools.islice(items, 1))):
             return
-        fitting = (share // 3 if share else _STRETCH_BYTES) // max(tree_size(chunk[0][0]), 1)
-        length = max(min(fitting, plan.count(place.epoch) or sys.maxsize, 32 if one_by_one else 256), 1)
+        fitting = (share // 3 or _STRETCH_BYTES) // max(tree_size(chunk[0][0]), 1)
+        length = max(min(fitting, plan.count(place.epoch) or 256, 32 if one_by_one else 256), 1)
         while chunk := chunk + list(itertools.islice(items, length - len(chunk))):
-            filled = [item for item, _ in chunk + chunk[-1:] * (length - len(chunk))]
-            entries = placement.keep(jax.tree.map(_stack, *filled))
-            stretch = Stretch(entries, len(chunk), sum(step.real for _, step in chunk), chunk[-1][1].after)
-            chunk, filled = [], []
-            yield stretch
+            entries = placement.keep(jax.tree.map(_stack, *(item for item, _ in filled(chunk, length))))
+            done, chunk = [step for _, step in chunk], []
+            yield entries, done
     finally:
-        del items, staged  # Ends the reading ahead now, even if a traceback keeps this frame
+        del items, steps  # Ends the reading ahead now, even if a traceback keeps this frame
         budget.manager.deallocate(held)

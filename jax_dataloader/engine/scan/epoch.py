@@ -6,6 +6,7 @@
 __all__ = ['Scanner']
 
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #2de88f5d
+import functools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -59,7 +60,7 @@ class Scanner:
                 "scan needs batches of one shape, and buckets gives several. Use `pad`, or iterate."
             )
         check_sizes(plan.sizes(place), plan.options)
-        if choose_route(self._feed, plan, in_scan=True) is Route.RESIDENT:
+        if choose_route(self._feed, in_scan=True) is Route.RESIDENT:
             try:
                 if (data := self.resident.data(self._feed)) is not None:
                     return self._epoch(fn, carry, data, began)
@@ -71,28 +72,27 @@ class Scanner:
         return self._epoch(fn, carry, None, began)
 
     def _epoch(self, fn: ScanStep, carry: Any, data: Any, began: float) -> tuple[Any, Any]:
-        feed, meter, make_item = self._feed, self._feed.meter, None
+        feed, meter = self._feed, self._feed.meter
         read, placement = (batch_stretches, self._batches) if data is None else (row_stretches, self._rows)
-        own, stretches = self._cursor.open(lambda plan, place: read(feed, plan, place, placement))
-        if data is not None:
-            make_item = Gather(own.plan.placement, feed.device_steps, versions_of(feed.device_steps))
-        outs, asked, start, rows, waited = list[Any](), began, own.start, 0, 0.0
+        own, stretches = self._cursor.open(functools.partial(read, feed, placement))
+        make_item = (
+            None if data is None else Gather(own.plan.placement, feed.device_steps, versions_of(feed.device_steps))
+        )
+        outs, asked, rows, waited = list[Any](), began, 0, 0.0
         try:
             with own.bar() as bar:
-                for stretch in stretches:
+                for entries, steps in stretches:
                     running = jax.tree.leaves((carry, outs[-1])) if outs else []
                     if all(leaf.is_ready() for leaf in running):  # Reading was not hidden behind the stretch before
                         waited += perf_counter() - asked
                     jax.block_until_ready(running)
-                    bar.update(start.step + own.handed - bar.current)
-                    carry, out = self.loops.run(fn, make_item, carry, data, stretch.entries, stretch.steps, bool(outs))
+                    carry, out = self.loops.run(fn, make_item, carry, data, entries, len(steps), bool(outs))
                     outs.append(out)
-                    own.place, asked = stretch.after, perf_counter()
-                    own.handed += stretch.steps
-                    rows += stretch.rows
-                joined = jax.tree.map(_join, *outs) if outs else None
-                jax.block_until_ready((carry, joined))
-                bar.update(start.step + own.handed - bar.current)
+                    bar.update(len(steps))
+                    own.place, asked = steps[-1].after, perf_counter()
+                    own.handed += len(steps)
+                    rows += sum(step.real for step in steps)
+                result: tuple[Any, Any] = jax.block_until_ready((carry, jax.tree.map(_join, *outs or [None])))
         finally:
             del stretches  # Ends the reading ahead now, even if a traceback keeps this frame
         if outs:
@@ -102,4 +102,4 @@ class Scanner:
             meter.rows += rows
             meter.waited += waited
             meter.seconds += own.latest - began
-        return carry, joined
+        return result

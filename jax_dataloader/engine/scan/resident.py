@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Generator, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from jax_dataloader.engine.budget import Budget
 from jax_dataloader.engine.feed import DeviceStep, Feed, check_for_device, run_on_device
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plans.base import Bookmark, Plan
-from jax_dataloader.engine.scan.data import Stretch, check_sizes, in_device_memory, with_spec
+from jax_dataloader.engine.scan.data import Stretch, check_sizes, filled, in_device_memory, with_spec
 from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
 from jax_dataloader.ordering import row_key_data
@@ -116,28 +116,25 @@ class Resident(Cache):
         allowed = size * self._copies <= budget.manager.get_usage()["available"]
         return allowed and all(size <= _room(device, self._copies) for device in devices)
 
-# %% ../../../nbs/api/engine/scan/resident.ipynb #4b19177b
+# %% ../../../nbs/api/engine/scan/resident.ipynb #62d3825b
 _ROWS_IN_A_STRETCH = 2**20
 
 
-def row_stretches(feed: Feed, plan: Plan, place: Bookmark, placement: Placement) -> Generator[Stretch, None, None]:
+def row_stretches(feed: Feed, placement: Placement, plan: Plan, place: Bookmark) -> Iterator[Stretch]:
     "The row numbers, keys and masks of the steps from `place` on."
     steps, options = plan.steps(place), feed.options
-    first = next(steps, None)
-    if first is None:
-        return
-    size, steps = first.size, itertools.chain([first], steps)
+    chunk = list(itertools.islice(steps, 1))
+    size = chunk[0].size if chunk else 1
     length = max(min(plan.count(place.epoch) or 256, _ROWS_IN_A_STRETCH // max(size, 16)), 1)
-    while chunk := list(itertools.islice(steps, length)):
+    while chunk := chunk + list(itertools.islice(steps, length - len(chunk))):
         check_sizes([size, *(step.size for step in chunk)], options)
-        filled = chunk + chunk[-1:] * (length - len(chunk))
-        ids = np.array([step.ids for step in filled])
-        keys = None
+        whole, keys = filled(chunk, length), None
+        ids = np.array([step.ids for step in whole])
         if feed.device_steps:
-            draws = np.array([step.ids * 0 if step.draws is None else step.draws for step in filled])
+            draws = [step.ids * 0 if step.draws is None else step.draws for step in whole]
             keys = row_key_data(options.seed, place.epoch, ids, draws)
-        masks = np.array([step.mask for step in filled]) if options.pad_last else None
-        yield Stretch(placement.put((ids, keys, masks)), len(chunk), sum(step.real for step in chunk), chunk[-1].after)
+        yield placement.put((ids, keys, np.array([step.mask for step in whole]) if options.pad_last else None)), chunk
+        chunk = []
 
 # %% ../../../nbs/api/engine/scan/resident.ipynb #02e4cf7a
 def _on_axes(sharding: NamedSharding, kept: Iterable[str]) -> NamedSharding:
@@ -168,7 +165,7 @@ class Gather(NamedTuple):
         return leaf.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding)
 
     def _pin(self, name: str, leaf: Any) -> Any:
-        sharding = in_device_memory(self.placement._checked(name, leaf))
+        sharding = in_device_memory(self.placement.sharding_of(name, leaf))
         if isinstance(sharding, NamedSharding):
             if sharding.mesh.explicit_axes:
                 return jax.sharding.reshard(leaf, _on_axes(sharding, sharding.mesh.explicit_axes))

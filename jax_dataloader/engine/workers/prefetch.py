@@ -11,13 +11,13 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from .threads import ThreadPool
 
 # %% ../../../nbs/api/engine/workers/prefetch.ipynb #9e0cae8a
-def jax_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
+def jax_settings() -> Callable[[], Any]:
     "A context that gives another thread this one's default device and precision, which JAX keeps per thread."
     device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
