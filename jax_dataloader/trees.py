@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'collate', 'take_rows',
-           'split_rows', 'concatenate', 'scatter', 'copy_array', 'copy_leaf', 'detach', 'only_ragged', 'as_arrays',
-           'without_keys', 'narrow']
+           'split_rows', 'concatenate', 'scatter', 'in_slots', 'copy_array', 'copy_leaf', 'detach', 'only_ragged',
+           'as_arrays', 'without_keys', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c7b10b16
 import copy
 from array import ArrayType
 from collections import UserDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -176,6 +176,18 @@ def scatter(batches: Sequence[Any], slots: Sequence[NDArray[np.int64]]) -> Any:
         return whole
 
     return jax.tree.map(fill, *batches)
+
+
+def in_slots(
+    pieces: Iterable[tuple[Any, Any]],  # Each is a batch, or with `as_rows` a list of rows, and their rising slots
+    as_rows: bool,
+) -> Any:
+    "One batch, or one list of rows, that has the rows of each piece at its slots."
+    parts, slots = zip(*pieces, strict=True)
+    if not as_rows:
+        return scatter(parts, slots) if parts[1:] else parts[0]
+    rows = [row for part in parts for row in part]
+    return [rows[place] for place in np.argsort(np.concatenate(slots)).tolist()]
 
 
 def copy_array(array: NDArray[Any]) -> NDArray[Any]:

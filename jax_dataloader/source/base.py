@@ -330,14 +330,17 @@ class HoldsSource:
         raise NotImplementedError
 
 # %% ../../nbs/api/source/base.ipynb #752119db
-def all_sources(source: Source) -> Iterator[Source]:
+def all_sources(
+    source: Source,
+    inside: Callable[[Source], Sequence[Source]] = lambda each: each.traits().parts,  # Gives those one level down
+) -> Iterator[Source]:
     "`source` and every source that it reads from, however indirectly, each once."
     waiting, seen = [source], {}
     while waiting:
         if id(part := waiting.pop()) not in seen:
             seen[id(part)] = part
             yield part
-            waiting.extend(reversed(part.traits().parts))
+            waiting += reversed(inside(part))
 
 # %% ../../nbs/api/source/base.ipynb #b3108823
 def slowest_work(*kinds: Work) -> Work:

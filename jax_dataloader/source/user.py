@@ -17,7 +17,7 @@ import numpy as np
 from ..checks import takes_rng
 from ..conversion import to_numpy
 from ..exceptions import ConfigurationError
-from ..fields import find_field, value_at
+from ..fields import KeyPath, _parts, find_field, value_at
 from ..memory import Cache
 from ..ordering import Blocks, Ids, Purpose
 from .base import Source, Traits
@@ -83,26 +83,12 @@ def as_rows(result: Any, count: int, fix: str = "") -> list[Any]:
     columns, structure = _columns(result, count, fix)
     return [structure.unflatten([column[row] for _, column in columns]) for row in range(count)]
 
-# %% ../../nbs/api/source/user.ipynb #65c893c6
-def _lengths(values: Sequence[Any]) -> Ids | None:
+# %% ../../nbs/api/source/user.ipynb #e3769c3f
+def _lengths(rows: Sequence[Any], path: KeyPath) -> Ids | None:
+    values = [value_at(row, path) for row in rows] if path else rows
     if all(type(value) is list and is_field(value) or getattr(value, "ndim", 0) for value in values):
         return np.fromiter(map(len, values), np.int64, len(values))
     return None
-
-
-def _lengths_in(rows: Sequence[Any], field: Hashable) -> Ids | None:
-    "The lengths of `field` in a list of rows."
-    first = rows[0]
-    try:
-        if field is not None:
-            path = find_field(first, field)
-            return _lengths([value_at(row, path) for row in rows])
-        if not isinstance(first, dict | tuple):
-            return _lengths(rows)
-        keys = first if isinstance(first, dict) else range(len(first))
-        return only_ragged([_lengths([row[key] for row in rows]) for key in keys])
-    except (LookupError, TypeError):  # Rows that differ are reported when they are read
-        return None
 
 # %% ../../nbs/api/source/user.ipynb #02cb4592
 def _has_getitems(dataset: Any) -> bool:
@@ -134,6 +120,7 @@ class UserDataset(Source):
     ) -> None:
         self.source, self.batched = source, isinstance(source, Dataset) and bool(source.batched)
         self._takes_rng = _has_rng_keyword(getattr(type(source), "__getitem__", None))
+        self._child = [Purpose.VIEW] * self._takes_rng  # A source that it indexes must not repeat the draws of `rng`
         self._together = _has_getitems(source) and not self._takes_rng
         self._parts = [source] if isinstance(source, Source) else []  # One of ours, under a new `__getitem__`
 
@@ -141,10 +128,13 @@ class UserDataset(Source):
         return len(self.source)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        if self.batched and not context.pulled:
-            return self._by_array(ids, context)
-        rows = self.read_rows(ids, context)
-        return as_batch(rows.batch, len(ids)) if isinstance(rows, StackedRows) and not rows else collate(rows)
+        if context.pulled or not self.batched:
+            rows = self.read_rows(ids, context)
+            return as_batch(rows.batch, len(ids)) if isinstance(rows, StackedRows) and not rows else collate(rows)
+        if not self._takes_rng:
+            return self._index(ids, context)
+        # Each row gets its own call, so that its draws do not depend on its batch
+        return concatenate([self._index(np.array([row]), context, rng=context.rng(row)) for row in ids.tolist()])
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if self.batched and not context.pulled:
@@ -171,7 +161,11 @@ class UserDataset(Source):
             part.read_ahead(ids)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
-        return _lengths_in(self.source, field) if type(self.source) in (list, tuple) and self.source else None
+        with contextlib.suppress(LookupError, TypeError):  # Rows that differ are reported when they are read
+            if type(rows := self.source) in (list, tuple):
+                paths = [(key,) for key in _parts(rows[0])] if field is None else [find_field(rows[0], field)]
+                return only_ragged([_lengths(rows, path) for path in paths or [()]])
+        return None
 
     def row_labels(self) -> Any:
         return Source.row_labels(self.source)
@@ -180,13 +174,10 @@ class UserDataset(Source):
         with Generators(self.source).borrowed():
             return super().data_fingerprint()
 
-    def _calls(self, context: Context) -> UserCalls:
-        return UserCalls(context, Purpose.VIEW) if self._takes_rng else UserCalls(context)
-
     def _read_each(self, numbers: list[int], keys: list[Any], context: Context) -> list[Any]:
         "Each row is copied at once, since a source may fill the same buffer again."
         source, with_rng, rows = self.source, self._takes_rng, []
-        with self._calls(context) as calls:
+        with UserCalls(context, *self._child) as calls:
             for row, key in zip(numbers, keys, strict=True):
                 calls.start(row)
                 try:
@@ -205,14 +196,8 @@ class UserDataset(Source):
         holds_rows = isinstance(found, list) or (isinstance(found, tuple) and not _could_be_fields(found, count))
         return list(map(detach, found)) if holds_rows and len(found) == count else StackedRows(found, count)
 
-    def _by_array(self, ids: Ids, context: Context) -> Any:
-        "Index with an array. With `rng`, each row gets its own call, so that its draws do not depend on its batch."
-        if not self._takes_rng:
-            return self._index(ids, context)
-        return concatenate([self._index(np.array([row]), context, rng=context.rng(row)) for row in ids.tolist()])
-
     def _index(self, ids: Ids, context: Context, **keywords: Any) -> Any:
-        with self._calls(context):
+        with UserCalls(context, *self._child):
             return as_batch(self.source.__getitem__(ids.copy(), **keywords), len(ids), _NOT_BATCHED)
 
 # %% ../../nbs/api/source/user.ipynb #01946737

@@ -47,6 +47,9 @@ class View(Source):
         "The number in `source` of each of this view's rows `ids`."
         return ids
 
+    def _all_rows(self) -> Ids:
+        return self.source_rows(np.arange(len(self)))
+
     def covered_rows(self, ids: Ids) -> Ids:
         "For each of `ids`, a line of all the rows of `source` that it is made from. `random_split` keeps them apart."
         return self.source_rows(ids)[:, None]
@@ -77,7 +80,7 @@ class View(Source):
         if len(self) > 2**27:  # Too many to compare, so each has a draw of its own
             return ids
         if len(self._times_listed) != len(self):
-            self._times_listed = earlier_equals(self.source_rows(np.arange(len(self))))
+            self._times_listed = earlier_equals(self._all_rows())
         return self._times_listed[ids]
 
     def with_source(self, source: Source) -> Self:
@@ -108,7 +111,7 @@ class View(Source):
             return values
         if not self._knows_rows:
             return None
-        rows = self.source_rows(np.arange(len(self)))
+        rows = self._all_rows()
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], values, is_leaf=lambda leaf: isinstance(leaf, list))
 
     def data_fingerprint(self) -> dict[str, Any] | None:
@@ -121,11 +124,10 @@ class View(Source):
         blocks = self.source.row_blocks()
         if blocks is None or self._keeps_numbers:
             return blocks
-        return blocks.of_rows(self.source_rows(np.arange(len(self)))) if self._knows_rows else None
+        return blocks.of_rows(self._all_rows()) if self._knows_rows else None
 
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        lengths: Ids | None = self._renumbered(self.source.row_lengths(field)) if self.keeps_values else None
-        return lengths
+    def row_lengths(self, field: Hashable = None) -> Any:
+        return self._renumbered(self.source.row_lengths(field)) if self.keeps_values else None
 
     def row_labels(self) -> Any:
         own = super().row_labels()
@@ -155,9 +157,22 @@ class View(Source):
     def _stream_beneath(self) -> Stream | None:
         return self.source._stream_beneath()
 
-# %% ../../nbs/api/source/view.ipynb #de0058a9
+# %% ../../nbs/api/source/view.ipynb #ba091e5f
 class LightView(View):
     "Base of our views that cost little, draw no random numbers and keep the length of every field."
+
+    def changed(self, row: Any, number: Any) -> Any:
+        "What becomes of a row with that `number`, or of a batch with those."
+        return row
+
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return self.changed(self.source.read_batch(ids, context), ids)
+
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        return list(map(self.changed, self.source.read_rows(ids, context), ids))
+
+    def with_undecoded(self, field: Hashable) -> Source:
+        return self.with_source(self.source.with_undecoded(field))
 
     def worker_preference(self) -> Work:
         return self.source.worker_preference()
@@ -166,9 +181,9 @@ class LightView(View):
         return self.source.row_lengths(field)
 
     def traits(self) -> Traits:
-        return super().traits().but(fixed=True)
+        return super().traits().but(fixed=True, known=True)
 
-
+# %% ../../nbs/api/source/view.ipynb #de0058a9
 class Rewritten(View):
     "A source whose class has a `read_batch` or `read_rows` written over one of ours."
 

@@ -71,12 +71,9 @@ class CachedDataset(LightView):
         reads_all = any(part is self.source for part in all_sources(chosen))
         return Source.select(self, *fields) if reads_all else self.with_source(chosen)
 
-    def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
-
     def read_ahead(self, ids: Ids) -> None:
         if (missing := [row for row in ids.tolist() if (self._token, row) not in self.cache]) and not self._random:
             self.source.read_ahead(np.array(missing))
 
     def traits(self) -> Traits:
-        return super().traits().but(known=True, caches=[self.cache])
+        return super().traits().but(caches=[self.cache])

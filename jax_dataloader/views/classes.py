@@ -6,8 +6,6 @@
 __all__ = ['shared_ids']
 
 # %% ../../nbs/api/views/classes.ipynb #88fa064f
-import copy
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -67,10 +65,9 @@ def _renamed(source: Source, shared: _Shared, can_change: bool = True, place: tu
     if isinstance(source, View):
         inner = _renamed(source.source, shared, can_change, place)
         return source if inner is source.source else source.with_source(inner)
-    if parts is getattr(source, "datasets", None):  # A join of its own
-        other: Any = copy.copy(source)
-        other.datasets = [_renamed(part, shared, can_change, place) for part in parts]
-        return source if all(map(operator.is_, other.datasets, parts)) else other
+    if with_datasets := getattr(source, "with_datasets", None):  # A join of its own
+        renamed = [_renamed(part, shared, can_change, place) for part in parts]
+        return source if renamed == parts else with_datasets(renamed)
     for number, part in enumerate(parts):  # Each part of a zip has names of its own
         _renamed(part, shared, False, (*place, number))
     return source

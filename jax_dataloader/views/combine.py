@@ -7,7 +7,7 @@ __all__ = ['Subset', 'ConcatDataset']
 
 # %% ../../nbs/api/views/combine.ipynb #790e2802
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..ordering.blocks import join_blocks
 from ..source import Context, Source, Traits, Work, as_ids, random_access, slowest_work
 from .classes import shared_ids
 from .filter import ChosenRows, repeats_too_often
-from ..trees import join_arrays, scatter
+from ..trees import in_slots, join_arrays
 
 # %% ../../nbs/api/views/combine.ipynb #7c015456
 class Subset(ChosenRows):
@@ -48,7 +48,7 @@ class Subset(ChosenRows):
     def dataset(self, dataset: object) -> None:
         self.source = random_access(dataset, "Subset")
 
-# %% ../../nbs/api/views/combine.ipynb #3ee2490b
+# %% ../../nbs/api/views/combine.ipynb #4bd09e9c
 class Joined(Source):
     "Base of datasets whose every row is a row of one of several others."
 
@@ -56,57 +56,62 @@ class Joined(Source):
         self.datasets = shared_ids([random_access(dataset, type(self).__name__) for dataset in datasets])
         if not self.datasets:
             raise ConfigurationError(f"{type(self).__name__} needs at least one dataset")
+        self._starts = np.cumsum([0, *map(len, self.datasets)])
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         "For each of `ids`, which dataset it is in and its row there."
-        raise NotImplementedError
+        numbers = self._starts.searchsorted(ids, "right") - 1
+        return numbers, ids - self._starts[numbers]
 
-    def _groups(self, ids: Ids, context: Context) -> Iterator[tuple[Source, Ids, Context, Ids]]:
-        sources, rows = self._locate(ids)
-        for source in np.unique(sources).tolist() or [0]:
-            slots = np.flatnonzero(sources == source)
-            yield self.datasets[source], rows[slots], context.child(source), slots
+    def _all_rows(self) -> Ids:
+        "Where each row lies if the datasets are put end to end."
+        numbers, rows = self._locate(np.arange(len(self)))
+        return self._starts[numbers] + rows
+
+    def _groups(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
+        "For each dataset that has some of `ids`: its number, their rows there, and their slots in `ids`."
+        numbers, rows = self._locate(ids)
+        for number in np.unique(numbers).tolist() or [0]:
+            yield number, rows[slots := np.flatnonzero(numbers == number)], slots
+
+    def _read_each(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        pieces = []
+        for number, rows, slots in self._groups(ids):
+            dataset = self.datasets[number]
+            pieces.append(((dataset.read_rows if as_rows else dataset.read_batch)(rows, context.child(number)), slots))
+        return in_slots(pieces, as_rows)
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        groups = list(self._groups(ids, context))
-        batches = [dataset.read_batch(rows, own) for dataset, rows, own, _ in groups]
-        if len(batches) == 1:
-            return batches[0]
-        return scatter(batches, [slots for *_, slots in groups])
+        return self._read_each(ids, context, False)
 
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        found: dict[int, Any] = {}
-        for dataset, rows, own, slots in self._groups(ids, context):
-            found.update(zip(slots.tolist(), dataset.read_rows(rows, own), strict=True))
-        return [found[slot] for slot in range(len(ids))]
+    def read_rows(self, ids: Ids, context: Context) -> Any:
+        return self._read_each(ids, context, True)
 
-    def _with_each(self, change: Callable[[Source], Source]) -> Self:
+    def with_datasets(self, datasets: Iterable[Source]) -> Self:
+        "A copy over `datasets`, which have the same rows in another form."
         other = copy.copy(self)
-        other.datasets = [change(dataset) for dataset in self.datasets]
+        other.datasets = list(datasets)
         return other
 
     def select(self, *fields: Hashable) -> Source:
-        return self._with_each(lambda dataset: dataset.select(*fields))
+        return self.with_datasets(dataset.select(*fields) for dataset in self.datasets)
 
     def with_undecoded(self, field: Hashable) -> Source:
-        return self._with_each(lambda dataset: dataset.with_undecoded(field))
+        return self.with_datasets(dataset.with_undecoded(field) for dataset in self.datasets)
 
-    def _for_each_row(self, ask: Callable[[Source], Any], name: str) -> Any:
-        "What `ask` says of each dataset's rows, for this one's. None unless all of them know."
-        answers = [ask(dataset) for dataset in self.datasets if len(dataset)]
-        if not answers or repeats_too_often(self) or not all(np.ndim(answer) for answer in answers):
+    def _for_each_row(self, answers: list[Any], name: str) -> Any:
+        "What the datasets that have rows say of each, for this one's rows. None unless all of them know."
+        if not answers or repeats_too_often(self) or not all(map(np.ndim, answers)):
             return None
-        sources, rows = self._locate(np.arange(len(self)))
-        starts = np.cumsum([0, *map(len, self.datasets)])
-        return join_arrays(list(map(np.asarray, answers)), name, stack=False)[starts[sources] + rows]
+        return join_arrays(list(map(np.asarray, answers)), name, stack=False)[self._all_rows()]
 
-    def row_lengths(self, field: Hashable = None) -> Ids | None:
-        lengths: Ids | None = self._for_each_row(lambda dataset: dataset.row_lengths(field), "the lengths")
-        return lengths
+    def row_lengths(self, field: Hashable = None) -> Any:
+        return self._for_each_row([dataset.row_lengths(field) for dataset in self.datasets if dataset], "the lengths")
 
     def row_labels(self) -> Any:
-        own = super().row_labels()
-        return self._for_each_row(lambda dataset: dataset.row_labels(), "the labels") if own is None else own
+        if (own := super().row_labels()) is not None:
+            return own
+        return self._for_each_row([dataset.row_labels() for dataset in self.datasets if dataset], "the labels")
 
     def traits(self) -> Traits:
         return Traits(parts=self.datasets, fixed=True, known=True)
@@ -115,15 +120,12 @@ class Joined(Source):
         return slowest_work(*(dataset.worker_preference() for dataset in self.datasets))
 
     def row_origin(self, row: int) -> str | None:
-        (source,), (own,) = self._locate(np.array([row]))
-        return self.datasets[int(source)].row_origin(int(own))
+        [(number, rows, _)] = self._groups(np.array([row]))
+        return self.datasets[number].row_origin(rows.item())
 
     def read_ahead(self, ids: Ids) -> None:
-        for dataset, rows, _, _ in self._groups(ids, Context()):
-            dataset.read_ahead(rows)
-
-    def data_fingerprint(self) -> dict[str, Any]:
-        return {"sources": [{"rows": len(dataset), "data": dataset.data_fingerprint()} for dataset in self.datasets]}
+        for number, rows, _ in self._groups(ids):
+            self.datasets[number].read_ahead(rows)
 
 # %% ../../nbs/api/views/combine.ipynb #3dc9b964
 class ConcatDataset(Joined):
@@ -140,22 +142,20 @@ class ConcatDataset(Joined):
         datasets: Iterable[Any],  # With random access, and rows of one structure
     ) -> None:
         super().__init__(datasets)
-        self._starts = np.cumsum([0, *map(len, self.datasets)])
         check_vocabularies(self.datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
-        sources = self._starts.searchsorted(ids, "right") - 1
-        return sources, ids - self._starts[sources]
-
     def row_blocks(self) -> Blocks | None:
         "A dataset that has no blocks is cut into runs as long as those of the others."
-        parts = [(len(dataset), dataset.row_blocks()) for dataset in self.datasets if len(dataset)]
-        if not (runs := [count // (len(blocks.bounds) - 1) for count, blocks in parts if blocks is not None]):
+        parts = [(len(dataset), dataset.row_blocks()) for dataset in self.datasets if dataset]
+        if not (runs := [count // (len(blocks.bounds) - 1) for count, blocks in parts if blocks]):
             return None
         run = max(min(runs), 1)
         return join_blocks(
-            [blocks or Blocks(np.append(np.arange(0, count, run), count), 0, False) for count, blocks in parts]
+            [own or Blocks(np.append(np.arange(0, count, run), count), 0, False) for count, own in parts]
         )
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"sources": [{"rows": len(dataset), "data": dataset.data_fingerprint()} for dataset in self.datasets]}

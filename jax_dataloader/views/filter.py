@@ -65,7 +65,7 @@ def read_through(
     check_pass(source)
     count, start, size, announced = len(source), 0, 16, 0
     read = source.read_rows if by_row else source.read_batch
-    with ProgressTracker(count, title, "rows", leave=False, show=count > size) as progress:
+    with ProgressTracker(count, title, "rows", leave=False, show=count > 1024) as progress:
         while start < count:
             ids = np.arange(start, min(start + size, count))
             start += len(ids)
@@ -104,7 +104,7 @@ def one_per_row(option: str, given: Any, source: Source) -> Ids:
     return functools.reduce(lambda first, second: _ranks(option, first * count + second, count), ranks)
 
 # %% ../../nbs/api/views/filter.ipynb #bb1356f2
-def _as_mask(value: Any, count: int | None, what: str) -> NDArray[np.bool_]:
+def _as_mask(value: Any, count: int | None, what: str = "The result of the function in filter") -> NDArray[np.bool_]:
     mask = asnumpy(value)
     if mask.ndim != 1 or (mask.size and mask.dtype != bool) or count not in (None, len(mask)):
         raise ConfigurationError(
@@ -114,7 +114,7 @@ def _as_mask(value: Any, count: int | None, what: str) -> NDArray[np.bool_]:
     return mask.astype(bool)
 
 
-def _passes(keep: Callable[[Any], Any], number: int, row: Any) -> bool:
+def _passes(keep: Any, number: int, row: Any) -> bool:
     try:
         return bool(keep(row))
     except Exception as error:
@@ -129,7 +129,7 @@ def _refuse_random() -> None:
     )
 
 
-def _run(keep: Callable[[Any], Any], source: Source, batched: bool) -> NDArray[np.bool_]:
+def _run(keep: Any, source: Source, batched: bool) -> NDArray[np.bool_]:
     check_pass(source)
     mask, generators = np.empty(len(source), bool), Generators(source) if runs_users_code(source) else None
     before = generators and generators.mark()
@@ -139,7 +139,7 @@ def _run(keep: Callable[[Any], Any], source: Source, batched: bool) -> NDArray[n
         if drew and checksum(batch) != checksum((source.read_batch if batched else source.read_rows)(ids, Context())):
             _refuse_random()
         if batched:
-            mask[ids] = _as_mask(keep(batch), len(ids), "The result of the function in filter")
+            mask[ids] = _as_mask(keep(batch), len(ids))
         else:
             mask[ids] = [_passes(keep, number, row) for number, row in zip(ids.tolist(), batch, strict=True)]
         before = generators and generators.mark()  # `keep` itself may draw
@@ -171,11 +171,9 @@ _STREAM_BATCH = 64
 class FilteredStream(Stream):
     "The rows of a stream, or of views on one, that `keep` lets through."
 
-    def __init__(self, source: Source, keep: Any, batched: bool) -> None:
-        stream = stream_of(source)
-        assert stream is not None
+    def __init__(self, source: Source, stream: Stream, keep: Any, batched: bool) -> None:
         self.source, self.by_batch, self.one_shot = source, batched, stream.one_shot
-        self.keep = keep if callable(keep) else _as_mask(keep, known_length(stream), "The mask")
+        self.keep: Any = keep if callable(keep) else _as_mask(keep, known_length(stream), "The mask")
 
     def __len__(self) -> int:
         return super().__len__() if callable(self.keep) else int(self.keep.sum())
@@ -183,34 +181,29 @@ class FilteredStream(Stream):
     def traits(self) -> Traits:
         return Traits(parts=[self.source])
 
-    def _by_mask(self, rows: Iterator[Any]) -> Iterator[Any]:
-        end = object()
-        for row, kept in itertools.zip_longest(rows, self.keep, fillvalue=end):
-            if row is end or kept is end:
-                raise ConfigurationError(f"The mask has {len(self.keep)} entries, which is not the stream's length")
-            if kept:
-                yield row
-
-    def _kept_of(self, keep: Callable[[Any], Any], rows: list[Any]) -> Iterator[Any]:
-        mask = _as_mask(keep(collate(rows)), len(rows), "The result of the function in filter")
-        return itertools.compress(rows, mask)
+    def _kept(self, rows: Iterator[Any]) -> Iterator[Any]:
+        if self.by_batch:
+            while batch := list(itertools.islice(rows, _STREAM_BATCH)):
+                yield from itertools.compress(batch, _as_mask(self.keep(collate(batch)), len(batch)))
+        elif callable(self.keep):
+            yield from (row for number, row in enumerate(rows) if _passes(self.keep, number, detach(row)))
+        else:
+            for row, kept in itertools.zip_longest(rows, self.keep, fillvalue=...):
+                if row is ... or kept is ...:
+                    raise ConfigurationError(f"The mask has {len(self.keep)} entries, which is not the stream's length")
+                if kept:
+                    yield row
 
     def pull(self, context: Context) -> Iterator[Any]:
-        rows = stream_rows(self.source, context)
-        if not callable(keep := self.keep):
-            return self._by_mask(rows)
-        if not self.by_batch:
-            return (row for number, row in enumerate(rows) if _passes(keep, number, detach(row)))
-        batches = iter(lambda: list(itertools.islice(rows, _STREAM_BATCH)), [])
-        return itertools.chain.from_iterable(self._kept_of(keep, batch) for batch in batches)
+        return self._kept(stream_rows(self.source, context))
 
 
 def filter_source(source: Source, keep: Any, batched: bool) -> Source:
     "What `Source.filter` returns."
     if check_flag("batched", batched) and not callable(keep):
         raise ConfigurationError("batched=True describes a function. Leave it out for a mask.")
-    if stream_of(source) is not None:
-        return FilteredStream(source, keep, batched)
+    if stream := stream_of(source):
+        return FilteredStream(source, stream, keep, batched)
     mask = _run(keep, source, batched) if callable(keep) else _as_mask(keep, len(source), "The mask")
     return ChosenRows(source, np.flatnonzero(mask))
 

@@ -6,8 +6,12 @@
 __all__ = ['MixedDataset', 'mixes_in', 'ordering_mix', 'epoch_order']
 
 # %% ../../nbs/api/views/mixed.ipynb #93015d6e
+import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from .combine import Joined
 from .vocabulary import check_vocabularies
@@ -15,19 +19,9 @@ from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids, Order, OrderRequest, choose_order
 from ..ordering.mix import Mix, MixOrder
 from ..ordering.schedule import Weights, parse_weights
-from ..source import Context, Source, Traits, Work, all_sources
+from ..source import Context, Source, Traits, all_sources
 from ..source.draws import DrawReader
 from ..source.held import sources_in
-
-# %% ../../nbs/api/views/mixed.ipynb #7e11bda6
-class _Unopened(Source):
-    "Keeps the place of a source that was given as None."
-
-    def __len__(self) -> int:
-        return 0
-
-    def worker_preference(self) -> Work:
-        return "none"
 
 # %% ../../nbs/api/views/mixed.ipynb #4b6df362
 class MixedDataset(Joined):
@@ -47,16 +41,15 @@ class MixedDataset(Joined):
         self.names = list(datasets) if isinstance(datasets, Mapping) else None
         if not all(isinstance(name, str) and name for name in self.names or ()):
             raise ArgumentError(f"The names of a mix's sources must be texts that are not empty, got {self.names}")
-        given = datasets.values() if isinstance(datasets, Mapping) else datasets
-        super().__init__([_Unopened() if dataset is None else dataset for dataset in given])
+        given = list(datasets.values() if isinstance(datasets, Mapping) else datasets)
+        super().__init__(np.arange(0) if dataset is None else dataset for dataset in given)
         _refuse_schedules(self.datasets)
         self._redraws = DrawReader(sum(len(list(all_sources(each))) for each in self.datasets) + 1)
-        self.schedule: dict[int, list[float]] = parse_weights(weights, self.names or len(self.datasets))
+        self.schedule: dict[int, list[float]] = parse_weights(weights, self.names or len(given))
         self.weights = self.schedule[0]
-        sizes = [None if isinstance(dataset, _Unopened) else len(dataset) for dataset in self.datasets]
+        sizes = [None if each is None else len(source) for each, source in zip(given, self.datasets, strict=True)]
         self._mix = Mix(sizes, self.schedule, self.names)
-        weighted = [dataset for dataset in self._weighted() if dataset is not None]
-        check_vocabularies(weighted)
+        check_vocabularies(itertools.compress(self.datasets, self._mix.shares))
 
     def __len__(self) -> int:
         return self._mix.count
@@ -64,14 +57,9 @@ class MixedDataset(Joined):
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         return self._mix.locate(ids)
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._redraws.read(super().read_batch, ids, lambda: self._mix.passes(ids), context, False)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(self._redraws.read(super().read_rows, ids, lambda: self._mix.passes(ids), context, True))
-
-    def _weighted(self) -> list[Source | None]:
-        return [dataset if share else None for dataset, share in zip(self.datasets, self._mix.shares, strict=True)]
+    def _read_each(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        read = functools.partial(super()._read_each, as_rows=as_rows)
+        return self._redraws.read(read, ids, lambda: self._mix.passes(ids), context, as_rows)
 
     def rows_counted(
         self,
@@ -83,7 +71,8 @@ class MixedDataset(Joined):
 
     def epoch_order(self, request: OrderRequest) -> Order:
         "The interleaving, with each source shuffled within itself."
-        blocks = [dataset.row_blocks() if dataset and request.shuffle else None for dataset in self._weighted()]
+        shares = zip(self.datasets, self._mix.shares, strict=True)
+        blocks = [dataset.row_blocks() if share and request.shuffle else None for dataset, share in shares]
         overridden = type(self).rows_counted is not MixedDataset.rows_counted
         return MixOrder(self._mix, blocks, request, self.rows_counted if overridden else None)
 
@@ -98,12 +87,7 @@ class MixedDataset(Joined):
 
 def mixes_in(*sources: Source) -> list[MixedDataset]:
     "The mixes among `sources` and all that they read from, also through the user's own datasets."
-    found, waiting = {}, list(sources)
-    while waiting:
-        if id(source := waiting.pop()) not in found:
-            found[id(source)] = source
-            waiting += sources_in(source)
-    return [source for source in found.values() if isinstance(source, MixedDataset)]
+    return [each for source in sources for each in all_sources(source, sources_in) if isinstance(each, MixedDataset)]
 
 
 def _refuse_schedules(sources: Iterable[Source]) -> None:

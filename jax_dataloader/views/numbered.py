@@ -11,8 +11,7 @@ from typing import Any
 
 from ..exceptions import ArgumentError, ConfigurationError
 from ..ordering import Ids
-from ..source.base import BUILDERS, Source, Traits
-from ..source.context import Context
+from ..source.base import BUILDERS, Source
 from ..source.view import LightView
 
 # %% ../../nbs/api/views/numbered.ipynb #841d2a7c
@@ -25,26 +24,14 @@ class Numbered(LightView):
             raise ArgumentError(f"field must be the name of a new key, got {field!r}")
         self.field = field
 
-    def _with(self, row: Any, number: Any) -> dict[Any, Any]:
+    def changed(self, row: Any, number: Any) -> Any:
         fields = row if isinstance(row, Mapping) else {"data": row}
         if self.field in fields:
             raise ConfigurationError(f"The rows have a field {self.field!r}. Give with_row_numbers another name.")
-        return {**fields, self.field: number}
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._with(self.source.read_batch(ids, context), ids.copy())
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(self._with, self.source.read_rows(ids, context), ids))
+        return {**fields, self.field: number.copy()}
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         return None if field == self.field else self.source.row_lengths(field)
-
-    def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
-
-    def traits(self) -> Traits:
-        return super().traits().but(known=True)
 
 
 BUILDERS["with_row_numbers"] = Numbered

@@ -16,11 +16,11 @@ from .combine import Joined
 def origin_of(source: Source, row: int, name: str = "") -> str:
     "Where `row` of `source` came from. `name` stands for `source` if it knows no file."
     if isinstance(source, Joined):
-        part, own = (int(each[0]) for each in source._locate(np.array([row])))
+        [(part, rows, _)] = source._groups(np.array([row]))
         label = names[part] if (names := getattr(source, "names", None)) else part
-        return origin_of(source.datasets[part], own, f"{name}source {label!r}, ")
+        return origin_of(source.datasets[part], rows.item(), f"{name}source {label!r}, ")
     if isinstance(source, View) and source._knows_rows and type(source).row_origin is View.row_origin:
-        return origin_of(source.source, int(source.source_rows(np.array([row]))[0]), name)
+        return origin_of(source.source, source.source_rows(np.array([row])).item(), name)
     if (file := source.row_origin(row)) is None:
         return f"{name}row {row}"
     return file if (place := source.traits().place) is None else f"{file}, {place(row)}"

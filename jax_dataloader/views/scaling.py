@@ -6,91 +6,88 @@
 __all__ = ['statistics', 'standardize']
 
 # %% ../../nbs/api/views/scaling.ipynb #21c32fcc
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from ..checks import check_int, check_number
 from ..adapters.convert import as_source
 from ..exceptions import ArgumentError, ConfigurationError, FieldError
-from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fields
-from ..memory import tree_size
-from ..ordering import Ids
+from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fields, value_at
+from ..source import HostStep, Source, stream_of
 from ..source.view import LightView
-from .filter import read_through
-from ..source import stream_of, Context, HostStep, Source, stream_rows
 from ..trees import collate
+from .combine import Subset
+from .filter import read_through
 
-# %% ../../nbs/api/views/scaling.ipynb #4608cd98
+# %% ../../nbs/api/views/scaling.ipynb #41b4f635
+def _pooled(count: Any, missing: Any, mean: Any, squares: Any, low: Any, high: Any) -> list[Any]:
+    "The same figures with their first axis merged. `squares` is the sum of squared deviations from `mean`."
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = count.sum(0)
+        centre = (mean * count).sum(0) / np.maximum(total, 1)
+        squares = (squares + count * np.square(mean - centre)).sum(0)
+    return [total, missing.sum(0), centre, squares, np.fmin.reduce(low), np.fmax.reduce(high)]
+
+# %% ../../nbs/api/views/scaling.ipynb #96eeaf1f
 _MOST_SAMPLED = 1 << 23
 
 
-class _Moments:
-    "Running statistics of one field."
+class _Tally:
+    "The running figures of one field, each of `shape`."
 
-    def __init__(self, shape: tuple[int, ...], quantiles: list[float]) -> None:
-        self.quantiles, self.sample, self.kept_share = quantiles, list[NDArray[Any]](), 1.0
-        self.rng = np.random.default_rng(0)
-        self.shape, self.cells, self.count = shape, 0, np.zeros(shape, np.int64)
-        self.mean, self.squares = np.zeros(shape), np.zeros(shape)
-        self.low: Any = None
-        self.high: Any = None
+    def __init__(self, shape: tuple[int, ...], quantiles: list[float], axes: int | list[int]) -> None:
+        self.shape, self.quantiles, self.axes = shape, quantiles, axes
+        self.figures, self.sample = list[Any](), list[Any]()
+        self.rng, self.sampled_share = np.random.default_rng(0), 1.0
 
-    def add(self, values: NDArray[Any]) -> None:
+    def add(self, values: Any) -> None:
         if values.dtype.kind not in "iu":  # Whole numbers keep their exact extremes
             values = values.astype(np.int8 if values.dtype == bool else np.float64)
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        self.low, self.high = (low, high) if self.low is None else (np.fmin(low, self.low), np.fmax(high, self.high))
-        wide = np.ascontiguousarray(np.moveaxis(values, 0, -1), np.float64)  # NumPy sums the last axis most exactly
-        present = ~np.isnan(wide)
-        count = present.sum(-1)
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean = np.where(present, wide, 0).sum(-1) / np.maximum(count, 1)
-            squares = np.square(np.where(present, wide - np.expand_dims(mean, -1), 0)).sum(-1)
-            step, share = mean - self.mean, count / np.maximum(self.count + count, 1)
-            self.squares = self.squares + squares + step * step * self.count * share
-            self.mean = np.where(np.isfinite(step), self.mean + step * share, self.mean + mean)
-        self.cells, self.count = self.cells + len(values), self.count + count
+        values = np.asfortranarray(values.reshape(-1, *self.shape))  # NumPy sums adjacent values most exactly
+        missing = np.isnan(values)
+        new = _pooled(~missing, missing, np.where(missing, 0.0, values), 0, values, values)
+        self.figures = _pooled(*map(np.stack, zip(self.figures, new, strict=True))) if self.figures else new
         if self.quantiles:
-            self.sample.append(values[self.rng.random(len(values)) < self.kept_share])
-            if self.cells * self.kept_share > max(_MOST_SAMPLED // self.count.size, 1000):
-                self.sample = [part[self.rng.random(len(part)) < 0.5] for part in self.sample]
-                self.kept_share /= 2
+            self.sample.append(self._thinned(values, self.sampled_share))
+            if sum(map(len, self.sample)) > max(_MOST_SAMPLED // values[0].size, 1000):
+                self.sample = [self._thinned(np.concatenate(self.sample), 0.5)]
+                self.sampled_share /= 2
+
+    def _thinned(self, values: Any, share: float) -> Any:
+        return values[self.rng.random(len(values)) < share]
 
     def pool_first_axis(self) -> None:
-        "Merge the figures along the first axis, which has turned out to differ in length between rows."
-        count = self.count.sum(0)
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean = (self.mean * self.count).sum(0) / np.maximum(count, 1)
-            self.squares = (self.squares + self.count * np.square(self.mean - mean)).sum(0)
-        self.low, self.high = np.fmin.reduce(self.low), np.fmax.reduce(self.high)
-        self.mean, self.count, self.cells, self.shape = mean, count, self.cells * self.shape[0], self.shape[1:]
+        "Merge the figures along an axis that has turned out to differ in length between rows."
+        self.figures, self.shape = _pooled(*self.figures), self.shape[1:]
         self.sample = [part.reshape(-1, *self.shape) for part in self.sample]
 
     def result(self) -> dict[str, Any]:
-        constant, empty = self.low == self.high, self.count == 0
-        mean = np.where(constant, self.low, self.mean)
-        std = np.where(constant, 0, np.sqrt(self.squares / np.maximum(self.count, 1)))
-        figures = {"mean": mean, "std": std, "min": self.low, "max": self.high}
-        if self.quantiles:
-            sample = np.where(empty, 0, np.concatenate(self.sample))
-            figures["quantiles"] = np.nanquantile(sample, self.quantiles, axis=0)
-        plain = {
-            name: np.where(empty | np.isnan(each), np.array(None), np.asarray(each).astype(object)).tolist()
-            for name, each in figures.items()
+        count, missing, mean, squares, low, high = self.figures
+        std = np.sqrt(squares / np.maximum(count, 1))
+        found = {
+            "mean": np.where(low == high, low, mean),
+            "std": np.where(low == high, 0, std),
+            "min": low,
+            "max": high,
         }
-        return {"count": self.count.tolist(), "missing": (self.cells - self.count).tolist(), **plain}
+        if self.quantiles:
+            found["quantiles"] = np.nanquantile(np.where(count, np.concatenate(self.sample), 0), self.quantiles, axis=0)
+        plain = {"count": count.tolist(), "missing": missing.tolist()}
+        for name, figure in found.items():
+            plain[name] = np.ma.masked_array(figure, (count == 0) | np.isnan(figure)).tolist()  # None where masked
+        return plain | ({"axes": self.axes} if isinstance(self.axes, list) else {})
 
-
+# %% ../../nbs/api/views/scaling.ipynb #b95da63d
 def _kept_axes(axes: Any, batch: Any, path: KeyPath, rank: int) -> int | list[int]:
     "What `axes` says of the field at `path`: a count of last axes, or a list of axes counted from the end."
     if isinstance(axes, Mapping):
         roots = {find_field(batch, field, "axes"): each for field, each in axes.items()}
-        axes = next((each for root, each in roots.items() if path[: len(root)] == root), 1)
+        axes = next((roots[root] for root in roots if path[: len(root)] == root), 1)
     if not isinstance(axes, Sequence):
         return check_int("axes", axes)
     if rank and not all(-rank <= check_int("axes", axis, None) < rank for axis in axes):
@@ -98,29 +95,22 @@ def _kept_axes(axes: Any, batch: Any, path: KeyPath, rank: int) -> int | list[in
     return sorted({axis % rank - rank for axis in axes if rank})
 
 
-def _stacked(rows: list[Any]) -> list[Any]:
-    try:
-        return [collate(rows)]
-    except ConfigurationError:
-        return [collate([row]) for row in rows]
-
-
 def _batches(source: Source) -> Iterator[Any]:
-    "All rows, a few megabytes at a time. Rows that cannot be stacked come one by one."
-    if stream_of(source) is not None:
-        rows, size = stream_rows(source, Context()), 1
-        while group := list(itertools.islice(rows, size)):
-            yield from (batches := _stacked(group))
-            size = max(1, min(1024, 2**23 * len(group) // max(tree_size(batches), 1)))
-        return
-    done = 0
-    try:
-        for ids, batch in read_through(source, "Statistics"):
-            yield batch
-            done += len(ids)
-    except ConfigurationError:
-        for ids, some in read_through(source, "Statistics", by_row=True):
-            yield from (collate([row]) for row in itertools.compress(some, ids >= done))
+    "All rows, a few at a time. Rows that cannot be stacked come one by one."
+    rows, done = iter(source), 0
+    if stream_of(source) is None:
+        with contextlib.suppress(ConfigurationError):
+            for ids, batch in read_through(source, "Statistics"):
+                yield batch
+                done += len(ids)
+            return
+        rest = read_through(Subset(source, slice(done, None)), "Statistics", by_row=True)
+        rows = (row for _, some in rest for row in some)
+    while group := list(itertools.islice(rows, 64)):
+        try:
+            yield collate(group)
+        except ConfigurationError:
+            yield from (collate([row]) for row in group)
 
 # %% ../../nbs/api/views/scaling.ipynb #1df5ddf4
 def statistics(
@@ -136,91 +126,83 @@ def statistics(
 
         stats = statistics(weather, axes={"temperature": (0,)}, quantiles=[0.01, 0.99])
     """
-    found, named_axes = dict[KeyPath, _Moments](), dict[KeyPath, list[int]]()
-    quantiles = [check_number("quantiles", each, 0, 1) for each in quantiles]
+    tallies, quantiles = dict[KeyPath, _Tally](), [check_number("quantiles", each, 0, 1) for each in quantiles]
     for batch in _batches(as_source(dataset)):
         for path, leaf in leaves_in(batch):
             values = np.asarray(leaf)
             if values.size and (values.dtype.kind in "biu" or jax.numpy.issubdtype(values.dtype, np.floating)):
-                if isinstance(kept := _kept_axes(axes, batch, path, values.ndim - 1), list):
-                    named_axes[path] = kept
-                    values, kept = np.moveaxis(values, kept, range(-len(kept), 0)), len(kept)
-                shape = values.shape[max(values.ndim - kept, 1) :]
-                known = found[path] = found.get(path) or _Moments(shape, quantiles)
-                if path in named_axes and shape != known.shape:
-                    raise ConfigurationError(f"Rows of {list(path)} differ along axes: {known.shape} and {shape}")
-                while shape[len(shape) - len(known.shape) :] != known.shape:
-                    known.pool_first_axis()
-                known.add(values.reshape(-1, *known.shape))
-    if not found:
+                kept = _kept_axes(axes, batch, path, values.ndim - 1)
+                count = kept if isinstance(kept, int) else len(kept)
+                values = values if isinstance(kept, int) else np.moveaxis(values, kept, range(-count, 0))
+                shape = values.shape[max(values.ndim - count, 1) :]
+                tally = tallies[path] = tallies.get(path) or _Tally(shape, quantiles, kept)
+                while shape[len(shape) - len(tally.shape) :] != tally.shape:
+                    if isinstance(kept, list):
+                        raise ConfigurationError(f"Rows of {list(path)} differ along axes: {tally.shape} and {shape}")
+                    tally.pool_first_axis()
+                tally.add(values)
+    if not tallies:
         raise ConfigurationError("statistics needs at least one row with a field of numbers")
     tree: dict[Any, Any] = {}
-    for path, moments in found.items():
+    for path, tally in tallies.items():
         branch = tree
         for key in path:
             branch = branch.setdefault(key, {})
-        branch.update(moments.result(), **{"axes": named_axes[path]} if path in named_axes else {})
+        branch |= tally.result()
     return tree
 
-# %% ../../nbs/api/views/scaling.ipynb #cc75d956
-def _figures(stats: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, list[int]]]:
-    "Each field's mean and deviation, and the axes to broadcast. Its path is text, as it is after a trip through JSON."
+# %% ../../nbs/api/views/scaling.ipynb #420def05
+def _scales(stats: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    "Each field's mean, deviation and axes. Its path is text, as it is after a trip through JSON."
     if not isinstance(stats, Mapping):
         return
     if {"mean", "std"} <= stats.keys() and not isinstance(stats["mean"], Mapping):
-        kept = stats.get("axes", ())
-        pooled = [axis for axis in range(min(kept, default=0), 0) if axis not in kept]
-        yield path, [np.expand_dims(np.array(stats[name], np.float64), pooled) for name in ["mean", "std"]], pooled
+        mean, std = np.array(stats["mean"], np.float64), np.array(stats["std"], np.float64)
+        is_finite = (np.isfinite(mean + std) | np.isnan(mean) & np.isnan(std)).all()
+        yield name, is_finite and (np.nan_to_num(mean), np.where(std > 0, std, 1), stats.get("axes", ()))
     for key, value in stats.items():
-        yield from _figures(value, (*path, str(key)))
+        yield from _scales(value, (*name, str(key)))
 
 
 class _Standardize(HostStep):
-    def __init__(self, stats: Mapping[Any, Any], fields: Any, fill: float | None) -> None:
-        self.fields, self.fill, self.scales = fields, fill, {}
-        for path, (mean, std), pooled in _figures(stats):
-            infinite = np.isinf(mean).any() or np.isinf(std).any() or (np.isnan(mean) != np.isnan(std)).any()
-            self.scales[path] = None if infinite else (np.nan_to_num(mean), np.where(std > 0, std, 1), pooled)
+    def __init__(self, stats: Any, fields: Any, fill: float | None) -> None:
+        self.fields, self.fill, self.scales = fields, fill, dict(_scales(stats))
         if not self.scales:
             raise ArgumentError("standardize takes what statistics returns")
 
-    def _scaled(self, values: NDArray[Any], name: KeyPath) -> NDArray[Any]:
-        if (scale := self.scales[name]) is None:
+    def _scaled(self, values: Any, name: KeyPath) -> Any:
+        if not self.scales[name]:
             raise ConfigurationError(f"{list(name)} has infinite values, so it cannot be standardised")
-        mean, std, pooled = scale
-        shape = [1 if axis in pooled else length for axis, length in enumerate(values.shape, -values.ndim)]
-        if tuple(shape[values.ndim - mean.ndim :]) != mean.shape:
+        mean, std, axes = self.scales[name]
+        moved = np.moveaxis(values, axes, last := range(-len(axes), 0))
+        if moved.shape[moved.ndim - mean.ndim :] != mean.shape:
             raise ConfigurationError(f"{list(name)} has shape {values.shape}, but its statistics have {mean.shape}")
-        scaled = np.asarray((values - mean) / std, np.float64 if values.dtype == np.float64 else np.float32)
-        return scaled if self.fill is None else np.where(np.isnan(scaled), self.fill, scaled)
+        scaled = np.asarray((moved - mean) / std, np.float64 if values.dtype == np.float64 else np.float32)
+        return np.moveaxis(scaled if self.fill is None else np.where(np.isnan(scaled), self.fill, scaled), last, axes)
 
     def __call__(self, batch: Any) -> Any:
-        leaves, chosen = dict(leaves_in(batch)), set()
-        measured = {path: name for path in leaves if (name := tuple(map(str, path))) in self.scales}
+        result = batch
         for root in [find_field(batch, field, "fields") for field in self.fields] if self.fields else [()]:
-            if not (inside := [path for path in measured if path[: len(root)] == root]):
+            leaves = {tuple(map(str, path)): (path, leaf) for path, leaf in leaves_in(value_at(batch, root), root)}
+            if not (measured := leaves.keys() & self.scales):
                 raise FieldError(f"There are no statistics for {list(root) or 'this data'}, only {list(self.scales)}.")
-            chosen.update(inside)
-        for path in chosen:
-            values = np.asarray(leaves[path])
-            if self.fields or not path or values.dtype.kind not in "biu":
-                batch = replace_at(batch, path, self._scaled(values, measured[path]))
-        return batch
+            for name in measured:
+                path, leaf = leaves[name]
+                if self.fields or not path or np.asarray(leaf).dtype.kind not in "biu":
+                    result = replace_at(result, path, self._scaled(np.asarray(leaf), name))
+        return result
 
     def view_of(self, source: Source) -> Source:
-        return _Standardized(source, self)
+        view = _Standardized(source)
+        view.step = self
+        return view
 
 
 class _Standardized(LightView):
-    def __init__(self, source: Source, step: _Standardize) -> None:
-        super().__init__(source)
-        self.step = step
+    step: _Standardize
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self.step(self.source.read_batch(ids, context))
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(self.step, self.source.read_rows(ids, context)))
+    def changed(self, row: Any, number: Any) -> Any:
+        return self.step(row)
 
 # %% ../../nbs/api/views/scaling.ipynb #d107150a
 def standardize(
@@ -237,5 +219,4 @@ def standardize(
         train = jdl.as_source({"x": np.random.rand(100, 3)})
         scaled = train.map(jdl.standardize(jdl.statistics(train)))
     """
-    names = some_fields("fields", fields)
-    return _Standardize(stats, names, None if fill is None else check_number("fill", fill))
+    return _Standardize(stats, some_fields("fields", fields), None if fill is None else check_number("fill", fill))

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/views/select.ipynb #3cdd3fca
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -26,32 +27,26 @@ class Selected(LightView):
         super().__init__(source)
         self.fields, self._by_row = check_fields(fields), False
 
+    def changed(self, row: Any, number: Any) -> Any:
+        return pick_fields(row, self.fields)
+
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not self._by_row:
-            try:
-                batch = self.source.read_batch(ids, context)
-            except ConfigurationError:  # The field that could not be stacked may be one that is not wanted
-                self._by_row = True
-            else:
-                return pick_fields(batch, self.fields)
+            with contextlib.suppress(ConfigurationError):  # The field that cannot be stacked may be an unwanted one
+                return super().read_batch(ids, context)
+        self._by_row = True
         return collate(self.read_rows(ids, context))
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return [pick_fields(row, self.fields) for row in self.source.read_rows(ids, context)]
 
     def select(self, *fields: Hashable) -> Source:
         narrows = all(isinstance(field, str) and field in self.fields for field in fields)
         return Selected(self.source if narrows else self, fields)
-
-    def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         field = self.fields[0] if field is None and len(self.fields) == 1 else field
         return self.source.row_lengths(field) if isinstance(field, str) and field in self.fields else None
 
     def traits(self) -> Traits:
-        return super().traits().but(known=True, spare_key=False if "__key__" in str(self.fields) else None)
+        return super().traits().but(spare_key=False if "__key__" in str(self.fields) else None)
 
 
 BUILDERS["select"] = Selected

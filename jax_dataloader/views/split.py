@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..checks import check_number
-from .combine import Joined, Subset
+from .combine import ConcatDataset, Joined, Subset
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose, derive_key, permute
 from ..fields import Fields
-from ..source import Source, View, adapt, random_access
+from ..source import Source, View, random_access
 from ..source.held import sources_in
 from .filter import check_pass, one_per_row
 from ..utils import is_instance, resolve_seed
@@ -55,13 +55,12 @@ def _by_class(classes: Ids, sizes: Ids, key: int) -> Ids:
     return parts
 
 # %% ../../nbs/api/views/split.ipynb #f86e2842
-def _commonest(classes: Ids, groups: Ids) -> Ids:
+def _commonest(classes: Ids, groups: Ids) -> Any:
     "The class that each group has most of."
     pairs, counts = np.unique(groups * (classes.max() + 1) + classes, return_counts=True)
     owners, values = np.divmod(pairs, classes.max() + 1)
     ranked = np.lexsort((-counts, owners))
-    commonest: Ids = values[ranked][np.unique(owners[ranked], return_index=True)[1]]
-    return commonest
+    return values[ranked][np.unique(owners[ranked], return_index=True)[1]]
 
 
 def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
@@ -78,41 +77,48 @@ def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
         parts[line[parts[line] == np.bincount(parts).argmax()][-1]] = empty
     return parts[groups]
 
-# %% ../../nbs/api/views/split.ipynb #89762a41
-def _from_torch(source: Source, kind: str) -> Any:
-    "What `source` wraps, if that is of PyTorch's class `kind`."
+# %% ../../nbs/api/views/split.ipynb #2fb11488
+def _stored(source: Source, rows: Ids, sides: Ids) -> Iterator[Any]:
+    "Follow `rows` down as far as their numbers are known. Gives each source there, its rows and their `sides`."
     wrapped = source.traits().wrapped
-    return wrapped if is_instance(wrapped, "torch.utils.data", kind) else None
-
-
-def _stored(source: Source, ids: Ids, sides: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
-    "Follow the rows `ids` down as far as their numbers are known. Gives each source there, its rows and their `sides`."
+    if is_instance(wrapped, "torch.utils.data", "Subset"):
+        source = Subset(wrapped.dataset, wrapped.indices)
+    elif is_instance(wrapped, "torch.utils.data", "ConcatDataset"):
+        source = ConcatDataset(wrapped.datasets)
     if isinstance(source, Joined):
-        numbers, rows = source._locate(ids)
-        for number in np.unique(numbers).tolist():
-            yield from _stored(source.datasets[number], rows[numbers == number], sides[numbers == number])
+        for number, own, slots in source._groups(rows):
+            yield from _stored(source.datasets[number], own, sides[slots])
     elif isinstance(source, View) and source._knows_rows and not source.divides_rows:
-        rows = source.covered_rows(ids)
-        yield from _stored(source.source, rows.ravel(), sides.repeat(rows.shape[1]))
-    elif (subset := _from_torch(source, "Subset")) is not None:
-        yield from _stored(adapt(subset.dataset), np.array([subset.indices[row] for row in ids.tolist()]), sides)
-    elif (joined := _from_torch(source, "ConcatDataset")) is not None:
-        starts = np.array([0, *joined.cumulative_sizes])
-        numbers = starts.searchsorted(ids, "right") - 1
-        for number in np.unique(numbers).tolist():
-            inside = numbers == number
-            yield from _stored(adapt(joined.datasets[number]), ids[inside] - starts[number], sides[inside])
+        width = source.covered_rows(rows[:1]).size
+        for chunk in np.array_split(np.arange(len(rows)), 1 + len(rows) * width // 2**22):
+            yield from _stored(source.source, source.covered_rows(rows[chunk]).ravel(), sides[chunk].repeat(width))
     else:
-        yield source, ids, sides
+        yield source, rows, sides
+
+# %% ../../nbs/api/views/split.ipynb #85d886ff
+def _memory_of(array: Any) -> tuple[int, int, int]:
+    "The bytes that the first row of `array` spans, where they start, and the step to the next row."
+    step = array.strides[0]
+    # An axis that steps past all the rows, as the columns of a transposed matrix do, would make all rows overlap
+    near = [slice(None if abs(stride) < abs(step) * len(array) else 1) for stride in array.strides[1:]]
+    low, high = np.lib.array_utils.byte_bounds(array[:1, *near])
+    return high - low, low, step
 
 
-def _identity(store: Source) -> tuple[object, ...]:
-    "The same for all sources over one object or the same arrays. A tensor gives a new array each time, on one memory."
+def _layout(store: Source) -> tuple[Any, int, int, int]:
+    "What holds the rows of `store`, and then as `_memory_of` for an array that overlaps itself, or else the widest."
     traits = store.traits()
-    held = jax.tree.leaves(traits.arrays) or [store if traits.wrapped is None else traits.wrapped]
-    return tuple(
-        (each.ctypes.data, each.shape, each.strides) if isinstance(each, np.ndarray) else id(each) for each in held
-    )
+    leaves = jax.tree.leaves(traits.arrays)
+    if spans := [_memory_of(leaf) for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.strides[0]]:
+        return "memory", *max(spans, key=lambda span: (span[0] > abs(span[2]), span[0]))
+    holder = leaves[0] if leaves else store if traits.wrapped is None else traits.wrapped
+    return str(traits.version()) if traits.version else id(holder), 1, 0, 1
+
+# %% ../../nbs/api/views/split.ipynb #c906cfc1
+def _clash(spans: Ids) -> bool:
+    "Whether any of `spans` overlap and lie on different sides. Its three lines are their starts, stops and sides."
+    starts, stops, sides = spans[:, spans[0].argsort(kind="stable")]
+    return bool(np.diff(sides)[starts[1:] < np.maximum.accumulate(stops)[:-1]].any())
 
 
 def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
@@ -120,22 +126,19 @@ def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
 
     Where rows cannot be followed, as in the user's dataset, `look_inside` asks whether any two could share one.
     """
-    count, found, stores = len(source), dict[Any, list[Ids]](), dict[Any, Source]()
-
-    def clash(pairs: Ids) -> bool:
-        return not np.diff(pairs // count).all()
-
-    is_view = sources_in(source) or _from_torch(source, "Subset") or _from_torch(source, "ConcatDataset")
-    for start in range(0, count if is_view else 0, 2**14):
-        ids = np.arange(start, min(start + 2**14, count))
-        for store, rows, own in _stored(source, ids, ids if sides is None else sides[ids]):
-            if clash(pairs := np.unique(rows * count + own)):
+    count, found, inner = len(source), dict[Any, list[Ids]](), dict[int, Source]()
+    ids = np.arange(count)
+    for store, rows, own in _stored(source, ids, ids if sides is None else sides):
+        holder, size, first, step = _layout(store)
+        inner |= {id(each): each for each in sources_in(store) if look_inside}
+        if store is not source or size > abs(step):
+            rows, own = np.divmod(np.unique(rows * count + own), count)
+            if _clash(spans := np.stack([first + step * rows, first + step * rows + size, own])):
                 return True
-            stores[key := _identity(store)] = store
-            found.setdefault(key, []).append(pairs)
-    if any(clash(np.unique(np.concatenate(pairs))) for pairs in found.values()):
-        return True
-    return look_inside and any(_leaks(inner, None) for store in stores.values() for inner in sources_in(store))
+            found.setdefault(holder, []).append(spans)
+    return any(_clash(np.hstack(spans)) for spans in found.values()) or any(
+        _leaks(each, None) for each in inner.values()
+    )
 
 # %% ../../nbs/api/views/split.ipynb #11c74622
 def random_split(

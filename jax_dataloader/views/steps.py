@@ -8,14 +8,15 @@ __all__ = []
 # %% ../../nbs/api/views/steps.ipynb #b47d747a
 import copy
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from types import SimpleNamespace
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from ..conversion import rows_in, to_numpy
 from ..exceptions import ConfigurationError, RecordError
-from ..fields import Field, check_fields, find_field, value_at
+from ..fields import Field, KeyPath, check_fields, find_field, value_at
 from ..memory import tree_size
 from ..ordering import Blocks, Ids, digest
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
@@ -24,31 +25,24 @@ from ..source.facts import notice_of
 from ..source.picking import pick_fields
 from ..source.view import View
 from ..storage.openblocks import OpenBlocks
-from ..trees import collate, scatter, split_rows
+from ..trees import collate, in_slots, split_rows, take_rows
 from .lengths import measured_lengths
 from .ragged import by_path, field_at, known_lengths
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
-def _count_steps(source: Source, row: Any, field: Field) -> Ids:
-    "The steps in each episode: the length of the first array under `field`, as the `row` of one shows it."
-    above = () if field is None else find_field(row, field, "steps")
+def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:
+    "The steps in each episode: the length of the first array under `above`, as the `row` of one shows it."
     for path, (value,) in by_path([value_at(row, above)], above).items():
         if rows_in(value) is not None:
-            known, name = known_lengths(source, path), field_at(path)
+            known = known_lengths(source, path)
             lengths = measured_lengths(source, [path])[0] if known is None else known
-            if lengths.min() < 0:
-                source[lengths.argmin()]  # It says why it cannot be read
-                raise ConfigurationError(f"Episode {lengths.argmin()} has no array in {name!r}. Filter it out.")
+            if lengths[shortest := lengths.argmin()] < 0:
+                source[shortest]  # It says why it cannot be read
+                raise ConfigurationError(f"Episode {shortest} has no array in {field_at(path)!r}. Filter it out.")
             return lengths
     raise ConfigurationError(
-        f"steps needs arrays with an entry for each step, and there is none in {field or 'the row'}"
+        f"steps needs arrays with an entry for each step, and there is none in {field_at(above) or 'the row'}"
     )
-
-# %% ../../nbs/api/views/steps.ipynb #c7fc9c21
-class _Episode(NamedTuple):
-    columns: list[Any]
-    size: int  # In bytes
-    read_in: tuple[int, int] | None  # The seed and the epoch, if they can matter
 
 # %% ../../nbs/api/views/steps.ipynb #e2da4735
 class Steps(View):
@@ -62,7 +56,7 @@ class Steps(View):
         if field is None and isinstance(row, Mapping) and isinstance(row.get("steps"), Mapping | list):
             field = "steps"
         self._path = () if field is None else find_field(row, field, "steps")
-        self._lengths = _count_steps(self.source, row, field)
+        self._lengths = _count_steps(self.source, row, self._path)
         self._bounds, self._open = np.append(0, self._lengths.cumsum()), OpenBlocks(self._lengths)
         self._never_changes = all(part.traits().known for part in all_sources(self.source))
         first = int(np.argmax(self._lengths > 0))
@@ -88,7 +82,7 @@ class Steps(View):
         "For each episode, a batch of its steps among `ids`, and their slots there."
         now = None if self._never_changes else (context.seed, context.epoch)
 
-        def load(episode: int) -> _Episode:
+        def load(episode: int) -> Any:
             [row] = self.source.read_rows(np.array([episode]), context._replace(draw=0))
             columns, structure = jax.tree.flatten(self._arrays(row, episode))
             if (structure, set(map(len, columns))) != (self._structure, {self._lengths[episode]}):
@@ -97,10 +91,10 @@ class Steps(View):
                     f"and has {jax.tree.unflatten(structure, map(len, columns))}. Make them alike with map.",
                     file=self.source.row_origin(episode),
                 )
-            return _Episode(columns, tree_size(columns), now)
+            return SimpleNamespace(columns=columns, size=tree_size(columns), read_in=now)
 
-        episodes, order = self.source_rows(ids), ids.argsort()
-        places = ids - self._bounds[episodes]
+        episodes = self.source_rows(ids)
+        places, order = ids - self._bounds[episodes], episodes.argsort(kind="stable")
         found, (numbers, structure) = self._open.contents(episodes, places, load), jax.tree.flatten(self._columns)
         for slots in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
             if (kept := found[slots[0]]).read_in != now:
@@ -108,15 +102,11 @@ class Steps(View):
             yield jax.tree.unflatten(structure, [kept.columns[number][places[slots]] for number in numbers]), slots
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not len(ids):
-            return jax.tree.map(lambda leaf: leaf[:0], self.read_batch(np.zeros(1, np.int64), context))
-        return scatter(*zip(*self._pieces(ids, context), strict=True))
+        return in_slots(self._pieces(ids, context), False) if len(ids) else take_rows(self[:1], ids)
 
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        rows: dict[int, Any] = {}
-        for piece, slots in self._pieces(ids, context) if len(ids) else ():
-            rows.update(zip(slots.tolist(), split_rows(piece, len(slots)), strict=True))
-        return [rows[slot] for slot in range(len(ids))]
+    def read_rows(self, ids: Ids, context: Context) -> Any:
+        pieces = ((split_rows(piece, len(slots)), slots) for piece, slots in self._pieces(ids, context))
+        return in_slots(pieces, True) if len(ids) else []
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)

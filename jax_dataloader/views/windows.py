@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/views/windows.ipynb #e9ba5f01
+import math
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -20,16 +21,15 @@ from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_ac
 from ..source.context import Context
 from ..source.facts import notice_of
 from ..source.view import View
-from ..trees import collate, is_field, object_array, take_rows
-from .combine import ConcatDataset, Joined
+from ..trees import collate, is_field, object_array, split_rows, take_rows
+from .combine import Joined
 from .filter import one_per_row
 from .select import Selected
 
-# %% ../../nbs/api/views/windows.ipynb #514d4711
-_SHUFFLED = (
-    "windows needs the steps of each episode together and in order, and here they are shuffled or mixed. Call windows "
-    "first, and split or mix afterwards. Or choose whole episodes with filter."
-)
+# %% ../../nbs/api/views/windows.ipynb #22ae292f
+def _changes(groups: Ids) -> Ids:
+    "Where each run of equal `groups` starts, and then their length."
+    return np.flatnonzero(np.diff(groups, prepend=-1, append=-1))
 
 
 def episodes_of(source: Source) -> Ids | None:
@@ -37,120 +37,34 @@ def episodes_of(source: Source) -> Ids | None:
     traits = source.traits()
     if traits.episodes is not None:
         return np.unique(traits.episodes)
-    inner = [episodes_of(part) for part in traits.parts]
-    if not (known := [bounds for bounds in inner if bounds is not None]):
+    starts: Any = source._starts if isinstance(source, Joined) else [0] * len(traits.parts)
+    inner = zip(starts, map(episodes_of, traits.parts), strict=False)
+    if not (known := [start + bounds for start, bounds in inner if bounds is not None]):
         return None
-    if isinstance(source, ConcatDataset):
-        starts = np.cumsum([0, *map(len, traits.parts)])
-        within = [start + bounds for start, bounds in zip(starts, inner, strict=False) if bounds is not None]
-        return np.unique(np.concatenate([starts, *within]))
-    if isinstance(source, Joined):
-        raise ConfigurationError(_SHUFFLED)
-    if not (isinstance(source, View) and traits.renumbers):
-        return np.unique(np.concatenate(known))
-    rows = source.source_rows(np.arange(len(source)))
-    episodes = known[0].searchsorted(rows, "right")
-    firsts = np.flatnonzero(np.diff(episodes, prepend=-1))
-    if len(np.unique(episodes)) < len(firsts) or (np.diff(rows)[np.diff(episodes) == 0] < 0).any():
-        raise ConfigurationError(_SHUFFLED)
-    return np.append(firsts, len(source))
+    bounds: Ids = np.unique(np.concatenate([starts, *known]))
+    if not (isinstance(source, View | Joined) and traits.renumbers):
+        return bounds
+    episodes = bounds.searchsorted(rows := source._all_rows(), "right")
+    bounds = _changes(episodes)
+    if len(np.unique(episodes)) < len(bounds) - 1 or (np.diff(rows)[np.diff(episodes) == 0] < 0).any():
+        raise ConfigurationError(
+            "windows needs the steps of each episode together and in order, and here they are shuffled or mixed. Call "
+            "windows first, and split or mix afterwards. Or choose whole episodes with filter."
+        )
+    return bounds
 
 # %% ../../nbs/api/views/windows.ipynb #60e573b5
+def _shaped(batch: Any, rows: Ids) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape(*rows.shape, *leaf.shape[1:]), batch)
+
+
 def _gather(source: Source, rows: Ids, context: Context) -> Any:
     "The `rows` of `source`, with as many leading axes as `rows` has."
     if source.worker_preference() != "none":
         distinct, places = np.unique(rows, return_inverse=True)
         if len(distinct) < rows.size:
             return take_rows(source.read_batch(distinct, context), places.reshape(rows.shape))
-    batch = source.read_batch(rows.ravel(), context)
-    return jax.tree.map(lambda leaf: leaf.reshape(*rows.shape, *leaf.shape[1:]), batch)
-
-# %% ../../nbs/api/views/windows.ipynb #b787efe4
-_JOINED_PER_EXTRA = 4  # Blocks that are joined for each further one that a window may need
-
-
-class Windows(View):
-    "The rows of `source` at `offsets` from every `stride`-th row, within `groups`. The offsets rise, and include 0."
-
-    def __init__(self, source: Source, offsets: Ids, stride: int, groups: Any, clamp: bool = False) -> None:
-        super().__init__(source)
-        self._offsets, self._clamp, self.stride = offsets, clamp, check_int("stride", stride, minimum=1)
-        # The rows of a group before its first window's own row, and the rows that one window needs
-        self._lead, self.size = (0, 1) if clamp else (-int(offsets[0]), int(offsets[-1] - offsets[0]) + 1)
-        episodes = episodes_of(source)
-        changes: Any = [] if episodes is None else episodes[1:-1]
-        if groups is not None:
-            changes = np.flatnonzero(np.diff(one_per_row("groups", groups, source))) + 1
-        self._firsts = np.append(0, changes).astype(np.int64)  # Each group's first row
-        lengths = np.diff(self._firsts, append=len(source))
-        self._lasts = self._firsts + lengths - 1
-        self._before = np.append(0, np.maximum((lengths - self.size) // stride + 1, 0).cumsum())  # Windows before each
-        self._shifts = self._firsts + self._lead - self._before[:-1] * stride
-        self._reach, self._joined = int(offsets[-1] - offsets[0]), 1
-        if (blocks := source.row_blocks()) and blocks.joinable and len(source):
-            self._joined = max(_JOINED_PER_EXTRA * -(-self._reach // int(np.diff(blocks.bounds).max())), 1)
-        if not self._before[-1]:
-            where = (
-                "the longest run has" if groups is None else "sort the rows by group: the longest run of one group has"
-            )
-            raise ConfigurationError(f"No window of {self.size} rows fits; {where} {lengths.max()}")
-
-    def __len__(self) -> int:
-        return int(self._before[-1])
-
-    def source_rows(self, ids: Ids) -> Ids:
-        rows: Ids = self._shifts[self._before.searchsorted(ids, "right") - 1] + ids * self.stride
-        return rows
-
-    def _around(self, own: Ids, offsets: Ids) -> tuple[Ids, Any]:
-        "The rows at `offsets` from each of the rows `own`, and which of them were clamped, if any can be."
-        wanted = np.add.outer(own, offsets)
-        if not (self._clamp and offsets.ndim):
-            return wanted, None
-        groups = self._lasts.searchsorted(own)[:, None]
-        rows = np.minimum(np.maximum(wanted, self._firsts[groups]), self._lasts[groups])
-        return rows, rows != wanted
-
-    def covered_rows(self, ids: Ids) -> Ids:
-        return self._around(self.source_rows(ids), self._offsets)[0]
-
-    def _below(self, context: Context) -> Context:
-        "`context` for the source, which keeps more blocks open for windows."
-        return context._replace(lanes=context.lanes * self._joined, reach=context.reach + self._reach)
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return _gather(self.source, self.covered_rows(ids), self._below(context))
-
-    def select(self, *fields: Hashable) -> Source:
-        return self.with_source(self.source.select(*fields))
-
-    def row_blocks(self) -> Blocks | None:
-        blocks = self.source.row_blocks()
-        if blocks is None:
-            return None
-        bounds = np.append(blocks.bounds[: -1 : self._joined], blocks.bounds[-1])
-        blocks = blocks._replace(bounds=bounds, block_bytes=blocks.block_bytes * self._joined)
-        if blocks.members is not None:
-            return blocks.of_rows(self.source_rows(np.arange(len(self))))
-        groups = self._firsts.searchsorted(blocks.bounds, "right") - 1
-        started = self._before[groups] - (self._firsts[groups] + self._lead - blocks.bounds) // self.stride
-        return blocks._replace(bounds=np.unique(started.clip(self._before[groups], self._before[groups + 1])))
-
-    def traits(self) -> Traits:
-        return super().traits().but(notice=-(-notice_of(self.source) * self._joined // len(self._offsets)), hints={})
-
-    def read_ahead(self, ids: Ids) -> None:
-        self.source.read_ahead(self.covered_rows(ids).ravel())
-
-    def row_labels(self) -> Any:
-        return Source.row_labels(self)
-
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
-    def data_fingerprint(self) -> dict[str, Any]:
-        layout = {"size": self.size, "stride": self.stride, "groups": digest(self._firsts)}
-        return {"windows": layout, "of": self.source.data_fingerprint()}
+    return _shaped(source.read_batch(rows.ravel(), context), rows)
 
 # %% ../../nbs/api/views/windows.ipynb #58ee8e52
 def _other_paths(node: Any, named: list[KeyPath], above: KeyPath = ()) -> Iterator[KeyPath]:
@@ -164,24 +78,43 @@ def _other_paths(node: Any, named: list[KeyPath], above: KeyPath = ()) -> Iterat
 
 def _narrowed(source: Source, paths: list[KeyPath]) -> Source:
     "`source` with `paths` alone. `select` would renumber positions, so with those it is left whole."
-    if not all(isinstance(key, str) for path in paths for key in path):
-        return source
-    return source.select(*("/".join(map(str, path)) for path in paths))
+    names = ["/".join(map(str, path)) for path in paths]
+    return source.select(*names) if {type(key) for path in paths for key in path} == {str} else source
 
-# %% ../../nbs/api/views/windows.ipynb #42badb63
-class FieldWindows(Windows):
-    "Rows of `source` in which each field of `by_field` has its values at some offsets."
+# %% ../../nbs/api/views/windows.ipynb #8e773daa
+_JOINED_PER_EXTRA = 4  # Blocks that are joined for each further one that a window may need
 
-    def __init__(self, source: Source, by_field: dict[Hashable, Ids], stride: int, groups: Any, clamp: bool) -> None:
-        super().__init__(source, np.unique(np.concatenate([[0], *by_field.values()])), stride, groups, clamp)
-        row = source[0]
-        self._named = {find_field(row, field, "windows"): offsets for field, offsets in by_field.items()}
-        self._skeleton = jax.tree.map(lambda _: None, row, is_leaf=is_field)
-        if sum(path == other[: len(path)] for path in self._named for other in self._named) != len(by_field):
-            raise ConfigurationError(f"The fields {list(by_field)} overlap. Name each once.")
-        for *above, key in self._named if clamp else ():
-            if not isinstance(beside := value_at(row, tuple(above)), Mapping) or f"{key}_is_pad" in beside:
-                raise ConfigurationError(f"edges='clamp' adds '{key}_is_pad', so it needs a dict that lacks that key")
+
+class Windows(View):
+    "Every `stride`-th row of `source` within `groups`, with the values at some offsets in the `named` fields."
+
+    def __init__(
+        self,
+        source: Source,
+        named: dict[KeyPath, Ids],
+        skeleton: Any,  # A row with None for each value
+        stride: int,
+        groups: Any,
+        clamp: bool,
+    ) -> None:
+        super().__init__(source)
+        self._named, self._skeleton, self._clamp = named, skeleton, clamp
+        self._offsets = np.unique(np.concatenate([[0], *named.values()]))
+        self.stride, self._reach = check_int("stride", stride, minimum=1), int(np.ptp(self._offsets))
+        # The rows of a group before its first window's own row, and the rows that one window needs
+        lead, self.size = (0, 1) if clamp else (-self._offsets[0], self._reach + 1)
+        bounds = episodes_of(source)
+        if groups is not None:
+            bounds = _changes(one_per_row("groups", groups, source))
+        self._bounds = np.array([0, len(source)]) if bounds is None else bounds  # Of the groups
+        lengths = np.diff(self._bounds)
+        if (longest := lengths.max(initial=0)) < self.size:
+            advice = "" if groups is None else " If a group has more, sort the rows by group."
+            raise ConfigurationError(f"No window of {self.size} rows fits: the longest run has {longest}.{advice}")
+        self._before = np.append(0, np.maximum((lengths - self.size) // stride + 1, 0).cumsum())  # Windows before each
+        self._shifts, self._joined = self._bounds + lead - self._before * stride, 1
+        if (blocks := source.row_blocks()) and blocks.joinable:
+            self._joined = max(_JOINED_PER_EXTRA * math.ceil(self._reach / np.diff(blocks.bounds).max()), 1)
         self._plan_reads()
 
     def _plan_reads(self) -> None:
@@ -190,57 +123,94 @@ class FieldWindows(Windows):
         self._reads = [(_narrowed(self.source, paths), paths, offsets) for paths, offsets in wanted if paths]
         reader = self._reads[0][0]
         reads_all = reader is self.source or any(isinstance(part, Selected) for part in all_sources(reader))
-        self._whole_rows = reads_all and reader.worker_preference() == "process"
+        self._whole_rows = len(self._reads) > 1 and reads_all and reader.worker_preference() == "process"
 
-    def _fields(self, ids: Ids, context: Context, by_row: bool) -> Iterator[tuple[KeyPath, Any]]:
-        "Each path with its batch of values. `by_row` leaves the row's own as objects, since they may differ in shape."
-        own, context = self.source_rows(ids), self._below(context)
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def source_rows(self, ids: Ids) -> Any:
+        return self._shifts[self._before.searchsorted(ids, "right") - 1] + ids * self.stride
+
+    def _around(self, own: Ids, offsets: Ids) -> Any:
+        "The rows at `offsets` from each of the rows `own`."
+        rows = np.add.outer(own, offsets)
+        if not (self._clamp and offsets.ndim):
+            return rows
+        ends = self._bounds.searchsorted(own, "right")[:, None]
+        return np.minimum(np.maximum(rows, self._bounds[ends - 1]), self._bounds[ends] - 1)
+
+    def covered_rows(self, ids: Ids) -> Any:
+        return self._around(self.source_rows(ids), self._offsets)
+
+    def _read(self, ids: Ids, context: Context, by_row: bool) -> Any:
+        "The batch of `ids`. `by_row` leaves the row's own values as objects, since they may differ in shape."
+        own, batch = self.source_rows(ids), self._skeleton
+        context = context._replace(lanes=context.lanes * self._joined, reach=context.reach + self._reach)
         if self._whole_rows:
             distinct = np.unique(self.covered_rows(ids))
-            whole = dict(zip(distinct.tolist(), self.source.read_rows(distinct, context), strict=True))
+            whole = object_array(self.source.read_rows(distinct, context))
         for reader, paths, offsets in self._reads:
-            rows, is_pad = self._around(own, offsets)
-            listed = by_row and not offsets.ndim
-            if listed or self._whole_rows:
-                found = [whole[row] for row in rows.flat] if self._whole_rows else reader.read_rows(rows, context)
-                places = np.arange(rows.size).reshape(rows.shape)
-                for path in paths:
-                    values = [value_at(row, path) for row in found]
-                    yield path, object_array(values) if listed else take_rows(collate(values, f"{path[-1]!r}"), places)
+            rows, listed = self._around(own, offsets), by_row and not offsets.ndim
+            if self._whole_rows:
+                found = whole[distinct.searchsorted(rows.ravel())]
             else:
-                batch = _gather(reader, rows, context)
-                yield from ((path, value_at(batch, path)) for path in paths)
-            if is_pad is not None:
-                yield (*paths[0][:-1], f"{paths[0][-1]}_is_pad"), is_pad
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not len(ids):
-            return take_rows(self.read_batch(np.zeros(1, np.int64), context), ids)
-        batch = self._skeleton
-        for path, values in self._fields(ids, context, False):
-            batch = replace_at(batch, path, values)
+                found = reader.read_rows(rows, context) if listed else _gather(reader, rows, context)
+            for path in paths:
+                if listed or self._whole_rows:
+                    column = [value_at(row, path) for row in found]
+                    values = object_array(column) if listed else _shaped(collate(column, f"{path[-1]!r}"), rows)
+                else:
+                    values = value_at(found, path)
+                batch = replace_at(batch, path, values)
+            if self._clamp and offsets.ndim:
+                batch = replace_at(batch, (*path[:-1], f"{path[-1]}_is_pad"), rows != np.add.outer(own, offsets))
         return batch
 
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return self._read(ids, context, False) if len(ids) else take_rows(self[:1], ids)
+
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        rows = [self._skeleton] * len(ids)
-        for path, values in self._fields(ids, context, True) if len(ids) else ():
-            rows = [replace_at(row, path, take_rows(values, slot)) for slot, row in enumerate(rows)]
-        return rows
+        return split_rows(self._read(ids, context, True), len(ids)) if len(ids) else []
 
-    def select(self, *fields: Hashable) -> Source:
-        return Selected(self, fields)
-
-    def with_undecoded(self, field: Hashable) -> Source:
-        other = self.with_source(self.source.with_undecoded(field))
+    def with_source(self, source: Source) -> Self:
+        other = super().with_source(source)
         other._plan_reads()
         return other
 
+    def select(self, *fields: Hashable) -> Source:
+        return self.with_source(self.source.select(*fields)) if () in self._named else Selected(self, fields)
+
+    def with_undecoded(self, field: Hashable) -> Source:
+        return self.with_source(self.source.with_undecoded(field))
+
+    def row_blocks(self) -> Blocks | None:
+        if (blocks := self.source.row_blocks()) is None:
+            return None
+        bounds = np.append(blocks.bounds[: -1 : self._joined], blocks.bounds[-1])
+        blocks = blocks._replace(bounds=bounds, block_bytes=blocks.block_bytes * self._joined)
+        if blocks.members is not None:
+            return blocks.of_rows(self._all_rows())
+        groups = self._bounds[:-1].searchsorted(bounds, "right") - 1
+        started = -((self._shifts[groups] - bounds) // self.stride)  # The windows before each bound
+        return blocks._replace(bounds=np.unique(started.clip(self._before[groups], self._before[groups + 1])))
+
     def traits(self) -> Traits:
-        return super().traits().but(hints=None)
+        notice = math.ceil(notice_of(self.source) * self._joined / len(self._offsets))
+        return super().traits().but(notice=notice, hints={} if () in self._named else None)
+
+    def read_ahead(self, ids: Ids) -> None:
+        self.source.read_ahead(self.covered_rows(ids).ravel())
+
+    def row_labels(self) -> Any:
+        return Source.row_labels(self)
+
+    def worker_preference(self) -> Work:
+        return self.source.worker_preference()
 
     def data_fingerprint(self) -> dict[str, Any]:
-        offsets = {str(path): offsets.tolist() for path, offsets in self._named.items()}
-        return super().data_fingerprint() | {"offsets": offsets, "clamp": self._clamp}
+        layout = {"size": self.size, "stride": self.stride, "groups": digest(self._bounds[:-1])}
+        offsets = {str(path): offsets.tolist() for path, offsets in self._named.items() if path}
+        return {"windows": layout | offsets, "of": self.source.data_fingerprint()}
 
 # %% ../../nbs/api/views/windows.ipynb #4961f0da
 def _as_offsets(field: Hashable, given: Any) -> Ids:
@@ -258,11 +228,18 @@ def windows_of(dataset: Source, size: Any, stride: int, groups: Any, edges: str)
     if not isinstance(size, Mapping):
         run = np.arange(check_int("size", size, minimum=1))
         if not clamp:
-            return Windows(source, run, stride, groups)
+            return Windows(source, {(): run}, None, stride, groups, clamp)
         size = dict.fromkeys(row if isinstance(row := source[0], Mapping) else (), run)
     if not size:
         raise ConfigurationError("These windows need fields with names, as in windows({'action': range(16)})")
-    return FieldWindows(source, {field: _as_offsets(field, size[field]) for field in size}, stride, groups, clamp)
+    row = source[0]
+    named = {find_field(row, field, "windows"): _as_offsets(field, size[field]) for field in size}
+    if sum(path == other[: len(path)] for path in named for other in named) != len(size):
+        raise ConfigurationError(f"The fields {list(size)} overlap. Name each once.")
+    for path in named if clamp else ():
+        if not isinstance(beside := value_at(row, path[:-1]), Mapping) or f"{path[-1]}_is_pad" in beside:
+            raise ConfigurationError(f"edges='clamp' adds '{path[-1]}_is_pad', so it needs a dict that lacks that key")
+    return Windows(source, named, jax.tree.map(lambda _: None, row, is_leaf=is_field), stride, groups, clamp)
 
 
 BUILDERS["windows"] = windows_of
