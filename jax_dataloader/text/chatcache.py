@@ -33,7 +33,7 @@ from .tokenizer import Tokenizer, as_tokenizer
 from ..views.origins import origin_of
 
 # %% ../../nbs/api/text/chatcache.ipynb #d5cb38a0
-_VERSION, _AT_ONCE = 3, 256
+_VERSION, _AT_ONCE = 4, 256
 
 
 def _build(rendered: Iterator[Record], tokenizer: Tokenizer, writer: Writer) -> None:

@@ -6,9 +6,11 @@
 __all__ = ['ChatRows']
 
 # %% ../../nbs/api/text/chatrows.ipynb #f381d910
+import functools
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,27 +32,25 @@ from .textfiles import TextFiles, split_name
 from ..trees import split_rows
 from ..utils import is_instance
 
-# %% ../../nbs/api/text/chatrows.ipynb #e80a4f4a
+# %% ../../nbs/api/text/chatrows.ipynb #4e8d25f5
 _FREE_FORM = ("tool_calls", "tools", "chat_template_kwargs")
 
 
-def _as_given(value: Any, is_free: bool = False) -> Any:
-    "`value` without what a table added to its free-form parts."
-    if isinstance(value, dict):
-        pairs = ((key, inner) for key, inner in value.items() if not (is_free and is_null(inner)))
-        return {key: _as_given(inner, is_free or key in _FREE_FORM) for key, inner in pairs}
-    if isinstance(value, list):
-        return [_as_given(inner, is_free) for inner in value]
-    return int(value) if is_free and isinstance(value, float) and value.is_integer() else value
-
-
 def _is_columnar(data: Any) -> bool:
-    "Whether the rows of `data` come from typed columns. Hugging Face's `Json` feature keeps values as they were given."
-    if isinstance(data, Source):
-        return any(isinstance(part, ArrowDataset | ParquetDataset) for part in all_sources(data))
-    if is_instance(data, "datasets", "Dataset", "IterableDataset"):
-        return "Json(" not in repr(data.features)
-    return is_table(data) or is_arrow_column(data)
+    "Whether `data` itself keeps its rows in typed columns."
+    if is_instance(data, "pandas", "DataFrame"):  # Arrow's lists become arrays there
+        return any(isinstance(cell, np.ndarray) for cell in data.to_numpy().flat)
+    is_dataset = is_instance(data, "datasets", "Dataset", "IterableDataset")
+    return is_dataset or is_table(data) or is_arrow_column(data) or isinstance(data, ArrowDataset | ParquetDataset)
+
+
+def _fractions(value: Any, key: Any = None) -> Iterator[Any]:
+    "The keys under which `value` holds a number that is not whole."
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else ((key, inner) for inner in value):
+            yield from _fractions(inner, name)
+    elif isinstance(value, float) and not value.is_integer():
+        yield key
 
 # %% ../../nbs/api/text/chatrows.ipynb #ed4757c0
 def _plain(value: Any, key: Any = None) -> Any:
@@ -83,15 +83,21 @@ class ChatRows:
     "The rows of files, or of any table, dataset, source or iterable. `key` and `files` tell them from others."
 
     _rows: Any
+    key: Any
 
     def __init__(self, data: Any, storage: Storage) -> None:
         self.data, self.cache_dir = data, storage.cache_dir
-        self.tables: Any = [None] * _is_columnar(data)  # The files that have typed columns. None is `data` itself
+        parts = all_sources(data) if isinstance(data, Source) else []
+        tables = list(filter(_is_columnar, [data, *(each for part in parts for each in [part, part.traits().wrapped])]))
+        self.tables: Any = [None] * bool(tables)  # The files that have typed columns. None is `data` itself
+        features = repr([table.features for table in tables if hasattr(table, "with_format")])
+        self._json_keys = re.findall(r"'([^']+)': (?:\w*List\()*Json\(", features)
+        self._sees_all = is_instance(data, "pyarrow", "Table")  # Whether the rows show all that their columns hold
         paths = data if isinstance(data, list | tuple) else [data]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             found = storage.list_objects(paths, FileKind("JSON or Parquet file", r"\.(json|ndjson|parquet|pq)"))
             self._rows, self.key = TextFiles(found, storage=storage), "files"
-            self.files = self._rows.local_paths
+            self.files, self._sees_all = self._rows.local_paths, True
             self.tables = [file.path for file in found if "json" not in split_name(file.path)[1]]
         elif is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
             self._rows, self.key, self.files = data.with_format(None), dataset_fingerprint(data), files_of(data)
@@ -99,14 +105,32 @@ class ChatRows:
             self._rows, self.files, content = list(map(_plain, _rows(data))), [], hashlib.sha256()
             for row in self._rows:
                 content.update(json.dumps(row, default=str).encode())
-            self.key = content.hexdigest()
+            self.key = [content.hexdigest(), self._sees_all, self._json_keys]
+
+    @functools.cached_property
+    def _mixed_keys(self) -> set[Any]:
+        "The keys under which a table has made integers into floats."
+        return {key for row in self._rows for key in _fractions(row)}
+
+    def _as_given(self, value: Any, key: Any = None, is_free: bool = False) -> Any:
+        "`value` without what a table added to its free-form parts."
+        is_free |= key in _FREE_FORM
+        if key in self._json_keys:
+            return value
+        if isinstance(value, dict):
+            keys = (key for key in value if not (is_free and is_null(value[key])))
+            return {key: self._as_given(value[key], key, is_free) for key in keys}
+        if isinstance(value, list):
+            return [self._as_given(inner, key, is_free) for inner in value]
+        is_whole = is_free and isinstance(value, float) and value.is_integer()
+        return int(value) if is_whole and (not self._sees_all or key in self._mixed_keys) else value
 
     def each(self, read: Callable[[Any], Any]) -> Iterator[Record]:
         "What `read` makes of each row, with the row's place: its file, if it has one, and its line or row."
         numbered = ((row, {"row": number}) for number, row in enumerate(self._rows))
         for row, place in self._rows.placed() if self.key == "files" else numbered:
             try:
-                yield read(_as_given(row) if place.get("file") in self.tables else row), place
+                yield read(self._as_given(row) if place.get("file") in self.tables else row), place
             except (ValueError, LookupError) as error:
                 if type(error) is ConfigurationError:  # It is about the template, and no row is to blame
                     raise

@@ -76,9 +76,9 @@ def read_messages(
 ) -> list[Message]:
     "`given` in the one form that templates are given."
     given = [{"role": role, "content": given}] if role and isinstance(given, str) else given
-    if not isinstance(given, list) or not all(isinstance(message, Mapping) for message in given):
+    if not isinstance(given, list):
         raise ValueError(f'A conversation must be a list of {{"role", "content"}}, got {given!r:.80}')
-    return list(map(_message, given))
+    return [_message(_parsed(message, dict, "A message")) for message in given]
 
 # %% ../../nbs/api/text/conversations.ipynb #62317c3e
 class Conversation(NamedTuple):
@@ -97,7 +97,8 @@ def conversation_of(row: Any, messages: list[Message], first: int) -> Conversati
     ]
     row = row if isinstance(row, Mapping) else {}
     variables = _parsed(row.get("chat_template_kwargs"), dict, "chat_template_kwargs")
-    return Conversation(messages, learnt, _parsed(row.get("tools"), list, "tools"), variables)
+    tools = [_parsed(tool, dict, "A tool") for tool in _parsed(row.get("tools"), list, "tools")]
+    return Conversation(messages, learnt, tools, variables)
 
 
 def chat_in(row: Any, field: Field) -> Any:

@@ -6,19 +6,10 @@
 __all__ = ['hub_file']
 
 # %% ../../nbs/api/text/hub.ipynb #78b0d8f3
-import contextlib
 import functools
 from pathlib import Path
 
 from ..checks import import_extra
-
-# %% ../../nbs/api/text/hub.ipynb #767750aa
-def _note_absent(file: str, snapshot: Path) -> None:
-    "Record in the hub's cache that `snapshot` lacks `file`, for runs offline. Its client omits this for a mirror."
-    note = snapshot.parents[1] / ".no_exist" / snapshot.name / file
-    with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
 
 # %% ../../nbs/api/text/hub.ipynb #1f9f1411
 @functools.lru_cache(maxsize=32)
@@ -33,10 +24,8 @@ def hub_file(
     try:
         return Path(hub.hf_hub_download(name, file, cache_dir=cache_dir, token=token)).read_bytes()
     except Exception as error:
-        responses = (getattr(each, "response", None) for each in [error, error.__cause__])  # The client may wrap a 404
-        if any(getattr(response, "status_code", None) == 404 for response in responses):
-            if isinstance(beside := hub.try_to_load_from_cache(name, "tokenizer.json", cache_dir), str):
-                _note_absent(file, Path(beside).parent)
+        answer = getattr(error.__cause__ or error, "response", None)  # The client wraps a 404
+        if getattr(answer, "status_code", None) == 404:
             return None
         for folder in [cache_dir, None]:  # Out of reach, but perhaps asked for before
             if (known := hub.try_to_load_from_cache(name, file, folder)) is not None:

@@ -9,7 +9,6 @@ __all__ = ['pad']
 import contextlib
 import functools
 import numbers
-import operator
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -59,7 +58,6 @@ def _blank(width: int, inner: tuple[int, ...], dtype: np.dtype[Any], value: PadV
 
 # %% ../../nbs/api/views/padding.ipynb #3b86da35
 _SHORT = 4096
-_kind_of = operator.attrgetter("__class__", "dtype", "ndim")
 
 
 @functools.lru_cache(maxsize=64)
@@ -69,7 +67,12 @@ def _gaps(width: int, *filling: Any) -> list[memoryview]:
     return [blank[length:] for length in range(width + 1)]
 
 
+def _flat_arrays(values: Iterable[Any], dtype: np.dtype[Any]) -> list[Any]:
+    return [each for each in values if type(each) is np.ndarray and each.dtype == dtype and each.ndim == 1]
+
+
 def _with_gaps(rows: list[Any], gaps: Iterable[Any], side: str) -> list[Any]:
+    "Each row and its gap in turn. It is a `ValueError` if there are fewer gaps."
     parts = rows * 2
     parts[::2], parts[1::2] = (gaps, rows) if side == "left" else (rows, gaps)
     return parts
@@ -139,12 +142,12 @@ class PaddingView(View):
         value, name = layout.fills.get(path, self.padding.fill), _name(path)
         with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):  # The way below takes any rows
             is_arrow = isinstance(values[0], memoryview) and isinstance(beneath(self.source, ids[:0])[0], ArrowDataset)
-            if width <= _SHORT and (
-                is_arrow or {*map(_kind_of, [like, *values])} == {(np.ndarray, np.result_type(like), 1)}
-            ):
-                lengths, gaps = list(map(len, values)), _gaps(width, like.dtype, value, name)
+            if width <= _SHORT and like.ndim == 1:
+                dtype = np.result_type(like)  # In this machine's byte order
+                flat = values if is_arrow else _flat_arrays(values, dtype)
+                lengths, gaps = list(map(len, flat)), _gaps(width, dtype, value, name)
                 joined = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
-                return np.ndarray((len(ids), width), like.dtype, joined), lengths
+                return np.ndarray((len(ids), width), dtype, joined), lengths
         arrays: Any = list(map(as_sequence, values))
         for row, given, array in zip(ids.tolist(), values, arrays, strict=False):
             if array is None:
@@ -176,7 +179,7 @@ class PaddingView(View):
                         raise ConfigurationError(
                             f"Padding adds {beside[-1]!r}, which holds other values here. Rename it."
                         )
-                    columns[beside] = np.minimum(lengths, layout.widths[path], dtype=np.int32)
+                    columns[beside] = np.minimum(np.fromiter(lengths, np.int32), layout.widths[path])
             elif layout.measures and path in columns:
                 lengths = lengths_of(columns[path])  # None has -1
                 if odd := set(lengths.tolist()) - {-1, usual := form.lengths.max()}:
