@@ -6,6 +6,7 @@
 __all__ = ['parse_size', 'tree_size', 'MemoryManager', 'Cache']
 
 # %% ../nbs/api/memory.ipynb #7e79abd6
+import math
 import re
 import sys
 import threading
@@ -53,20 +54,18 @@ def _size(value: Any, parents: tuple[int, ...]) -> int:
     if isinstance(value, int | float):
         return 8
     if isinstance(value, str | bytes | bytearray):
-        return len(value.encode(errors="replace") if isinstance(value, str) and not value.isascii() else value)
+        return len(value.encode(errors="replace") if isinstance(value, str) else value)
     if isinstance(value, tuple | list | set | frozenset):
         parts: Any = value
     elif isinstance(value, Mapping):
         parts = value.values()
     elif is_instance(value, "PIL.Image", "Image"):
         return int(value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4))
-    elif is_instance(value, "pandas", "DataFrame"):
-        return int(value.memory_usage(deep=True).sum())
     elif is_instance(value, "tensorflow", "Tensor"):
-        return _size(value.numpy(), parents)
+        parts = [value.numpy()]
     elif not jax.tree_util.all_leaves([value]):
         parts = jax.tree.leaves(value)
-    elif hasattr(value, "__dict__") and not callable(value):
+    elif hasattr(value, "__dict__") and not callable(value) and not is_instance(value, "pandas", "DataFrame"):
         parts = vars(value).values()
     else:
         return sys.getsizeof(value)
@@ -96,7 +95,7 @@ class MemoryManager:
     ) -> None:
         self.max_memory = get_total_memory() if max_memory is None else parse_size(max_memory, "max_memory")
         self._allocated = self._peak = 0
-        self._sample: tuple[float, float, int] | None = None  # Monotonic time, wall time, resident bytes
+        self._reading = {"timestamp": -math.inf}
         self._lock = threading.RLock()  # The garbage collector may return a cache's charge at any moment
 
     def allocate(
@@ -125,8 +124,7 @@ class MemoryManager:
         size: int | None = None,  # Bytes; None is all of them
     ) -> None:
         "Count `size` fewer bytes, or none at all. The peak is kept."
-        with self._lock:
-            self.deallocate(self._allocated if size is None else size)
+        self.deallocate(self._peak if size is None else size)
 
     def cleanup(self) -> None:
         "Forget everything counted, and the peak too."
@@ -136,8 +134,13 @@ class MemoryManager:
     def get_usage(self) -> dict[str, int]:
         "Bytes `allocated` now, their `peak_usage`, those still `available`, and the `total`."
         with self._lock:
-            allocated, peak, total = self._allocated, self._peak, self.max_memory
-        return {"allocated": allocated, "peak_usage": peak, "available": max(total - allocated, 0), "total": total}
+            available = max(self.max_memory - self._allocated, 0)
+            return {
+                "allocated": self._allocated,
+                "peak_usage": self._peak,
+                "available": available,
+                "total": self.max_memory,
+            }
 
     def monitor(
         self,
@@ -146,12 +149,10 @@ class MemoryManager:
         "`get_usage()` and `current_usage`, with the process's resident bytes, `rss`, as read at `timestamp`."
         import psutil
 
-        interval = check_number("interval", interval, low=0)
-        with self._lock:
-            if self._sample is None or time.monotonic() - self._sample[0] >= interval:
-                self._sample = time.monotonic(), time.time(), psutil.Process().memory_info().rss
-            usage, (_, timestamp, rss) = self.get_usage(), self._sample
-        return {**usage, "current_usage": usage["allocated"], "timestamp": timestamp, "rss": rss}
+        if abs(time.time() - self._reading["timestamp"]) >= check_number("interval", interval, low=0):
+            self._reading = {"timestamp": time.time(), "rss": psutil.Process().memory_info().rss}
+        usage = self.get_usage()
+        return {**usage, **self._reading, "current_usage": usage["allocated"]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.max_memory,)  # Another process holds none of this one's bytes
@@ -217,14 +218,12 @@ class Cache:
         with self._lock:
             self._expire()
             self._remove(key)  # Even if the new value is not stored: the old one is out of date
-            managers = self._live_managers()
-            if size > self.max_size or any(size > self._size + each.get_usage()["available"] for each in managers):
+            if size > self._size + self._room():
                 return
-            while self._size + size > self.max_size or not _allocate_in_all(managers, size):
+            while not self._charge(size):
                 if not self._evict_some():
                     return
             self._entries[key] = value, size
-            self._size += size
             if self.max_age is not None:
                 self._stored_at[key] = time.monotonic()
 
@@ -234,8 +233,7 @@ class Cache:
     ) -> None:
         "Drop `key`, if it is there, and count an eviction."
         with self._lock:
-            if self._remove(key):
-                self.evictions += self.track_stats
+            self.evictions += self._remove(key) and self.track_stats
 
     def clear(self) -> None:
         "Drop every entry. The counts of hits, misses and evictions are kept."
@@ -274,7 +272,7 @@ class Cache:
                 if not self._evict_some():
                     self.clear()
                     break
-            self._managers = [weakref.ref(each) for each in [*self._live_managers(), manager]]
+            self._managers = list(map(weakref.ref, [*self._live_managers(), manager]))
 
     def release(
         self,
@@ -286,10 +284,8 @@ class Cache:
             if size is None:
                 self.evictions += self.track_stats * len(self._entries)
                 self.clear()
-            else:
-                target = before - parse_size(size)
-                while self._size > target and self._evict_some():
-                    pass
+            while size and before - self._size < parse_size(size) and self._evict_some():
+                pass
             return before - self._size
 
     def _estimate_size(self, value: Any) -> int:
@@ -298,8 +294,7 @@ class Cache:
 
     def _evict(self) -> None:
         "Make some room. An override calls `evict` on a key of its choice; if it drops nothing, nothing is stored."
-        if self._entries:
-            self.evict(next(iter(self._entries)))
+        self.evict(next(iter(self._entries), None))
 
     def _evict_some(self) -> bool:
         count = len(self._entries)
@@ -312,7 +307,7 @@ class Cache:
             key = next(iter(self._stored_at))
             if time.monotonic() - self._stored_at[key] < self.max_age:
                 return
-            self.evictions += self._remove(key) and self.track_stats
+            self.evict(key)
 
     def _remove(self, key: Hashable) -> bool:
         entry = self._entries.pop(key, None)
@@ -320,6 +315,23 @@ class Cache:
             self._stored_at.pop(key, None)
             self._refund(entry[1])
         return entry is not None
+
+    def _room(self) -> int:
+        "The bytes that could be added without evicting."
+        return min([self.max_size - self._size, *(each.get_usage()["available"] for each in self._live_managers())])
+
+    def _charge(self, size: int) -> bool:
+        "Count `size` more bytes here and in every manager, or else nowhere."
+        if self._size + size > self.max_size:
+            return False
+        managers = self._live_managers()
+        for count, manager in enumerate(managers):
+            if not manager.allocate(size):
+                for charged in managers[:count]:
+                    charged.deallocate(size)
+                return False
+        self._size += size
+        return True
 
     def _refund(self, size: int) -> None:
         self._size -= size
@@ -335,22 +347,12 @@ class Cache:
             return key in self._entries
 
     def __del__(self) -> None:
-        for manager in self._live_managers():
-            manager.deallocate(self._size)
+        if self._managers:
+            self._refund(self._size)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_entries", "_stored_at", "_managers", "_lock")
-        return {name: value for name, value in vars(self).items() if name not in local}
+        return vars(self) | dict.fromkeys(["_entries", "_stored_at", "_managers", "_lock"], ())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_empty()
-
-
-def _allocate_in_all(managers: list[MemoryManager], size: int) -> bool:
-    for count, manager in enumerate(managers):
-        if not manager.allocate(size):
-            for charged in managers[:count]:
-                charged.deallocate(size)
-            return False
-    return True

@@ -6,12 +6,12 @@
 __all__ = ['ProgressTracker']
 
 # %% ../nbs/api/progress.ipynb #eb320a6d
+import dataclasses
 import functools
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from .checks import check_callable, check_flag, check_int, check_number
@@ -29,8 +29,15 @@ def _bar_class() -> Any:
     return type("Bar", (tqdm,), {"monitor_interval": 0})
 
 # %% ../nbs/api/progress.ipynb #3bbbd212
+@dataclasses.dataclass(eq=False)
 class ProgressTracker:
     """Counts steps towards a total, draws a bar and tells callbacks. Thread-safe.
+
+    - `total`: the steps in all, or None if that is not known. `initial` of them are done already.
+    - `desc`, `unit`: the text before the bar, and what a step is called.
+    - `leave`, `show_eta`, `show`: whether the bar stays after `close`, shows the time left, and is drawn at all.
+    - `callbacks`: functions, each of which is given the fraction done.
+    - `update_interval`: the fewest seconds between two redraws, or two rounds of callbacks.
 
     For example:
 
@@ -40,38 +47,36 @@ class ProgressTracker:
                 tracker.update()
     """
 
-    def __init__(
-        self,
-        total: int | None,  # Steps in all; None if that is not known
-        desc: str | None = None,  # Text before the bar
-        unit: str = "it",  # What a step is called
-        leave: bool = True,  # Keep the bar on the screen after `close`
-        update_interval: float = 0.1,  # The fewest seconds between two redraws, or two rounds of callbacks
-        callbacks: Iterable[Callable[[float], object]] | None = None,  # Each is given the fraction done
-        show_eta: bool = True,  # Show the time left
-        *,
-        initial: int = 0,  # Steps already done, which say nothing about the speed
-        show: bool = True,  # False draws no bar
-    ) -> None:
-        self.total = None if total is None else check_int("total", total)
-        self.desc, self.unit = desc, unit
-        self.leave, self.show_eta = check_flag("leave", leave), check_flag("show_eta", show_eta)
-        self.update_interval = check_number("update_interval", update_interval, low=0)
-        given = [callbacks] if callable(callbacks) else callbacks or []
+    total: int | None
+    desc: str | None = None
+    unit: str = "it"
+    leave: bool = True
+    update_interval: float = 0.1
+    callbacks: Any = None
+    show_eta: bool = True
+    _: dataclasses.KW_ONLY
+    initial: int = 0
+    show: bool = True
+
+    def __post_init__(self) -> None:
+        self.total = None if self.total is None else check_int("total", self.total)
+        for name in ["leave", "show_eta", "show"]:
+            check_flag(name, getattr(self, name))
+        check_number("update_interval", self.update_interval, low=0)
+        given = [self.callbacks] if callable(self.callbacks) else self.callbacks or []
         self.callbacks = [check_callable("Each callback", callback) for callback in given]
-        self._show = check_flag("show", show)
         self._lock = threading.RLock()
         self._bar: Any = None
-        self._start(check_int("initial", initial))
+        self._start(check_int("initial", self.initial))
 
     def _start(self, initial: int) -> None:
-        self.current = self._initial = initial
+        self.current = self.initial = initial
         self._started, self._reported = time.monotonic(), -math.inf
         self._finished = self._closed = False
         if self._bar is not None:
             self._bar.initial = 0
             self._bar.reset()
-        elif self._show:
+        elif self.show:
             self._bar = _bar_class()(
                 total=self.total,
                 initial=initial,
@@ -121,9 +126,9 @@ class ProgressTracker:
         with self._lock:
             if self.get_progress() == 1:
                 return 0.0
-            if self.total is None or self.current <= self._initial:
+            if self.total is None or self.current <= self.initial:
                 return math.inf
-            return (time.monotonic() - self._started) * (self.total - self.current) / (self.current - self._initial)
+            return (time.monotonic() - self._started) * (self.total - self.current) / (self.current - self.initial)
 
     def close(self) -> None:
         "Finish the bar. Work that stopped short of its total is not reported as complete."

@@ -7,12 +7,12 @@ __all__ = ['test_source', 'test_dataloader']
 
 # %% ../nbs/api/tests.ipynb #f56ee4c8
 import contextlib
-import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import jax
@@ -23,151 +23,143 @@ from .adapters.arrays import ArrayDataset
 from .adapters.convert import as_source
 from .exceptions import ArgumentError, ConfigurationError
 from .loaders.jax import DataLoaderJAX
-from .ordering import Ids, OrderRequest
+from .ordering import Ids, OrderRequest, choose_order
 from .source import Context, Source, is_fixed, notice_of, stream_of, stream_rows, whole_arrays
-from .views.mixed import epoch_order, mixes_in
-from .trees import collate, describe, detach, is_field, split_rows, take_rows
-from .utils import Generator, asnumpy, get_config, manual_seed
+from .trees import collate, describe, detach, is_field, object_array, split_rows, take_rows
+from .utils import Generator, asnumpy, get_config
 
 # %% ../nbs/api/tests.ipynb #444b30d7
-def _require(holds: Any, promise: str, who: str = "source") -> None:
-    if not holds:
-        raise AssertionError(f"The {who} breaks this promise: {promise}")
-
-
 @contextlib.contextmanager
-def _keeping(promise: str) -> Iterator[Callable[[Any], None]]:
-    "Gives a function that requires `promise`. An exception inside breaks it too."
+def _promise(text: str, who: str = "source") -> Iterator[None]:
+    "A failed assertion inside breaks the promise `text`, and so does any other exception."
     try:
-        yield lambda holds: _require(holds, promise)
-    except AssertionError:
-        raise
+        yield
     except Exception as error:
-        raise AssertionError(f"The source breaks this promise: {promise}. It raised {error!r}") from error
+        raised = f". It raised {error!r}" if error.args else ""
+        raise AssertionError(f"The {who} breaks this promise: {text}{raised}") from error
 
 
 def _same(first: Any, second: Any) -> bool:
     "Whether two rows or batches have the same structure and values, where NaN equals NaN."
     (ours, structure), (theirs, other) = (jax.tree.flatten(each, is_field) for each in [first, second])
-    if structure != other:  # type: ignore[operator]
+    return structure == other and all(map(_same_array, map(np.asarray, ours), map(np.asarray, theirs)))  # type: ignore[operator]
+
+
+def _same_array(a: Any, b: Any) -> Any:
+    if a.shape != b.shape:
         return False
-    for a, b in zip(map(np.asarray, ours), map(np.asarray, theirs), strict=True):
-        if a.shape != b.shape:
-            return False
-        if a.dtype == b.dtype == object and a.ndim:
-            equal = all(map(_same, a.flat, b.flat))
-        else:
-            equal = bool(np.all((a == b) | ((a != a) & (b != b))))
-        if not equal:
-            return False
-    return True
+    if a.dtype == b.dtype == object and a.ndim:
+        return all(map(_same, a.flat, b.flat))
+    return np.all((a == b) | ((a != a) & (b != b)))
 
 
-def _same_rows(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(_same, first, second))
+def _are_rows(found: Any, expected: Any) -> bool:
+    return len(found) == len(expected) and all(map(_same, found, expected))
 
-# %% ../nbs/api/tests.ipynb #75bc2352
+
 _CONTEXT = Context(seed=7, epoch=1)
 
 
-def _check_batches(source: Source, ids: Ids, rows: list[Any]) -> None:
+def _gives(source: Source, ids: Ids, rows: Any, context: Context = _CONTEXT) -> bool:
+    "Whether the rows `ids` of `source` are `rows`."
+    return _are_rows(source.read_rows(ids.copy(), context), rows)
+
+# %% ../nbs/api/tests.ipynb #75bc2352
+def _check_batches(source: Source, ids: Ids, rows: Any) -> None:
     "`rows` are the rows `ids`, each read alone."
-    layouts, earlier = set(), list[tuple[Any, Any]]()
-    every = np.arange(len(ids))
-    for chosen in [every[:1], every[:1], every[[1, 1]], every[-5:-1], every[-5:-1], np.argsort(ids), every, every]:
-        expected, asked = [rows[place] for place in chosen], ids[chosen]
-        with _keeping("read_rows gives the rows asked for, whatever else is read with them") as require:
-            require(_same_rows(source.read_rows(asked.copy(), _CONTEXT), expected))
+    batches, copies, every = list[Any](), list[Any](), np.arange(len(ids))
+    for chosen in [every[:1], every[[1, 1]], every[-5:-1], np.argsort(ids), every] * 2:
+        asked, expected = ids[chosen], rows[chosen]
+        with _promise("read_rows gives the rows asked for, whatever else is read with them"):
+            assert _gives(source, asked, expected)
         try:
-            collate(expected)
+            collate(list(expected))
         except ConfigurationError:  # Rows may differ in shape, for `pad` or a `collate_fn` to deal with
             continue
-        with _keeping("read_batch gives NumPy arrays with a row for each of ids") as require:
+        with _promise("read_batch gives NumPy arrays with a row for each of ids"):
             leaves = jax.tree.leaves(batch := source.read_batch(asked, _CONTEXT))
-            require(leaves and all(isinstance(leaf, np.ndarray) and leaf.shape[:1] == asked.shape for leaf in leaves))
-        _require(np.array_equal(asked, ids[chosen]), "read_batch leaves ids as it is")
-        _require(all(_same(*pair) for pair in earlier), "a delivered batch is never written to again")
-        _require(_same_rows(split_rows(batch, len(asked)), expected), "read_batch and read_rows give the same rows")
-        before = [leaf for old, _ in earlier for leaf in jax.tree.leaves(old) if leaf.flags.writeable]
-        shared = any(np.may_share_memory(old, leaf) for old in before for leaf in leaves)
-        _require(not shared, "two batches share no memory, since the caller may write to one")
-        earlier.append((batch, detach(batch)))
-        if all(leaf.size for leaf in leaves):  # An empty list has no dtype
-            layouts.add(str(describe(batch, shapes=False)))
-    _require(len(layouts) <= 1, f"every batch has the same dtypes, but there are {sorted(layouts)}")
+            assert leaves and all(isinstance(leaf, np.ndarray) and len(leaf) == len(asked) for leaf in leaves)
+        with _promise("read_batch leaves ids as it is"):
+            assert _same(asked, ids[chosen])
+        with _promise("a delivered batch is never written to again"):
+            assert _are_rows(batches, copies)
+        with _promise("read_batch and read_rows give the same rows"):
+            assert _are_rows(split_rows(batch, len(asked)), expected)
+        with _promise("two batches share no memory, since the caller may write to one"):
+            for old, new in product(jax.tree.leaves(batches), leaves):
+                assert not (old.flags.writeable and np.may_share_memory(old, new))
+        batches.append(batch)
+        copies.append(detach(batch))
+    # An empty list has no dtype.
+    layouts = {str(describe(each, shapes=False)) for each in batches if all(map(np.size, jax.tree.leaves(each)))}
+    with _promise(f"every batch has the same dtypes, but there are {sorted(layouts)}"):
+        assert len(layouts) <= 1
 
 # %% ../nbs/api/tests.ipynb #728e38b9
-def _lengths_in(value: Any) -> list[int] | None:
-    "The length of `value` and of each of its fields. None if it may be a file, whose length is that once decoded."
+def _has_length(value: Any, length: int) -> bool:
+    "Whether `value` or one of its fields has that `length`. A file may have any, once it is decoded."
     leaves = jax.tree.leaves(value, is_field)
     sized = [each for each in [value, *leaves] if isinstance(each, list) or getattr(each, "ndim", 0) > 0]
-    return None if not sized and any(isinstance(leaf, bytes | str) for leaf in leaves) else list(map(len, sized))
+    return length in map(len, sized) if sized else any(isinstance(leaf, bytes | str) for leaf in leaves)
 
 
-def _check_hooks(source: Source, ids: Ids, rows: list[Any]) -> None:
+def _check_hooks(source: Source, ids: Ids, rows: Any) -> None:
     count, first = len(source), rows[0]
-    with _keeping("row_blocks covers every row once") as require:
-        blocks = source.row_blocks()
-        for shuffle in [False, True, *["blocks"] * (blocks is not None)] * (count <= 10**6):
-            if not mixes_in(source):
-                order = epoch_order(source, OrderRequest(7, shuffle, 4))  # type: ignore[arg-type]
-                require(np.array_equal(np.sort(order.rows(0, np.arange(order.size(0)))), np.arange(count)))
-    with _keeping("row_lengths has the length of every row") as require:
-        for field in [None, *(first if isinstance(first, dict) else range(len(first)) if type(first) is tuple else ())]:
+    keys = list(first) if isinstance(first, dict) else []
+    with _promise("row_blocks covers every row once"):
+        if (blocks := source.row_blocks()) is not None and count <= 10**6:
+            order = choose_order(count, blocks, OrderRequest(7, "blocks", 4))
+            assert _same(np.sort(order.rows(0, every := np.arange(count))), every)
+    with _promise("row_lengths has the length of every row"):
+        for field in [None, *(range(len(first)) if type(first) is tuple else keys)]:
             if (lengths := source.row_lengths(field)) is not None:
-                found = [_lengths_in(row if field is None else row[field]) for row in rows]
-                require(len(lengths) == count)
-                require(all(each is None or n in each for n, each in zip(np.asarray(lengths)[ids], found, strict=True)))
-    with _keeping("row_labels has an entry for every row") as require:
-        require(all(len(leaf) == count for leaf in jax.tree.leaves(source.row_labels(), lambda x: type(x) is list)))
-    with _keeping("row_origin gives text or None, and worker_preference 'none', 'thread' or 'process'") as require:
-        require(isinstance(source.row_origin(count - 1), str | None))
-        require(source.worker_preference() in ("none", "thread", "process"))
-    with _keeping("the trait arrays holds the rows that read_batch gives") as require:
+                values = [row if field is None else row[field] for row in rows]
+                assert len(lengths) == count and all(map(_has_length, values, np.take(lengths, ids).tolist()))
+    with _promise("row_labels has an entry for every row"):
+        assert set(map(len, jax.tree.leaves(source.row_labels(), lambda labels: type(labels) is list))) <= {count}
+    with _promise("row_origin gives text or None, and worker_preference 'none', 'thread' or 'process'"):
+        assert isinstance(source.row_origin(count - 1), str | None)
+        assert source.worker_preference() in ("none", "thread", "process")
+    with _promise("the trait arrays holds the rows that read_batch gives"):
         arrays = whole_arrays(source)
-        require(arrays is None or _same_rows(split_rows(take_rows(arrays, ids), len(ids)), rows))
-    with _keeping("with the trait fixed, no context changes a row") as require:
-        require(not is_fixed(source) or _same_rows(source.read_rows(ids.copy(), Context(1, 2, 3)), rows))
-    with _keeping("read_ahead changes no row") as require:
-        require(notice_of(source) >= 0)
+        assert arrays is None or _are_rows(split_rows(take_rows(arrays, ids), len(ids)), rows)
+    with _promise("with the trait fixed, no context changes a row"):
+        assert not is_fixed(source) or _gives(source, ids, rows, Context(1, 2, 3))
+    with _promise("read_ahead changes no row"):
         source.read_ahead(ids[::-1].copy())
-        require(_same_rows(source.read_rows(ids.copy(), _CONTEXT), rows))
-    with _keeping("select gives the chosen field as it is, and leaves the source whole") as require:
-        for field in islice(first if isinstance(first, dict) else (), 8):
+        assert notice_of(source) >= 0 and _gives(source, ids, rows)
+    with _promise("select gives the chosen field as it is, and leaves the source whole"):
+        for field in keys[:8]:
             if all(field in row for row in rows):
-                chosen = source.select(field).read_rows(ids.copy(), _CONTEXT)
-                require(_same_rows(chosen, [{field: row[field]} for row in rows]))
-        require(_same_rows(source.read_rows(ids.copy(), _CONTEXT), rows))
+                assert _gives(source.select(field), ids, [{field: row[field]} for row in rows])
+        assert _gives(source, ids, rows)
 
 # %% ../nbs/api/tests.ipynb #0187517e
-def _check_workers(source: Source, ids: Ids, rows: list[Any], in_process: bool) -> None:
-    with _keeping("several threads may read at once") as require, ThreadPoolExecutor(4) as pool:
-        turns = [np.roll(np.arange(len(ids)), shift) for shift in range(8)]
-        found = pool.map(lambda turn: source.read_rows(ids[turn], _CONTEXT), turns)
-        require(all(_same_rows(each, [rows[n] for n in turn]) for each, turn in zip(found, turns, strict=True)))
+def _check_workers(source: Source, ids: Ids, rows: Any, in_process: bool) -> None:
+    with _promise("several threads may read at once"), ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda shift: _gives(source, np.roll(ids, shift), np.roll(rows, shift)), range(8)))
     if in_process:
-        with _keeping("a worker process can be sent the source, and gives the same rows and fingerprint") as require:
-            options: Any = {"seed": 7, "batch_sampler": [np.unique(ids).tolist()], "collate_fn": list}
-            here = DataLoaderJAX(source, **options)
-            with DataLoaderJAX(source, num_workers=1, worker_type="process", **options) as there:
-                require(_same_rows(next(there), next(here)) and there.get_state() == here.get_state())
+        with _promise("a worker process can be sent the source, and gives the same rows and fingerprint"):
+            loader = partial(DataLoaderJAX, source, batch_sampler=[np.unique(ids).tolist()], collate_fn=list)
+            with loader() as here, loader(num_workers=1, worker_type="process") as there:
+                assert _are_rows(next(there), next(here)) and there.get_state() == here.get_state()
 
 
 def _fingerprint(source: Source) -> Any:
-    with _keeping("data_fingerprint is a JSON-ready dict or None") as require:
-        require(isinstance(facts := source.data_fingerprint(), dict | None))
-        facts = json.loads(json.dumps(facts))
-    paths = [leaf for leaf in jax.tree.leaves(facts) if isinstance(leaf, str) and os.path.isabs(leaf)]
-    _require(not any(map(os.path.exists, paths)), "data_fingerprint holds no absolute path, so that data may move")
+    with _promise("data_fingerprint is a JSON-ready dict or None"):
+        facts = json.loads(json.dumps(source.data_fingerprint()))
+        assert isinstance(facts, dict | None)
+    with _promise("data_fingerprint holds no absolute path, so that data may move"):
+        assert not any(os.path.isabs(text) and os.path.exists(text) for text in map(str, jax.tree.leaves(facts)))
     return facts
 
 
 def _check_stream(source: Source, most: int = 1000) -> None:
-    with _keeping("every pass over a stream gives the same rows, and none is written to once yielded") as require:
-        copied = [detach(row) for row in islice(stream_rows(source, _CONTEXT), most)]
-        require(_same_rows(list(islice(stream_rows(source, _CONTEXT), most)), copied))
-    with contextlib.suppress(ArgumentError):  # It has no length
-        _require(min(len(source), most) == len(copied), "len is the number of rows")
+    with _promise("every pass over a stream gives the same rows, and none is written to once yielded"):
+        copied = list(map(detach, islice(stream_rows(source, _CONTEXT), most)))
+        assert _are_rows(list(islice(stream_rows(source, _CONTEXT), most)), copied)
+    with _promise("len is the number of rows"), contextlib.suppress(ArgumentError):  # It may have no length
+        assert min(len(source), most) == len(copied)
 
 # %% ../nbs/api/tests.ipynb #642eabf6
 def test_source(
@@ -187,19 +179,20 @@ def test_source(
     facts = _fingerprint(checked)
     if stream is not None:
         return _check_stream(checked)
-    with _keeping("len is the number of rows"):
+    with _promise("len is the number of rows"):
         count = len(checked)
     if not count:
         return None
-    ids = np.array([count - 1, 0, *np.random.default_rng(0).integers(0, count, 24), *range(min(count, 4)), 0])
-    with _keeping("each row below len can be read alone, and is the same each time in one context") as require:
-        alone = [detach(checked.read_rows(np.array([row]), _CONTEXT)) for row in [*ids, *ids]]
-        require(all(len(each) == 1 for each in alone) and _same_rows(alone[: len(ids)], alone[len(ids) :]))
-    rows = [each[0] for each in alone[: len(ids)]]
+    ids = np.r_[count - 1, 0, np.random.default_rng(0).integers(0, count, 24), : min(count, 4), 0]
+    with _promise("each row below len can be read alone, and is the same each time in one context"):
+        alone = [detach(checked.read_rows(one.copy(), _CONTEXT)) for one in ids[:, None]]
+        assert all(map(partial(_gives, checked), ids[:, None], alone))
+        rows = object_array([row for (row,) in alone])
     _check_batches(checked, ids, rows)
     _check_hooks(checked, ids, rows)
     _check_workers(checked, ids, rows, checked.worker_preference() == "process" if in_process is None else in_process)
-    _require((len(checked), _fingerprint(checked)) == (count, facts), "reading changes neither len nor the fingerprint")
+    with _promise("reading changes neither len nor the fingerprint"):
+        assert len(checked) == count and _fingerprint(checked) == facts
 
 
 vars(test_source)["__test__"] = False  # So that pytest does not collect it from a module that imports it
@@ -218,19 +211,20 @@ def _make_dataset(ds_type: str, samples: int) -> Any:
     return ArrayDataset(features, labels)
 
 
-_require_of_loader = functools.partial(_require, who="loader")
+_loader_promise = partial(_promise, who="loader")
 
 
 def _read_epoch(loader: Any, sizes: list[int]) -> list[int]:
-    _require_of_loader(len(loader) == len(sizes), f"len is the number of batches, {len(sizes)}")
     batches = [(batch["feats"], batch["labels"]) if isinstance(batch, Mapping) else batch for batch in loader]
-    _require_of_loader(
-        [len(labels) for _, labels in batches] == sizes, "batches are full, but for a short last one if it is kept"
-    )
-    for features, labels in batches:
-        _require_of_loader(np.array_equal(asnumpy(features)[:, 0], asnumpy(labels)), "features stay with their labels")
+    with _loader_promise(f"len is the number of batches, {len(sizes)}"):
+        assert len(loader) == len(sizes)
+    with _loader_promise("batches are full, but for a short last one if it is kept"):
+        assert [len(labels) for _, labels in batches] == sizes
     rows = [row for _, labels in batches for row in asnumpy(labels).tolist()]
-    _require_of_loader(len(set(rows)) == len(rows), "no row comes twice in an epoch")
+    with _loader_promise("features stay with their labels"):
+        assert [row[0] for features, _ in batches for row in asnumpy(features)] == rows
+    with _loader_promise("no row comes twice in an epoch"):
+        assert len(set(rows)) == len(rows)
     return rows
 
 # %% ../nbs/api/tests.ipynb #5612f2b0
@@ -246,36 +240,32 @@ def test_dataloader(
 
         jdl.test_dataloader(jdl.DataLoader, "jax", samples=100, batch_size=12)
     """
+    from unittest import mock
+
     check_choice("ds_type", ds_type, ["jax", "hf", "torch", "tf"])
     dataset = _make_dataset(ds_type, check_int("samples", samples, minimum=1))
     full, rest = divmod(samples, check_int("batch_size", batch_size, minimum=1))
 
-    def epochs(shuffle: bool, drop_last: bool, **options: Any) -> list[list[int]]:
-        loader = cls(dataset, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, **options)
+    def epochs(shuffle: bool = True, drop_last: bool = False, global_seed: int = 1, **options: Any) -> list[list[int]]:
         sizes = [batch_size] * full + [rest] * bool(rest and not drop_last)
-        return [_read_epoch(loader, sizes) for _ in range(2)]
+        with mock.patch.object(get_config(), "global_seed", global_seed):
+            loader = cls(dataset, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, **options)
+            return [_read_epoch(loader, sizes) for _ in range(2)]
 
     for drop_last in [False, True]:
         stored = list(range(samples - rest * drop_last))
-        _require_of_loader(
-            epochs(False, drop_last) == [stored, stored], "without shuffle, every epoch is in stored order"
-        )
+        with _loader_promise("without shuffle, every epoch is in stored order"):
+            assert epochs(False, drop_last) == [stored, stored]
         first, second = epochs(True, drop_last)
-        if len(stored) >= 12:  # With fewer rows, two orders may be equal by chance
-            _require_of_loader(stored != first != second, "with shuffle, each epoch has a new order")
-
-    def with_global_seed(seed: int, **options: Any) -> list[list[int]]:
-        before = get_config().global_seed
-        manual_seed(seed)
-        try:
-            return epochs(True, False, **options)
-        finally:
-            manual_seed(before)
-
-    _require_of_loader(with_global_seed(1) == with_global_seed(1), "one seed gives the same epochs")
-    _require_of_loader(samples < 12 or with_global_seed(1) != with_global_seed(2), "another seed gives other epochs")
-    own = [with_global_seed(seed, generator=Generator().manual_seed(7)) for seed in [1, 2]]
-    _require_of_loader(own[0] == own[1], "a generator wins over the global seed")
+        with _loader_promise("with shuffle, each epoch has a new order"):
+            assert len(stored) < 12 or stored != first != second  # With fewer rows, two orders may be equal by chance
+    with _loader_promise("one seed gives the same epochs"):
+        assert epochs() == epochs()
+    with _loader_promise("another seed gives other epochs"):
+        assert samples < 12 or epochs() != epochs(global_seed=2)
+    with _loader_promise("a generator wins over the global seed"):
+        seeded = partial(epochs, generator=Generator().manual_seed(7))
+        assert seeded() == seeded(global_seed=2)
 
 
 vars(test_dataloader)["__test__"] = False  # So that pytest does not collect it from a module that imports it

@@ -95,21 +95,26 @@ def test_a_rate_takes_the_nearest_frames_and_refuses_a_gap(tmp_path):
 
 @pytest.mark.parametrize("matrix", ["bt709", "smpte170m", "bt2020nc"])
 @pytest.mark.parametrize("span", ["tv", "pc"])
-def test_colours_follow_the_stream(tmp_path, matrix, span):
+@pytest.mark.parametrize("codec", [H264, f"{ENCODINGS['vp9.webm']} -lossless 1"], ids=["h264", "vp9"])
+def test_colours_follow_the_stream(tmp_path, matrix, span, codec):
     colours = np.array([[200, 30, 40], [20, 220, 60], [40, 50, 230], [10, 10, 10], [245, 245, 245]], np.uint8)
     frames = np.broadcast_to(colours[:, None, None], (5, 64, 96, 3))
     convert = f"-vf scale=out_color_matrix={matrix.removesuffix('nc')}:out_range={span}"
-    path = write_video(tmp_path / "a.mp4", frames, options=f"{H264} {convert} -colorspace {matrix} -color_range {span}")
+    path = write_video(
+        tmp_path / "a.mp4", frames, options=f"{codec} {convert} -colorspace {matrix} -color_range {span}"
+    )
     assert np.abs([frame.pixels()[32, 48] for frame in clip_of(path, 5)] - colours.astype(int)).max() <= 4
 
 
 @pytest.mark.parametrize(
-    "turn", [(0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0), (-1, 0, 0, 1), (1, 0, 0, -1), (0, 1, 1, 0)]
+    "turn, options",
+    [(turn, H264) for turn in [(0, 1, -1, 0), (-1, 0, 0, -1), (-1, 0, 0, 1), (1, 0, 0, -1), (0, 1, 1, 0)]]
+    + [((0, -1, 1, 0), ENCODINGS["vp9.webm"])],
 )
-def test_a_video_is_turned_as_ffmpeg_turns_it(tmp_path, turn):
+def test_a_video_is_turned_as_ffmpeg_turns_it(tmp_path, turn, options):
     frames = np.zeros((2, 64, 96, 3), np.uint8)
     frames[:, :16, :48] = 255
-    content = bytearray(write_video(path := tmp_path / "a.mp4", frames).read_bytes())
+    content = bytearray(write_video(path := tmp_path / "a.mp4", frames, options=options).read_bytes())
     a, b, c, d = (number << 16 for number in turn)
     struct.pack_into(">5i", content, content.index(b"tkhd") + 44, a, b, 0, c, d)
     path.write_bytes(content)
@@ -137,13 +142,46 @@ def test_a_damaged_frame_is_not_concealed(tmp_path):
         numbers_of(clip_of(path, 10))
 
 
+@pytest.mark.parametrize(
+    "options, damage",
+    [
+        (H264, bytes(64)),
+        (ENCODINGS["hevc.mov"], bytes(64)),
+        (f"{ENCODINGS['hevc.mov']} -x265-params hash=1", b"damage"),
+        (ENCODINGS["vp9.webm"], b"damage"),
+        (AV1, b"damage"),
+    ],
+    ids=["h264", "hevc", "hevc with checksums", "vp9", "av1"],
+)
+def test_damage_that_a_decoder_would_pass_over(tmp_path, options, damage):
+    noise = np.random.default_rng(0).integers(256, size=(4, 64, 96, 3), dtype=np.uint8)
+    content = write_video(path := tmp_path / "a.mp4", noise, options=options).read_bytes()
+    assert clip_of(path, 4)[3].pixels().shape == (64, 96, 3)
+    with av.open(path) as video:
+        first = next(video.demux())
+    for eighth in range(2, 7):
+        at = first.pos + first.size * eighth // 8
+        (path := tmp_path / f"{eighth}.mp4").write_bytes(content[:at] + damage + content[at + len(damage) :])
+        with pytest.raises(jdl.RecordError, match=f"{eighth}.mp4.*damaged"):
+            clip_of(path, 4)[0].pixels()
+
+
+def test_another_ffmpeg_is_another_decoder(robot_folder, tmp_path, monkeypatch):
+    robot, clips = jdl.LeRobotDataset(robot_folder), jdl.VideoFolder(robot_folder / "videos", 2)
+    (rows := chunks_of(robot, cache="disk", cache_dir=tmp_path))[3]
+    monkeypatch.setattr(av, "ffmpeg_version_info", "99.0")
+    assert "99.0" in robot.traits().decoder == clips.traits().decoder and not robot.select("task").traits().decoder
+    with mock.patch.object(Frame, "pixels", autospec=True, side_effect=Frame.pixels) as pixels:
+        assert rows[3][TOP].any() and pixels.called
+
+
 @pytest.mark.parametrize("options", [f"{B_FRAMES}:cabac=0", "-c:v mpeg4 -q:v 2 -bf 2"])
 def test_b_frames_that_are_made_from_a_damaged_frame(tmp_path, options):
     noise = np.random.default_rng(0).integers(100, 140, size=(9, 64, 96, 3), dtype=np.uint8)
     content = bytearray(write_video(path := tmp_path / "a.mp4", noise, options=options).read_bytes())
     with av.open(path) as video:
         start, size = [(packet.pos, packet.size) for packet in video.demux()][1]  # Shown after the first B-frames
-    content[start + size // 3 : start + size // 2] = bytes(size // 2 - size // 3)
+    content[start + size // 3 : start + size // 3 + 60] = bytes(60)
     path.write_bytes(content)
     first, second, *_ = clip_of(path, 9)
     assert first.pixels().shape == (64, 96, 3)

@@ -27,6 +27,7 @@ from ..memory import Cache
 from ..source import Source, all_sources
 from ..storage.cachefolder import lock_file
 from ..storage.diskcache import cached
+from ..video.decoder import ffmpeg_name
 from ..video.frames import Frame
 
 # %% ../../nbs/api/images/cache.ipynb #d37597d8
@@ -48,7 +49,8 @@ def stamp_of(picture: ListedFile | Frame | bytes | Picture) -> int:
 
     if isinstance(picture, Frame):
         file = picture.video.file
-        return xxh3_64_intdigest(repr((file.path, file.size, file.version, picture.time, picture.period)).encode())
+        facts = file.path, file.size, file.version, picture.time, picture.period, ffmpeg_name()
+        return xxh3_64_intdigest(repr(facts).encode())
     if isinstance(picture, bytes):
         return xxh3_64_intdigest(picture)
     return xxh3_64_intdigest(picture.raw, picture.width * 16 + picture.orientation)
@@ -62,8 +64,7 @@ class MemoryStore(Cache):
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
-            rooms = [manager.get_usage()["available"] for manager in self._live_managers()]
-            if len(value.raw) <= min([self.max_size - self._size, *rooms]):
+            if len(value.raw) <= self._room():
                 super().put(key, value)
 
 # %% ../../nbs/api/images/cache.ipynb #5fb3e5a7

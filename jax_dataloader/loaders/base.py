@@ -226,14 +226,10 @@ class BaseDataLoader(Epochs):
         from jax_dataloader.loaders.display import show_batch
 
         check_keywords(display, DisplayOptions.__annotations__)
-        own = {"classes": getattr(self, "classes", None), "names": getattr(self, "feature_names", None)}
-        hints: dict[str, Any] = hints_of(self._engine.dataset) | {
-            name: own[name] for name in own if own[name] is not None
-        }
+        hints: Any = {"names": getattr(self, "feature_names", None)} | hints_of(self._engine.dataset)
         if isinstance(transform := self._engine.options.transform, Transform):
             hints |= transform.display_hints()
-        hints.update(display)
-        show_batch(self._engine.first_batch(self.epoch), **hints)
+        show_batch(self._engine.first_batch(self.epoch), **hints | display)
 
     @property
     def shapes(self) -> Any:

@@ -6,13 +6,12 @@
 __all__ = ['show_batch']
 
 # %% ../../nbs/api/loaders/display.ipynb #c84b922a
-import importlib
 import io
 import sys
+from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..checks import check_callable, check_int, import_extra
 from ..images.display import as_blocks, as_images, can_plot, draw_grid, with_boxes, with_mask
@@ -24,44 +23,34 @@ from ..exceptions import ConfigurationError
 from ..fields import as_fields, find_field, replace_at, value_at
 
 # %% ../../nbs/api/loaders/display.ipynb #cf3bb928
-def _take_out(batch: Any, option: str, named: Any, count: int) -> tuple[Any, list[NDArray[Any]]]:
-    "`batch` without the fields that `option` has `named`, and the first rows of their arrays."
-    arrays: list[NDArray[Any]] = []
+def _take_out(batch: Any, option: str, named: Any, count: int) -> tuple[Any, Fields]:
+    "`batch` without the fields that `option` has `named`, and their first rows."
+    taken = {}
     for path in [find_field(batch, field, option) for field in as_fields(option, named)]:
-        arrays += first_rows_by_name(value_at(batch, path), count).values()
+        taken[str(path)] = value_at(batch, path)
         batch = replace_at(batch, path, None)
-    return batch, arrays
+    return batch, first_rows_by_name(taken, count)
 
 
-def _frames_of(rows: NDArray[Any]) -> dict[int, NDArray[Any]]:
-    "Up to four of the times along the second axis, from the first to the last."
-    return {time: rows[:, time] for time in np.linspace(0, rows.shape[1] - 1, 4).round().astype(int).tolist()}
-
-
-def _as_stills(fields: Fields, *layers: list[NDArray[Any]]) -> tuple[Any, ...]:
-    "`fields` and the masks and boxes, with some frames of each clip in its place."
+def _stills(fields: Fields, clips: set[Any], axes: int) -> Fields:
+    "`fields` with up to four frames in place of each clip. A clip has `axes` or more, and starts as in `clips`."
     stills: Fields = {}
-    clips = []
     for name, rows in fields.items():
-        if rows.ndim == 5 and rows.size and as_images(rows[:1, 0]) is not None:
-            stills |= {f"{name}, frame {time}": frame for time, frame in _frames_of(rows).items()}
-            clips.append(rows.shape[:2])
+        if rows.ndim >= axes and rows.shape[:2] in clips:
+            times = np.linspace(0, rows.shape[1] - 1, 4).round().astype(int)
+            stills |= {f"{name}, frame {time}": rows[:, time] for time in times}
         else:
             stills[name] = rows
-
-    def apart(rows: NDArray[Any]) -> Any:
-        return _frames_of(rows).values() if rows.ndim > 3 and rows.shape[:2] in clips else [rows]
-
-    return stills, *([frame for rows in layer for frame in apart(rows)] for layer in layers)
+    return stills
 
 
-def _images(fields: Fields, masks: list[NDArray[Any]], boxes: list[NDArray[Any]]) -> dict[str, list[Any]]:
+def _images(fields: Fields, masks: Fields, boxes: Fields) -> dict[str, list[Any]]:
     "The rows of each field that holds images, with the masks and boxes drawn in. Each of several views gets its own."
     images = {name: list(pixels) for name, rows in fields.items() if (pixels := as_images(rows)) is not None}
-    for number, name in enumerate(images):
-        for draw, layers in [(with_mask, masks), (with_boxes, boxes)]:
-            for layer in [layers[number]] if len(layers) == len(images) else layers:
-                images[name] = list(map(draw, images[name], layer))
+    for draw, layers in [(with_mask, masks), (with_boxes, boxes)]:
+        pairs = zip(images, layers, strict=True) if len(layers) == len(images) else product(images, layers)
+        for name, layer in pairs:
+            images[name] = list(map(draw, images[name], layers[layer]))
     return images
 
 
@@ -97,15 +86,18 @@ def show_batch(
     batch, boxes = _take_out(batch, "box_field", box_field, count)
     if not (fields := first_rows_by_name(batch, count)):
         raise ConfigurationError(f"There is nothing to show in {batch!r}")
-    fields, masks, boxes = _as_stills(fields, masks, boxes)
-    images = _images(fields, masks, boxes)
+    clips = {
+        rows.shape[:2] for rows in fields.values() if rows.ndim == 5 and rows.size and as_images(rows[0]) is not None
+    }
+    fields = _stills(fields, clips, 5)
+    images = _images(fields, _stills(masks, clips, 4), _stills(boxes, clips, 4))
     if not images and (path is not None or masks or boxes):
-        option = "path= saves an image grid" if path is not None else "Masks and boxes are drawn on images"
-        raise ConfigurationError(f"{option}, but this batch holds no images. Leave it out.")
+        raise ConfigurationError("This batch holds no images, so leave out path, mask_field and box_field")
     if decode is not None:
+        check_callable("decode", decode)
         if llm_batches_in(fields):
-            return show_documents(fields, check_callable("decode", decode))
-        fields = decoded(fields, check_callable("decode", decode))
+            return show_documents(fields, decode)
+        fields = decoded(fields, decode)
     if not images:
         return show_table(table_columns(fields, classes, names))
     others = {name: rows for name, rows in fields.items() if name not in images}
@@ -117,9 +109,12 @@ def show_batch(
         draw_grid(pyplot.figure(), tiles)
         pyplot.show()
     elif in_notebook():
-        picture, display = io.BytesIO(), importlib.import_module("IPython.display")
-        draw_grid(import_extra("matplotlib.figure", "plot").Figure(), tiles).savefig(picture, format="png")
-        display.display(display.Image(picture.getvalue()))
+        from IPython.display import display_png
+
+        draw_grid(import_extra("matplotlib.figure", "plot").Figure(), tiles).savefig(
+            picture := io.BytesIO(), format="png"
+        )
+        display_png(picture.getvalue(), raw=True)
     elif sys.stdout.isatty():
         write(as_blocks(tiles))
     else:

@@ -31,7 +31,7 @@ from ..ordering import Ids
 from ..source import Context, HostStep, Source, View, Work
 from ..storage.objects import StrPath
 from ..tables.options import check_dtype
-from ..transforms.core import Transform, ready_made
+from ..transforms.core import Transform
 from ..transforms.operations import Operation, check_size
 from ..trees import collate, object_array
 
@@ -44,8 +44,8 @@ def _normalising(transform: Transform, dtype: np.dtype[Any]) -> Transform:
     "`transform` on normalised images. Its first steps that only move pixels run earlier, on uint8, which is faster."
     given, only_move = transform.operations, {"center_crop", "random_crop", "random_flip", "cutout"}
     moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in only_move, given))
-    to_unit = Operation("normalize", "array", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
-    return ready_made(*moves, to_unit, *given[len(moves) :])
+    to_unit = Operation("normalize", "features", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
+    return Transform()._append(*moves, to_unit, *given[len(moves) :])
 
 # %% ../../nbs/api/loaders/image.ipynb #38d8e708
 @dataclasses.dataclass(eq=False, repr=False)

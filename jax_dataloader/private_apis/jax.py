@@ -16,7 +16,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 # %% ../../nbs/api/private_apis/jax.ipynb #c4661b7a
 def is_jax_sparse(value: Any) -> bool:
@@ -46,14 +45,12 @@ def run_recorded(jaxpr: Any, *leaves: Any) -> list[Any]:
 
 # %% ../../nbs/api/private_apis/jax.ipynb #c5ff13bf
 @functools.cache
-def _surely_untraced() -> Callable[[], bool]:
-    try:
-        from jax.extend.core import get_opaque_trace_state
-    except ImportError:
-        return lambda: False
+def _surely_untraced() -> Callable[[], Any]:
+    from jax.extend.core import get_opaque_trace_state
+
     with outside_trace():
         outside = get_opaque_trace_state()
-    return lambda: bool(get_opaque_trace_state() == outside)
+    return lambda: get_opaque_trace_state() == outside
 
 
 def is_tracing() -> bool:
@@ -79,17 +76,16 @@ def forget_failed_callbacks() -> None:
 
     runtime_tokens.clear()
 
-# %% ../../nbs/api/private_apis/jax.ipynb #ab064a05
-def unwritten_arrays(
-    shapes: Sequence[jax.ShapeDtypeStruct],
-    visit: Callable[[list[NDArray[Any]]], None],  # Gets views of their memory, if this JAX can give them
-) -> list[jax.Array]:
-    "Arrays of `shapes`, within a trace."
-    try:
-        from jax.experimental.buffer_callback import buffer_callback
-    except ImportError:
-        return [jax.numpy.zeros(shape.shape, shape.dtype) for shape in shapes]
-    return list(buffer_callback(lambda _, buffers: visit(list(map(np.asarray, buffers))), list(shapes))())
+# %% ../../nbs/api/private_apis/jax.ipynb #3e4d4774
+def unwritten_arrays(shapes: Any, visit: Callable[[Any], None]) -> Any:
+    "Arrays like the pytree `shapes`, within a trace. `visit` gets a NumPy view of each."
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def visit_all(context: Any, buffers: Any) -> None:
+        for buffer in jax.tree.leaves(buffers):
+            visit(np.asarray(buffer))
+
+    return buffer_callback(visit_all, shapes)()
 
 # %% ../../nbs/api/private_apis/jax.ipynb #9c6cf7f5
 def direct_put(

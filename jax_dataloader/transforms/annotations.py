@@ -6,79 +6,79 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/annotations.ipynb #a6902759
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
+from jax import Array, lax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.transforms.cpu import apart
-from jax_dataloader.transforms.operations import as_float
+from jax_dataloader.transforms.operations import Sides, as_float
 from jax_dataloader.transforms.resample import take_each
 
-# %% ../../nbs/api/transforms/annotations.ipynb #5e031c42
+# %% ../../nbs/api/transforms/annotations.ipynb #b3d0e5fb
 class Move(NamedTuple):
-    "Where each point of a result comes from. Each of `a` to `f` is a number, or an array with one for each row."
+    "Where each point of a result comes from. Each is a number, or an array with one for each row."
 
-    size: tuple[int, int]  # (height, width) of the result
     a: Any = 1
     b: Any = 0
     c: Any = 0
     d: Any = 0
     e: Any = 1
     f: Any = 0
-    margin: int = 0  # How far outside the picture a crop may reach
 
-    def numbers(self, rows: int) -> list[jax.Array]:
-        "`a` to `f`, each of shape (rows, 1, 1)."
-        return [jnp.broadcast_to(jnp.asarray(number, jnp.float32), (rows,))[:, None, None] for number in self[1:7]]
+    def for_rows(self, rows: int) -> "Move":
+        "This move with arrays of shape (rows, 1, 1)."
+        return Move(*(jnp.full(rows, number, jnp.float32)[:, None, None] for number in self))
+
+    def source(self, x: Any, y: Any, nudge: float = 0) -> Any:
+        "The `x` and `y` that these come from."
+        a, b, c, d, e, f = self
+        return a * x + (b * y + c + nudge), d * x + (e * y + f + nudge)
 
 
-def turning(size: tuple[int, int], angles: jax.Array) -> Move:
+def turning(size: Sequence[int], angles: Array) -> Move:
     "The move that turns a picture anticlockwise about its centre, by `angles` in radians."
     cos, sin, y, x = jnp.cos(angles), jnp.sin(angles), size[0] / 2, size[1] / 2
-    return Move(size, cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
+    return Move(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
 
 # %% ../../nbs/api/transforms/annotations.ipynb #238e2f49
 _NUDGE = 2.0**-10  # A point on the line between two pixels goes to the later one, however a device rounds
 
 
-def move_pixels(arrays: jax.Array, move: Move, fill: int = 0) -> jax.Array:
-    "`arrays` of shape (rows, height, width, ...) after `move`, by nearest neighbour, with `fill` where nothing lands."
+def move_pixels(arrays: Array, move: Move, size: Sides, fill: int = 0) -> Any:
+    "`arrays` of shape (rows, height, width, ...) moved to `size`, by nearest neighbour, on a ground of `fill`."
     rows, height, width, *rest = arrays.shape
     if np.asarray(fill).astype(arrays.dtype) != fill:
         raise ConfigurationError(f"mask_fill={fill} does not fit masks of {arrays.dtype}")
 
-    def index(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> jax.Array:
-        down = np.arange(move.size[0], dtype=np.float32)[None, :, None] + 0.5
-        across = np.arange(move.size[1], dtype=np.float32)[None, None] + 0.5
-        x, y = a * across + (b * down + c + _NUDGE), d * across + (e * down + f + _NUDGE)
+    def index(move: Move) -> Array:
+        _, down, across = np.indices((1, *size), np.float32, sparse=True)
+        x, y = move.source(across + 0.5, down + 0.5, _NUDGE)
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        return jnp.where(inside, y.astype(jnp.int32) * width + x.astype(jnp.int32), height * width)
+        return jnp.where(inside, jnp.int32(y) * width + jnp.int32(x), height * width)
 
-    pixels = arrays.reshape(rows, height * width, *rest)
-    pixels = jnp.concatenate([pixels, jnp.full((rows, 1, *rest), fill, arrays.dtype)], axis=1)
-    return jnp.asarray(take_each(pixels, apart(index, *move.numbers(rows))))
+    pixels = jnp.concatenate([lax.collapse(arrays, 1, 3), jnp.full((rows, 1, *rest), fill, arrays.dtype)], axis=1)
+    return take_each(pixels, apart(index, move.for_rows(rows)))
 
-# %% ../../nbs/api/transforms/annotations.ipynb #b3cdb7f3
-def _around(boxes: jax.Array, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> jax.Array:
-    x, y = boxes[..., np.array([0, 2, 0, 2])], boxes[..., np.array([1, 1, 3, 3])]
-    x, y = a * x + b * y + c, d * x + e * y + f
+# %% ../../nbs/api/transforms/annotations.ipynb #104f1afc
+def _around(boxes: Array, move: Move) -> Array:
+    x, y = move.source(boxes[..., [0, 2, 0, 2]], boxes[..., [1, 1, 3, 3]])
     return jnp.stack([x.min(-1), y.min(-1), x.max(-1), y.max(-1)], axis=-1)
 
 
-def _overlap(first: jax.Array, second: jax.Array) -> jax.Array:
+def _overlap(first: Array, second: Array) -> Array:
     low, high = jnp.maximum(first[..., :2], second[..., :2]), jnp.minimum(first[..., 2:], second[..., 2:])
     return (high - low > _NUDGE).all(axis=-1, keepdims=True)
 
 
-def move_boxes(boxes: jax.Array, move: Move) -> jax.Array:
-    "`boxes` of shape (rows, ..., 4), each (x0, y0, x1, y1), after `move`, in floating point."
-    flat = as_float(boxes).reshape(len(boxes), int(np.prod(boxes.shape[1:-1])), 4)
-    a, b, c, d, e, f = numbers = move.numbers(len(boxes))
-    inverse = [value / (a * e - b * d) for value in (e, -b, b * f - c * e, -d, a, c * d - a * f)]
-    frame = jnp.array([[[0, 0, move.size[1], move.size[0]]]], jnp.float32)
-    moved = _around(flat, *inverse)
-    seen = _overlap(moved, frame) & _overlap(flat, _around(frame, *numbers))
-    return jnp.where(seen, jnp.clip(moved, 0, frame[..., np.array([2, 3, 2, 3])]), 0).reshape(boxes.shape)
+def move_boxes(boxes: Array, move: Move, size: Sides) -> Array:
+    "`boxes` of shape (rows, ..., 4), each (x0, y0, x1, y1), after `move` into a picture of `size`, in floating point."
+    flat = lax.collapse(as_float(boxes)[:, None], 1, -1)
+    a, b, c, d, e, f = move = move.for_rows(len(boxes))
+    moved = _around(flat, Move(*(value / (a * e - b * d) for value in (e, -b, b * f - c * e, -d, a, c * d - a * f))))
+    frame = jnp.float32([[[0, 0, *size[::-1]]]])
+    seen = _overlap(moved, frame) & _overlap(flat, _around(frame, move))
+    return jnp.where(seen, jnp.clip(moved, 0, frame[..., [2, 3, 2, 3]]), 0).reshape(boxes.shape)

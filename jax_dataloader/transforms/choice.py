@@ -6,52 +6,41 @@
 __all__ = ['one_of']
 
 # %% ../../nbs/api/transforms/choice.ipynb #8c73a006
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, tree
 from numpy.typing import NDArray
 
 from ..checks import check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .core import Transform, ready_made
-from .cpu import choose_by_row, run_all_and_choose
+from .cpu import choose_by_row
 from .labels import soft_labels
-from .operations import Operation, as_float, step_keys, uniform
+from .operations import Operation, Steps, as_float, step_keys, uniform
 from .scenes import Scene, run_operation
 
-# %% ../../nbs/api/transforms/choice.ipynb #1a775ff1
-def _run_branch(
-    steps: tuple[Operation, ...], classes: int | None, real: Any, fill: int, scene: Scene, keys: Any
-) -> Scene:
-    for number, step in enumerate(steps, 1):
-        scene = run_operation(step._replace(mask_fill=fill), scene, step_keys(keys, number), real)
-    labels = [soft_labels("one_of", labels, classes) for labels in scene.labels] if classes else scene.labels
-    return Scene(scene.features, scene.masks, jax.tree.map(as_float, scene.boxes), labels)
+# %% ../../nbs/api/transforms/choice.ipynb #188bbb1f
+def _one_of(step: Operation, scene: Scene, keys: Array, real: Any, branches: Sequence[Steps], bounds: Any) -> Any:
+    def run(branch: Steps, scene: Scene, keys: Array) -> Scene:
+        for number, each in enumerate(branch, 1):
+            scene = run_operation(each._replace(mask_fill=step.mask_fill), scene, step_keys(keys, number), real)
+        labels = [soft_labels(each, step.classes) for each in scene.labels] if step.classes else []
+        return scene._replace(boxes=tree.map(as_float, scene.boxes), labels=labels)
 
-
-def _one_of(
-    scene: Scene,
-    branches: tuple[tuple[Operation, ...], ...],
-    bounds: tuple[float, ...],
-    classes: int | None,
-    keys: jax.Array,
-    real: Any,
-    fill: int,
-) -> Any:
-    runs = [jax.jit(functools.partial(_run_branch, steps, classes, real, fill)) for steps in branches]
-    results = [jax.tree.leaves(jax.eval_shape(run, scene, keys)) for run in runs]
-    shapes = [", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in result) for result in results]
-    if len(set(shapes)) > 1:
+    runs = [jax.jit(partial(run, branch)) for branch in branches]
+    shapes = [[f"{leaf.dtype}{leaf.shape}" for leaf in tree.leaves(each.eval_shape(scene, keys))] for each in runs]
+    if shapes[1:] != shapes[:-1]:
         raise ConfigurationError(f"The steps of one_of must give one shape and dtype, but they give {shapes}")
-    choices = (uniform(keys, 0)[:, None] >= jnp.array([bounds], jnp.float32)).sum(axis=1)
-    return (choose_by_row if classes is None else run_all_and_choose)(choices, runs, scene, keys)
+    choices = (uniform(keys, 0)[:, None] >= jnp.float32([bounds])).sum(1)
+    return choose_by_row(choices, runs, scene, keys, mixes=step.kind == "pairs")
 
 
-def _branch(step: Any) -> tuple[Operation, ...]:
+def _branch(step: Any) -> Any:
     if not getattr(step, "is_traceable", False):
         raise ArgumentError(
             f"one_of takes ready-made steps, such as random_flip(), got {step!r}. "
@@ -59,7 +48,7 @@ def _branch(step: Any) -> tuple[Operation, ...]:
         )
     if any(each.field or each.mask_field or each.box_field for each in step.operations):
         raise ConfigurationError("Name the fields around one_of, not within it: Transform(field=...).add(one_of(...))")
-    return tuple(step.operations)
+    return step.operations
 
 
 def _shares(weights: Any, count: int) -> list[float]:
@@ -91,8 +80,6 @@ def one_of(
     if len(labelled) > 1:
         raise ConfigurationError(f"The steps of one_of must agree on num_classes and label_field, got {labelled}")
     classes, label_field = labelled.pop() if labelled else (None, None)
-    settings = (branches, tuple((totals[:-1] / totals[-1]).tolist()), classes)
-    step = Operation("one_of", "pairs" if classes else "scene", _one_of, settings, random=True)
-    images = any(each.needs_images for each in inner)
-    moves = any(each.move or each.also_moves for each in inner)
-    return ready_made(step._replace(classes=classes, label_field=label_field, takes_images=images, also_moves=moves))
+    traits = {name: any(getattr(step, name) for step in inner) for name in ("needs_images", "moves")}
+    kind, bounds = "pairs" if classes else "scene", tuple(totals[:-1] / totals[-1])
+    return ready_made(_one_of, kind, branches, bounds, random=True, classes=classes, label_field=label_field, **traits)

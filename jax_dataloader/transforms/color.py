@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike, DTypeLike
 
 import jax_dataloader.transforms.tones as tones
@@ -19,7 +20,7 @@ from ..checks import check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .core import Transform, image_step, ready_made
 from .cpu import apart
-from .operations import Operation, Range, as_float, check_range, is_float, like, uniform
+from .operations import Ends, Range, as_float, check_range, is_float, like, uniform
 
 # %% ../../nbs/api/transforms/color.ipynb #a19de1a6
 _Frozen: TypeAlias = tuple[bytes, tuple[int, ...]]  # A float64 array that can be hashed
@@ -35,22 +36,21 @@ def _freeze(name: str, values: Any) -> _Frozen:
     return array.astype(np.float64).tobytes(), array.shape
 
 
-def _normalize(features: jax.Array, *frozen: _Frozen) -> jax.Array:
+def _normalize(features: Array, *frozen: _Frozen) -> Array:
     mean, std = (np.frombuffer(data).reshape(shape) for data, shape in frozen)
-    for name, shape in [("mean", mean.shape), ("std", std.shape)]:
-        last = features.shape[features.ndim - len(shape) :]
-        if len(shape) > features.ndim or any(ours not in (1, theirs) for ours, theirs in zip(shape, last, strict=True)):
-            raise ConfigurationError(
-                f"normalize has a {name} of shape {shape}, which does not match the last axes of {features.shape}. "
-                "Channels must come last."
-            )
+    values = as_float(features)
+    try:
+        shift, scale = (jnp.broadcast_to(array.astype(values.dtype), values.shape) for array in (mean, std))
+    except (TypeError, ValueError):
+        raise ConfigurationError(
+            f"normalize has a mean of shape {mean.shape} and a std of shape {std.shape}, which do not match the last "
+            f"axes of {features.shape}. Channels must come last."
+        ) from None
     if features.dtype == jnp.uint8 and features.ndim > 2 and 0 < mean.max() < 1 and std.max() < 1:
         raise ConfigurationError(
             "normalize got uint8 pixels, from 0 to 255, but a mean and std below 1. It does not rescale: "
             'multiply both by 255. If your values do run from 0 to 1, add cast("float32") before it.'
         )
-    values = as_float(features)
-    shift, scale = (jnp.broadcast_to(array.astype(values.dtype), values.shape) for array in (mean, std))
     return ((values - shift) / scale).astype(features.dtype if is_float(features) else values.dtype)
 
 # %% ../../nbs/api/transforms/color.ipynb #4d1f5b10
@@ -65,10 +65,10 @@ def normalize(
 
         scale = jdl.normalize([123.7, 116.3, 103.5], [58.4, 57.1, 57.4])
     """
-    return ready_made(Operation("normalize", "array", _normalize, (_freeze("mean", mean), _freeze("std", std))))
+    return ready_made(_normalize, "features", _freeze("mean", mean), _freeze("std", std))
 
 # %% ../../nbs/api/transforms/color.ipynb #b5961a14
-def _cast(features: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+def _cast(features: Array, dtype: np.dtype[Any]) -> Array:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ConfigurationError(f"JAX has no {dtype} unless jax_enable_x64 is set. Cast to a 32-bit type.")
     if not jnp.issubdtype(dtype, jnp.integer) or features.dtype == bool:
@@ -95,11 +95,15 @@ def cast(
         wanted = None
     if dtype is None or wanted is None or not (jnp.issubdtype(wanted, jnp.number) or wanted.kind == "b"):
         raise ArgumentError(f"dtype must be a type of number, such as jnp.bfloat16, got {dtype!r}")
-    return ready_made(Operation("cast", "array", _cast, (wanted,)))
+    return ready_made(_cast, "features", wanted)
 
-# %% ../../nbs/api/transforms/color.ipynb #056d5eb4
-def _by_random_factor(images: jax.Array, kernel: Any, factors: Range, keys: jax.Array) -> Any:
-    return kernel(images, uniform(keys, 0, *factors))
+# %% ../../nbs/api/transforms/color.ipynb #dcfed59b
+def _random_brightness(images: Array, keys: Array, factors: Ends) -> Array:
+    return tones.brightness(images, uniform(keys, 0, *factors))
+
+
+def _random_contrast(images: Array, keys: Array, factors: Ends) -> Array:
+    return tones.contrast(images, uniform(keys, 0, *factors))
 
 # %% ../../nbs/api/transforms/color.ipynb #55cb5683
 def random_brightness(
@@ -111,7 +115,7 @@ def random_brightness(
 
         augment = jdl.Transform().add(jdl.random_brightness((0.6, 1.4)))
     """
-    return image_step("random_brightness", _by_random_factor, tones.brightness, check_range("factors", factors, 0))
+    return image_step(_random_brightness, check_range("factors", factors, 0))
 
 # %% ../../nbs/api/transforms/color.ipynb #f86ccf9a
 def random_contrast(
@@ -123,10 +127,10 @@ def random_contrast(
 
         augment = jdl.Transform().add(jdl.random_contrast((0.6, 1.4)))
     """
-    return image_step("random_contrast", _by_random_factor, tones.contrast, check_range("factors", factors, 0))
+    return image_step(_random_contrast, check_range("factors", factors, 0))
 
-# %% ../../nbs/api/transforms/color.ipynb #7c97d26e
-def _around(name: str, value: Any, centre: float, low: float, high: float) -> tuple[float, float]:
+# %% ../../nbs/api/transforms/color.ipynb #28f83e5a
+def _around(name: str, value: Any, centre: float, low: float, high: float) -> Ends:
     "`value` as a range. One number is the distance from `centre` to either end."
     if np.ndim(value):
         return check_range(name, value, low, high)
@@ -134,13 +138,10 @@ def _around(name: str, value: Any, centre: float, low: float, high: float) -> tu
     return max(centre - reach, low), centre + reach
 
 
-def _color_jitter(images: jax.Array, *ranges: tuple[float, float], keys: jax.Array) -> jax.Array:
-    if ranges[2:] != ((1, 1), (0, 0)):
-        tones.has_colour("color_jitter", images)
-    kernels = [(tones.brightness, 1), (tones.contrast, 1), (tones.saturation, 1), (tones.hue, 0)]
-    for draw, ((kernel, unchanged), ends) in enumerate(zip(kernels, ranges, strict=True)):
-        if ends != (unchanged, unchanged):
-            images = apart(kernel, images, uniform(keys, draw, *ends))
+def _color_jitter(images: Array, keys: Array, *ranges: Ends) -> Array:
+    for draw, kernel in enumerate([tones.brightness, tones.contrast, tones.saturation, tones.hue]):
+        if ranges[draw] != ((0, 0) if kernel is tones.hue else (1, 1)):
+            images = apart(kernel, images, uniform(keys, draw, *ranges[draw]))
     return images
 
 # %% ../../nbs/api/transforms/color.ipynb #d5bc165c
@@ -159,12 +160,11 @@ def color_jitter(
     """
     factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_around(name, value, 1, 0, np.inf) for name, value in factors.items()]
-    return image_step("color_jitter", _color_jitter, *ranges, _around("hue", hue, 0, -0.5, 0.5), resamples=True)
+    return image_step(_color_jitter, *ranges, _around("hue", hue, 0, -0.5, 0.5), resamples=True)
 
-# %% ../../nbs/api/transforms/color.ipynb #c4ffed58
-def _random_grayscale(images: jax.Array, probability: float, keys: jax.Array) -> jax.Array:
-    tones.has_colour("random_grayscale", images)
-    return tones.saturation(images, (uniform(keys, 0) >= probability).astype(jnp.float32))
+# %% ../../nbs/api/transforms/color.ipynb #db3c0e68
+def _random_grayscale(images: Array, keys: Array, probability: float) -> Array:
+    return tones.saturation(images, jnp.float32(uniform(keys, 0) >= probability))
 
 # %% ../../nbs/api/transforms/color.ipynb #5b911693
 def random_grayscale(
@@ -176,12 +176,10 @@ def random_grayscale(
 
         augment = jdl.Transform().add(jdl.random_grayscale(0.2))
     """
-    return image_step(
-        "random_grayscale", _random_grayscale, check_number("probability", probability, 0, 1), resamples=True
-    )
+    return image_step(_random_grayscale, check_number("probability", probability, 0, 1), resamples=True)
 
-# %% ../../nbs/api/transforms/color.ipynb #e9a7536e
-def _gaussian_blur(images: jax.Array, sigmas: tuple[float, float], keys: jax.Array) -> jax.Array:
+# %% ../../nbs/api/transforms/color.ipynb #96d0f356
+def _gaussian_blur(images: Array, keys: Array, sigmas: Ends) -> Array:
     return tones.blur(images, uniform(keys, 0, *sigmas), sigmas[1])
 
 # %% ../../nbs/api/transforms/color.ipynb #2d8600d3
@@ -194,4 +192,4 @@ def gaussian_blur(
 
         augment = jdl.Transform().add(jdl.gaussian_blur((0.1, 2.0)))
     """
-    return image_step("gaussian_blur", _gaussian_blur, check_range("sigmas", sigmas, 0, 100), resamples=True)
+    return image_step(_gaussian_blur, check_range("sigmas", sigmas, 0, 100), resamples=True)

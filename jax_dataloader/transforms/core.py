@@ -7,7 +7,7 @@ __all__ = ['Transform']
 
 # %% ../../nbs/api/transforms/core.ipynb #2121ca18
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -15,67 +15,21 @@ import numpy as np
 
 from ..checks import check_callable, check_flag, check_int
 from ..exceptions import ArgumentError, ConfigurationError
-from ..fields import Fields, KeyPath, replace_at, some_fields, value_at
-from .fields import check_annotations, paths_of
-from .operations import Operation
-from .programs import Instruction, compile_program, in_device_memory, place_like
-from ..trees import narrow
+from ..fields import Fields, KeyPath, some_fields, value_at
+from .fields import paths_of
+from .operations import Function, Operation, Steps
+from .programs import check_labels, run_steps
+from ..utils import key_words
 
-# %% ../../nbs/api/transforms/core.ipynb #848af9c5
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, jax.Array) or (
-        isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSUTMm"
-    )
-
-
-def _check_array(step: Operation, value: Any, what: str) -> None:
-    views = isinstance(value, tuple) and what != "labels" and all(np.ndim(view) > 1 for view in value)
-    if not all(map(_is_numeric, value if views and value else [value])):
-        found = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
-        raise ArgumentError(f"{step.name} needs {what} as a NumPy or JAX array of numbers, got {found}")
-
-
-def _check_labels(step: Operation, labels: Any) -> None:
-    "Refuse class ids that are out of range, where their values are known."
-    if step.classes is None or isinstance(labels, jax.core.Tracer) or not np.issubdtype(labels.dtype, np.integer):
-        return
-    for part in [shard.data for shard in labels.addressable_shards] if isinstance(labels, jax.Array) else [labels]:
-        ids = np.asarray(part)
-        if ids.size and not 0 <= ids.min() <= ids.max() < step.classes:
-            wrong = ids.min() if ids.min() < 0 else ids.max()
-            raise ConfigurationError(
-                f"{step.name} got the label {wrong}, but num_classes={step.classes} allows 0 to {step.classes - 1}"
-            )
-
-
+# %% ../../nbs/api/transforms/core.ipynb #fadc49a2
 def _key_data(key: Any) -> Any:
     "The last two words of a JAX key of either style, or of each in an array of them."
-    if isinstance(key, jax.Array) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.key_data(key)
-    if not _is_numeric(key) or key.dtype != np.uint32 or key.ndim not in (1, 2) or key.shape[-1] not in (2, 4):
+    if np.ndim(words := key_words(key)) not in (1, 2):
         raise ArgumentError(f"key must be a JAX key, such as jax.random.key(0), or one for each row, got {key!r}")
-    return key if key.shape[-1] == 2 else key[..., 2:]
+    return words if words.shape[-1] == 2 else words[..., 2:]
 
 
-def _narrow_at(value: Any, path: KeyPath) -> Any:
-    "`value` made safe for a device, or an error that names its `path`."
-    return value if isinstance(value, jax.Array) else narrow(value, "batch" + "".join(f"[{key!r}]" for key in path))
-
-
-def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:
-    "`result` with its arrays on the devices that `original` was on."
-    if type(result) is type(original) is tuple and len(result) == len(original):
-        return tuple(_keep_place(new, old, path) for new, old in zip(result, original, strict=True))
-    if not isinstance(original, jax.Array):
-        return result
-    if isinstance(result, jax.Array):
-        return place_like(result, original)
-    return jax.tree.map(
-        lambda leaf: place_like(_narrow_at(leaf, path), original) if _is_numeric(leaf) else leaf, result
-    )
-
-
-def _own_step(kind: Any, fn: Callable[..., Any]) -> Operation:
+def _own_step(kind: Any, fn: Function) -> Operation:
     "The operation that calls a user's function."
     name = getattr(fn, "__name__", type(fn).__name__)
     try:
@@ -98,7 +52,7 @@ class Transform:
     ```
     """
 
-    _steps: tuple[Operation, ...] = ()
+    operations: Steps = ()  # What has been added. It can be hashed, and is equal for transforms that are built alike
     _named_fields: Mapping[str, Any] = {}  # The options that name fields, as far as they were given
     _mask_fill = 0
 
@@ -117,27 +71,24 @@ class Transform:
         if mask_fill and mask_field is None:
             raise ConfigurationError("mask_fill is for masks. Say where they are, with mask_field.")
 
-    def _with_fields(self, step: Operation) -> Operation:
-        "`step` on this transform's fields, unless the two name different features."
-        fields = {option: getattr(step, option) or own for option, own in self._named_fields.items()}
-        if fields.get("field") != self._named_fields.get("field"):
-            return step
-        return step._replace(**fields, mask_fill=step.mask_fill if step.mask_field else self._mask_fill)
-
     def _append(self, *steps: Operation) -> Self:
-        self._steps += tuple(map(self._with_fields, steps))
+        "Add `steps`. Each takes the fields that it lacks from this transform, unless the two name different features."
+        for step in steps:
+            fields = {option: getattr(step, option) or own for option, own in self._named_fields.items()}
+            if fields.get("field") == self._named_fields.get("field"):
+                step = step._replace(**fields, mask_fill=step.mask_fill if step.mask_field else self._mask_fill)
+            self.operations += (step._replace(number=sum(each.random for each in self.operations)),)
         return self
 
-    def _as_steps(self) -> tuple[Operation, ...]:
+    def _as_steps(self) -> Steps:
         "The steps. A subclass with its own `apply` or `__call__` counts as one plain function."
         if type(self).apply is Transform.apply and type(self).__call__ is Transform.__call__:
-            return self._steps
-        own = self.apply if type(self).__call__ is Transform.__call__ else self
-        return (Operation(type(self).__name__, "plain", own, field=self._named_fields.get("field")),)
+            return self.operations
+        return (Operation(type(self).__name__, "plain", self, field=self._named_fields.get("field")),)
 
     def add(
         self,
-        transform: Callable[[Any], Any],  # A ready-made step, another `Transform`, or any function of the features
+        transform: Function,  # A ready-made step, another `Transform`, or any function of the features
     ) -> Self:
         "Append `transform` in place, and return this `Transform`."
         if isinstance(transform, Transform):
@@ -157,14 +108,14 @@ class Transform:
 
     def compose(
         self,
-        other: Callable[[Any], Any],  # Anything that `add` takes
+        other: Function,  # Anything that `add` takes
     ) -> "Transform":
         "A new `Transform`: these steps, then `other`."
         return self.chain(other)
 
     def chain(
         self,
-        *transforms: Callable[[Any], Any],  # Anything that `add` takes
+        *transforms: Function,  # Anything that `add` takes
     ) -> "Transform":
         "A new `Transform`: these steps, then each of `transforms`."
         chained = Transform(**self._named_fields, mask_fill=self._mask_fill).add(self)
@@ -180,18 +131,17 @@ class Transform:
         batched: bool | None = None,  # Whether the first axis is rows; None: yes, unless `data` looks like one image
     ) -> Any:
         "Run the steps on `data`."
-        if all(step.kind == "plain" and not (step.field or step.mask_field or step.box_field) for step in self._steps):
-            for step in self._steps:
-                data = step.fn(data)
-            return data
-        for step in self._steps:
+        steps = self.operations
+        if all(step.kind == "plain" and not (step.field or step.mask_field or step.box_field) for step in steps):
+            return functools.reduce(lambda data, step: step.fn(data), steps, data)
+        for step in steps:
             if step.random and key is None:
                 raise ArgumentError(f"{step.name} is random. Outside a loader it needs a key: key=jax.random.key(0).")
         if batched is not None:
             batched = check_flag("batched", batched)
-        elif not any(step.needs_images for step in self._steps) or any(step.kind == "pairs" for step in self._steps):
+        elif not any(step.needs_images for step in steps) or any(step.kind == "pairs" for step in steps):
             batched = True
-        return _run(self._steps, data, None if key is None else _key_data(key), None, batched, in_loader=False)
+        return run_steps(steps, data, None if key is None else _key_data(key), None, batched, in_loader=False)
 
     def __call__(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         return self.apply(data, *args, **kwargs)
@@ -203,12 +153,7 @@ class Transform:
         mask: Any = None,  # True for each real row, if the batch is padded
     ) -> Any:
         "Run the steps as a loader does."
-        return _run(self._as_steps(), batch, key_data, mask, True, in_loader=True)
-
-    @property
-    def operations(self) -> tuple[Operation, ...]:
-        "What has been added so far. It can be hashed, and is equal for transforms that are built alike."
-        return self._steps
+        return run_steps(self._as_steps(), batch, key_data, mask, True, in_loader=True)
 
     @property
     def is_traceable(self) -> bool:
@@ -230,83 +175,23 @@ class Transform:
                 return
             for path in set(paths.labels) - changed:
                 if isinstance(labels := value_at(batch, path), np.ndarray):
-                    _check_labels(step, labels)
+                    check_labels(step, labels)
             changed.update(*paths)
 
     def display_hints(self) -> dict[str, Any]:
         "The keywords that tell `show_batch` where the masks and boxes are."
-        named = [*(step._asdict() for step in reversed(self._steps)), self._named_fields]
+        named = [*(step._asdict() for step in reversed(self.operations)), self._named_fields]
         return {option: each[option] for each in named for option in ("mask_field", "box_field") if each.get(option)}
 
     def __repr__(self) -> str:
-        return f"Transform({', '.join(step.name for step in self._steps)})"
+        return f"Transform({', '.join(step.name for step in self.operations)})"
 
-# %% ../../nbs/api/transforms/core.ipynb #bf107c00
-def _run_compiled(
-    steps: Sequence[Operation], drawn: int, batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
-) -> Any:
-    "`batch` after `steps`, which run as one jitted function. `drawn` random steps came before them."
-    places: dict[KeyPath, int] = {}
-    program = []
-    for step in steps:
-        paths = paths_of(step, batch, in_loader)
-        for what, part in paths._asdict().items() if step.kind != "example" else []:
-            for value in [value_at(batch, path) for path in part if path not in places]:
-                _check_array(step, value, what)
-                if what == "labels" and not (in_loader and isinstance(value, jax.Array)):
-                    _check_labels(step, value)
-        if step.needs_images:
-            check_annotations(step, batch, paths, batched)
-        numbers = tuple(tuple(places.setdefault(path, len(places)) for path in part) for part in paths)
-        program.append(Instruction(step, drawn, numbers, batched))
-        drawn += step.random
-    values = [_narrow_at(value_at(batch, path), path) for path in places]
-    key_data = key_data if any(step.random for step in steps) else None
-    mask = mask if any(step.kind == "pairs" for step in steps) else None
-    results = compile_program(tuple(program))(*in_device_memory((values, key_data, mask)))
-    for path, value, result in zip(places, values, results, strict=True):
-        batch = replace_at(batch, path, _keep_place(result, value, path))
-    return batch
+# %% ../../nbs/api/transforms/core.ipynb #a9d7addc
+def ready_made(fn: Function, kind: Any, *settings: Hashable, **traits: Any) -> Transform:
+    "The `Transform` of one operation, which is named after `fn`. `traits` are further fields of `Operation`."
+    return Transform()._append(Operation(fn.__name__.lstrip("_"), kind, fn, settings, **traits))
 
 
-def _runs(steps: Sequence[Operation]) -> list[list[Operation]]:
-    "`steps` in the runs that are compiled together."
-    runs: list[list[Operation]] = []
-    last = None
-    for step in steps:
-        group = (step.kind == "plain", step.kind == "pairs", step.field)
-        # A cast joins the mixing before it, which saves writing the whole batch once more.
-        if group != last and not (step.name == "cast" and step.kind == "array" and last == (False, True, step.field)):
-            runs.append([])
-            last = group
-        runs[-1].append(step)
-    return runs
-
-
-def _run(
-    steps: Sequence[Operation], batch: Any, key_data: Any, mask: Any, batched: bool | None, in_loader: bool
-) -> Any:
-    drawn = 0
-    for run in _runs(steps):
-        if run[0].kind != "plain":
-            batch = _run_compiled(run, drawn, batch, key_data, mask, batched, in_loader)
-            drawn += sum(step.random for step in run)
-            continue
-        for step in run:
-            for path in paths_of(step, batch, in_loader).features:
-                features = value_at(batch, path)
-                result = step.fn(in_device_memory(features) if isinstance(features, jax.Array) else features)
-                if result is None:
-                    raise ConfigurationError(f"The step {step.name} returned None. It must return the new features.")
-                batch = replace_at(batch, path, _keep_place(result, features, path) if in_loader else result)
-    return batch
-
-
-def ready_made(*operations: Operation) -> Transform:
-    "The `Transform` that holds just `operations`."
-    return Transform()._append(*operations)
-
-
-def image_step(name: str, fn: Callable[..., Any], *settings: Hashable, random: bool = True, **traits: Any) -> Transform:
-    "The `Transform` of one `image` operation. `traits` are further fields of `Operation`."
-    return ready_made(Operation(name, "image", fn, settings, random, **traits))
+def image_step(fn: Function, *settings: Hashable, random: bool = True, **traits: Any) -> Transform:
+    "`ready_made` for a kernel of images."
+    return ready_made(fn, "image", *settings, random=random, needs_images=True, **traits)

@@ -5,30 +5,35 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/transforms/cpu.ipynb #883c3ccf
+# %% ../../nbs/api/transforms/cpu.ipynb #b21668f9
 import atexit
-import contextlib
-import functools
-import math
+import ctypes
 import mmap
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array, lax, tree
+from jax.core import Tracer
 
-from jax_dataloader.private_apis.jax import unwritten_arrays
+from jax_dataloader.private_apis.jax import is_tracing, unwritten_arrays
+from jax_dataloader.transforms.operations import Function
 
-# %% ../../nbs/api/transforms/cpu.ipynb #fd785b97
-def apart(fn: Callable[..., Any], *args: Any) -> Any:
+# %% ../../nbs/api/transforms/cpu.ipynb #54f702cf
+def apart(fn: Function, *args: Any) -> Any:
     "`fn(*args)`, which on a CPU is fused with nothing before or after it."
     if jax.default_backend() != "cpu":
         return fn(*args)
-    fn = jax.jit(fn)
-    shapes = jax.eval_shape(fn, *args)
-    always = jax.lax.optimization_barrier(jax.numpy.array(True))
-    return jax.lax.cond(always, fn, lambda *_: jax.tree.map(jax.numpy.zeros_like, shapes), *args)
+    fn, always = jax.jit(fn), lax.optimization_barrier(True)
+    return lax.cond(always, fn, lambda *args: tree.map(jnp.zeros_like, jax.eval_shape(fn, *args)), *args)
+
+
+def computed_once(*arrays: Array) -> Any:
+    "`arrays`, whose arithmetic is then not repeated inside the kernels that read them."
+    return apart(lambda: arrays)
 
 # %% ../../nbs/api/transforms/cpu.ipynb #b61a5bde
 _GROUP_VALUES = 700_000
@@ -40,88 +45,71 @@ def group_size(rows: int, values: int) -> int:
     return next((size for size in range(min(most, rows), 0, -1) if rows % size == 0), rows)
 
 
-def in_groups(fn: Callable[[Any], Any], batch: Any, size: int, out: Any = None) -> Any:
-    "`fn(batch)` for a function that works row by row, computed `size` rows at a time, and written over `out` if given."
-    rows, fn = len(jax.tree.leaves(batch)[0]), jax.jit(fn)
+def in_groups(fn: Function, size: int, *batch: Any, out: Any = None) -> Any:
+    "`fn(*batch)`, which works row by row, computed `size` rows at a time and written over `out` if given."
+    rows, fn = len(tree.leaves(batch)[0]), jax.jit(fn)
 
     def group(start: Any) -> Any:
-        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), batch)
+        return tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), batch)
 
     def step(number: Any, out: Any) -> Any:
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=number * size, axis=0)
-        return jax.tree.map(write, out, apart(fn, group(number * size)))
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=number * size, axis=0)
+        return tree.map(write, out, apart(fn, *group(number * size)))
 
     if out is None:
-        shapes = jax.eval_shape(fn, group(0))
-        out = jax.tree.map(lambda leaf: jax.numpy.empty((rows, *leaf.shape[1:]), leaf.dtype), shapes)
-    return jax.lax.fori_loop(0, rows // size, step, out)
+        out = tree.map(lambda leaf: jnp.empty((rows, *leaf.shape[1:]), leaf.dtype), jax.eval_shape(fn, *group(0)))
+    return lax.fori_loop(0, rows // size, step, out)
 
-# %% ../../nbs/api/transforms/cpu.ipynb #af699259
+# %% ../../nbs/api/transforms/cpu.ipynb #a7fb7e2d
 def is_on_one_cpu(arrays: Any) -> bool:
     "Whether `arrays`, a pytree, are worked on by a single CPU device."
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
-    return jax.default_backend() == "cpu" and all(mesh.size <= 1 for mesh in meshes)
+    sizes = [jax.typeof(leaf).sharding.mesh.size for leaf in tree.leaves(arrays)]
+    return jax.default_backend() == "cpu" and max(sizes, default=0) <= 1
 
 
-def run_all_and_choose(choices: jax.Array, branches: Sequence[Callable[..., Any]], *batch: Any) -> Any:
-    "Row `i` of `branches[choices[i]](*batch)`, for every row."
+def choose_by_row(choices: Array, branches: Sequence[Function], *batch: Any, mixes: bool = False) -> Any:
+    "Row `i` of `branches[choices[i]](*batch)`, for every row. `mixes` says that a branch reads other rows too."
+    if mixes or not is_on_one_cpu((choices, batch)):
+        return tree.map(partial(jax.vmap(lax.select_n), choices), *[branch(*batch) for branch in branches])
+    rows = tree.map(lambda leaf: leaf[:, None], batch)
+    results = lax.map(lambda row: lax.switch(row[0], branches, *row[1]), (choices, rows))
+    return tree.map(lambda leaf: leaf[:, 0], results)
 
-    def choose(*results: jax.Array) -> jax.Array:
-        which = jax.numpy.expand_dims(choices, range(1, results[0].ndim))
-        return jax.lax.select_n(jax.numpy.broadcast_to(which, results[0].shape), *results)
+# %% ../../nbs/api/transforms/cpu.ipynb #e795b195
+_LARGE_BYTES = 32 * 2**20
 
-    return jax.tree.map(choose, *[branch(*batch) for branch in branches])
-
-
-def choose_by_row(choices: jax.Array, branches: Sequence[Callable[..., Any]], *batch: Any) -> Any:
-    "As `run_all_and_choose`, for `branches` that work row by row."
-    if not is_on_one_cpu((choices, batch)):
-        return run_all_and_choose(choices, branches, *batch)
-    rows = jax.tree.map(lambda leaf: leaf[:, None], batch)
-    results = jax.lax.map(lambda row: jax.lax.switch(row[0], branches, *row[1]), (choices, rows))
-    return jax.tree.map(lambda leaf: leaf[:, 0], results)
-
-# %% ../../nbs/api/transforms/cpu.ipynb #b99d159b
-LARGE_BYTES = 32 * 2**20
+# An allocation that ran while Python shuts down would abort it. JAX lets at most 32 computations wait.
+_markers: deque[Any] = deque(maxlen=64)
+atexit.register(lambda: jax.block_until_ready(list(_markers)))
 
 
 def is_large(array: Any) -> bool:
     "Whether an array of this shape and dtype gains from huge pages."
-    return hasattr(mmap, "MADV_HUGEPAGE") and math.prod(array.shape) * array.dtype.itemsize >= LARGE_BYTES
+    return hasattr(mmap, "MADV_HUGEPAGE") and array.size * array.dtype.itemsize >= _LARGE_BYTES
 
 
-def _ask_for_huge_pages(arrays: list[Any]) -> None:
-    import ctypes
-
-    for array in arrays:
-        if is_large(array):
-            skip = -array.ctypes.data % mmap.PAGESIZE
-            start, size = ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(array.nbytes - skip)
-            ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: a refusal costs nothing
+def _ask_for_huge_pages(array: Any) -> None:
+    if is_large(array):
+        start, size = ctypes.c_void_p(array.ctypes.data & -mmap.PAGESIZE), ctypes.c_size_t(array.nbytes)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: a refusal costs nothing
 
 
-@functools.cache
-def _queued() -> deque[Any]:
-    "A marker for each allocation that may not have run yet. One that ran while Python shuts down would abort it."
-    markers: deque[Any] = deque()
-    atexit.register(lambda: jax.block_until_ready(list(markers)))
-    return markers
+def jit_into_huge_pages(fn: Function) -> Function:
+    "The jitted function of `args` that calls `fn(out, *args)`. `out` is None, or the memory for the results."
+    run = jax.jit(fn, donate_argnums=0, keep_unused=True)
 
+    @partial(jax.jit, keep_unused=True)  # So that it runs on their device
+    def allocate(*args: Any) -> Any:
+        shapes = jax.eval_shape(run, None, *args)
+        wanted = any(map(is_large, tree.leaves(shapes)))
+        return unwritten_arrays((shapes, jnp.uint8(0)), _ask_for_huge_pages) if wanted else (None, None)
 
-def allocator(shapes: list[Any], shardings: list[Any]) -> Callable[[], list[jax.Array]]:
-    "A function that makes unwritten arrays of `shapes`, the large ones in huge pages."
-    plain = [jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes]
-    plain.append(jax.ShapeDtypeStruct((), np.uint8))
-    compiled = jax.jit(lambda: unwritten_arrays(plain, _ask_for_huge_pages), out_shardings=[*shardings, None])
+    def call(*args: Any) -> Any:
+        leaves, out = tree.leaves(args), None
+        gains = sum(leaf.size for leaf in leaves) >= _LARGE_BYTES // 8 and is_on_one_cpu(leaves)
+        if gains and not is_tracing() and not any(isinstance(leaf, Tracer) for leaf in leaves):
+            out, marker = allocate(*(args := jax.device_put(args)))
+            _markers.append(marker)
+        return run(out, *args)
 
-    def allocate() -> list[jax.Array]:
-        *arrays, marker = compiled()
-        markers = _queued()
-        for _ in range(len(markers)):
-            with contextlib.suppress(IndexError):  # Another thread emptied it
-                if not (oldest := markers.popleft()).is_ready():
-                    markers.append(oldest)
-        markers.append(marker)
-        return list(arrays)
-
-    return allocate
+    return call

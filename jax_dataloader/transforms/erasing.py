@@ -9,32 +9,31 @@ __all__ = ['cutout', 'random_erasing']
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
 from ..checks import check_number
-from ..exceptions import ConfigurationError
 from .core import Transform, image_step
-from .cpu import apart
-from .operations import Range, Size, check_range, check_size, integers, uniform
+from .cpu import computed_once
+from .geometry import random_corners
+from .operations import Ends, Range, Sides, Size, check_range, check_size, uniform
 
-# %% ../../nbs/api/transforms/erasing.ipynb #82da09f5
-def pasted(images: jax.Array, top: Any, left: Any, tall: Any, wide: Any, donors: Any = None) -> jax.Array:
-    "`images` with a window of each taken from the row that `donors` gives for it, or else set to zero."
-    lines = jax.lax.collapse(images, 2)  # Whole lines, which a CPU vectorises
-    channels = lines.shape[2] // images.shape[2]
-    down, across = jnp.arange(lines.shape[1])[None], jnp.arange(lines.shape[2])[None]
-    in_height = (down >= top[:, None]) & (down < (top + tall)[:, None])
-    in_width = (across >= left[:, None] * channels) & (across < (left + wide)[:, None] * channels)
+# %% ../../nbs/api/transforms/erasing.ipynb #ef4d1d46
+def pasted(images: Array, corners: Any, sides: Any, donors: Any = None) -> Array:
+    "`images` with a window of each taken from its row in `donors`, or else set to zero. The pairs are (down, across)."
+    lines = lax.collapse(images, 2)  # Whole lines, which a CPU vectorises
+
+    def within(axis: int, start: Array, side: Any) -> Any:
+        stride, places = lines.shape[axis] // images.shape[axis], jnp.arange(lines.shape[axis])[None]
+        return (places >= start[:, None] * stride) & (places < (start + side)[:, None] * stride)
+
+    down, across = map(within, (1, 2), corners, sides)
     patch = jnp.zeros((), images.dtype) if donors is None else lines[donors]
-    return jnp.where(in_height[:, :, None] & in_width[:, None], patch, lines).reshape(images.shape)
+    return jnp.where(down[:, :, None] & across[:, None], patch, lines).reshape(images.shape)
 
 
-def _cutout(images: jax.Array, size: tuple[int, int], keys: jax.Array) -> jax.Array:
-    if size[0] > images.shape[1] or size[1] > images.shape[2]:
-        raise ConfigurationError(f"cutout of {size} is larger than images of (height, width) {images.shape[1:3]}")
-    top, left = (integers(keys, axis, images.shape[axis + 1] - size[axis] + 1) for axis in (0, 1))
-    return pasted(images, top, left, *size)
+def _cutout(images: Array, keys: Array, size: Sides) -> Array:
+    return pasted(images, random_corners(images, keys, size), size)
 
 # %% ../../nbs/api/transforms/erasing.ipynb #62b3ddef
 def cutout(
@@ -46,21 +45,19 @@ def cutout(
 
         augment = jdl.Transform().add(jdl.cutout(8))
     """
-    return image_step("cutout", _cutout, check_size(size))
+    return image_step(_cutout, check_size(size))
 
 # %% ../../nbs/api/transforms/erasing.ipynb #28b85d61
-def _random_erasing(
-    images: jax.Array, probability: float, area: tuple[float, float], ratio: tuple[float, float], keys: jax.Array
-) -> jax.Array:
+def _random_erasing(images: Array, keys: Array, probability: float, area: Ends, ratio: Ends) -> Array:
     height, width = images.shape[1:3]
     areas = uniform(keys, range(3, 23, 2), *area) * (height * width)
     ratios = jnp.exp(uniform(keys, range(4, 24, 2), *map(math.log, ratio)))
-    tall, wide = jnp.round(jnp.sqrt(areas * ratios)), jnp.round(jnp.sqrt(areas / ratios))
+    tall, wide = jnp.sqrt(areas * ratios).round(), jnp.sqrt(areas / ratios).round()
     fits = (tall < height) & (wide < width)
-    taken = fits & (fits.cumsum(axis=1) == 1) & (uniform(keys, 0) < probability)[:, None]
-    tall, wide = (tall * taken).sum(axis=1), (wide * taken).sum(axis=1)
-    top, left = jnp.floor(uniform(keys, 1) * (height - tall + 1)), jnp.floor(uniform(keys, 2) * (width - wide + 1))
-    return pasted(images, *apart(lambda *sides: [side.astype(jnp.int32) for side in sides], top, left, tall, wide))
+    taken = fits & (fits.cumsum(1) == 1) & (uniform(keys, 0) < probability)[:, None]
+    tall, wide = (tall * taken).sum(1), (wide * taken).sum(1)
+    top, left = uniform(keys, 1) * (height - tall + 1), uniform(keys, 2) * (width - wide + 1)
+    return pasted(images, *computed_once(jnp.int32([top, left]), jnp.int32([tall, wide])))
 
 # %% ../../nbs/api/transforms/erasing.ipynb #40dfdfab
 def random_erasing(
@@ -78,4 +75,4 @@ def random_erasing(
     """
     chance = check_number("probability", probability, 0, 1)
     ranges = check_range("area", area, 0, 1), check_range("ratio", ratio, 1e-3, 1e3)
-    return image_step("random_erasing", _random_erasing, chance, *ranges)
+    return image_step(_random_erasing, chance, *ranges)

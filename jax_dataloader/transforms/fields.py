@@ -10,23 +10,26 @@ import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-import jax
 import numpy as np
+from jax import tree
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.fields import Field, KeyPath, find_field, leaves_in, value_at
-from jax_dataloader.transforms.operations import Operation
+from jax_dataloader.fields import KeyPath, find_field, leaves_in, value_at
+from jax_dataloader.transforms.operations import Named, Operation
 from jax_dataloader.transforms.scenes import Scene
 from jax_dataloader.utils import is_instance
 
 # %% ../../nbs/api/transforms/fields.ipynb #5c04faae
-def _named(batch: Any, fields: Any, option: str) -> tuple[KeyPath, ...]:
+Paths: TypeAlias = tuple[KeyPath, ...]
+
+
+def _named(batch: Any, fields: Any, option: str) -> Paths:
     return tuple(dict.fromkeys(find_field(batch, field, option) for field in fields or ()))
 
 
-def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> tuple[KeyPath, ...]:
+def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> Paths:
     if step.kind == "labels":
         return ()
     if step.field is not None:
@@ -42,7 +45,7 @@ def _feature_paths(step: Operation, batch: Any, in_loader: bool) -> tuple[KeyPat
     return (root,)
 
 
-def _label_paths(step: Operation, batch: Any, masks: tuple[KeyPath, ...]) -> tuple[KeyPath, ...]:
+def _label_paths(step: Operation, batch: Any, masks: Paths) -> Paths:
     if step.classes is None:
         return ()
     field = step.label_field
@@ -70,7 +73,7 @@ def paths_of(step: Operation, batch: Any, in_loader: bool) -> Scene:
     masks, boxes = _named(batch, step.mask_field, "mask_field"), _named(batch, step.box_field, "box_field")
     if len({*features, *masks, *boxes}) < len(features + masks + boxes):
         raise ConfigurationError("field, mask_field and box_field must name different parts of the batch")
-    if step.move is None and step.kind not in ("scene", "pairs"):
+    if not step.moves and step.kind != "pairs":
         masks = boxes = ()
     labels = _label_paths(step, batch, masks)
     if labels and labels[0] in features + boxes:
@@ -78,8 +81,8 @@ def paths_of(step: Operation, batch: Any, in_loader: bool) -> Scene:
     return Scene(features, masks, boxes, labels)
 
 # %% ../../nbs/api/transforms/fields.ipynb #6bf1f948
-def _is_other(path: KeyPath, other_fields: Sequence[Field]) -> bool:
-    return any(f"/{field}/" in f"/{'/'.join(map(str, path))}/" for field in other_fields)
+def _is_other(path: KeyPath, other_fields: Named) -> bool:
+    return any(f"/{field}/" in f"/{'/'.join(map(str, path))}/" for field in other_fields or ())
 
 
 def _is_lossless_picture(value: Any) -> bool:
@@ -89,16 +92,15 @@ def _is_lossless_picture(value: Any) -> bool:
     return is_path or is_instance(value, "PIL.Image", "Image")
 
 
-def _option_for(path: KeyPath, value: Any, size: Sequence[int], batched: bool) -> str | None:
+def _option_for(path: KeyPath, value: Any, size: Any, batched: bool) -> str | None:
     "The option that would name `value`, if it could be the masks or boxes of pictures of `size`."
     name, in_tuple = "/".join(map(str, path)).lower(), all(isinstance(key, int) for key in path)
     shape = tuple(getattr(value, "shape", ()))[batched:]
-    if "box" in name and (isinstance(value, list) or shape[-1:] == (4,) or shape == (0,)):
-        return "box_field"
-    if in_tuple and shape[1:] == (4,):
+    could_be_boxes = isinstance(value, list) or shape[-1:] == (4,) or shape == (0,)
+    if ("box" in name and could_be_boxes) or (in_tuple and shape[1:] == (4,)):
         return "box_field"
     suspect = in_tuple or re.search("mask|seg|label|target|annotation", name)
-    if (size[0], size[1]) in itertools.pairwise(shape) and (suspect or shape[-3:] != (*size, 3)):
+    if tuple(size) in itertools.pairwise(shape) and (suspect or shape[-3:] != (*size, 3)):
         return "mask_field"
     first = value.flat[0] if isinstance(value, np.ndarray) and value.dtype == object and value.size else value
     return "mask_field" if suspect and _is_lossless_picture(first) else None
@@ -117,7 +119,7 @@ def refuse_left_behind(
     data: Any,  # A row, or a batch if `batched`
     size: Sequence[int],  # The height and width of the pictures that move
     moved: Sequence[KeyPath],
-    other_fields: Sequence[Field],
+    other_fields: Named,
     batched: bool,
 ) -> None:
     "Refuse `data` if it may have masks or boxes that are not among those `moved`."
@@ -127,23 +129,22 @@ def refuse_left_behind(
             raise _refusal("The images would be moved or resized without", path, option, owner)
 
 # %% ../../nbs/api/transforms/fields.ipynb #72e9b191
-def check_annotations(step: Operation, batch: Any, paths: Scene, batched: bool | None) -> None:
+def check_annotations(step: Operation, batch: Any, paths: Scene, batched: bool) -> None:
     "Refuse what looks like masks or boxes, if the image `step` would take them for pictures or leave them behind."
-    arrays = {path: jax.tree.leaves(value_at(batch, path))[0] for path in paths.features}
+    arrays = {path: tree.leaves(value_at(batch, path))[0] for path in paths.features}
     first = max(arrays.values(), key=np.ndim)
     coloured = any(array.ndim == first.ndim and array.shape[-1:] != (1,) for array in arrays.values())
-    only_moves = step.move is not None and not step.resamples
+    only_moves = step.kind == "image" and step.moves and not step.resamples
     for path, array in arrays.items() if step.field else ():
         name, channels = str(path[-1]).lower(), array.shape[-1:]
         flat = (array.ndim < first.ndim and channels != (3,)) or (coloured and channels == (1,))
         wide = array.dtype.kind == "i" and len({each.dtype for each in arrays.values()}) > 1
         is_box = channels == (4,) and array.ndim <= 3 and (array.ndim < first.ndim or "box" in name)
         is_mask = array.dtype.kind in "biu" and (flat or wide or name in ("mask", "masks")) and not only_moves
-        if (is_box or is_mask) and not _is_other(path, step.other_fields or ()):
+        if (is_box or is_mask) and not _is_other(path, step.other_fields):
             option = "box_field" if is_box else "mask_field"
             raise _refusal(f"{step.name} would treat as a picture", path, option, "Transform")
-    if step.move or step.also_moves:
-        batched = first.ndim > 3 if batched is None else batched
+    if step.moves:
         size = first.shape[-2:] if first.ndim - batched == 2 else first.shape[-3:-1]
         moved = paths.features + paths.masks + paths.boxes
-        refuse_left_behind("Transform", batch, size, moved, step.other_fields or (), batched)
+        refuse_left_behind("Transform", batch, size, moved, step.other_fields, batched)

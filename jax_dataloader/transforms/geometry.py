@@ -7,24 +7,26 @@ __all__ = ['resize', 'center_crop', 'random_crop', 'random_resized_crop', 'rando
 
 # %% ../../nbs/api/transforms/geometry.ipynb #9a7ca4db
 import math
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .annotations import Move, turning
 from .core import Transform, image_step
-from .operations import Range, Size, check_range, check_size, integers, uniform
+from .operations import Ends, Range, Sides, Size, check_range, check_size, integers, uniform
 from .resample import enlarge_windows, resize_images, rotate_images
 
-# %% ../../nbs/api/transforms/geometry.ipynb #8afafe73
-def _resize_move(old: tuple[int, int], size: tuple[int, int]) -> Move:
-    return Move(size, a=old[1] / size[1], e=old[0] / size[0])
+# %% ../../nbs/api/transforms/geometry.ipynb #d03427c2
+Moved: TypeAlias = tuple[Array, Move]
 
 
-def _resize(images: jax.Array, move: Move) -> jax.Array:
-    return resize_images(images, move.size)
+def _resize(images: Array, keys: Any, size: Sides) -> Moved:
+    return resize_images(images, size), Move(a=images.shape[2] / size[1], e=images.shape[1] / size[0])
 
 # %% ../../nbs/api/transforms/geometry.ipynb #217df8dd
 def resize(
@@ -36,21 +38,27 @@ def resize(
 
         smaller = jdl.Transform().add(jdl.resize(16))
     """
-    return image_step("resize", _resize, check_size(size), random=False, resamples=True, move=_resize_move)
+    return image_step(_resize, check_size(size), random=False, resamples=True, moves=True)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #9e69abd5
-def _check_fits(name: str, size: tuple[int, int], old: tuple[int, ...], fix: str) -> None:
-    if size[0] > old[0] or size[1] > old[1]:
-        raise ConfigurationError(f"{name} cannot cut {size} from images of (height, width) {old}. {fix}")
+# %% ../../nbs/api/transforms/geometry.ipynb #8196e415
+def _room(size: Sides, images: Array) -> list[int]:
+    "By how much `images` are taller and wider than `size`."
+    room = np.subtract(images.shape[1:3], size)
+    if room.min() < 0:
+        raise ConfigurationError(
+            f"A step cannot cut {size} from images of (height, width) {images.shape[1:3]}. Resize or pad them first."
+        )
+    return list(room.tolist())
 
 
-def _center_move(old: tuple[int, ...], size: tuple[int, int]) -> Move:
-    _check_fits("center_crop", size, old, "Resize them first.")
-    return Move(size, c=round((old[1] - size[1]) / 2), f=round((old[0] - size[0]) / 2))  # As torchvision rounds
+def random_corners(images: Array, keys: Array, size: Sides) -> list[Array]:
+    "The top and the left of a window of `size` in each image."
+    return [integers(keys, axis, room + 1) for axis, room in enumerate(_room(size, images))]
 
 
-def _center_crop(images: jax.Array, move: Move) -> jax.Array:
-    return images[:, move.f : move.f + move.size[0], move.c : move.c + move.size[1]]
+def _center_crop(images: Array, keys: Any, size: Sides) -> Moved:
+    top, left = (round(room / 2) for room in _room(size, images))  # As torchvision rounds
+    return images[:, top : top + size[0], left : left + size[1]], Move(c=left, f=top)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #c3837520
 def center_crop(
@@ -62,24 +70,16 @@ def center_crop(
 
         evaluate = jdl.Transform().chain(jdl.resize(256), jdl.center_crop(224))
     """
-    return image_step("center_crop", _center_crop, check_size(size), random=False, move=_center_move)
+    return image_step(_center_crop, check_size(size), random=False, moves=True)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #a4922351
-def _crop_move(old: tuple[int, ...], size: tuple[int, int], padding: int, keys: jax.Array) -> Move:
-    padded = (old[0] + 2 * padding, old[1] + 2 * padding)
-    _check_fits("random_crop", size, padded, "Resize them first, or raise padding.")
-    tops, lefts = (integers(keys, axis, padded[axis] - size[axis] + 1) for axis in (0, 1))
-    return Move(size, c=lefts - padding, f=tops - padding, margin=padding)
-
-
-def _random_crop(images: jax.Array, move: Move) -> jax.Array:
-    padding, shape = move.margin, (*move.size, images.shape[3])
+# %% ../../nbs/api/transforms/geometry.ipynb #a934ca29
+def _random_crop(images: Array, keys: Array, size: Sides, padding: int) -> Moved:
     images = jnp.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
-
-    def cut(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(image, (top, left, jnp.int32(0)), shape)
-
-    return jax.vmap(cut)(images, move.f + padding, move.c + padding)
+    tops, lefts = random_corners(images, keys, size)
+    cut: Any = jax.vmap(
+        lambda image, top, left: lax.dynamic_slice(image, (top, left, np.int32(0)), (*size, image.shape[2]))
+    )
+    return cut(images, tops, lefts), Move(c=lefts - padding, f=tops - padding)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #3570f05f
 def random_crop(
@@ -93,17 +93,13 @@ def random_crop(
 
         augment = jdl.Transform().add(jdl.random_crop(32, padding=4))
     """
-    return image_step("random_crop", _random_crop, check_size(size), check_int("padding", padding), move=_crop_move)
+    return image_step(_random_crop, check_size(size), check_int("padding", padding), moves=True)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #c2916f0c
-def _window_move(size: tuple[int, int], area: tuple[float, float], keys: jax.Array) -> Move:
+# %% ../../nbs/api/transforms/geometry.ipynb #c1967dc9
+def _random_resized_crop(images: Array, keys: Array, area: Ends) -> Moved:
     sides = jnp.sqrt(uniform(keys, 0, *area))
-    tops, lefts = (uniform(keys, axis + 1) * (1 - sides) * size[axis] for axis in (0, 1))
-    return Move(size, a=sides, c=lefts, e=sides, f=tops)
-
-
-def _random_resized_crop(images: jax.Array, move: Move) -> jax.Array:
-    return enlarge_windows(images, move.f, move.c, move.a)
+    tops, lefts = (uniform(keys, axis) * (1 - sides) * images.shape[axis] for axis in (1, 2))
+    return enlarge_windows(images, tops, lefts, sides), Move(a=sides, c=lefts, e=sides, f=tops)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #2bf56d39
 def random_resized_crop(
@@ -119,16 +115,13 @@ def random_resized_crop(
     area = check_range("area", area, 0, 1)
     if area[0] == 0:
         raise ConfigurationError(f"area must be above 0, got {area}")
-    return image_step("random_resized_crop", _random_resized_crop, area, resamples=True, move=_window_move)
+    return image_step(_random_resized_crop, area, resamples=True, moves=True)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #71ac5bed
-def _flip_move(size: tuple[int, int], probability: float, keys: jax.Array) -> Move:
+# %% ../../nbs/api/transforms/geometry.ipynb #e5612cae
+def _random_flip(images: Array, keys: Array, probability: float) -> Moved:
     mirrored = uniform(keys, 0) < probability
-    return Move(size, a=jnp.where(mirrored, -1, 1), c=jnp.where(mirrored, size[1], 0))
-
-
-def _random_flip(images: jax.Array, move: Move) -> jax.Array:
-    return jnp.where(move.a[:, None, None, None] < 0, images[:, :, ::-1], images)
+    move = Move(a=1 - 2 * mirrored, c=mirrored * images.shape[2])
+    return jnp.where(mirrored[:, None, None, None], images[:, :, ::-1], images), move
 
 # %% ../../nbs/api/transforms/geometry.ipynb #9c74a767
 def random_flip(
@@ -140,15 +133,12 @@ def random_flip(
 
         augment = jdl.Transform(field="image").add(jdl.random_flip())
     """
-    return image_step("random_flip", _random_flip, check_number("probability", probability, 0, 1), move=_flip_move)
+    return image_step(_random_flip, check_number("probability", probability, 0, 1), moves=True)
 
-# %% ../../nbs/api/transforms/geometry.ipynb #db1f3c28
-def _rotation_move(size: tuple[int, int], degrees: tuple[float, float], keys: jax.Array) -> Move:
-    return turning(size, uniform(keys, 0, *map(math.radians, degrees)))
-
-
-def _random_rotation(images: jax.Array, move: Move) -> jax.Array:
-    return rotate_images(images, move.a, move.d)
+# %% ../../nbs/api/transforms/geometry.ipynb #f8de8d51
+def _random_rotation(images: Array, keys: Array, degrees: Ends) -> Moved:
+    move = turning(images.shape[1:3], uniform(keys, 0, *map(math.radians, degrees)))
+    return rotate_images(images, move.a, move.d), move
 
 # %% ../../nbs/api/transforms/geometry.ipynb #259ab003
 def random_rotation(
@@ -160,5 +150,4 @@ def random_rotation(
 
         augment = jdl.Transform().add(jdl.random_rotation((-15, 15)))
     """
-    degrees = check_range("degrees", degrees)
-    return image_step("random_rotation", _random_rotation, degrees, resamples=True, move=_rotation_move)
+    return image_step(_random_rotation, check_range("degrees", degrees), resamples=True, moves=True)

@@ -6,42 +6,40 @@
 __all__ = ['one_hot', 'mixup', 'cutmix']
 
 # %% ../../nbs/api/transforms/labels.ipynb #3be85773
-import functools
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, tree
 
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from ..fields import Field
 from .core import Transform, ready_made
 from .erasing import pasted
-from .operations import Operation, as_float, is_float, like, uniform
+from .operations import Function, Operation, as_float, is_float, like, uniform
 from .scenes import Scene, size_of
 
-# %% ../../nbs/api/transforms/labels.ipynb #5490b4a5
-def _one_hot(labels: jax.Array, num_classes: int) -> jax.Array:
-    if is_float(labels):
-        raise ConfigurationError(f"Labels must be integer class ids, got {labels.dtype} of shape {labels.shape}")
-    hot = labels.astype(jnp.int32)[..., None] == jax.lax.broadcast_to_rank(jnp.arange(num_classes), labels.ndim + 1)
-    return jnp.where(hot.any(axis=-1, keepdims=True), hot.astype(jnp.float32), jnp.nan)
-
-
-def _smoothed(labels: jax.Array, smoothing: float) -> jax.Array:
+# %% ../../nbs/api/transforms/labels.ipynb #775ee848
+def _smoothed(labels: Array, smoothing: float) -> Array:
     return labels * (1 - smoothing) + smoothing / labels.shape[-1] if smoothing else labels
 
 
-def _smooth_one_hot(labels: jax.Array, num_classes: int, smoothing: float) -> jax.Array:
-    return _smoothed(_one_hot(labels, num_classes), smoothing)
+def _one_hot(labels: Array, num_classes: int, smoothing: float = 0) -> Array:
+    if is_float(labels):
+        raise ConfigurationError(f"Labels must be integer class ids, got {labels.dtype} of shape {labels.shape}")
+    hot = jax.nn.one_hot(jnp.int32(labels), num_classes, dtype=jnp.float32)
+    return _smoothed(jnp.where(hot.any(-1, keepdims=True), hot, jnp.nan), smoothing)
 
 
-def _on_labels(name: str, kind: Any, fn: Any, classes: Any, smoothing: Any, field: Any, *more: Any) -> Operation:
-    "An operation whose `fn` gets `more`, the number of classes and the smoothing."
-    count = check_int("num_classes", classes, 1)
-    settings = (*more, count, check_number("label_smoothing", smoothing, 0, 1))
-    return Operation(name, kind, fn, settings, random=kind == "pairs", label_field=field, classes=count)
+def _on_labels(
+    fn: Function, kind: Any, classes: Any, smoothing: Any, field: Any, *more: Any, **traits: Any
+) -> Transform:
+    "The step whose `fn` has these settings: the number of classes, the smoothing, and `more`."
+    settings = check_int("num_classes", classes, 1), check_number("label_smoothing", smoothing, 0, 1), *more
+    return ready_made(fn, kind, *settings, random=kind == "pairs", classes=settings[0], label_field=field, **traits)
 
 # %% ../../nbs/api/transforms/labels.ipynb #cdbb0849
 def one_hot(
@@ -57,51 +55,42 @@ def one_hot(
 
         encode = jdl.Transform(field="image").add(jdl.one_hot(10, label_smoothing=0.1))
     """
-    return ready_made(_on_labels("one_hot", "labels", _smooth_one_hot, num_classes, label_smoothing, label_field))
+    return _on_labels(_one_hot, "labels", num_classes, label_smoothing, label_field)
 
 # %% ../../nbs/api/transforms/labels.ipynb #f135a11d
-def soft_labels(name: str, labels: jax.Array, num_classes: int) -> jax.Array:
+def soft_labels(labels: Array, num_classes: int) -> Array:
     "`labels`, which are class ids or already rows of floats, as rows of floats."
     if labels.ndim > 1 and labels.shape[-1] == num_classes:
         if is_float(labels):
             return labels
         if num_classes > 1:
-            raise ConfigurationError(f"{name} needs class ids, or one-hot labels as floats, got one-hot integers")
+            raise ConfigurationError("Mixing needs class ids, or one-hot labels as floats, got one-hot integers")
     return _one_hot(labels, num_classes)
 
 
-def _partners(keys: jax.Array, real: Any) -> jax.Array:
+def _partners(keys: Array, real: Any) -> Array:
     "The row that each row takes from. The real rows stand in a ring, in random order, and each takes from the next."
     real = jnp.ones(len(keys), bool) if real is None else real
     ring = jnp.argsort(jnp.where(real, uniform(keys, 0), 2))
     return jnp.where(real, ring[(jnp.argsort(ring) + 1) % jnp.maximum(real.sum(), 1)], jnp.arange(len(keys)))
 
 
-def _mixup_shares(alpha: float, keys: jax.Array) -> jax.Array:
-    "What `jax.random.beta` draws from each row's key. Its two samplers run as one, which halves the time to compile."
-    if not alpha:
-        return jnp.zeros(len(keys), jnp.float32)
-    halves = jax.vmap(jax.random.split)(jax.random.wrap_key_data(keys, impl="threefry2x32"))
-    logs = jax.vmap(functools.partial(jax.random.loggamma, a=alpha, dtype=jnp.float32))(halves.ravel()).reshape(-1, 2)
-    gammas = jnp.exp(logs - logs.max(axis=1, keepdims=True))
-    return gammas[:, 0] / gammas.sum(axis=1)
-
-
-def _blend(partners: jax.Array, shares: jax.Array, values: jax.Array) -> jax.Array:
+def _blend(partners: Array, shares: Array, values: Array) -> Array:
     own, share = as_float(values), jnp.expand_dims(shares, range(1, values.ndim))
     return like(own + (as_float(values[partners]) - own) * share, values)
 
 
 def _mixup(
-    scene: Scene, alpha: float, num_classes: int, smoothing: float, keys: jax.Array, real: Any, fill: int
+    step: Operation, scene: Scene, keys: Array, real: Any, classes: int, smoothing: float, alpha: float
 ) -> Scene:
     if scene.masks or scene.boxes:
         raise ConfigurationError(
             "mixup blends whole pictures, which masks and boxes cannot follow. cutmix takes masks."
         )
-    mix = functools.partial(_blend, _partners(keys, real), _mixup_shares(alpha, keys))
-    labels = [_smoothed(mix(soft_labels("mixup", labels, num_classes)), smoothing) for labels in scene.labels]
-    return Scene(jax.tree.map(mix, scene.features), [], [], labels)
+    draw: Any = jax.vmap(lambda key: jax.random.beta(key, alpha, alpha, dtype=jnp.float32) if alpha else jnp.float32(0))
+    mix = partial(_blend, _partners(keys, real), draw(jax.random.wrap_key_data(keys, impl="threefry2x32")))
+    labels = [_smoothed(mix(soft_labels(each, classes)), smoothing) for each in scene.labels]
+    return Scene(tree.map(mix, scene.features), [], [], labels)
 
 # %% ../../nbs/api/transforms/labels.ipynb #6ba8b13b
 def mixup(
@@ -118,11 +107,10 @@ def mixup(
 
         augment = jdl.Transform(field="image").add(jdl.mixup(0.2, num_classes=10))
     """
-    alpha = check_number("alpha", alpha, 0)
-    return ready_made(_on_labels("mixup", "pairs", _mixup, num_classes, label_smoothing, label_field, alpha))
+    return _on_labels(_mixup, "pairs", num_classes, label_smoothing, label_field, check_number("alpha", alpha, 0))
 
-# %% ../../nbs/api/transforms/labels.ipynb #383a8cbd
-def _cutmix_shares(alpha: float, keys: jax.Array) -> jax.Array:
+# %% ../../nbs/api/transforms/labels.ipynb #04b652ca
+def _cutmix_shares(alpha: float, keys: Array) -> Array:
     "Beta(alpha, alpha) with no loop: it is `(1 + t / sqrt(2 alpha + t²)) / 2`, for a polar draw of Student's `t`."
     if not alpha:
         return jnp.zeros(len(keys), jnp.float32)
@@ -131,26 +119,21 @@ def _cutmix_shares(alpha: float, keys: jax.Array) -> jax.Array:
 
 
 def _cutmix(
-    scene: Scene, alpha: float, num_classes: int, smoothing: float, keys: jax.Array, real: Any, fill: int
+    step: Operation, scene: Scene, keys: Array, real: Any, classes: int, smoothing: float, alpha: float
 ) -> Scene:
     if scene.boxes:
         raise ConfigurationError(
             "cutmix pastes in objects of another row, and cannot add their boxes and classes to this row's. "
             "Leave it out of a Transform with box_field."
         )
-    size = size_of("cutmix", scene)
-    partners, shares = _partners(keys, real), _cutmix_shares(alpha, keys)
-    spans = []
-    for draw, side in enumerate(size, 1):
-        length = jnp.round(jnp.sqrt(shares) * side).astype(jnp.int32)
-        start = (uniform(keys, draw) * side).astype(jnp.int32) - length // 2
-        inside = jnp.maximum(start, 0)
-        spans.append((inside, jnp.minimum(start + length, side) - inside))
-    (top, tall), (left, wide) = spans
-    features, masks = jax.tree.map(lambda values: pasted(values, top, left, tall, wide, partners), scene[:2])
-    shares = (tall * wide).astype(jnp.float32) / (size[0] * size[1])
-    labels = [_blend(partners, shares, soft_labels("cutmix", labels, num_classes)) for labels in scene.labels]
-    return Scene(features, masks, [], [_smoothed(each, smoothing) for each in labels])
+    size, partners = jnp.int32(size_of("cutmix", scene))[:, None], _partners(keys, real)
+    whole = jnp.int32(jnp.round(jnp.sqrt(_cutmix_shares(alpha, keys))[None] * size))
+    starts = jnp.int32(uniform(keys, range(1, 3)).T * size) - whole // 2
+    corners = jnp.maximum(starts, 0)
+    sides = jnp.minimum(starts + whole, size) - corners
+    features, masks = tree.map(lambda values: pasted(values, corners, sides, partners), scene[:2])
+    mix = partial(_blend, partners, jnp.float32(sides.prod(0)) / size.prod())
+    return Scene(features, masks, [], [_smoothed(mix(soft_labels(each, classes)), smoothing) for each in scene.labels])
 
 # %% ../../nbs/api/transforms/labels.ipynb #21839316
 def cutmix(
@@ -168,5 +151,4 @@ def cutmix(
         augment = jdl.Transform(field="image").add(jdl.cutmix(1.0, num_classes=10))
     """
     alpha = check_number("alpha", alpha, 0)
-    step = _on_labels("cutmix", "pairs", _cutmix, num_classes, label_smoothing, label_field, alpha)
-    return ready_made(step._replace(takes_images=True, also_moves=True))
+    return _on_labels(_cutmix, "pairs", num_classes, label_smoothing, label_field, alpha, needs_images=True, moves=True)

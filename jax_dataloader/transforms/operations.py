@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
+from jax import Array
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
@@ -18,38 +18,43 @@ from numpy.typing import NDArray
 from jax_dataloader.checks import check_int, check_number
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 
-# %% ../../nbs/api/transforms/operations.ipynb #df755a5c
+# %% ../../nbs/api/transforms/operations.ipynb #da0d5cde
+Function: TypeAlias = Callable[..., Any]
+Named: TypeAlias = tuple[Hashable, ...] | None  # The fields that an option names
+
+
 class Operation(NamedTuple):
     "One function of a `Transform`."
 
     name: str
-    kind: Literal["plain", "example", "array", "image", "labels", "scene", "pairs"]
-    fn: Callable[..., Any]
+    kind: Literal["plain", "example", "features", "labels", "image", "scene", "pairs"]
+    fn: Function
     settings: tuple[Hashable, ...] = ()
     random: bool = False
+    needs_images: bool = False  # Its features must be images
+    moves: bool = False  # It moves pixels, so masks and boxes must follow
     resamples: bool = False  # It needs several times its input in working memory
-    field: tuple[Hashable, ...] | None = None  # The keys or positions of its features
-    label_field: Hashable = None  # The key or position of its labels
     classes: int | None = None  # Labels must be below this
-    move: Callable[..., Any] | None = None  # If it moves pixels: `move((height, width), *settings)` is its `Move`
-    takes_images: bool = False  # The features of this `scene` or `pairs` operation are images
-    mask_field: tuple[Hashable, ...] | None = None
-    box_field: tuple[Hashable, ...] | None = None
+    label_field: Hashable = None
+    # The `Transform` that holds it fills in the rest.
+    number: int = 0  # How many random steps come before it
+    field: Named = None
+    mask_field: Named = None
+    box_field: Named = None
+    other_fields: Named = None
     mask_fill: int = 0
-    other_fields: tuple[Hashable, ...] | None = None  # They look like masks or boxes, and are neither
-    also_moves: bool = False  # It moves pixels, although it has no `move`
 
-    @property
-    def needs_images(self) -> bool:
-        "Whether its features must be images."
-        return self.kind == "image" or self.takes_images
+
+Steps: TypeAlias = tuple[Operation, ...]
 
 # %% ../../nbs/api/transforms/operations.ipynb #55779d3d
 Size: TypeAlias = int | np.integer[Any] | Sequence[int]
 Range: TypeAlias = Sequence[float] | NDArray[Any]
+Sides: TypeAlias = tuple[int, int]  # A checked size: (height, width)
+Ends: TypeAlias = tuple[float, float]  # A checked range: (lo, hi)
 
 
-def check_size(size: Any, name: str = "size") -> tuple[int, int]:
+def check_size(size: Any, name: str = "size") -> Sides:
     "`size` as (height, width). One number is a square."
     sides = size if isinstance(size, tuple | list) or np.ndim(size) == 1 else (size, size)
     if len(sides) != 2:
@@ -57,7 +62,7 @@ def check_size(size: Any, name: str = "size") -> tuple[int, int]:
     return check_int(name, sides[0], 1), check_int(name, sides[1], 1)
 
 
-def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> tuple[float, float]:
+def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Ends:
     "`value` as (lo, hi), both from `low` to `high`."
     if not isinstance(value, tuple | list | np.ndarray) or np.shape(value) != (2,):
         raise ArgumentError(f"{name} must be a range (lo, hi), got {value!r}")
@@ -67,47 +72,47 @@ def check_range(name: str, value: Any, low: float = -math.inf, high: float = mat
     return first, last
 
 # %% ../../nbs/api/transforms/operations.ipynb #8067211a
-def _scramble(word: jax.Array) -> jax.Array:
+def _scramble(word: Array) -> Array:
     "The MurmurHash3 finaliser, a bijection of 32-bit words."
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
     return word ^ (word >> 16)
 
 
-def _hash(keys: jax.Array, salts: int | range) -> jax.Array:
+def _hash(keys: Array, salts: int | range) -> Array:
     words = ((np.array(salts, np.int64)[None] + 1) * 0x9E3779B9).astype(np.uint32)
     keys = keys[..., None] if isinstance(salts, range) else keys
     return _scramble(_scramble(keys[:, 0] + words) ^ keys[:, 1])
 
 
-def step_keys(keys: jax.Array, number: int) -> jax.Array:
+def step_keys(keys: Array, number: int) -> Array:
     "The rows' keys for the random step `number`."
     return _hash(keys, range(2 * number, 2 * number + 2))
 
 
-def uniform(keys: jax.Array, draw: int | range, low: float = 0.0, high: float = 1.0) -> jax.Array:
+def uniform(keys: Array, draw: int | range, low: float = 0.0, high: float = 1.0) -> Array:
     "For each row, its float32 number `draw`, from `low` up to `high`. A range of draws gives a column for each."
     return low + (_hash(keys, draw) >> 8).astype(jnp.float32) * ((high - low) * 2.0**-24)
 
 
-def integers(keys: jax.Array, draw: int | range, count: int) -> jax.Array:
+def integers(keys: Array, draw: int | range, count: int) -> Array:
     "For each row, its int32 number `draw`, below `count`."
     return (_hash(keys, draw) % np.uint32(count)).astype(jnp.int32)
 
 # %% ../../nbs/api/transforms/operations.ipynb #741c1d3d
-def is_float(values: jax.Array) -> bool:
+def is_float(values: Array) -> bool:
     "Whether `values` has a floating-point type, bfloat16 included."
-    return bool(jnp.issubdtype(values.dtype, jnp.floating))
+    return jnp.issubdtype(values.dtype, jnp.floating)
 
 
-def as_float(values: jax.Array) -> jax.Array:
+def as_float(values: Array) -> Array:
     "`values` as float32, or as they are if float64."
     return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
 
 
-def like(values: jax.Array, original: jax.Array) -> jax.Array:
-    "Floating-point `values` in the type of `original`, rounded and clipped if that is an integer type."
-    if is_float(original):
+def like(values: Array, original: Array) -> Array:
+    "`values` in the type of `original`, rounded and clipped if that is an integer type."
+    if is_float(original) or values.dtype == original.dtype:
         return values.astype(original.dtype)
     if original.dtype == bool:
         return values > 0.5

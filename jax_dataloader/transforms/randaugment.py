@@ -9,23 +9,21 @@ __all__ = ['rand_augment']
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import Array, lax
 
 import jax_dataloader.transforms.tones as tones
 from ..checks import check_int, check_number
 from .annotations import Move, move_pixels, turning
-from .core import Transform, ready_made
+from .core import Transform, image_step
 from .cpu import choose_by_row
-from .operations import Operation, as_float, integers, is_float, like
-from .scenes import Scene, follow, on_images, size_of
+from .operations import as_float, integers, is_float, like
 
 # %% ../../nbs/api/transforms/randaugment.ipynb #7a6631d3
-_KERNEL_OF = np.array([0, 1, 1, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9], np.int32)  # The five moves share a kernel
+_KERNEL_OF = [0, *[1] * 5, *range(2, 10)]  # The five moves share a kernel
 
 
-def _move(size: tuple[int, int], drawn: jax.Array, signs: jax.Array, strength: float) -> Move:
+def _move(size: Any, drawn: Array, signs: Array, strength: float) -> Move:
     "The move of each row. It is none where the operation drawn is not geometric."
     shear_x, shear_y, shift_x, shift_y, turn = (signs * (drawn == number) for number in range(1, 6))
     move = turning(size, turn * math.radians(30 * strength))
@@ -38,12 +36,12 @@ def _move(size: tuple[int, int], drawn: jax.Array, signs: jax.Array, strength: f
     )
 
 
-def _apply_drawn(images: jax.Array, drawn: jax.Array, signs: jax.Array, strength: float) -> Any:
-    "Each image after the operation that it drew."
-    size = (images.shape[1], images.shape[2])
+def _in_turn(images: Array, draws: Any, strength: float) -> Any:
+    "Each image, uint8 or from 0 to 1, after the operations that it drew. `draws` has those, and their signs."
+    size = images.shape[1], images.shape[2]
     kernels: list[Any] = [
         lambda x, *_: x,
-        lambda x, drawn, signs: move_pixels(x, _move(size, drawn, signs, strength)),
+        lambda x, drawn, signs: move_pixels(x, _move(size, drawn, signs, strength), size),
         *[
             lambda x, drawn, signs, blend=blend: blend(x, 1 + 0.9 * strength * signs)
             for blend in (tones.brightness, tones.saturation, tones.contrast, tones.sharpness)
@@ -53,39 +51,24 @@ def _apply_drawn(images: jax.Array, drawn: jax.Array, signs: jax.Array, strength
         lambda x, *_: tones.autocontrast(x),
         lambda x, *_: tones.equalize(x),
     ]
-    return choose_by_row(jnp.asarray(_KERNEL_OF)[drawn], kernels, images, drawn, signs)
+    return lax.scan(
+        lambda x, draw: (choose_by_row(jnp.int32(_KERNEL_OF)[draw[0]], kernels, x, *draw), None), images, draws
+    )[0]
 
-# %% ../../nbs/api/transforms/randaugment.ipynb #fc126d60
-def _black_and_white(images: jax.Array) -> tuple[Any, Any]:
-    "The values that stand for black and white in each image, which is not of uint8."
-    values = as_float(images)
-    white = 1 if is_float(images) or images.dtype == bool else 65535 if images.dtype == jnp.uint16 else 255
-    low, high = values.min(axis=(1, 2, 3), keepdims=True), values.max(axis=(1, 2, 3), keepdims=True)
-    return jnp.minimum(low, 0), jnp.maximum(high, white)
-
-
-def _rand_augment(scene: Scene, count: int, strength: float, keys: jax.Array, real: Any, fill: int) -> Scene:
+# %% ../../nbs/api/transforms/randaugment.ipynb #30e64df6
+def _rand_augment(images: Array, keys: Array, count: int, strength: float) -> Any:
     if not count:
-        return scene
+        return (images,)
     drawn = integers(keys, range(0, 2 * count, 2), len(_KERNEL_OF)).T
-    signs = integers(keys, range(1, 2 * count, 2), 2).T.astype(jnp.float32) * 2 - 1
-
-    def in_turn(images: jax.Array) -> Any:
-        return jax.lax.scan(
-            lambda x, draw: (_apply_drawn(x, draw[0], draw[1], strength), None), images, (drawn, signs)
-        )[0]
-
-    def augmented(images: jax.Array) -> Any:
-        tones.has_colour("rand_augment", images)
-        if images.dtype == jnp.uint8:
-            return in_turn(images)
-        black, white = _black_and_white(images)
-        unit = in_turn((as_float(images) - black) / (white - black))
-        return like(jnp.clip(unit, 0, 1) * (white - black) + black, images)
-
-    for number in range(count) if scene.masks or scene.boxes else []:
-        scene = follow(scene, _move(size_of("rand_augment", scene), drawn[number], signs[number], strength), fill)
-    return on_images(augmented, scene)
+    signs = jnp.float32(integers(keys, range(1, 2 * count, 2), 2).T) * 2 - 1
+    moves = [_move(images.shape[1:3], drawn[number], signs[number], strength) for number in range(count)]
+    if images.dtype == jnp.uint8:
+        return _in_turn(images, (drawn, signs), strength), *moves
+    values = as_float(images)
+    usual = 1 if is_float(images) else {"bool": 1, "uint16": 65535}.get(images.dtype.name, 255)
+    black, white = values.min((1, 2, 3), keepdims=True, initial=0), values.max((1, 2, 3), keepdims=True, initial=usual)
+    unit = _in_turn((values - black) / (white - black), (drawn, signs), strength)
+    return like(jnp.clip(unit, 0, 1) * (white - black) + black, images), *moves
 
 # %% ../../nbs/api/transforms/randaugment.ipynb #bb98c353
 def rand_augment(
@@ -98,6 +81,5 @@ def rand_augment(
 
         augment = jdl.Transform().add(jdl.rand_augment(2, 9))
     """
-    settings = (check_int("num_ops", num_ops), check_number("magnitude", magnitude, 0, 30) / 30)
-    step = Operation("rand_augment", "scene", _rand_augment, settings, random=True, resamples=True, takes_images=True)
-    return ready_made(step._replace(also_moves=True))
+    count, strength = check_int("num_ops", num_ops), check_number("magnitude", magnitude, 0, 30) / 30
+    return image_step(_rand_augment, count, strength, resamples=True, moves=True)

@@ -6,140 +6,118 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/resample.ipynb #0090b6dc
-import functools
-import operator
+from functools import partial, reduce
+from operator import add, mul, or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from jax import Array, lax
 
-from jax_dataloader.transforms.cpu import apart
-from jax_dataloader.transforms.operations import as_float, like
+from jax_dataloader.transforms.cpu import apart, computed_once
+from jax_dataloader.transforms.operations import Function, Sides, as_float, like
 
-# %% ../../nbs/api/transforms/resample.ipynb #597ed62e
-def take_each(arrays: jax.Array, index: jax.Array) -> Any:
+# %% ../../nbs/api/transforms/resample.ipynb #df257911
+def take_each(arrays: Array, index: Array) -> Any:
     "`array[index]` for each of `arrays`, with its own `index`, which must be in range."
-
-    def take(array: jax.Array, index: jax.Array) -> jax.Array:
-        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return apart(jax.vmap(take), arrays, index)
+    take = jax.vmap(lambda array, index: array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False))
+    return apart(take, arrays, index)
 
 
-def _transposed(lines: jax.Array) -> Any:
-    return apart(jnp.matrix_transpose, lines)
+def _both_ways(images: Array, along: Function, down: Any, across: Any) -> Array:
+    "`images` after `along(lines, channels, how)` on each axis. `how` is `down`, then `across`. None skips an axis."
+    channels, lines = images.shape[3], lax.collapse(images, 2)
+    if down is not None:
+        lines = along(lines, 1, down)
+    if across is not None:
+        lines = apart(jnp.matrix_transpose, along(apart(jnp.matrix_transpose, lines), channels, across))
+    return like(lines, images).reshape(*lines.shape[:2], lines.shape[2] // channels, channels)
 
 
-def _blend(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
+def _blend(first: Array, second: Array, share: Array) -> Array:
     "`first` moved towards `second` by `share`. For uint8 that is in 256ths, so the arithmetic fits 16 bits."
     if first.dtype != jnp.uint8:
         return as_float(first) + (as_float(second) - as_float(first)) * share
     weight = (share * 256 + 0.5).astype(jnp.uint16)
-    return ((first.astype(jnp.uint16) * (256 - weight) + second.astype(jnp.uint16) * weight + 128) >> 8).astype(
-        jnp.uint8
-    )
+    return ((first * (256 - weight) + second * weight + 128) >> 8).astype(jnp.uint8)
 
-
-def _restored(values: jax.Array, images: jax.Array) -> jax.Array:
-    return values if values.dtype == images.dtype else like(values, images)
-
-# %% ../../nbs/api/transforms/resample.ipynb #79e2703a
-_MOST_TAPS = 12
-
-
-def _taps(old: int, new: int, channels: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    "The lines that each new line is made of, and their weights, both of shape (taps, new * channels)."
-    radius = max(old / new, 1)
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    index = np.floor(centres - radius).astype(np.int32) + 1 + np.arange(np.ceil(2 * radius), dtype=np.int32)[:, None]
-    weights = np.maximum(1 - abs(index - centres) / radius, 0) * ((index >= 0) & (index < old))
-    index = index.clip(0, old - 1)[..., None] * channels + np.arange(channels, dtype=np.int32)
-    return index.reshape(len(index), -1), (weights / weights.sum(axis=0)).repeat(channels, axis=1)
-
-
-def _resize_lines(lines: jax.Array, new: int, channels: int) -> jax.Array:
+# %% ../../nbs/api/transforms/resample.ipynb #ecce477c
+def _resize_lines(lines: Array, channels: int, new: int) -> Array:
     rows, count, width = lines.shape
-    old, dtype = count // channels, as_float(lines).dtype
-    index, weights = _taps(old, new, channels)
-    if len(index) > _MOST_TAPS:
-        index, weights = _taps(old, new, 1)
-        matrix = np.zeros((new, old), dtype)
-        np.add.at(matrix, (np.arange(new), index), weights)
+    old = count // channels
+    radius = max(old / new, 1)
+    if radius > 6:
         grouped = as_float(lines).reshape(rows, old, channels * width)
-        total = jnp.einsum("no,row->rnw", matrix, grouped, precision="highest").reshape(rows, new * channels, width)
+        total = jax.image.resize(grouped, (rows, new, channels * width), "bilinear").reshape(
+            rows, new * channels, width
+        )
     else:
-        taps = [take_each(lines, jnp.broadcast_to(tap, (rows, len(tap)))) for tap in index]
-        parts = [as_float(tap) * weight.astype(dtype)[None, :, None] for tap, weight in zip(taps, weights, strict=True)]
-        total = functools.reduce(operator.add, parts)
+        line, channel = np.divmod(np.arange(new * channels), channels)
+        centres = (line + 0.5) * old / new - 0.5
+        near = np.floor(centres - radius) + 1 + np.arange(np.ceil(2 * radius))[:, None]
+        weights = np.maximum(1 - abs(near - centres) / radius, 0) * ((near >= 0) & (near < old))
+        index = (near.clip(0, old - 1) * channels + channel).astype(np.int32)
+        taps = [as_float(take_each(lines, jnp.broadcast_to(tap, (rows, len(tap))))) for tap in index]
+        total = reduce(add, map(mul, taps, (weights / weights.sum(0)).astype(taps[0].dtype)[:, None, :, None]))
     if lines.dtype == jnp.uint8:
         return like(total, lines)
     return jnp.where((total > 1) & (total < 1 + 1e-5), 1, total)  # Rounding must not take white out of range
 
 
-def resize_images(images: jax.Array, size: tuple[int, int]) -> jax.Array:
+def resize_images(images: Array, size: Sides) -> Array:
     "`images` at `size`."
-    rows, height, width, channels = images.shape
-    lines = images.reshape(rows, height, width * channels)
-    if size[0] != height:
-        lines = _resize_lines(lines, size[0], 1)
-    if size[1] != width:
-        lines = _transposed(_resize_lines(_transposed(lines), size[1], channels))
-    return _restored(lines, images).reshape(rows, *size, channels)
+    return _both_ways(
+        images, _resize_lines, *(None if new == old else new for new, old in zip(size, images.shape[1:3], strict=True))
+    )
 
-# %% ../../nbs/api/transforms/resample.ipynb #d1c3f904
-def _enlarge_lines(lines: jax.Array, starts: jax.Array, sides: jax.Array, channels: int) -> Any:
-    count = lines.shape[1] // channels
+# %% ../../nbs/api/transforms/resample.ipynb #3f35e1d8
+def _enlarge_lines(lines: Array, channels: int, window: Any) -> Any:
+    (starts, sides), last = window, lines.shape[1] // channels - 1
     line, channel = np.divmod(np.arange(lines.shape[1], dtype=np.int32)[None], channels)
-    at = jnp.clip(starts[:, None] + (line + 0.5).astype(np.float32) * sides[:, None] - 0.5, 0, count - 1)
-    before = at.astype(jnp.int32)
-    index = [before * channels + channel, jnp.minimum(before + 1, count - 1) * channels + channel]
-    first, second = (take_each(lines, each) for each in index)
-    return apart(_blend, first, second, (at - jnp.floor(at))[..., None])
+    at = jnp.clip(starts[:, None] + np.float32(line + 0.5) * sides[:, None] - 0.5, 0, last)
+    near = [take_each(lines, jnp.minimum(jnp.int32(at) + offset, last) * channels + channel) for offset in (0, 1)]
+    return apart(_blend, *near, (at - jnp.floor(at))[..., None])
 
 
-def enlarge_windows(images: jax.Array, tops: jax.Array, lefts: jax.Array, sides: jax.Array) -> jax.Array:
+def enlarge_windows(images: Array, tops: Array, lefts: Array, sides: Array) -> Array:
     "A window of each image, at the image's size. Its corner is in pixels, and its side is a share of the image's."
-    rows, height, width, channels = images.shape
-    lines = _enlarge_lines(images.reshape(rows, height, width * channels), tops, sides, 1)
-    lines = _transposed(_enlarge_lines(_transposed(lines), lefts, sides, channels))
-    return _restored(lines, images).reshape(images.shape)
+    return _both_ways(images, _enlarge_lines, (tops, sides), (lefts, sides))
 
-# %% ../../nbs/api/transforms/resample.ipynb #8c838347
-def _blend_words(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
-    weight, even = (share * 256 + 0.5).astype(jnp.int32).astype(jnp.uint32), np.uint32(0x00FF00FF)
+# %% ../../nbs/api/transforms/resample.ipynb #3890b039
+def _blend_words(first: Array, second: Array, share: Array) -> Any:
+    weight, even = jnp.uint32(jnp.int32(share * 256 + 0.5)), np.uint32(0x00FF00FF)
     low, high = (((first >> by) & even) * (256 - weight) + ((second >> by) & even) * weight + 0x800080 for by in (0, 8))
     return ((low >> 8) & even) | (high & ~even)
 
 
-def _blend_four(near: list[jax.Array], y: jax.Array, x: jax.Array, packed: bool) -> jax.Array:
-    y, x = (at - jnp.floor(at) if packed else (at - jnp.floor(at))[..., None] for at in (y, x))
-    blend = _blend_words if packed else _blend
-    return blend(blend(near[0], near[1], x), blend(near[2], near[3], x), y)
+def _blend_four(blend: Function, near: list[Array], *places: Array) -> Any:
+    y, x = (jnp.expand_dims(at - jnp.floor(at), range(3, near[0].ndim)) for at in places)
+    return blend(blend(*near[:2], x), blend(*near[2:], x), y)
 
 
-def _pack(images: jax.Array) -> Any:
-    return functools.reduce(operator.or_, [images[..., c].astype(jnp.uint32) << 8 * c for c in range(images.shape[3])])
+def _pack(images: Array) -> Any:
+    return reduce(or_, [jnp.uint32(images[..., channel]) << 8 * channel for channel in range(images.shape[3])])
 
 
-def rotate_images(images: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def rotate_images(images: Array, cos: Array, sin: Array) -> Array:
     "Each image turned anticlockwise by the angle of its `cos` and `sin`, on a ground of zeros."
-    rows, height, width, channels = images.shape
-    cos, sin = apart(lambda *both: both, cos[:, None, None], sin[:, None, None])
-    down = np.arange(height, dtype=np.float32)[None, :, None] - (height - 1) / 2
-    across = np.arange(width, dtype=np.float32)[None, None] - (width - 1) / 2
-    y = jnp.clip(cos * down + sin * across + (height + 1) / 2, 0, height + 1)
-    x = jnp.clip(cos * across - sin * down + (width + 1) / 2, 0, width + 1)
-    y, x = apart(lambda y, x: (y, x), y, x)  # Computed once, so that index and share cannot round differently
+    _, height, width, channels = images.shape
+    cos, sin = computed_once(cos[:, None, None], sin[:, None, None])
+    _, down, across = np.indices((1, height, width), np.float32, sparse=True)
+    down, across = down - (height - 1) / 2, across - (width - 1) / 2
+    y, x = computed_once(  # So that index and share cannot round differently
+        jnp.clip(cos * down + sin * across + (height + 1) / 2, 0, height + 1),
+        jnp.clip(cos * across - sin * down + (width + 1) / 2, 0, width + 1),
+    )
     packed = images.dtype == jnp.uint8 and channels <= 4
     pixels = apart(_pack, images) if packed else images
-    pixels = jnp.pad(pixels, [(0, 0), (1, 2), (1, 2), (0, 0)][: pixels.ndim])
-    pixels = pixels.reshape(rows, (height + 3) * (width + 3), *pixels.shape[3:])
-    index = y.astype(jnp.int32) * (width + 3) + x.astype(jnp.int32)
+    pixels = lax.collapse(jnp.pad(pixels, [(0, 0), (1, 2), (1, 2), (0, 0)][: pixels.ndim]), 1, 3)
+    index = jnp.int32(y) * (width + 3) + jnp.int32(x)
     near = [take_each(pixels, index + offset) for offset in (0, 1, width + 3, width + 4)]
-    result = apart(functools.partial(_blend_four, packed=packed), near, y, x)
+    result = apart(partial(_blend_four, _blend_words if packed else _blend), near, y, x)
     if packed:
-        shifts = 8 * np.arange(channels, dtype=np.uint32)[None, None, None]
-        return jnp.asarray(result[..., None] >> shifts).astype(jnp.uint8)
-    return _restored(result, images)
+        result = (result[..., None] >> np.arange(0, 8 * channels, 8, dtype=np.uint32)[None, None, None]).astype(
+            jnp.uint8
+        )
+    return like(result, images)

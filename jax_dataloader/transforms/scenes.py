@@ -6,15 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/scenes.ipynb #8a4d61fc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import tree
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.transforms.annotations import Move, move_boxes, move_pixels
+from jax_dataloader.transforms.annotations import move_boxes, move_pixels
 from jax_dataloader.transforms.cpu import apart
-from jax_dataloader.transforms.operations import Operation, step_keys
+from jax_dataloader.transforms.operations import Operation, Sides, step_keys
 
 # %% ../../nbs/api/transforms/scenes.ipynb #52086794
 class Scene(NamedTuple):
@@ -25,94 +26,90 @@ class Scene(NamedTuple):
     boxes: Any
     labels: Any
 
-# %% ../../nbs/api/transforms/scenes.ipynb #abf02179
-def check_images(name: str, shape: tuple[int, ...], batched: bool = True) -> None:
-    "Refuse a `shape` that is not of channels-last images."
-    if len(shape) - batched not in (2, 3, 4):
-        wanted = "(rows, height, width, channels)" if batched else "(height, width, channels)"
-        raise ConfigurationError(f"{name} needs shape {wanted}, channels optional, or clips, got {shape}")
-    if len(shape) - batched > 2 and shape[-3] <= 4 < min(shape[-2:]):
-        grey = "" if batched else " If it is a batch of grey images, pass batched=True."
+# %% ../../nbs/api/transforms/scenes.ipynb #1361ed55
+def _check_images(name: str, shape: tuple[int, ...]) -> None:
+    "Refuse a row's `shape` that is not of a channels-last image or clip."
+    if len(shape) not in (2, 3, 4):
         raise ConfigurationError(
-            f"{name} needs channels last, but the shape {shape} has channels first. "
-            f"Move them with np.moveaxis(images, -3, -1).{grey}"
+            f"{name} needs images of shape (height, width, channels), channels optional, or clips. Each has {shape}."
+        )
+    if len(shape) > 2 and shape[-3] <= 4 < min(shape[-2:]):
+        raise ConfigurationError(
+            f"{name} needs channels last, but an image of shape {shape} has channels first. Move them with "
+            "np.moveaxis(images, -3, -1). If that is a batch of grey images, pass batched=True."
         )
 
 
-def size_of(name: str, scene: Scene) -> tuple[int, int]:
+def size_of(name: str, scene: Scene) -> Sides:
     "The (height, width) that the images and masks of `scene` share."
-    first = jax.tree.leaves(scene.features)[0].shape
+    rows, height, width = first = tree.leaves(scene.features)[0].shape[:3]
     for option, arrays in [("field", scene.features), ("mask_field", scene.masks)]:
-        for array in jax.tree.leaves(arrays):
-            if array.shape[:3] != first[:3]:
+        for array in tree.leaves(arrays):
+            if array.shape[:3] != first:
                 raise ConfigurationError(
                     f"{name} needs one height and width, after the rows, in all that it moves together. "
-                    f"The images have the shape {first}, but {option} has {array.shape}."
+                    f"The images have {first}, but {option} has {array.shape}."
                 )
-    for boxes in jax.tree.leaves(scene.boxes):
-        if boxes.ndim < 2 or boxes.shape[0] != first[0] or boxes.shape[-1] != 4:
-            wanted = f"({first[0]}, boxes, 4), each (x0, y0, x1, y1)"
-            raise ConfigurationError(f"{name} needs box_field of shape {wanted}, got {boxes.shape}")
-    return first[1], first[2]
+    for boxes in tree.leaves(scene.boxes):
+        if boxes.ndim < 2 or len(boxes) != rows or boxes.shape[-1] != 4:
+            raise ConfigurationError(
+                f"{name} needs box_field of shape ({rows}, boxes, 4), each (x0, y0, x1, y1), got {boxes.shape}"
+            )
+    return height, width
 
-# %% ../../nbs/api/transforms/scenes.ipynb #53c9877f
-def on_images(fn: Callable[[jax.Array], Any], scene: Scene) -> Scene:
-    "`scene` with `fn` applied to its images, which `fn` always gets with a channel axis."
-    return scene._replace(features=[fn(x[..., None])[..., 0] if x.ndim == 3 else fn(x) for x in scene.features])
+# %% ../../nbs/api/transforms/scenes.ipynb #1e7317d6
+def _run_on_images(step: Operation, scene: Scene, keys: Any) -> Scene:
+    "`scene` after an `image` step, whose kernel always gets a channel axis. Masks and boxes follow its moves."
+    _, masks, boxes, labels = scene
+    if masks or boxes:
+        size_of(step.name, scene)
+    features = []
+    for images in scene.features:
+        result = apart(
+            lambda *arrays: step.fn(*arrays, *step.settings), jnp.expand_dims(images, range(images.ndim, 4)), keys
+        )
+        result, *moves = result if step.moves else [result]
+        features.append(result if images.ndim > 3 else result[..., 0])
+    for move in moves:
+        masks = [move_pixels(each, move, result.shape[1:3], step.mask_fill) for each in masks]
+        boxes = [move_boxes(each, move, result.shape[1:3]) for each in boxes]
+    return Scene(features, masks, boxes, labels)
 
-
-def follow(scene: Scene, move: Move, fill: int) -> Scene:
-    "`scene` with its masks and boxes after `move`."
-    masks = [move_pixels(masks, move, fill) for masks in scene.masks]
-    return scene._replace(masks=masks, boxes=[move_boxes(boxes, move) for boxes in scene.boxes])
-
-# %% ../../nbs/api/transforms/scenes.ipynb #202bc114
-def _run_on_views(step: Operation, scene: Scene, keys: Any) -> Scene:
+# %% ../../nbs/api/transforms/scenes.ipynb #4954a83a
+def _run_on_views(step: Operation, scene: Scene, keys: Any) -> Any:
     count = len(scene.features[0])
     if any(not isinstance(views, tuple | list) or len(views) != count for part in scene[:3] for views in part):
         raise ConfigurationError(f"{step.name} got {count} views of each image, and needs as many of all that it moves")
     results = []
     for number in range(count):
-        view = Scene._make([[views[number] for views in part] for part in scene._replace(labels=[])])
-        results.append(run_operation(step, view, None if keys is None else step_keys(keys, number), None))
-    joined = Scene._make([list(zip(*part, strict=True)) for part in zip(*results, strict=True)])
-    return joined._replace(labels=scene.labels)
+        view = Scene._make([views[number] for views in part] for part in scene._replace(labels=[]))
+        results.append(run_operation(step, view, step_keys(keys, number) if step.random else None, None))
+    return tree.map(lambda *views: views, *results)._replace(labels=scene.labels)
 
 
-def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
+def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any, clip: tuple[int, ...]) -> Scene:
     "`step` on each frame, with the same keys. Boxes, labels and arrays with no axis of time are worked on once."
-    clip = max(jax.tree.leaves(scene.features), key=lambda array: array.ndim)
-    timed = jax.tree.map(lambda array: 1 if array.shape[1:4] == clip.shape[1:4] else None, scene[:2])
-    if any(array.ndim == 5 and array.shape[1:4] != clip.shape[1:4] for array in jax.tree.leaves(scene[:2])):
+    if any(array.ndim == 5 and array.shape[1:4] != clip for array in tree.leaves(scene[:2])):
         raise ConfigurationError(f"{step.name} needs one length, height and width in all clips that it moves together")
-    axes = Scene(timed[0], timed[1], None, None)
+    features, masks = tree.map(lambda array: 1 if array.shape[1:4] == clip else None, scene[:2])
+    axes = Scene(features, masks, None, None)
     return jax.vmap(lambda frame: run_operation(step, frame, keys, real), (axes,), axes)(scene)
 
 
-def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Scene:
+def run_operation(step: Operation, scene: Scene, keys: Any, real: Any) -> Any:
     "`scene` after `step`. `keys` has two words for each row if it is random, and `real` is false for filler rows."
-    if step.kind == "array":
-        return scene._replace(features=jax.tree.map(lambda array: step.fn(array, *step.settings), scene.features))
-    if step.kind == "labels":
-        return scene._replace(labels=[step.fn(labels, *step.settings) for labels in scene.labels])
+    if step.kind in ("features", "labels"):
+        arrays = tree.map(lambda array: step.fn(array, *step.settings), getattr(scene, step.kind))
+        return scene._replace(**{step.kind: arrays})
     if step.kind == "example":
         keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
         return scene._replace(features=[jax.vmap(step.fn)(features, keys) for features in scene.features])
     if step.kind != "pairs" and isinstance(scene.features[0], tuple | list):
         return _run_on_views(step, scene, keys)
-    for images in jax.tree.leaves(scene.features) if step.needs_images else []:
-        check_images(step.name, images.shape)
+    for images in tree.leaves(scene.features) if step.needs_images else []:
+        _check_images(step.name, images.shape[1:])
         if images.ndim == 5 and step.name != "one_of":  # Its steps see to that themselves
-            return _run_on_clips(step, scene, keys, real)
-    if step.kind != "image":
-        return Scene(*step.fn(scene, *step.settings, keys=keys, real=real, fill=step.mask_fill))
-    random = {"keys": keys} if step.random else {}
-    if step.move is not None and (scene.masks or scene.boxes):
-        scene = follow(scene, step.move(size_of(step.name, scene), *step.settings, **random), step.mask_fill)
-
-    def kernel(images: jax.Array, random: Any) -> Any:
-        if step.move is None:
-            return step.fn(images, *step.settings, **random)
-        return step.fn(images, step.move(images.shape[1:3], *step.settings, **random))
-
-    return on_images(lambda images: apart(kernel, images, random), scene)
+            return _run_on_clips(step, scene, keys, real, images.shape[1:4])
+    if step.kind == "image":
+        return _run_on_images(step, scene, keys)
+    return step.fn(step, scene, keys, real, *step.settings)

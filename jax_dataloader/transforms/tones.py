@@ -6,26 +6,27 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/tones.ipynb #83ab398e
-import functools
 import math
-import operator
+from functools import partial, reduce
+from operator import add, mul
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.transforms.cpu import apart
+from jax_dataloader.transforms.cpu import apart, computed_once
 from jax_dataloader.transforms.operations import as_float, is_float, like
 from jax_dataloader.transforms.resample import take_each
 
 # %% ../../nbs/api/transforms/tones.ipynb #36e0f598
-def _each(numbers: jax.Array) -> jax.Array:
+def _each(numbers: Array) -> Array:
     return numbers[:, None, None, None]
 
 
-def _in_range(values: jax.Array, images: jax.Array) -> jax.Array:
+def _in_range(values: Array, images: Array) -> Array:
     "`values` in the type of `images`. A floating-point image that was within [0, 1] stays there."
     if is_float(images):
         unit = (jnp.abs(as_float(images) - 0.5) <= 0.501).all(axis=(1, 2, 3), keepdims=True)
@@ -33,22 +34,21 @@ def _in_range(values: jax.Array, images: jax.Array) -> jax.Array:
     return like(values, images)
 
 
-def _by_channel(reduce: Any, values: jax.Array) -> Any:
-    "`reduce` over each channel of each image. Whole lines go first, because a CPU vectorises that."
-    rows, height, width, channels = values.shape
-    return reduce(reduce(values.reshape(rows, height, width * channels), axis=1).reshape(rows, width, channels), axis=1)
+def _by_channel(summary: Any, values: Array) -> Any:
+    "The `summary` of each channel of each image. Whole lines go first, because a CPU vectorises that."
+    return summary(summary(lax.collapse(values, 2), 1).reshape(values[:, 0].shape), 1)
 
 
-def _luma(values: jax.Array) -> jax.Array:
+def _luma(values: Array) -> Array:
     return 0.299 * values[..., 0] + 0.587 * values[..., 1] + 0.114 * values[..., 2]
 
 
-def brightness(images: jax.Array, factors: jax.Array) -> jax.Array:
+def brightness(images: Array, factors: Array) -> Array:
     "`images` multiplied by `factors`."
     return _in_range(as_float(images) * _each(factors), images)
 
 
-def contrast(images: jax.Array, factors: jax.Array) -> jax.Array:
+def contrast(images: Array, factors: Array) -> Array:
     "`images` with their distance from their mean grey multiplied by `factors`."
     values = as_float(images)
     means = _by_channel(jnp.mean, values)
@@ -56,27 +56,29 @@ def contrast(images: jax.Array, factors: jax.Array) -> jax.Array:
     return _in_range(values * _each(factors) + _each(grey * (1 - factors)), images)
 
 # %% ../../nbs/api/transforms/tones.ipynb #d4a6859d
-def has_colour(name: str, images: jax.Array) -> bool:
+def _has_colour(images: Array) -> bool:
     "Whether `images` are RGB and not grey. Anything else is refused."
     if images.shape[3] not in (1, 3):
-        raise ConfigurationError(f"{name} needs RGB or grey images, got {images.shape[3]} channels")
+        raise ConfigurationError(
+            f"A step that changes colours needs RGB or grey images, got {images.shape[3]} channels"
+        )
     return images.shape[3] == 3
 
 
-def saturation(images: jax.Array, factors: jax.Array) -> jax.Array:
+def saturation(images: Array, factors: Array) -> Array:
     "`images` with each pixel's distance from its own grey multiplied by `factors`."
-    if images.shape[3] == 1:
+    if not _has_colour(images):
         return images
     grey = apart(lambda images: _luma(as_float(images)), images)[..., None]
     return _in_range(as_float(images) * _each(factors) + grey * _each(1 - factors), images)
 
 
-def hue(images: jax.Array, turns: jax.Array) -> jax.Array:
+def hue(images: Array, turns: Array) -> Array:
     "`images` with their hue moved round the colour wheel by `turns`."
-    if images.shape[3] == 1:
+    if not _has_colour(images):
         return images
 
-    def turned(red: jax.Array, green: jax.Array, blue: jax.Array, turns: jax.Array) -> list[jax.Array]:
+    def turned(red: Array, green: Array, blue: Array, turns: Array) -> list[Array]:
         high = jnp.maximum(red, jnp.maximum(green, blue))
         spread = high - jnp.minimum(red, jnp.minimum(green, blue))
         rest = jnp.where(high == green, blue - red + 2 * spread, red - green + 4 * spread)
@@ -87,92 +89,89 @@ def hue(images: jax.Array, turns: jax.Array) -> jax.Array:
     planes = apart(lambda images: [as_float(images[..., channel]) for channel in range(3)], images)
     return jnp.stack(apart(turned, *planes, turns[:, None, None]), axis=-1)
 
-# %% ../../nbs/api/transforms/tones.ipynb #37a1ef16
-def _filtered(images: jax.Array, weights: jax.Array) -> Any:
-    "`images` in floating point, filtered along both axes by their row of `weights`. Edge pixels repeat."
-    rows, height, width, channels = images.shape
-    radius = weights.shape[1] // 2
+# %% ../../nbs/api/transforms/tones.ipynb #cac2a6e2
+def blur(images: Array, sigmas: Array, widest: float) -> Array:
+    "`images` under a Gaussian filter of `sigmas` pixels, none of which is above `widest`. Edge pixels repeat."
+    radius = math.ceil(3 * widest)
+    offsets = np.arange(-radius, radius + 1, dtype=np.float32)[:, None, None, None]
+    weights = jnp.exp(-0.5 * (offsets / jnp.maximum(sigmas, 1e-3)[None, :, None, None]) ** 2)
 
-    def shifted_sum(lines: jax.Array, weights: jax.Array, axis: int, stride: int) -> Any:
+    def shifted_sum(axis: int, stride: int, lines: Array, weights: Array) -> Any:
         length = lines.shape[axis] - 2 * radius * stride
-        taps = [jax.lax.slice_in_dim(lines, n * stride, n * stride + length, axis=axis) for n in range(2 * radius + 1)]
-        return functools.reduce(operator.add, [as_float(tap) * weights[:, n, None, None] for n, tap in enumerate(taps)])
+        taps = [lax.slice_in_dim(lines, n * stride, n * stride + length, axis=axis) for n in range(len(weights))]
+        return reduce(add, map(mul, map(as_float, taps), weights))
 
-    padded = apart(lambda images: jnp.pad(images, [(0, 0), (radius,) * 2, (radius,) * 2, (0, 0)], "edge"), images)
-    lines = padded.reshape(rows, height + 2 * radius, (width + 2 * radius) * channels)
-    for axis, stride in [(1, 1), (2, channels)]:
-        lines = apart(functools.partial(shifted_sum, axis=axis, stride=stride), lines, weights)
-    return lines.reshape(images.shape)
-
-
-def blur(images: jax.Array, sigmas: jax.Array, widest: float) -> jax.Array:
-    "`images` under a Gaussian filter of `sigmas` pixels, none of which is above `widest`."
-    offsets = np.arange(-math.ceil(3 * widest), math.ceil(3 * widest) + 1, dtype=np.float32)[None]
-    weights = jnp.exp(-0.5 * (offsets / jnp.maximum(sigmas, 1e-3)[:, None]) ** 2)
-    return _in_range(_filtered(images, weights / weights.sum(axis=1, keepdims=True)), images)
+    padded = apart(partial(jnp.pad, pad_width=[(0, 0), (radius,) * 2, (radius,) * 2, (0, 0)], mode="edge"), images)
+    lines = lax.collapse(padded, 2)
+    for axis, stride in [(1, 1), (2, images.shape[3])]:
+        lines = apart(partial(shifted_sum, axis, stride), lines, weights / weights.sum(0, keepdims=True))
+    return _in_range(lines.reshape(images.shape), images)
 
 
-def sharpness(images: jax.Array, factors: jax.Array) -> jax.Array:
+def sharpness(images: Array, factors: Array) -> Any:
     "`images`, uint8 or from 0 to 1, with their distance from a smoothed copy multiplied by `factors`. The rim stays."
-    rows, height, width, channels = images.shape
+    _, height, width, channels = images.shape
 
-    def sharpened(lines: jax.Array, factors: jax.Array) -> jax.Array:
+    def sharpened(lines: Array, factors: Array) -> Array:
         near = [
             as_float(lines[:, y : height - 2 + y, x * channels : (width - 2 + x) * channels])
             for y, x in np.ndindex(3, 3)
         ]
-        smooth = functools.reduce(operator.add, near, 4 * near[4]) * (1 / 13)
+        smooth = reduce(add, near, 4 * near[4]) * (1 / 13)
         values = smooth + (near[4] - smooth) * factors[:, None, None]
         return like(jnp.clip(values, 0, 1) if is_float(lines) else values, lines)
 
-    lines = images.reshape(rows, height, width * channels)
+    lines = lax.collapse(images, 2)
     return lines.at[:, 1:-1, channels:-channels].set(apart(sharpened, lines, factors)).reshape(images.shape)
 
-# %% ../../nbs/api/transforms/tones.ipynb #52c0a81a
-def _levels(images: jax.Array) -> jax.Array:
+# %% ../../nbs/api/transforms/tones.ipynb #598db3d7
+def _white(images: Array) -> int:
+    return 1 if is_float(images) else 255
+
+
+def _levels(images: Array) -> Array:
     return jnp.clip(images * 255 + 0.5, 0, 255).astype(jnp.uint8) if is_float(images) else images
 
 
-def _from_levels(levels: jax.Array, images: jax.Array) -> jax.Array:
+def _from_levels(levels: Array, images: Array) -> Array:
     return levels.astype(images.dtype) / 255 if is_float(images) else levels.astype(jnp.uint8)
 
 
-def posterize(images: jax.Array, bits: int) -> jax.Array:
+def posterize(images: Array, bits: int) -> Array:
     "`images` with only the highest `bits` of each level."
     return images if bits == 8 else _from_levels(_levels(images) & np.uint8(256 - 2 ** (8 - bits)), images)
 
 
-def solarize(images: jax.Array, threshold: float) -> jax.Array:
+def solarize(images: Array, threshold: float) -> Array:
     "`images` with the levels from `threshold` up inverted."
-    return jnp.where(_levels(images) >= math.ceil(threshold), (1 if is_float(images) else 255) - images, images)
+    return jnp.where(_levels(images) >= math.ceil(threshold), _white(images) - images, images)
 
 
-def autocontrast(images: jax.Array) -> jax.Array:
+def autocontrast(images: Array) -> Array:
     "`images` with each channel stretched from black to white."
-    rows, height, width, channels = images.shape
+    (rows, height, width, channels), lines = images.shape, lax.collapse(images, 2)
     tall = -(-height // 16)  # Strips are first laid over each other, which a CPU does far faster than it reduces
 
-    def overlaid(lines: jax.Array) -> list[jax.Array]:
-        strips = [lines[:, top : top + tall] for top in [*range(0, height - tall, tall), height - tall]]
-        return [functools.reduce(end, strips) for end in (jnp.minimum, jnp.maximum)]
+    def extreme(of_two: Any, of_all: Any) -> Array:
+        tops = [*range(0, height - tall, tall), height - tall]
+        strip = apart(lambda: reduce(of_two, [lines[:, top : top + tall] for top in tops]))
+        return jnp.tile(as_float(_by_channel(of_all, strip.reshape(rows, tall, width, channels))), width)[:, None]
 
-    ends = [end.reshape(rows, tall, width, channels) for end in apart(overlaid, images.reshape(rows, height, -1))]
-    low, high = (jnp.tile(as_float(end), (1, width))[:, None] for end in map(_by_channel, (jnp.min, jnp.max), ends))
-    scale = jnp.where(high > low, (1 if is_float(images) else 255) / (high - low), 1)
-    low, scale = apart(lambda *both: both, jnp.where(high > low, low, 0), scale)
-    return like((as_float(images.reshape(rows, height, width * channels)) - low) * scale, images).reshape(images.shape)
+    low, high = extreme(jnp.minimum, jnp.min), extreme(jnp.maximum, jnp.max)
+    scale = jnp.where(high > low, _white(images) / (high - low), 1)
+    low, scale = computed_once(low * (high > low), scale)
+    return like((as_float(lines) - low) * scale, images).reshape(images.shape)
 
 
-def equalize(images: jax.Array) -> jax.Array:
+def equalize(images: Array) -> Any:
     "`images` with the histogram of each channel made flat."
-    rows, height, width, channels = images.shape
-    starts = np.tile(256 * np.arange(channels, dtype=np.int32), width)[None, None]
-    bins = (_levels(images).reshape(rows, height, width * channels) + starts).reshape(rows, -1)
+    rows, _, width, channels = images.shape
+    starts = np.tile(256 * np.arange(channels, dtype=np.int32), (1, 1, width))
+    bins = lax.collapse(lax.collapse(_levels(images), 2) + starts, 1)
     empty = jnp.zeros(256 * channels, jnp.int32)
     count = jax.vmap(lambda bins: empty.at[bins].add(1, mode="promise_in_bounds", wrap_negative_indices=False))
     counts = apart(count, bins).reshape(rows, channels, 256)
-    below = counts.cumsum(axis=2) - counts
-    step = jnp.where(counts > 0, below, 0).max(axis=2, keepdims=True) // 255
+    below = counts.cumsum(2) - counts
+    step = (below * (counts > 0)).max(2, keepdims=True) // 255
     table = jnp.where(step > 0, (below + step // 2) // jnp.maximum(step, 1), np.arange(256)[None, None])
-    table = _from_levels(jnp.minimum(table, 255), images).reshape(rows, 256 * channels)
-    return jnp.reshape(take_each(table, bins), images.shape)
+    return take_each(lax.collapse(_from_levels(jnp.minimum(table, 255), images), 1), bins).reshape(images.shape)

@@ -7,9 +7,11 @@ __all__ = []
 
 # %% ../../nbs/api/video/decoder.ipynb #25eb99fd
 import collections
+import contextlib
 import functools
 import itertools
 import math
+import platform
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +55,31 @@ def damaged(what: str) -> RecordError:
     "The error for a video that is not whole."
     return RecordError(f"The video is cut short or damaged: {what}. Copy or encode it again, or leave it out.")
 
+
+def ffmpeg_name() -> str | None:
+    "What decides the last bits of a frame's pixels. Without PyAV there are no pixels, and it is None."
+    with contextlib.suppress(ImportError):
+        return f"FFmpeg {import_extra('av', 'video').ffmpeg_version_info} on {platform.machine()}"
+    return None
+
+# %% ../../nbs/api/video/decoder.ipynb #09e4e437
+_STRICTEST = {"hevc": {"err_detect": "crccheck+explode"}, "libdav1d": {"strict": "strict"}}
+
+
+def _frames(stream: Any, codec: Any) -> Iterator[Any]:
+    "The frames of `stream` from where its container is."
+    for packet in stream.container.demux(stream):
+        # These formats escape their zeros, but some encoders pad the end of a frame.
+        if codec.name in ("h264", "hevc") and bytes(64) in bytes(packet).rstrip(b"\0"):
+            raise damaged("a part of a frame is zeros")
+        yield from codec.decode(packet)
+
+
+def _turn_of(frame: Any) -> Any:
+    "The four numbers of the display matrix that turn and mirror the picture."
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return [1, 0, 0, 1] if matrix is None else np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist()
+
 # %% ../../nbs/api/video/decoder.ipynb #05a8e7fa
 _SAME_TIME = 5e-4  # Seconds. It covers the rounding of a float32 timestamp
 _B_FRAME, _MOST_RECENT = 3, 18  # FFmpeg's number for the kind. H.264 encoders put up to 16 in a row
@@ -70,9 +97,15 @@ class Decoder:
             raise RecordError("The file holds no video that FFmpeg can decode. Encode it as H.264, or leave it out.")
         if any(entry.pos + entry.size > file.size for entry in stream.index_entries[-1:]):
             raise damaged("its last frames are missing")
-        stream.codec_context.thread_count = 1  # The loader's workers decode different rows, which wastes less
+        self.codec, self.turn = stream.codec_context, None
+        if self.codec.name == "vp9":
+            for frame in itertools.islice(self.container.decode(stream), 1):  # libvpx is not told of the turn
+                self.turn = _turn_of(frame)
+            self.codec = av.CodecContext.create("libvpx-vp9", "r")
+        self.codec.options = _STRICTEST.get(self.codec.name, {})
+        self.codec.thread_count = 1  # The loader's workers decode different rows, which wastes less
         self.start, self.tick = stream.start_time or 0, float(stream.time_base)
-        self.is_counted = self.container.format.name == "avi" and stream.codec_context.has_b_frames
+        self.is_counted = self.container.format.name == "avi" and self.codec.has_b_frames
         self.converter = av.video.reformatter.VideoReformatter()
         self.size = 16 * stream.width * stream.height + 40 * stream.frames + (2 << 20)  # About what it holds in memory
         self.ahead: Iterator[Any] = iter(())  # The frames to come, numbered
@@ -103,7 +136,8 @@ class Decoder:
         self.recent.clear()
         time = max(time, 0) if self.container.format.name == "avi" else time  # It refuses a time before its start
         self.container.seek(self.start + math.floor(time / self.tick), stream=self.stream)
-        self.ahead = enumerate(self.container.decode(self.stream))
+        self.codec.flush_buffers()
+        self.ahead = enumerate(_frames(self.stream, self.codec))
 
     def _must_seek(self, time: float) -> bool:
         if not self.recent or time + _SAME_TIME < self.recent[0][0]:
@@ -120,7 +154,7 @@ class Decoder:
             self.recent.popleft()
         if not self.recent or self.recent[-1][0] < time - _SAME_TIME:
             return True
-        looks_ahead = self.stream.codec_context.has_b_frames and self.recent[-1][1].pict_type == _B_FRAME
+        looks_ahead = self.codec.has_b_frames and self.recent[-1][1].pict_type == _B_FRAME
         return bool(looks_ahead) and len(self.recent) < _MOST_RECENT
 
     def _decode_to(self, time: float) -> None:
@@ -145,12 +179,6 @@ class Decoder:
                     break
         return min(self.recent, key=lambda pair: abs(pair[0] - time), default=(math.inf, None))
 
-    @functools.cached_property
-    def _turn(self) -> list[int]:
-        "The four numbers of the display matrix that turn and mirror the picture."
-        matrix = self.recent[0][1].side_data.get("DISPLAYMATRIX")
-        return [1, 0, 0, 1] if matrix is None else list(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist())
-
     def pixels_at(self, time: float, period: float) -> NDArray[np.uint8]:
         "The frame nearest to `time`, which must be within half of `period`."
         found, frame = self._nearest(time)
@@ -161,7 +189,7 @@ class Decoder:
                 "Copy it again, lower fps if you set it, or leave it out."
             )
         pixels: NDArray[np.uint8] = self.converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        a, b, c, d = self._turn
+        a, b, c, d = self.turn = self.turn or _turn_of(frame)
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b
         return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])

@@ -20,7 +20,7 @@ from ..source import Context, Traits
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StrPath
 from ..trees import take_rows
-from .decoder import BLOCK_BYTES, block_at
+from .decoder import BLOCK_BYTES, block_at, ffmpeg_name
 from .frames import Frame, Video
 
 # %% ../../nbs/api/video/folder.ipynb #baf3247c
@@ -28,6 +28,15 @@ class VideoFolder(FileFolder):
     """Videos as rows of `{"video": clip, "label": id}`. It has the attributes `paths`, `labels` and `classes`.
 
     A clip is an array of `frames` undecoded frames. `decode_images` makes pixels of them, with one crop for the clip.
+
+    - `paths`: a folder of class folders, a glob or a list of files, as paths or URLs. MP4, QuickTime, Matroska, WebM
+      and AVI are read, with the `video` extra.
+    - `frames`: how many make a clip. A video that is too short for one is a `RecordError`.
+    - `fps`: the clip's frames a second. None takes the file's own, one after another.
+    - `start`: `"center"` takes the middle of the file, and `"random"` another place in each epoch.
+    - `labels`, `classes`, `storage_options`, `cache_dir`, `cache_limit`: as for `ImageFolder`.
+
+    For example:
 
         clips = jdl.VideoFolder("train", 16, fps=8, start="random")
         clips = clips.map(jdl.decode_images(224, field="video", resize="random"))
@@ -102,7 +111,7 @@ class VideoFolder(FileFolder):
 
     def traits(self) -> Traits:
         traits = super().traits()
-        return traits.but(known=traits.known and self.start != "random")
+        return traits.but(known=traits.known and self.start != "random", decoder=ffmpeg_name())
 
     def data_fingerprint(self) -> dict[str, Any]:
         return super().data_fingerprint() | {"clips": [self.frames, self.fps, self.start]}

@@ -25,6 +25,7 @@ from ..storage.access import Storage
 from ..storage.listing import expand_braces
 from ..storage.objects import StrPath, redact
 from ..trees import object_array
+from .decoder import ffmpeg_name
 from .frames import Frame, Video
 from .lerobot_meta import Episode, Metadata
 
@@ -74,6 +75,13 @@ class LeRobotDataset(View):
     """A LeRobot folder. A row is a frame: the stored columns, `task` as text, and an undecoded picture for each camera.
 
     It has the attributes `fps`, `cameras` and `stats`, and `windows` knows its episodes.
+
+    - `path`: the path or URL of the folder that holds `meta` and `data`, in version 2.1 or 3.
+    - `episodes`: the numbers of the episodes to read, in order. None is all.
+    - `fields`: the features to read, and `"task"`. None is all.
+    - `storage_options`, `cache_dir`, `cache_limit`: as for `ParquetDataset`.
+
+    For example:
 
         robot = jdl.LeRobotDataset("pusht")
         rows = robot.windows({"observation.image": [-1, 0], "action": range(16)}, edges="clamp")
@@ -190,4 +198,5 @@ class LeRobotDataset(View):
 
     def traits(self) -> Traits:
         counters = self._meta.storage.counters() if self._table.is_remote else {}
-        return super().traits().but(episodes=self._bounds, counters=counters)
+        decoder = ffmpeg_name() if "video" in map(self._meta.kinds.get, self.fields) else None
+        return super().traits().but(episodes=self._bounds, counters=counters, decoder=decoder)

@@ -120,7 +120,7 @@ class Metadata:
         if self.is_joined:
             with self._reading("stats.json") as (content,):
                 stored = json.loads(content).items()
-                return {name: {key: np.array(value) for key, value in own.items()} for name, own in stored}
+                return {name: {key: np.atleast_1d(value) for key, value in own.items()} for name, own in stored}
         with self._records("episodes_stats.jsonl", "") as records:
             return {name: _pooled([each["stats"][name] for each in records]) for name in records[0]["stats"]}
 
