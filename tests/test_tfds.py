@@ -105,6 +105,12 @@ def test_a_sequence_of_a_fixed_length_whose_items_have_any(tmp_path):
     np.testing.assert_equal(row, written)
 
 
+def test_a_mask_with_labels_is_an_image(tmp_path):
+    features, mask = {"mask": F.LabeledImage(labels=["sky", "road"])}, np.eye(2, dtype=np.uint8)
+    folder = write(tmp_path, "masks", features, {"train": [{"mask": mask[..., None]}]}, shards=1)
+    assert np.array_equal(pixels(jdl.TFDSDataset(folder, "train")[0]["mask"]), mask)
+
+
 def test_optional_tensors(tmp_path):
     features = {
         "one": F.Tensor(shape=(), dtype=np.int64, optional=True),

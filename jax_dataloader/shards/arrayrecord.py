@@ -11,7 +11,7 @@ import os
 import tempfile
 import threading
 import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -90,8 +90,8 @@ class ArrayRecordDataset(DecodingSource):
         texts = records.map(lambda record: record.decode())
     """
 
-    format_name: ClassVar[str] = "arrayrecord"
-    file_kind: ClassVar[FileKind] = FileKind("ArrayRecord file", r"\.(a|array[_-]?)record")
+    format_name = "arrayrecord"
+    file_kind = FileKind("ArrayRecord file", r"\.(a|array[_-]?)record")
 
     @per_process
     def _readers(self) -> Any:
@@ -107,7 +107,7 @@ class ArrayRecordDataset(DecodingSource):
             count = _ShardReader(self.storage, file, footer).reader.num_records()
         except DataLoaderError:
             raise
-        except (ValueError, OSError, RuntimeError) as error:
+        except (ValueError, LookupError, OSError, RuntimeError) as error:
             raise damaged(file.path, f"This is truncated, or is not an ArrayRecord file ({error})") from None
         if chunks is None:  # The shard is then one block
             chunks = np.array([[0, footer, count]])
@@ -121,19 +121,18 @@ class ArrayRecordDataset(DecodingSource):
         return Survey(blocks, {"footer": footer, "expanded": int(chunks[:, 1].sum())})
 
     def open_bytes(self) -> int:
-        return sum(facts["expanded"] for facts in self.shard_index.facts) + 48 * len(self)
+        return super().open_bytes() + 48 * len(self)
 
     def block_spans(self, block: int) -> list[Span]:
         [span] = super().block_spans(block)
-        return [span, *_footer_spans(span.file, self.shard_index.facts[self.file_number(block)]["footer"])]
+        return [span, *_footer_spans(span.file, self.facts_of(block)["footer"])]
 
     def open_block(self, block: int) -> DecodedBlock:
-        number, (span, footer, _) = self.file_number(block), self.block_spans(block)
-        before, after = self.bounds[self.first_blocks[number : number + 2]].tolist()
-        first, stop = (self.bounds[block : block + 2] - before).tolist()
+        span, footer, _ = self.block_spans(block)
+        first, stop, count = self.rows_in_file(block)
         try:
             shard = self._readers(span.file, footer.start)
-            sound = shard.reader.num_records() == after - before
+            sound = shard.reader.num_records() == count
         except RuntimeError:
             sound = False
         if not sound:

@@ -6,16 +6,17 @@
 __all__ = ['ShardedSource']
 
 # %% ../../nbs/api/shards/base.ipynb #329dbcb0
-import functools
+import bisect
+import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..exceptions import ConfigurationError, RecordError, StorageError
+from ..exceptions import ConfigurationError, RecordError
 from jax_dataloader.shards.indexfile import (
     VERSION,
     ShardIndex,
@@ -27,7 +28,7 @@ from jax_dataloader.shards.indexfile import (
     parse_index,
 )
 from ..memory import parse_size
-from ..ordering import Blocks, Ids
+from ..ordering import Ids
 from ..progress import ProgressTracker
 from ..source.base import Source, Traits
 from ..storage.access import Storage
@@ -36,18 +37,13 @@ from ..storage.diskcache import Entry, Writer, cached, stamp_of
 from jax_dataloader.storage.listing import (
     ANY_FILE,
     CONNECTIONS,
-    FileKind,
     expand_braces,
     in_parallel,
     is_pattern,
     with_names,
 )
-from ..storage.objects import Paths, Span, StoredObject, StrPath, is_url, redact
+from ..storage.objects import Paths, Settings, Span, StoredObject, StrPath, is_url, redact
 from ..utils import format_size, json_digest
-
-# %% ../../nbs/api/shards/base.ipynb #546974f8
-def _default_block_size(total: int) -> int:
-    return 1 << max(20, (total - 1).bit_length() - 22)
 
 # %% ../../nbs/api/shards/base.ipynb #45c21928
 MAX_RECORD_BYTES, MAX_EXPANDED_BYTES = 1 << 30, 4 << 30
@@ -83,14 +79,15 @@ class ShardedSource(Source):
     "Base of the sources that read shards where they lie."
 
     format_name: ClassVar[str]  # Written in the index, so that another format refuses it
-    file_kind: ClassVar[FileKind] = ANY_FILE  # Which files a folder gives
-    slow_survey: ClassVar[bool] = False  # Whether a survey reads the whole shard, and so deserves a progress bar
+    file_kind = ANY_FILE  # Which files a folder gives
+    slow_survey = False  # Whether a survey reads the whole shard, and so deserves a progress bar
+    _warned = False
 
     def __init__(
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         *,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
@@ -108,8 +105,8 @@ class ShardedSource(Source):
         self.shard_index = index_for(saved, self.files) if saved else self._survey_all()
         self.bounds = np.append(0, self.shard_index.rows.cumsum())  # The first row of each block
         self.first_blocks = np.append(0, self.shard_index.counts.cumsum())  # The first block of each file
-        self._warned = False
-        if self.is_remote and len(self.shard_index.rows):
+        self.first_rows = self.bounds[self.first_blocks]  # The first row of each file
+        if self.is_remote and self.bounds[-1]:
             for span in self.block_spans(int(self.shard_index.lengths.argmax())):
                 self.storage.check_room(span)
 
@@ -119,7 +116,7 @@ class ShardedSource(Source):
 
     def default_block_size(self) -> int:
         "What `block_size=None` means."
-        return _default_block_size(self.total_bytes)
+        return 1 << max(20, (self.total_bytes - 1).bit_length() - 22)
 
     def survey(self, file: StoredObject) -> Survey:
         "The blocks of `file`, of about `self.block_size` bytes. Many threads call it at once."
@@ -141,13 +138,12 @@ class ShardedSource(Source):
 
     def _files_in_index(self, paths: Paths, index: ShardIndex) -> list[StoredObject]:
         "The shards with their sizes from `index`, if `paths` is a long list of URLs. Empty if they must be listed."
-        if isinstance(paths, Iterator) or len(urls := expand_braces(paths)) <= _LISTED_ANYWAY:
-            return []
-        if not all(is_url(url) and not is_pattern(url) for url in urls):
-            return []
-        entries = zip(urls, index_entries(index, urls), strict=True)
-        files = [StoredObject(url, index.sizes[entry], None) for url, entry in entries if entry is not None]
-        return with_names(files) if len(files) == len(urls) else []
+        urls = [] if isinstance(paths, Iterator) else expand_braces(paths)
+        with contextlib.suppress(ConfigurationError):  # One may be a folder
+            if len(urls) > _LISTED_ANYWAY and all(map(is_url, urls)) and not any(map(is_pattern, urls)):
+                entries = zip(urls, index_entries(index, urls), strict=True)
+                return with_names([StoredObject(url, index.sizes[entry], None) for url, entry in entries])
+        return []
 
     def _survey_all(self) -> ShardIndex:
         def build(writer: Writer) -> None:
@@ -193,11 +189,8 @@ class ShardedSource(Source):
         path = index_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        try:
-            partial.write_bytes(self.shard_index.to_bytes())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        partial.write_bytes(self.shard_index.to_bytes())
+        partial.replace(path)
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -220,20 +213,12 @@ class ShardedSource(Source):
 
     def block_spans(self, block: int) -> list[Span]:
         "The bytes that `block` needs."
-        start, length = int(self.shard_index.starts[block]), int(self.shard_index.lengths[block])
-        return [Span(self.file_of(block), start, start + length)]
+        start = self.shard_index.starts.item(block)
+        return [Span(self.file_of(block), start, start + self.shard_index.lengths.item(block))]
 
     def blocks_in_order(self, ids: Ids) -> list[int]:
         "The blocks of the rows `ids`, in the order of first need."
         return list(dict.fromkeys(self.blocks_of(ids).tolist()))
-
-    def stale(self, block: int) -> StorageError:
-        "The error for a block that does not hold the rows that the index gives it."
-        return StorageError(
-            f"{self.file_of(block).path} does not match its index at byte "
-            f"{self.shard_index.starts[block]:,}: the index is stale, or the shard is damaged. Make the index again "
-            "with `jax-dataloader index`."
-        )
 
     def fetch_now(self, spans: Sequence[Span]) -> None:
         "Start to fetch all that one batch needs, so that its reads do not wait one after another."
@@ -248,34 +233,21 @@ class ShardedSource(Source):
         if len(spans) > 1:
             self.storage.fetch_ahead(spans, urgent=True)
 
-    def open_bytes(self) -> int:
-        "What all the blocks would take if they were open."
-        return int(self.shard_index.lengths.sum())
-
-    @functools.cached_property
-    def block_bytes(self) -> int:
-        "What a typical block takes while it is open."
-        return max(1, self.open_bytes() // max(1, len(self.shard_index.rows)))
-
-    def row_blocks(self) -> Blocks:
-        return Blocks(self.bounds, self.block_bytes)
-
     def traits(self) -> Traits:
         known = type(self).__module__.startswith("jax_dataloader.")  # Nothing covers a subclass's own code
         traits = super().traits().but(known=known, stored=known, version=self._version, place=self._place_of)
         if not self.is_remote:
             return traits
-        blocks = self.row_blocks()
+        blocks: Any = self.row_blocks()
         ahead = min(max(_AHEAD_BYTES, 2 * blocks.block_bytes), self.storage.cache_limit // 8) / blocks.block_bytes
         notice = min(_AHEAD_ROWS, 1 + int(ahead * len(self) / max(1, len(blocks.bounds) - 1)))
         return traits.but(notice=notice, counters=self.storage.counters())
 
     def row_origin(self, row: int) -> str | None:
-        return self.file_of(self.blocks_of(np.array([row])).item()).path
+        return self.files[bisect.bisect(self.first_rows, row) - 1].path
 
     def _place_of(self, row: int) -> str:
-        first = self.first_blocks[self.file_number(self.blocks_of(np.array([row])).item())]
-        return f"row {row - self.bounds[first]}"
+        return f"row {row - self.first_rows[self.first_rows <= row][-1]}"
 
     def data_fingerprint(self) -> dict[str, Any]:
         digest = json_digest([[file.name for file in self.files], self.shard_index.sizes])[:16]

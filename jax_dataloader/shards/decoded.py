@@ -7,116 +7,89 @@ __all__ = ['Uneven', 'cut_rows', 'DecodedBlock', 'gather', 'per_process', 'Decod
 
 # %% ../../nbs/api/shards/decoded.ipynb #c6d44def
 import copy
+import functools
 import itertools
 import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-from ..exceptions import RecordError
+from ..exceptions import RecordError, StorageError
+from ..memory import tree_size
+from ..ordering import Blocks, Ids
 from .base import ShardedSource
-from ..storage.objects import Span
-from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
-from ..ordering import Ids
 from ..source import Context, Work
+from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
 from ..trees import collate, detach, object_array, take_rows
 
-# %% ../../nbs/api/shards/decoded.ipynb #95e54f84
-class Uneven:
-    "A column as a list of its rows."
+# %% ../../nbs/api/shards/decoded.ipynb #97b5e085
+class Uneven(list[Any]):
+    "Rows that are taken one by one."
 
-    def __init__(self, rows: Sequence[Any], size: int = 0) -> None:
-        self.rows, self.size = rows, size
+    layout = None
+    size = 0  # What they take in memory, if they are a whole block
 
 
 def cut_rows(values: Any, bounds: Ids) -> Uneven:
     "The column whose row `n` is `values` from `bounds[n]` to `bounds[n + 1]`."
-    leaves, structure = jax.tree.flatten(values)
-    parts = [[leaf[start:stop] for start, stop in itertools.pairwise(bounds.tolist())] for leaf in leaves]
-    rows = (
-        parts[0]
-        if isinstance(values, np.ndarray)
-        else [jax.tree.unflatten(structure, row) for row in zip(*parts, strict=True)]
-    )
-    return Uneven(rows, sum(map(_memory, leaves)))
-
-
-def _memory(leaf: NDArray[Any] | Uneven) -> int:
-    "Roughly the bytes that `leaf` holds."
-    if isinstance(leaf, Uneven):
-        return leaf.size + 128 * len(leaf.rows)
-    if not leaf.dtype.hasobject or not leaf.size:
-        return leaf.nbytes
-    sample = leaf.reshape(-1)[:: max(1, leaf.size // 64)].tolist()
-    return leaf.nbytes + sum(map(sys.getsizeof, sample)) * leaf.size // len(sample)
+    take: Any = take_rows if isinstance(values, dict) else operator.getitem
+    return Uneven(take(values, slice(*pair)) for pair in itertools.pairwise(bounds.tolist()))
 
 # %% ../../nbs/api/shards/decoded.ipynb #3f2f4257
+_CHANGEABLE = {np.ndarray, dict, list}
+
+
 class DecodedBlock:
     "The columns of one block. One that has the key None is the whole row, which is then no dict."
 
+    layout = None  # Blocks that have the same one can be gathered together
+
     def __init__(self, columns: Mapping[Any, Any], count: int) -> None:
-        self.keys = list(columns)
+        self.keys, self.size, numbers = list(columns), 0, {}
         leaves, self.structure = jax.tree.flatten(list(columns.values()))
-        self.size = sum(map(_memory, leaves))
-        numbers = {
-            str(n): leaf for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
-        }
+        for n, leaf in enumerate(leaves):
+            if isinstance(leaf, Uneven) or leaf.dtype.hasobject:
+                step = 1 + count // 16  # A sample tells their size
+                self.size += step * tree_size(leaf[::step]) + 100 * count
+            else:
+                numbers[str(n)] = leaf
         self.dtype = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in numbers.items()])
-        table = np.empty(count, self.dtype)
+        width = self.dtype.itemsize  # A short row is quickest to take as a scalar, and a long one as a view
+        self.packed = np.empty(count, f"V{width}" if width < 4096 else f"{width}B")
+        self.size += self.packed.nbytes
+        table = np.ndarray(count, self.dtype, self.packed)
         for name, leaf in numbers.items():
             table[name] = leaf
-        data = table.tobytes()
-        self.packed = data if self.dtype.itemsize < 4096 else memoryview(data)  # A short row is quicker to copy
-        table = np.ndarray(count, self.dtype, data)
-        self.leaves = [table[str(n)] if str(n) in numbers else leaf for n, leaf in enumerate(leaves)]
-        self.layout = None  # Blocks that have the same one can be gathered together
-        if not any(isinstance(leaf, Uneven) for leaf in leaves):
+            leaves[int(name)] = table[name]
+        self.leaves = leaves
+        if Uneven not in map(type, leaves):
             self.layout = sys.intern(f"{self.keys}{self.structure}{[(a.dtype, a.shape[1:]) for a in leaves]}")
 
     def _assembled(self, leaves: list[Any]) -> Any:
         row = dict(zip(self.keys, jax.tree.unflatten(self.structure, leaves), strict=True))
         return row.get(None, row)
 
-    def row(self, place: int) -> Any:
-        "The row at `place`."
-        values = [leaf.rows[place] if isinstance(leaf, Uneven) else leaf[place] for leaf in self.leaves]
-        return self._assembled(list(map(_unshared, values)))
+    def __getitem__(self, place: int) -> Any:
+        values = [leaf[place] for leaf in self.leaves]
+        return self._assembled([detach(value) if type(value) in _CHANGEABLE else value for value in values])
 
 
-def _unshared(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    return detach(value) if isinstance(value, dict | list) else value
-
-
-def gather(blocks: Sequence[DecodedBlock], places: Ids) -> Any:
+def gather(blocks: Sequence[DecodedBlock], places: list[int]) -> Any:
     "The batch that has, for each of `blocks`, the row at its place. They must have one layout."
-    first, leaves = blocks[0], []
-    starts = places * (width := first.dtype.itemsize)
-    slices = map(slice, starts.tolist(), (starts + width).tolist())
-    data = b"".join(map(operator.getitem, [block.packed for block in blocks], slices))
+    first, pairs, leaves = blocks[0], list(zip(blocks, places, strict=True)), []
+    data = b"".join([block.packed[place] for block, place in pairs])
     table = np.ndarray(len(blocks), first.dtype, data)
     for n, leaf in enumerate(first.leaves):
         if leaf.dtype.hasobject:
-            cells = list(map(operator.getitem, [block.leaves[n] for block in blocks], places.tolist()))
+            cells = [block.leaves[n][place] for block, place in pairs]
             leaves.append(object_array(cells) if leaf.ndim == 1 else np.stack(cells))
         else:
             leaves.append(table[str(n)].copy())
     return first._assembled(leaves)
-
-# %% ../../nbs/api/shards/decoded.ipynb #0ed19a69
-class Records(NamedTuple):
-    "The content of a block whose rows are read one by one."
-
-    records: list[Any]
-    span: Span  # Where they lie
-    size: int
-    layout: None = None
 
 # %% ../../nbs/api/shards/decoded.ipynb #67bacc18
 class _Made(dict[Any, Any]):
@@ -138,8 +111,43 @@ class DecodingSource(ShardedSource):
     "Base of sharded sources that decode a block once and then read rows from it. Give it `open_block`."
 
     def open_block(self, block: int) -> Any:
-        "The content of `block`, with a `size` in memory and a `layout`, as a `DecodedBlock` has."
+        "The content of `block`: a `DecodedBlock`, or `Uneven` with its `size`."
         raise NotImplementedError(f"{type(self).__name__} must define open_block")
+
+    def make_rows(self, stored: Iterator[Any]) -> Iterator[Any]:
+        "The row for each of the things that blocks hold."
+        return stored
+
+    def facts_of(self, block: int) -> Any:
+        "What the survey noted about the shard that holds `block`."
+        return self.shard_index.facts[self.file_number(block)]
+
+    def rows_in_file(self, block: int) -> Any:
+        "The first row and the stop of `block` within its shard, and the rows of that shard."
+        number = self.file_number(block)
+        rows = np.append(self.bounds[block : block + 2], self.first_rows[number + 1])
+        return (rows - self.first_rows[number]).tolist()
+
+    def stale(self, block: int) -> StorageError:
+        "The error for a block that does not hold the rows that the index gives it."
+        return StorageError(
+            f"{self.file_of(block).path} does not match its index at byte "
+            f"{self.shard_index.starts[block]:,}: the index is stale, or the shard is damaged. Make the index again "
+            "with `jax-dataloader index`."
+        )
+
+    def open_bytes(self) -> int:
+        "What all the blocks would take if they were open."
+        pairs = zip(self.shard_index.facts, self.shard_index.sizes, strict=True)
+        return sum(facts.get("expanded", size) for facts, size in pairs)
+
+    @functools.cached_property
+    def block_bytes(self) -> int:
+        "What a typical block takes while it is open."
+        return max(1, self.open_bytes() // max(1, len(self.shard_index.rows)))
+
+    def row_blocks(self) -> Blocks:
+        return Blocks(self.bounds, self.block_bytes)
 
     @per_process
     def _open(self) -> OpenBlocks:
@@ -154,25 +162,22 @@ class DecodingSource(ShardedSource):
         if self.is_remote:
             self.fetch_blocks(self._open.missing(self.blocks_in_order(ids)), False)
 
-    def located(self, ids: Ids) -> tuple[list[Any], Ids]:
+    def located(self, ids: Ids) -> tuple[list[Any], list[int]]:
         "For each of the rows `ids`, the content of its block and its place there."
         opened, blocks = self._open, self.blocks_of(ids)
         if self.is_remote and (missing := opened.missing(sorted(set(blocks.tolist())))):
             self.fetch_blocks(missing, True)
         places = ids - self.bounds[blocks]
-        return opened.contents(blocks, places, self.open_block), places
+        return opened.contents(blocks, places, self.open_block), places.tolist()
 
-    def read_places(self, contents: list[Any], places: list[int]) -> Iterator[Any]:
-        "The row at each of `places`, in the block that has the same place in `contents`."
-        return map(DecodedBlock.row, contents, places)
-
-    def _rows(self, ids: Ids, contents: list[Any], places: Ids) -> list[Any]:
+    def _rows(self, ids: Ids, contents: list[Any], places: list[int]) -> list[Any]:
         rows = []
         try:
-            for row in self.read_places(contents, places.tolist()):
+            for row in self.make_rows(map(operator.getitem, contents, places)):
                 rows.append(row)
         except RecordError as error:
-            error.row = int(ids[len(rows)])
+            error.row = ids.item(len(rows))
+            error.file = self.row_origin(error.row)
             raise
         return rows
 

@@ -18,38 +18,43 @@ from ..checks import import_extra
 from ..ordering import Ids
 from ..trees import object_array
 
-# %% ../../nbs/api/shards/examples.ipynb #84e9a5f2
-_MESSAGES = {  # The fields of each, numbered from 1. A star marks a repeated one
-    "Bytes": "*BYTES value",
-    "Floats": "*FLOAT value",
-    "Ints": "*INT64 value",
-    "Feature": "Bytes bytes, Floats float32, Ints int64",
-    "Entry": "STRING key, Feature value",
-    "Features": "*Entry feature",
-    "Example": "Features features, BYTES feature_lists",
-    "JoinedFeature": "Bytes bytes, Bytes float32, Bytes int64",
-    "JoinedEntries": "*BYTES keys, *BYTES values",
-    "JoinedFeatures": "JoinedEntries entries",
-    "JoinedExamples": "JoinedFeatures features",
-}
+# %% ../../nbs/api/shards/examples.ipynb #baef992a
+_DESCRIPTION = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Bytes" field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "Floats" field { name: "value" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
+message_type { name: "Ints" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+message_type { name: "Feature"
+  field { name: "bytes" number: 1 type_name: "Bytes" }
+  field { name: "float32" number: 2 type_name: "Floats" }
+  field { name: "int64" number: 3 type_name: "Ints" } }
+message_type { name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type_name: "Feature" } }
+message_type { name: "Features" field { name: "feature" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
+message_type { name: "Example"
+  field { name: "features" number: 1 type_name: "Features" }
+  field { name: "feature_lists" number: 2 type: TYPE_BYTES } }
 
-
-def _described(number: int, field: str) -> dict[str, Any]:
-    kind, name = field.lstrip("*").split()
-    typed = {"type": f"TYPE_{kind}"} if kind.isupper() else {"type": "TYPE_MESSAGE", "type_name": f".{kind}"}
-    return {"name": name, "number": number, "label": "LABEL_REPEATED" if "*" in field else "LABEL_OPTIONAL"} | typed
+message_type { name: "JoinedFeature"
+  field { name: "bytes" number: 1 type_name: "Bytes" }
+  field { name: "float32" number: 2 type_name: "Bytes" }
+  field { name: "int64" number: 3 type_name: "Bytes" } }
+message_type { name: "JoinedEntries"
+  field { name: "keys" number: 1 type: TYPE_BYTES label: LABEL_REPEATED }
+  field { name: "values" number: 2 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "JoinedFeatures" field { name: "entries" number: 1 type_name: "JoinedEntries" } }
+message_type { name: "JoinedExamples" field { name: "features" number: 1 type_name: "JoinedFeatures" } }
+"""
 
 
 @functools.cache
 def message_classes() -> Any:
     "The classes by name, in a pool of their own so that they never meet TensorFlow's."
-    messages = [
-        {"name": name, "field": [_described(*field) for field in enumerate(fields.split(", "), 1)]}
-        for name, fields in _MESSAGES.items()
-    ]
-    describe = import_extra("google.protobuf.descriptor_pb2", "records").FileDescriptorProto
-    file = describe(name="example.proto", syntax="proto3", message_type=messages)
-    return import_extra("google.protobuf.message_factory", "records").GetMessages([file])
+    import_extra("google.protobuf", "records")
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    return message_factory.GetMessages([text_format.Parse(_DESCRIPTION, descriptor_pb2.FileDescriptorProto())])
 
 
 def _parsed(message: str, data: bytes) -> Any:

@@ -10,8 +10,7 @@ import contextlib
 import io
 import json
 import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from ..ordering import Ids
 from ..storage.listing import plain_path
 from ..storage.remote import chosen_by
 from ..utils import json_digest
-from ..storage.objects import StoredObject, StrPath, is_url
+from ..storage.objects import StoredObject, StrPath, is_url, redact
 
 # %% ../../nbs/api/shards/indexfile.ipynb #9416603f
 VERSION = 1
@@ -51,9 +50,9 @@ class ShardIndex(NamedTuple):
 
     def to_bytes(self) -> bytes:
         "The index file."
-        header = {"version": VERSION} | {name: getattr(self, name) for name in self._fields if name not in _ARRAYS}
-        file, text = io.BytesIO(), np.frombuffer(json.dumps(header).encode(), np.uint8)
-        np.savez_compressed(file, header=text, **{name: getattr(self, name).astype("<i8") for name in _ARRAYS})
+        header = dict(self._asdict(), version=VERSION)
+        arrays = {name: header.pop(name) for name in _ARRAYS}
+        np.savez_compressed(file := io.BytesIO(), header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
         return file.getvalue()
 
 
@@ -70,24 +69,24 @@ def _names(files: Sequence[StoredObject]) -> list[str]:
 def join_surveys(format: str, block_size: int, files: Sequence[StoredObject], surveys: Sequence[Survey]) -> ShardIndex:
     "The index of `files`."
     blocks = [np.array(survey.blocks, np.int64).reshape(-1, 3) for survey in surveys]
-    names, sizes = _names(files), [file.size for file in files]
-    facts, counts = [survey.facts for survey in surveys], np.array([len(part) for part in blocks], np.int64)
-    return ShardIndex(format, block_size, names, sizes, facts, counts, *np.concatenate(blocks).T.copy())
+    sizes, facts = [file.size for file in files], [survey.facts for survey in surveys]
+    counts = np.array(list(map(len, blocks)))
+    return ShardIndex(format, block_size, _names(files), sizes, facts, counts, *np.concatenate(blocks).T.copy())
 
 
 def parse_index(data: bytes, path: str) -> ShardIndex:
     "The index in `data`, which was read from `path`."
     try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as file:
+        with np.load(io.BytesIO(data)) as file:
             header = json.loads(file["header"].tobytes())
             if (version := header.pop("version")) == VERSION:
-                index = ShardIndex(**header, **{name: file[name].astype(np.int64, copy=False) for name in _ARRAYS})
+                index = ShardIndex(**header, **{name: file[name] for name in _ARRAYS})
                 shards = {len(index.names), len(index.sizes), len(index.facts), len(index.counts)}
-                blocks = {int(index.counts.sum()), len(index.rows), len(index.starts), len(index.lengths)}
+                blocks = {index.counts.sum(), len(index.rows), len(index.starts), len(index.lengths)}
                 if len(shards) == len(blocks) == 1:
                     return index
                 raise ValueError
-    except (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error):
+    except Exception:
         raise ConfigurationError(
             f"{path} is not a shard index, or is damaged. Make one with `jax-dataloader index` or `save_index`."
         ) from None
@@ -107,19 +106,22 @@ def index_path(given: StrPath) -> Path:
     raise ConfigurationError(f"{path} exists and is not a shard index. Give the index another name, or delete that.")
 
 # %% ../../nbs/api/shards/indexfile.ipynb #2e19a290
-def index_entries(index: ShardIndex, addresses: Sequence[str]) -> list[int | None]:
-    "The number in `index` of the shard at each of `addresses`, or None."
+def _stale(what: str) -> ConfigurationError:
+    return ConfigurationError(f"The index is stale: {what}. Make the index again with `jax-dataloader index`.")
+
+
+def index_entries(index: ShardIndex, addresses: Iterable[str]) -> Iterator[int]:
+    "The number in `index` of the shard at each of `addresses`."
     numbers = {name: number for number, name in enumerate(index.names)}
     depths = sorted({name.count("/") + 1 for name in numbers}, reverse=True)
-
-    def find(address: str) -> int | None:
+    for address in addresses:
         parts = plain_path(address).split("/")
         for depth in depths:
             if (name := "/".join(parts[-depth:])) in numbers or (name := name + _query_mark(address)) in numbers:
-                return numbers[name]
-        return None
-
-    return [find(address) for address in addresses]
+                yield numbers[name]
+                break
+        else:
+            raise _stale(f"{redact(address)} is not in it")
 
 
 def index_for(index: ShardIndex, files: Sequence[StoredObject]) -> ShardIndex:
@@ -127,14 +129,10 @@ def index_for(index: ShardIndex, files: Sequence[StoredObject]) -> ShardIndex:
     names, sizes = _names(files), [file.size for file in files]
     if sizes == index.sizes and index.names in (names, [file.name for file in files]):
         return index
-    chosen = []
-    for file, entry in zip(files, index_entries(index, [file.address for file in files]), strict=True):
-        if entry is None or index.sizes[entry] != file.size:
-            why = "is not in it" if entry is None else f"has {file.size:,} bytes, not {index.sizes[entry]:,}"
-            raise ConfigurationError(
-                f"The index is stale: {file.path} {why}. Make the index again with `jax-dataloader index`."
-            )
-        chosen.append(entry)
+    chosen = list(index_entries(index, [file.address for file in files]))
+    for file, entry in zip(files, chosen, strict=True):
+        if file.size != index.sizes[entry]:
+            raise _stale(f"{file.path} has {file.size:,} bytes, not {index.sizes[entry]:,}")
     counts, ends = index.counts[chosen], index.counts.cumsum()[chosen]
     blocks = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
     arrays = index.rows[blocks], index.starts[blocks], index.lengths[blocks]

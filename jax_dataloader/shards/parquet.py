@@ -8,11 +8,11 @@ __all__ = ['ParquetDataset']
 # %% ../../nbs/api/shards/parquet.ipynb #36e0e04b
 import contextlib
 import functools
-import hashlib
 import io
+import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,19 +21,20 @@ from ..adapters.columns import ArrowColumn, describe_type
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
-from .parquetcolumns import common_type, decoded_size, key_column, open_parquet, repeated_size
+from .parquetcolumns import common_types, decoded_size, key_column, open_parquet, repeated_size
 from .base import check_expanded_size, check_record_size
 from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source, select_within
+from ..utils import json_digest
 from ..storage.access import Storage
 from ..storage.diskcache import Writer
 from ..storage.fetcher import Fetcher
 from ..storage.hive import hive_keys
 from ..storage.listing import in_parallel
 from ..storage.listing import FileKind, expand_braces
-from ..storage.objects import Paths, Span, SpanFile, StoredObject, StrPath
+from ..storage.objects import Paths, Settings, Span, SpanFile, StoredObject, StrPath
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
 def _decode(array: Any, name: str) -> Any:
@@ -41,8 +42,8 @@ def _decode(array: Any, name: str) -> Any:
         return arrow_to_numpy(array, name)
     if array.null_count:
         present = DecodedBlock({None: _decode(array.drop_null(), name)}, len(array) - array.null_count)
-        values = (present.row(place) for place in range(len(array)))
-        return Uneven([next(values) if valid else None for valid in array.is_valid().to_pylist()], present.size)
+        values = map(present.__getitem__, itertools.count())
+        return Uneven(next(values) if valid else None for valid in array.is_valid().to_pylist())
     if is_arrow_list(array):
         with contextlib.suppress(ConfigurationError):
             bounds = np.append(0, array.value_lengths().to_numpy().cumsum())
@@ -51,31 +52,33 @@ def _decode(array: Any, name: str) -> Any:
 
     if pa.types.is_struct(array.type):
         return {field.name: _decode(part, name) for field, part in zip(array.type, array.flatten(), strict=True)}
-    return Uneven(ArrowColumn(pa.chunked_array([array]), name).rows(np.arange(len(array))), 4 * array.nbytes)
+    return Uneven(ArrowColumn(pa.chunked_array([array]), name).rows(np.arange(len(array))))
 
 # %% ../../nbs/api/shards/parquet.ipynb #e1f20c2d
 _TAIL, _PANDAS_INDEX = 1 << 16, re.compile(r"__index_level_\d+__$")
 
 
-def _row_groups(footer: Any) -> Iterator[Any]:
-    return map(footer.row_group, range(footer.num_row_groups))
+def _row_groups(footer: Any) -> dict[int, Any]:
+    "Those that have rows, by number."
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return {number: group for number, group in enumerate(groups) if group.num_rows}
 
 
-def _chunks(group: Any, columns: Sequence[str] | None = None) -> list[Any]:
-    "The chunks of a row group that hold `columns`."
+def _chunks(group: Any, columns: Sequence[str] = ()) -> list[Any]:
+    "The chunks of a row group that hold `columns`, or all."
+    prefixes = tuple(f"{name}." for name in columns) or ""
     chunks = map(group.column, range(group.num_columns))
-    prefixes = tuple(f"{name}." for name in columns or [])
-    return [chunk for chunk in chunks if columns is None or f"{chunk.path_in_schema}.".startswith(prefixes)]
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 
 def _extent(chunk: Any) -> tuple[int, int]:
-    start = min(offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset) if offset)
+    start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]))
     return start, start + chunk.total_compressed_size
 
 
-def _joined(file: StoredObject, extents: Sequence[tuple[int, int]]) -> list[Span]:
+def _spans(file: StoredObject, chunks: Iterable[Any]) -> list[Span]:
     spans: list[Span] = []
-    for start, stop in sorted(extents):
+    for start, stop in sorted(map(_extent, chunks)):
         if spans and start - spans[-1].stop < 4096:  # Some writers put a copy of the metadata between chunks
             start = spans.pop().start
         spans.append(Span(file, start, stop))
@@ -118,24 +121,26 @@ class ParquetDataset(DecodingSource):
         rows = jdl.ParquetDataset("s3://bucket/train/", columns=["text", "year"])
     """
 
-    format_name: ClassVar[str] = "parquet"
-    file_kind: ClassVar[FileKind] = FileKind(".parquet file", r"\.(parq|pq)")
+    format_name = "parquet"
+    file_kind = FileKind(".parquet file", r"\.(parq|pq)")
 
     def __init__(
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
         *,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Joins row groups into blocks of this many bytes. None joins none
         index: StrPath | None = None,  # The path or URL of what `save_index` wrote
     ) -> None:
+        import pyarrow as pa
+
         if columns is not None and (isinstance(columns, str) or not len(columns)):
             raise ArgumentError(f"columns must be a list of names, got {columns!r}")
-        self._asked = None if columns is None else list(columns)
-        self._paths = paths = list(paths) if isinstance(paths, Iterator) else paths
+        self.columns = asked = [] if columns is None else list(columns)
+        paths = list(paths) if isinstance(paths, Iterator) else paths
         super().__init__(
             paths,
             storage_options=storage_options,
@@ -144,7 +149,15 @@ class ParquetDataset(DecodingSource):
             block_size=block_size,
             index=index,
         )
-        self.columns = self.schema.names  # Files that do not agree are refused now
+        keys = [hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files]
+        if not asked and len(keys) == 1 and expand_braces(paths) == [self.files[0].address]:
+            keys = [{}]  # One file that is named outright has only the keys that are asked for
+        self._keys = {name: key_column([each.get(name) for each in keys]) for name in set().union(*keys)}
+        kinds = [f"{mark}{list(names)}" for mark, names in zip(self.shard_index.facts, keys, strict=True)]
+        firsts = sorted(np.unique(kinds, return_index=True)[1].tolist())  # One file stands for all of its kind
+        types = common_types([(self.files[n].path, self._types_in(n, keys[n])) for n in firsts])
+        self.columns = check_fields(asked or list(types))
+        self.schema = pa.schema({name: types[name] for name in self.columns})  # With the one type that each has
 
     def default_block_size(self) -> int:
         return 1
@@ -158,73 +171,27 @@ class ParquetDataset(DecodingSource):
     def survey(self, file: StoredObject) -> Survey:
         footer = _read_footer(self.storage, file)
         blocks: list[tuple[int, int, int]] = []
-        for group in _row_groups(footer):
-            if rows := group.num_rows:
-                check_expanded_size(8 * rows, file.path)  # Even to shuffle them takes that
-                starts, stops = zip(*map(_extent, _chunks(group)), strict=True)
-                start = min(starts)
-                if blocks and blocks[-1][2] < self.block_size:
-                    before, start, _ = blocks.pop()
-                    rows += before
-                blocks.append((rows, start, max(stops) - start))
+        for group in _row_groups(footer).values():
+            check_expanded_size(8 * (rows := group.num_rows), file.path)  # Even to shuffle them takes that
+            start, stop = (spans := _spans(file, _chunks(group)))[0].start, spans[-1].stop
+            if blocks and blocks[-1][2] < self.block_size:
+                before, start, _ = blocks.pop()
+                rows += before
+            blocks.append((rows, start, stop - start))
         schema = footer.schema.to_arrow_schema().to_string(show_field_metadata=False, show_schema_metadata=False)
-        return Survey(blocks, hashlib.sha256(schema.encode()).hexdigest()[:8])
+        return Survey(blocks, json_digest(schema)[:8])
 
-    def _stored_types(self, number: int) -> dict[str, Any]:
-        "The types of one file's columns: those asked for, or else all but pandas' unnamed index."
-        schema, asked = open_parquet(io.BytesIO(), metadata=self._footer(number)).schema_arrow, self._asked
-        fields = [field for field in schema if (field.name in asked if asked else not _PANDAS_INDEX.match(field.name))]
-        if len(types := {field.name: field.type for field in fields}) < len(fields):
+    def _types_in(self, number: int, keys: Iterable[str]) -> dict[str, Any]:
+        "The types of one file's columns and Hive `keys`: those asked for, or else all but pandas' unnamed index."
+        schema = open_parquet(io.BytesIO(), metadata=self._footer(number)).schema_arrow
+        types = dict(zip(schema.names, schema.types, strict=True))
+        types |= {key: self._keys[key].type for key in keys if key not in types}
+        names = self.columns or [name for name in types if not _PANDAS_INDEX.match(name)]
+        if not number:
+            check_fields(names, types)
+        if any(len(schema.get_all_field_indices(name)) > 1 for name in names):
             raise ConfigurationError(f"{self.files[number].path} has two columns of one name. Leave them out.")
-        return types
-
-    @functools.cached_property
-    def _file_keys(self) -> list[dict[str, str | None]]:
-        "The Hive keys of each file that are to be columns. One file that is named outright has those asked for."
-        if not self._asked and len(self.files) == 1 and expand_braces(self._paths) == [self.files[0].address]:
-            return [{}]
-        stored = self._stored_types(0)
-        found = (hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files)
-        return [
-            {key: keys[key] for key in keys if key not in stored and key in (self._asked or keys)} for keys in found
-        ]
-
-    @functools.cached_property
-    def _keys(self) -> dict[str, Any]:
-        "Each Hive key's value in every file."
-        names = {key for keys in self._file_keys for key in keys}
-        return {key: key_column([keys.get(key) for keys in self._file_keys]) for key in names}
-
-    @functools.cached_property
-    def schema(self) -> Any:
-        "A `pyarrow.Schema` of the columns, with the one type that each has in all the files."
-        import pyarrow as pa
-
-        def types_in(number: int) -> dict[str, Any]:
-            keys = {key: self._keys[key].type for key in self._file_keys[number]}
-            return self._stored_types(number) | keys
-
-        types = types_in(0)
-        names = check_fields(self._asked or list(types), [*self._footer(0).schema.to_arrow_schema().names, *self._keys])
-        givers = dict.fromkeys(types, 0)  # The file that gave each column its type
-        kinds = zip(self.shard_index.facts, map(tuple, self._file_keys), strict=True)
-        for number in {kind: number for number, kind in enumerate(kinds)}.values():
-            for name in types | (found := types_in(number)):
-                ours, theirs = types.get(name), found.get(name)
-                if ours is None or theirs is None or (common := common_type(ours, theirs)) is None:
-                    ours, theirs = ("missing" if kind is None else describe_type(kind) for kind in (ours, theirs))
-                    raise ConfigurationError(
-                        f"The column {name!r} is {ours} in {self.files[givers.get(name, 0)].path} and {theirs} in "
-                        f"{self.files[number].path}. Write the files alike, or leave it out with columns=."
-                    )
-                if common != ours:
-                    types[name], givers[name] = common, number
-        return pa.schema([(name, types[name]) for name in names])
-
-    @functools.cached_property
-    def columns(self) -> list[str]:
-        "The keys of a row."
-        return list(self.schema.names)
+        return {name: types.get(name) for name in names}
 
     def _column(self, table: Any, number: int, name: str) -> Any:
         "The column `name`, in its one type, for the rows in `table`, which were read from the file `number`."
@@ -242,35 +209,31 @@ class ParquetDataset(DecodingSource):
         if not len(self):
             return 0
         footer = self._footer(number := self.file_number(0))
-        chunks = [chunk for group in _row_groups(footer) for chunk in _chunks(group, self.columns)]
+        chunks = [chunk for group in _row_groups(footer).values() for chunk in _chunks(group, self.columns)]
         decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-        return int(decoded * sum(self.shard_index.sizes) // self.files[number].size)
+        return int(decoded * self.total_bytes // self.files[number].size)
 
-    def _parts(self, block: int, columns: Sequence[str]) -> tuple[Any, dict[int, list[Any]], list[Span]]:
-        "The metadata of the file that holds `block`, the chunks of `columns` by row group, and where those lie."
-        footer = self._footer(number := self.file_number(block))
-        before, start, stop, after = self.bounds[
-            [self.first_blocks[number], block, block + 1, self.first_blocks[number + 1]]
-        ]
-        groups, count = {}, 0
-        for place, group in enumerate(_row_groups(footer)):
-            if group.num_rows and start <= before < stop:
-                groups[place], count = _chunks(group, columns), count + group.num_rows
-            before += group.num_rows
-        spans = _joined(self.files[number], [_extent(chunk) for chunks in groups.values() for chunk in chunks])
-        if before != after or count != stop - start or (not spans and set(columns) - self._keys.keys()):
+    def _chunks_in(self, block: int, columns: Sequence[str]) -> dict[int, list[Any]]:
+        "The chunks of `columns` in each row group of `block`."
+        first, stop, count = self.rows_in_file(block)
+        groups, ends = {}, [0]
+        for number, group in _row_groups(self._footer(self.file_number(block))).items():
+            if first <= ends[-1] < stop:
+                groups[number] = _chunks(group, columns)
+            ends.append(ends[-1] + group.num_rows)
+        if ends[-1] != count or first not in ends or stop not in ends:
             raise self.stale(block)
-        return footer, groups, spans
+        return groups
 
     def block_spans(self, block: int) -> list[Span]:
-        return self._parts(block, self.columns)[2]
+        return _spans(self.file_of(block), itertools.chain(*self._chunks_in(block, self.columns).values()))
 
     def _fetch_block(self, block: int) -> None:
         for span in self.block_spans(block):
             self.storage.fetch(span)
 
     @per_process
-    def _fetcher(self) -> Fetcher[int]:
+    def _fetcher(self) -> Fetcher:
         return Fetcher(self._fetch_block)
 
     def fetch_blocks(self, blocks: Sequence[int], urgent: bool) -> None:
@@ -279,16 +242,17 @@ class ParquetDataset(DecodingSource):
             self._fetcher.add(blocks[: self.storage.cache_limit // 2 // self.block_bytes], urgent)
 
     def _read(self, block: int, columns: Sequence[str]) -> Any:
-        (footer, groups, spans), file = self._parts(block, columns), self.file_of(block)
+        file, footer = self.file_of(block), self._footer(self.file_number(block))
+        groups = self._chunks_in(block, columns)
         chunks = [(group, chunk) for group in groups for chunk in groups[group]]
         check_expanded_size(size := sum(decoded_size(footer, chunk) for _, chunk in chunks), file.path)
-        self.fetch_now(spans)
-        fetched = SpanFile(
-            spans or [Span(file, 0, 0)], {span: self.storage.read_span(span) for span in spans}.__getitem__
-        )
+        self.fetch_now(spans := _spans(file, (chunk for _, chunk in chunks)))
+        fetched = SpanFile([*spans, Span(file, 0, 0)], functools.cache(self.storage.read_span))
         with _parsing(file):
             check_expanded_size(size + sum(repeated_size(fetched, footer, *each) for each in chunks), file.path)
             table = open_parquet(fetched, metadata=footer).read_row_groups(list(groups), columns, use_threads=False)
+        if set(columns) - {*table.column_names, *self._keys}:
+            raise self.stale(block)
         if len(table) != self.shard_index.rows[block]:
             raise damaged(file.path, "A row group does not hold the rows that the footer states")
         return table
@@ -326,12 +290,12 @@ class ParquetDataset(DecodingSource):
         if len(lists) != 1 or not len(self):
             return None
 
-        def lengths(block: int) -> Ids | None:
-            column = self._column(self._read(block, lists), self.file_number(block), lists[0])
-            return ArrowColumn(pa.chunked_array([column]), lists[0]).lengths()
+        def lengths(block: int) -> Any:
+            column = self._column(self._read(block, lists), self.file_number(block), *lists)
+            return column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
 
         def build(writer: Writer) -> None:
             for part in in_parallel(lengths, range(len(self.bounds) - 1), 8):
-                writer.append("lengths", np.asarray(part))
+                writer.append("lengths", part)
 
         return np.asarray(self.cached_for_files(self.files, "lengths", lists, build).arrays["lengths"])

@@ -19,10 +19,8 @@ _CODECS = {ord("b"): "brotli", ord("z"): "zstd", ord("s"): "snappy"}
 
 def _varint(data: bytes) -> tuple[int, bytes]:
     "The number at the front of `data`, and the rest."
-    size = next((n + 1 for n, byte in enumerate(data[:10]) if byte < 0x80), 0)
-    if not size:
-        raise ValueError("a number does not end")
-    return sum((byte & 0x7F) << 7 * n for n, byte in enumerate(data[:size])), data[size:]
+    values, ends = read_varints(np.frombuffer(data[:10], np.uint8))
+    return values.item(0), data[ends[0] + 1 :]
 
 
 def _records(data: bytes, start: int) -> tuple[Ids, bytes] | None:
@@ -33,9 +31,9 @@ def _records(data: bytes, start: int) -> tuple[Ids, bytes] | None:
         if not codec:
             return part
         size, part = _varint(part)
-        if size > MAX_RECORD_BYTES or codec not in _CODECS:
+        if size > MAX_RECORD_BYTES:
             raise ValueError("the footer is not valid")
-        return bytes(pa.decompress(part, size, _CODECS[codec], asbytes=True))
+        return bytes(pa.decompress(part, size, _CODECS[codec]))
 
     marks = range(-start % PAGE, len(data), PAGE)
     data = data[: marks.start] + b"".join(data[mark + _MARKER : mark + PAGE] for mark in marks)
@@ -49,7 +47,7 @@ def _records(data: bytes, start: int) -> tuple[Ids, bytes] | None:
 
 # %% ../../nbs/api/shards/riegeli.ipynb #2a641ce5
 def footer_start(last_page: bytes) -> int:
-    "Where the footer starts, from the last 64 kB of a file. A `ValueError` says that they are something else."
+    "Where the footer starts, from the last 64 kB of a file. An error says that they are something else."
     if (found := _records(last_page, 0)) is None or found[1][:1] != b"\x08":
         raise ValueError("the footer is missing")
     return _varint(found[1][1:])[0]

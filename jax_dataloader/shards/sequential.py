@@ -8,22 +8,23 @@ __all__ = ['Window', 'SequentialSource']
 # %% ../../nbs/api/shards/sequential.ipynb #3edce5d7
 import array
 import base64
+import contextlib
 import functools
 import io
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from ..exceptions import RecordError
-from .decoded import DecodingSource, per_process
 from ..ordering import Ids
-from .indexfile import Survey
 from .base import check_expanded_size
+from .decoded import DecodingSource, per_process
+from .indexfile import Survey
 from ..storage.access import Storage
 from ..storage.compression import codec_of, unpacking
-from ..storage.openblocks import MOST_OPEN_BYTES
 from ..storage.objects import Span, SpanFile, StoredObject
+from ..storage.openblocks import MOST_OPEN_BYTES
 
 # %% ../../nbs/api/shards/sequential.ipynb #1a877144
 _PIECE, _MOST_SIZES = 8 << 20, 1 << 21
@@ -41,77 +42,53 @@ def _expand(storage: Storage, file: StoredObject, codec: str) -> Iterator[bytes]
             check_expanded_size(size := size + len(data), file.path)
             yield data
 
-# %% ../../nbs/api/shards/sequential.ipynb #022c3825
+# %% ../../nbs/api/shards/sequential.ipynb #05588b42
 class Window:
     "The content of a shard, read forwards."
 
-    def __init__(self, source: "SequentialSource", file: StoredObject) -> None:
-        self.file, self._source, self._storage = file, source, source.storage
-        self._start, self._buffer = 0, bytearray()
-        self._expanded: Iterator[bytes] | None = None
-        self.codec: str | None = None
-        if not source.is_plain(head := self.read(0, 512)):
-            self.codec = "gzip" if head.startswith(_ZLIB) else codec_of(head)
-        if self.codec:
-            self._buffer, self._expanded = bytearray(), _expand(self._storage, file, self.codec)
-        self._keeps = file.is_remote and not self.codec and source.total_bytes < source.storage.cache_limit
+    def __init__(
+        self,
+        read_on: Callable[[int], bytes],  # Gives some bytes from that place on
+        jumps: bool = False,  # Whether it may be asked for another place than the next
+    ) -> None:
+        self._read_on, self._jumps, self._start, self._buffer = read_on, jumps, 0, bytearray()
 
     def read(self, start: int, size: int) -> bytes:
         "`size` bytes from `start`, or as many as there are."
-        while (stop := self._start + len(self._buffer)) < start + size:
-            if start > stop and (self.codec or not self.file.is_remote):
-                self._start, self._buffer = stop if self.codec else start, bytearray()
-                stop = self._start
-            if self._expanded is not None:
-                more = next(self._expanded, b"")
-            else:
-                least = 1 << 15 if not self.file.is_remote else min(_PIECE, max(stop, 1 << 20))
-                more = self._storage.read(self.file, stop, max(start + size, stop + least))
-            if not more:
-                break
+        if self._jumps and start > self._start + len(self._buffer):
+            self.release(start)
+        while (stop := self._start + len(self._buffer)) < start + size and (more := self._read_on(stop)):
             self._buffer += more
         return bytes(self._buffer[start - self._start : start + size - self._start])
 
-    def _pass_block(self, start: int, stop: int) -> None:
-        if self._keeps:
-            self._storage.keep(Span(self.file, start, stop), self.read(start, stop - start))
-        count = min(max(0, stop - self._start), len(self._buffer))
-        del self._buffer[:count]
-        self._start += count
+    def release(self, stop: int) -> None:
+        "Forget what lies before `stop`."
+        if stop > self._start:
+            del self._buffer[: stop - self._start]
+            self._start = stop
 
-    def cut(self, records: Iterable[tuple[int, int]], facts: dict[str, Any]) -> Survey:
-        "The survey of a shard whose `records`, each a start and a stop, are being read through this window."
-        blocks, sizes = [], array.array("q")
-        rows = first = end = 0
-        for start, stop in records:
-            if not rows:
-                first = end = start
-            sizes.append(stop - end)  # With whatever lies between it and the row before
-            rows, end = rows + 1, stop
-            if end - first >= self._source.block_size:
-                blocks.append((rows, first, end - first))
-                self._pass_block(first, end)
-                rows = 0
-        if rows:
-            blocks.append((rows, first, end - first))
-            self._pass_block(first, end)
-        if self.codec and blocks:
-            return Survey([(len(sizes), 0, self.file.size)], facts | {"codec": self.codec, "expanded": end})
-        if len(sizes) > 4 * len(blocks) and max(sizes) < 1 << 32:
-            stored = sizes[:1] if min(sizes) == max(sizes) else sizes
-            if len(stored) <= 1 + _MOST_SIZES * self.file.size // self._source.total_bytes:
-                facts["sizes"] = base64.b64encode(np.array(stored, "<u4").data).decode()
-        return Survey(blocks, facts)
+
+def _runs(records: Iterator[tuple[int, int]], block_size: int) -> Iterator[list[int]]:
+    "For each block, the start of its first record and the stop of every one."
+    for start, stop in records:
+        edges = [start, stop]
+        while edges[-1] - start < block_size and (record := next(records, None)):
+            edges.append(record[1])
+        yield edges
 
 # %% ../../nbs/api/shards/sequential.ipynb #71bb3524
 class SequentialSource(DecodingSource):
     "Base of the sources whose shards are runs of records, compressed as a whole or not."
 
-    slow_survey: ClassVar[bool] = True
+    slow_survey = True
 
     def is_plain(self, head: bytes) -> bool:
         "Whether a shard that starts with `head` is surely not compressed."
         raise NotImplementedError(f"{type(self).__name__} must define is_plain")
+
+    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
+        "The start and stop of each row of the shard `path`. It may add to `facts`."
+        raise NotImplementedError(f"{type(self).__name__} must define scan")
 
     def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Any:
         """The content of the `rows` rows in `data`, or None if it does not hold just those.
@@ -120,37 +97,54 @@ class SequentialSource(DecodingSource):
         """
         raise NotImplementedError(f"{type(self).__name__} must define parse")
 
-    def open_bytes(self) -> int:
-        pairs = zip(self.shard_index.facts, self.shard_index.sizes, strict=True)
-        return sum(facts.get("expanded", size) for facts, size in pairs)
+    def survey(self, file: StoredObject) -> Survey:
+        def read_on(at: int) -> bytes:
+            return self.storage.read(file, at, at + (min(_PIECE, max(at, 1 << 20)) if file.is_remote else 1 << 15))
 
-    def _facts(self, block: int) -> Any:
-        return self.shard_index.facts[self.file_number(block)]
+        window, codec = Window(read_on, not file.is_remote), None
+        if not self.is_plain(head := window.read(0, 512)):
+            codec = "gzip" if head.startswith(_ZLIB) else codec_of(head)
+        if codec:
+            expanded = _expand(self.storage, file, codec)
+            window = Window(lambda at: next(expanded, b""))
+        facts: dict[str, Any] = {}
+        blocks, sizes = [], array.array("q")
+        for edges in _runs(self.scan(window, file.path, facts), self.block_size):
+            start, stop = edges[0], edges[-1]
+            blocks.append((len(edges) - 1, start, stop - start))
+            sizes.extend(np.diff(edges).tolist())
+            if file.is_remote and not codec and self.total_bytes < self.storage.cache_limit:
+                self.storage.keep(Span(file, start, stop), window.read(start, stop - start))
+            window.release(stop)
+        if codec and blocks:
+            return Survey([(len(sizes), 0, file.size)], facts | {"codec": codec, "expanded": stop})
+        if len(sizes) > 4 * len(blocks) and max(sizes) < 1 << 32:
+            stored = sizes[:1] if min(sizes) == max(sizes) else sizes
+            if len(stored) <= 1 + _MOST_SIZES * file.size // self.total_bytes:
+                facts["sizes"] = base64.b64encode(np.array(stored, "<u4").data).decode()
+        return Survey(blocks, facts)
 
     def block_spans(self, block: int) -> list[Span]:
-        return _pieces(self.file_of(block)) if "codec" in self._facts(block) else super().block_spans(block)
+        return _pieces(self.file_of(block)) if "codec" in self.facts_of(block) else super().block_spans(block)
 
     def _content(self, block: int, span: Span, rows: int, is_lasting: bool) -> Any:
-        facts = self._facts(block)
-        try:
+        facts = self.facts_of(block)
+        with contextlib.suppress(RecordError):  # The block was whole when it was scanned, so no row is skipped for it
             if codec := facts.get("codec"):
                 (whole := io.BytesIO()).writelines(_expand(self.storage, span.file, codec))
                 whole.truncate(facts["expanded"])  # Without what follows the last row
             data = whole.getvalue() if codec else self.storage.read_span(span)
-            content = self.parse(data, span, rows, is_lasting and not codec)
-        except RecordError as error:  # The block was whole when it was scanned, so no row should be skipped for it
-            raise self.stale(block) from error
-        if content is None:
-            raise self.stale(block)
-        return content
+            if content := self.parse(data, span, rows, is_lasting and not codec):
+                return content
+        raise self.stale(block)
 
     def open_block(self, block: int) -> Any:
         span = self.block_spans(block)[0]
         is_lasting = not span.file.is_remote or self.storage.cache_limit > min(self.total_bytes, MOST_OPEN_BYTES - 1)
-        return self._content(block, span, int(self.shard_index.rows[block]), is_lasting)
+        return self._content(block, span, self.shard_index.rows.item(block), is_lasting)
 
     @per_process
-    def _first_rows(self) -> dict[str, dict[int, Span]]:
+    def _early(self) -> dict[str, dict[int, Span]]:
         "The rows that are fetched on their own: of the first batch that was announced, and the first that was read."
         return {}
 
@@ -159,27 +153,27 @@ class SequentialSource(DecodingSource):
         spans, sizes_in = {}, functools.cache(lambda text: np.frombuffer(base64.b64decode(text), "<u4"))
         wholes = {block: self.block_spans(block)[0] for block in self.blocks_in_order(ids)}
         absent = [span for span in wholes.values() if span.file.is_remote and not self.storage.holds(span)]
-        if len(ids) > 2 * len(absent) or not all("sizes" in self._facts(block) for block in wholes):
+        if len(ids) > 2 * len(absent) or not all("sizes" in self.facts_of(block) for block in wholes):
             return {}
         for row, block in zip(ids.tolist(), self.blocks_of(ids).tolist(), strict=True):
-            in_file = np.arange(self.bounds[block], row + 1) - self.bounds[self.first_blocks[self.file_number(block)]]
-            sizes = sizes_in(self._facts(block)["sizes"]).take(in_file, mode="clip")
+            in_file = np.arange(self.bounds[block], row + 1) - self.first_rows[self.file_number(block)]
+            sizes = sizes_in(self.facts_of(block)["sizes"]).take(in_file, mode="clip")
             stop = wholes[block].start + int(sizes.sum())
             spans[row] = Span(wholes[block].file, stop - int(sizes[-1]), stop)
         self.storage.fetch_ahead(spans.values(), urgent=True)
         return spans
 
     def read_ahead(self, ids: Ids) -> None:
-        if self.is_remote and "announced" not in self._first_rows:
-            self._first_rows["announced"] = self._fetch_rows(ids)
+        if self.is_remote and "announced" not in self._early:
+            self._early["announced"] = self._fetch_rows(ids)
         super().read_ahead(ids)
 
-    def located(self, ids: Ids) -> tuple[list[Any], Ids]:
+    def located(self, ids: Ids) -> tuple[list[Any], list[int]]:
         if self.is_remote:
-            if "read" not in (first := self._first_rows):
+            if "read" not in (first := self._early):
                 first["read"] = self._fetch_rows(ids)
             for spans in list(first.values()):
                 if all(row in spans for row in ids):
                     pairs = zip(self.blocks_of(ids).tolist(), ids, strict=True)
-                    return [self._content(block, spans[row], 1, False) for block, row in pairs], np.zeros_like(ids)
+                    return [self._content(block, spans[row], 1, False) for block, row in pairs], [0] * len(ids)
         return super().located(ids)

@@ -13,20 +13,19 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..exceptions import RecordError
-from .indexfile import Survey
-from .decoded import Records
+from .decoded import Uneven
 from .sequential import SequentialSource, Window
 from .tarheaders import find_samples, is_header
 from ..fields import check_fields
 from ..source import Source, Traits, select_within
 from ..storage.listing import FileKind
-from ..storage.objects import Span, StoredObject
+from ..storage.objects import Span
 
 # %% ../../nbs/api/shards/tar.ipynb #0f4d1266
 @functools.lru_cache(1024)
@@ -37,9 +36,8 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 def _from_npy(data: bytes) -> NDArray[Any]:
     "The array in `data`. Unlike `np.load`, it parses a header once and allocates no more than `data` holds."
-    start = (
-        10 + int.from_bytes(data[8:10], "little") if data[6:7] == b"\1" else 12 + int.from_bytes(data[8:12], "little")
-    )
+    before = 10 if data[6:7] == b"\1" else 12  # Version 1 states the header's length in two bytes, and others in four
+    start = before + int.from_bytes(data[8:before], "little")
     shape, fortran, dtype = _npy_header(data[:start])
     if dtype.hasobject:
         raise ValueError("It holds Python objects, which are never unpickled")
@@ -59,6 +57,7 @@ _SMALL_SAMPLE, _SMALL_FILE = 8192, 512
 
 class _OpenSample(NamedTuple):
     key: str
+    span: Span  # What `unread` counts from
     names: list[str]  # Of all its files
     chosen: list[tuple[str, bytes | None]]  # The name and content of each file that is selected. None is still to read
     unread: list[tuple[int, int]]  # The start and stop of each of those
@@ -77,18 +76,17 @@ class TarDataset(SequentialSource):
         crops = photos.map(jdl.decode_images(224, field="jpg", resize="random"))
     """
 
-    format_name: ClassVar[str] = "tar"
-    file_kind: ClassVar[FileKind] = FileKind(".tar or .tgz file", r"\.(tar|tgz|txz|tbz2?|tzst)")
+    format_name = "tar"
+    file_kind = FileKind(".tar or .tgz file", r"\.(tar|tgz|txz|tbz2?|tzst)")
     _selected: list[str] | None = None
 
     def is_plain(self, head: bytes) -> bool:
         return is_header(head)
 
-    def survey(self, file: StoredObject) -> Survey:
-        window = Window(self, file)
-        return window.cut(((sample.start, sample.stop) for sample in find_samples(window.read, file.path)), {})
+    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
+        return ((sample.start, sample.stop) for sample in find_samples(window.read, path))
 
-    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Records | None:
+    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Uneven | None:
         find = functools.partial(find_samples, lambda start, size: data[start : start + size], span.file.path, False)
         if len(samples := list(find())) < rows:
             samples = list(find(with_metadata=True))  # A stored index may count those as rows
@@ -97,27 +95,30 @@ class TarDataset(SequentialSource):
         most = _SMALL_FILE if is_lasting and len(data) >= _SMALL_SAMPLE * rows else len(data)
         # A local shard is opened once for all its rows. A remote one is cached by block.
         offset, span = (0, span) if span.file.is_remote else (span.start, Span(span.file, 0, 0))
-        records, size = [], 1024 * rows
+        content = Uneven()
+        content.size = 1024 * rows
         for key, _, _, fields in samples:
-            records.append(sample := _OpenSample(key, [name for name, _, _ in fields], [], []))
+            content.append(sample := _OpenSample(key, span, [], [], []))
             for name, start, stop in fields:
-                if self._selected is None or name in self._selected:
-                    sample.chosen.append((name, data[start:stop] if stop - start <= most else None))
-                    if stop - start <= most:
-                        size += stop - start
-                    else:
-                        sample.unread.append((offset + start, offset + stop))
-        return Records(records, span, size)
+                sample.names.append(name)
+                if self._selected and name not in self._selected:
+                    continue
+                if stop - start <= most:
+                    sample.chosen.append((name, data[start:stop]))
+                    content.size += stop - start
+                else:
+                    sample.chosen.append((name, None))
+                    sample.unread.append((offset + start, offset + stop))
+        return content
 
-    def read_places(self, contents: list[Records], places: list[int]) -> Iterator[dict[str, Any]]:
-        pairs = [(content.records[place], content.span) for content, place in zip(contents, places, strict=True)]
-        parts = defaultdict(list)
-        for sample, span in pairs:
-            parts[span] += sample.unread
+    def make_rows(self, stored: Iterator[_OpenSample]) -> Iterator[Any]:
+        samples, parts = list(stored), defaultdict[Span, Any](list)
+        for sample in samples:
+            parts[sample.span] += sample.unread
         read = {span: iter(own and self.storage.read_parts(span, own)) for span, own in parts.items()}
-        return (self._row(sample, read[span], span.file) for sample, span in pairs)
+        return (self._row(sample, read[sample.span]) for sample in samples)
 
-    def _row(self, sample: _OpenSample, unread: Iterator[bytes], file: StoredObject) -> dict[str, Any]:
+    def _row(self, sample: _OpenSample, unread: Iterator[bytes]) -> dict[str, Any]:
         key = sample.key
         row: dict[str, Any] = {"__key__": key}
         for name, value in sample.chosen:
@@ -127,11 +128,13 @@ class TarDataset(SequentialSource):
                 row[name] = _DECODERS.get(name.rpartition(".")[2], bytes)(next(unread) if value is None else value)
             except (ValueError, RecursionError) as error:
                 cause = f"{f'{key}.{name}'!r} cannot be read ({error}). Mend it, or pass on_error='skip'."
-                raise RecordError(cause, file=file.path) from None
+                raise RecordError(cause) from None
         try:
             return row if self._selected is None else {name: row[name] for name in self._selected}
         except KeyError as error:
-            raise KeyError(f"The sample {key!r} of {file.path} has no {error}, only {sample.names}.") from None
+            raise KeyError(
+                f"The sample {key!r} of {sample.span.file.path} has no {error}, only {sample.names}."
+            ) from None
 
     def select(self, *fields: Hashable) -> Source:
         if any("/" in str(field) for field in check_fields(fields)):  # No extension holds a slash
@@ -140,7 +143,7 @@ class TarDataset(SequentialSource):
 
     def _place_of(self, row: int) -> str:
         (content,), (place,) = self.located(np.array([row]))
-        return f"key {content.records[place].key}"
+        return f"key {content[place].key}"
 
     def traits(self) -> Traits:
         return super().traits().but(spare_key=self._selected is None)

@@ -7,13 +7,13 @@ __all__ = ['TFDSDataset']
 
 # %% ../../nbs/api/shards/tfds.ipynb #d3ab8fca
 import copy
-import dataclasses
+import itertools
 import json
 import os
 import re
 from functools import partial
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -28,32 +28,35 @@ from .tfds_features import StoredFeature, read_features
 from .tfrecord import TFRecordDataset
 from ..source import Context, Source, Traits, View, Work, pick_fields
 from ..storage.access import Storage
-from ..storage.objects import MissingObjectError, StrPath, redact
+from ..storage.objects import MissingObjectError, Settings, StrPath, redact
 from ..trees import collate, take_rows
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")
 
 
-def _slices(split: str, shards: Mapping[str, list[int]]) -> Iterator[tuple[str, int, int]]:
-    "The split's name, the first row and the stop of each term of `split`, given the lengths of each split's `shards`."
-    for term in shards if split == "all" else split.replace(" ", "").split("+"):
-        term = re.sub(r"\[(-?\d+)shard\]", lambda one: f"[{one[1]}shard:{int(one[1]) + 1 or ''}]", term)
-        if not (found := _SLICE.fullmatch(term)) or found[1] not in shards:
-            raise ValueError(f"The splits are {list(shards)}, and a slice is written as in 'train[:80%]'")
-        name, start, unit, stop, other_unit = found.groups()
-        unit, count, bounds = unit or other_unit, sum(shards[name]), []
-        for text, default in (start, 0), (stop, count):
-            if text is None:
-                row = default
-            elif unit == "shard":
-                row = sum(shards[name][: int(text)])
-            else:
-                row = round(float(text) * count / 100) if unit == "%" else int(text)
-            if abs(row) > count:
-                raise ValueError(f"{name!r} has {count:,} rows")
-            bounds.append(row + count * (row < 0))
-        yield name, bounds[0], max(bounds)
+def _rows_of(term: str, shards: Mapping[str, list[int]]) -> range:
+    "The rows of one term of a split, among those of all splits. `shards` has the lengths of each split's shards."
+    term = re.sub(r"\[(-?\d+)shard\]", lambda one: f"[{one[1]}shard:{int(one[1]) + 1 or ''}]", term)
+    if not (found := _SLICE.fullmatch(term)) or found[1] not in shards:
+        raise ValueError(f"The splits are {list(shards)}, and a slice is written as in 'train[:80%]'")
+    name, start, unit, stop, other_unit = found.groups()
+    count = sum(shards[name])
+
+    def row_at(text: str) -> int:
+        match unit or other_unit:
+            case "shard":
+                return sum(shards[name][: int(text)])
+            case "%":
+                row = round(float(text) * count / 100)
+            case _:
+                row = int(text)
+        if abs(row) > count:
+            raise ValueError(f"{name!r} has {count:,} rows")
+        return row
+
+    before = sum(sum(shards[other]) for other in itertools.takewhile(name.__ne__, shards))
+    return range(before, before + count)[row_at(start or "0") : row_at(stop) if stop else None]
 
 # %% ../../nbs/api/shards/tfds.ipynb #2e5306ab
 def _shard_name(info: Mapping[str, Any], split: Mapping[str, Any], number: int) -> str:
@@ -81,12 +84,14 @@ class TFDSDataset(View):
         crops = train.select("image", "label").map(jdl.decode_images(224, resize="random"))
     """
 
+    _new_ids: Any = None  # Of each stored class, after a join with other classes
+
     def __init__(
         self,
         path: StrPath,  # The folder or URL that has `dataset_info.json`
         split: str,  # Such as "train", "train[:80%]", "train+test" or "all"
         *,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
@@ -105,7 +110,7 @@ class TFDSDataset(View):
             block_size=block_size,
             index=index,
         )
-        counts = np.diff(records.bounds[records.first_blocks])
+        counts = np.diff(records.first_rows)
         for file, count, stated in zip(records.files, counts, shards.values(), strict=True):
             if count != stated:
                 raise StorageError(
@@ -114,7 +119,7 @@ class TFDSDataset(View):
                 )
         super().__init__(records)
         names = self._text("label.labels.txt") if "label" in self._features else None
-        self.classes = names and [name.strip() for name in names.split("\n") if name.strip()]
+        self.classes = self._stored_classes = names and [name.strip() for name in names.split("\n") if name.strip()]
 
     def _text(self, name: str) -> str | None:
         try:
@@ -150,22 +155,22 @@ class TFDSDataset(View):
         splits = {split["name"]: split for split in info.get("splits", ())}
         lengths = {name: list(map(int, split.get("shardLengths", ()))) for name, split in splits.items()}
         self.splits = {name: sum(each) for name, each in lengths.items()}
+        terms = lengths if self.split == "all" else self.split.replace(" ", "").split("+")
         try:
-            if not (slices := [each for each in _slices(self.split, lengths) if each[1] < each[2]]):
+            if not (runs := [(rows.start, rows.stop) for term in terms if (rows := _rows_of(term, lengths))]):
                 raise ValueError("It has no rows")
         except ValueError as error:
             raise ConfigurationError(f"{redact(self._folder)} has no split {self.split!r}. {error}.") from None
-        shards: dict[str, int] = {}
-        firsts: dict[str, int] = {}  # Of each shard, among the records of all that are chosen
-        runs, total = [], 0
-        for name, start, stop in slices:
-            for number, (length, end) in enumerate(zip(lengths[name], np.cumsum(lengths[name]), strict=True)):
-                if (low := max(start, end - length)) < (high := min(stop, end)):
-                    if (shard := _shard_name(info, splits[name], number)) not in shards:
-                        shards[shard], firsts[shard], total = length, total, total + length
-                    runs.append((firsts[shard] + low - (end - length), high - low))
-        self._starts, sizes = np.array(runs).T  # Each run of rows lies in one shard
-        self._before = np.append(0, sizes.cumsum())
+        starts, stops = np.array(runs).T
+        self._starts, self._before = starts.copy(), np.append(0, (stops - starts).cumsum())
+        shards, end = {}, 0
+        for name in lengths:
+            for number, length in enumerate(lengths[name]):
+                first, end = end, end + length
+                if (starts.clip(first) < stops.clip(max=end)).any():
+                    shards[_shard_name(info, splits[name], number)] = length
+                else:
+                    self._starts[starts >= end] -= length
         return shards
 
     def __len__(self) -> int:
@@ -182,6 +187,8 @@ class TFDSDataset(View):
     def _parse(self, number: int, record: bytes) -> Any:
         try:
             example = parse_example(record)
+            if self._new_ids:
+                example["label"] = np.array([self._new_ids[label] for label in example["label"]])
             return jax.tree.map(lambda feature: feature.read(example), self._features)
         except (KeyError, IndexError, ValueError, OSError, zlib.error) as error:
             cause = f"The record does not fit features.json ({error!r:.200}). Copy or prepare the dataset again."
@@ -200,13 +207,11 @@ class TFDSDataset(View):
         chosen._features = pick_fields(self._features, check_fields(fields))
         return chosen
 
-    def row_blocks(self) -> Blocks | None:
-        blocks = self.source.row_blocks()
-        assert blocks is not None
-        cuts = [self._before]
-        for start, before, size in zip(self._starts, self._before, np.diff(self._before), strict=False):
-            cuts.append(blocks.bounds[slice(*blocks.bounds.searchsorted([start, start + size]))] - start + before)
-        return blocks._replace(bounds=np.unique(np.concatenate(cuts)))
+    def row_blocks(self) -> Blocks:
+        blocks: Any = self.source.row_blocks()
+        firsts, stops = self._before[:-1, None], self._before[1:, None]
+        cuts = (blocks.bounds - self._starts[:, None] + firsts).clip(firsts, stops)
+        return Blocks(np.unique(cuts), blocks.block_bytes)
 
     def worker_preference(self) -> Work:
         return "thread"
@@ -222,11 +227,10 @@ class TFDSDataset(View):
 
     def _renamed(self, names: Mapping[Hashable, list[Any]]) -> Self:
         "A copy whose labels are places in `names['classes']`."
-        other, label = copy.copy(self), self._features["label"]
-        places = {str(name): place for place, name in enumerate(names["classes"])}
-        ids = np.array([places[str(name)] for name in self.classes or ()])
-        label = dataclasses.replace(label, new_ids=ids if label.new_ids is None else ids[label.new_ids])
-        other._features, other.classes = self._features | {"label": label}, names["classes"]
+        other = copy.copy(self)
+        other.classes = names["classes"]
+        places = {str(name): place for place, name in enumerate(other.classes)}
+        other._new_ids = [*map(places.get, self._stored_classes or ()), -1]  # -1 is no label
         return other
 
     def data_fingerprint(self) -> dict[str, Any]:

@@ -42,7 +42,6 @@ class StoredFeature:
     encoding: str = "none"
     optional: bool = False
     box_format: str | None = None
-    new_ids: NDArray[np.int64] | None = None  # Of each stored class, after a join with other classes
 
     def _items(self, example: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
         "Its values, with the items of all sequences along the first axis, if it is in any."
@@ -52,8 +51,6 @@ class StoredFeature:
         if (key := self.key + "/value" * has_shapes + flat) not in example and self.optional:
             return None
         values = example[key]
-        if self.new_ids is not None:
-            values = np.where(values < 0, values, self.new_ids[values])  # -1 is no label
         if self.encoding == "none":
             if self.dtype == "string":
                 values = object_array(list(map(_as_text, values)))
@@ -117,5 +114,7 @@ def read_features(
             encoding = content.get("encoding", "none").lower()
             return StoredFeature(key, levels, content["dtype"], shape, encoding, content.get("optional", False))
         case "image" | "audio":
+            return StoredFeature(key, levels)
+        case "jsonFeature" if spec["pythonClassName"].endswith(".LabeledImage"):
             return StoredFeature(key, levels)
     raise ValueError(f"the feature {key!r} is of the unknown kind {spec.get('pythonClassName')}")

@@ -7,18 +7,18 @@ __all__ = ['TFRecordDataset']
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #3195b1d2
 import contextlib
+import functools
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import check_int, import_extra
 from ..exceptions import ArgumentError, RecordError
-from .decoded import DecodedBlock, Records, Uneven, cut_rows
+from .decoded import DecodedBlock, Uneven, cut_rows
 from .examples import Feature, parse_alike, parse_example
-from .indexfile import Survey
 from .base import check_record_size
 from .sequential import SequentialSource, Window
 from .base import damaged
@@ -26,7 +26,7 @@ from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, Span, StoredObject, StrPath
+from ..storage.objects import Paths, Settings, Span, StrPath
 from ..trees import object_array
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #453fdcfb
@@ -34,31 +34,30 @@ def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-class _Lengths(dict[bytes, int]):
+def _crc() -> Any:
+    return import_extra("google_crc32c", "records").value
+
+
+@functools.lru_cache(4096)
+def _length(header: bytes) -> int:
     "The length that a header states, or -1 if its checksum is wrong."
-
-    def __init__(self) -> None:
-        self.crc = import_extra("google_crc32c", "records").value
-
-    def __missing__(self, header: bytes) -> int:
-        sound = len(header) == 12 and _masked(self.crc(header[:8])) == int.from_bytes(header[8:], "little")
-        return self.setdefault(header, int.from_bytes(header[:8], "little") if sound else -1)
+    is_sound = _masked(_crc()(header[:8])).to_bytes(4, "little") == header[8:]
+    return int.from_bytes(header[:8], "little") if is_sound else -1
 
 
-def _frame(data: bytes) -> tuple[Ids, Ids]:
-    "The start and stop of the data of each whole record at the front of `data`."
-    lengths, at, end, bounds = _Lengths(), 0, len(data), [0]
-    while (length := lengths[data[at : at + 12]]) >= 0 and (at := at + length + 16) <= end:
+def _frame(data: bytes) -> Ids:
+    "The start of each whole record at the front of `data`, and the stop of the last."
+    at, end, bounds = 0, len(data), [0]
+    while (length := _length(data[at : at + 12])) >= 0 and (at := at + length + 16) <= end:
         bounds.append(at)
-    found = np.array(bounds)
-    return found[:-1] + 12, found[1:] - 4
+    return np.array(bounds)
 
 
-def _records(data: bytes, starts: Ids, stops: Ids) -> list[Any]:
+def _records(data: bytes, bounds: Ids) -> list[Any]:
     "The data of each record, or None where its checksum is wrong."
-    records: list[Any] = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-    found = np.fromiter(map(_Lengths().crc, records), np.int64)
-    stated = np.frombuffer(data, np.uint8)[stops[:, None] + np.arange(4)].view("<u4")[:, 0]
+    records: list[Any] = [data[start + 12 : stop - 4] for start, stop in itertools.pairwise(bounds.tolist())]
+    found = np.fromiter(map(_crc(), records), np.int64)
+    stated = np.ndarray(len(data) - 3, "<u4", data, strides=1)[bounds[1:] - 4]
     for row in np.flatnonzero(_masked(found) != stated):
         records[row] = None
     return records
@@ -86,7 +85,7 @@ def _column(feature: Feature, shape: tuple[int, ...]) -> NDArray[Any] | Uneven:
     if (sizes == sizes[0]).all():
         return values.reshape(len(sizes), *values[: sizes[0]].reshape(shape).shape)
     column = cut_rows(values, bounds)
-    return column if shape == (-1,) else Uneven([row.reshape(shape) for row in column.rows], column.size)
+    return column if shape == (-1,) else Uneven(row.reshape(shape) for row in column)
 
 
 def _shapes(features: object) -> dict[str, tuple[int, ...] | None]:
@@ -112,15 +111,15 @@ class TFRecordDataset(SequentialSource):
         crops = rows.map(jdl.decode_images(224))
     """
 
-    format_name: ClassVar[str] = "tfrecord"
-    file_kind: ClassVar[FileKind] = FileKind("TFRecord file", r"\.tfrec|-of-(\d+\.(tf|rec))?")
+    format_name = "tfrecord"
+    file_kind = FileKind("TFRecord file", r"\.tfrec|-of-(\d+\.(tf|rec))?")
 
     def __init__(
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         features: Sequence[str] | Mapping[str, Sequence[int]] | Literal[False] | None = None,  # None is all
         *,
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
         block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
@@ -145,59 +144,54 @@ class TFRecordDataset(SequentialSource):
         self.shapes = {name: found[name] if (shape := asked.get(name)) is None else shape for name in names}
 
     def is_plain(self, head: bytes) -> bool:
-        return _Lengths()[head[:12]] >= 0
+        return _length(head[:12]) >= 0
 
-    def survey(self, file: StoredObject) -> Survey:
-        window = Window(self, file)
-        facts: Any = {"lists": {}, "dtypes": {}}
+    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
+        at = 0
+        facts.update(lists={}, dtypes={})
+        while header := window.read(at, 12):
+            if (length := _length(header)) < 0:
+                what = "truncated" if len(header) < 12 and at else "damaged" if at else "not a TFRecord file"
+                raise damaged(path, f"This is {what}: the length at byte {at:,} has a wrong checksum")
+            check_record_size(length, path)
+            bounds = _frame(data := window.read(at, max(length + 16, 1 << 20)))
+            if not bounds[-1]:
+                raise damaged(path, f"This is truncated: the record at byte {at:,} is not whole")
+            for name, values, is_list in _features_in(list(filter(None, _records(data, bounds)))):
+                facts["lists"][name] = is_list or facts["lists"].get(name, False)
+                facts["dtypes"][name] = values.dtype.str
+            yield from itertools.pairwise(edges := (at + bounds).tolist())
+            at = edges[-1]
 
-        def records() -> Iterator[tuple[int, int]]:
-            at = 0
-            while header := window.read(at, 12):
-                if (length := _Lengths()[header]) < 0:
-                    what = "truncated" if len(header) < 12 and at else "damaged" if at else "not a TFRecord file"
-                    raise damaged(file.path, f"This is {what}: the length at byte {at:,} has a wrong checksum")
-                check_record_size(length, file.path)
-                starts, stops = _frame(data := window.read(at, max(length + 16, 1 << 20)))
-                if not len(starts):
-                    raise damaged(file.path, f"This is truncated: the record at byte {at:,} is not whole")
-                for name, values, is_list in _features_in(list(filter(None, _records(data, starts, stops)))):
-                    facts["lists"][name] = is_list or facts["lists"].get(name, False)
-                    facts["dtypes"][name] = values.dtype.str
-                yield from zip((at + starts - 12).tolist(), (at + stops + 4).tolist(), strict=True)
-                at += int(stops[-1]) + 4
-
-        return window.cut(records(), facts)
-
-    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> DecodedBlock | Records | None:
-        starts, stops = _frame(data)
-        if len(starts) != rows or stops[-1] + 4 != len(data):
+    def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> DecodedBlock | Uneven | None:
+        bounds = _frame(data)
+        if len(bounds) != rows + 1 or bounds[-1] != len(data):
             return None
-        if None not in (records := _records(data, starts, stops)):
+        if None not in (records := _records(data, bounds)):
             if self._raw:
                 return DecodedBlock({None: object_array(records)}, rows)
             with contextlib.suppress(ValueError):  # One by one, the unusual row is found
                 features = parse_alike(records, None if self._all else self.shapes) if rows >= _FEWEST_ALIKE else {}
                 if features and features.keys() == self.shapes.keys():
                     return DecodedBlock({name: _column(features[name], to) for name, to in self.shapes.items()}, rows)
-        return Records(records, span, len(data) + 48 * rows)
+        content = Uneven(records)
+        content.size = len(data) + 48 * rows
+        return content
 
-    def read_places(self, contents: list[Any], places: list[int]) -> Iterator[Any]:
-        for content, place in zip(contents, places, strict=True):
-            is_parsed = isinstance(content, DecodedBlock)
-            yield content.row(place) if is_parsed else self._row(content.records[place], content.span.file.path)
+    def make_rows(self, stored: Iterator[Any]) -> Iterator[Any]:
+        return map(self._row, stored)
 
-    def _row(self, record: bytes | None, path: str) -> Any:
+    def _row(self, record: Any) -> Any:
         if record is None:
-            raise damaged(path, "The record has a wrong checksum")
-        if self._raw:
+            raise damaged("", "The record has a wrong checksum")
+        if self._raw or isinstance(record, dict):  # Or its block has been parsed as a whole
             return record
         try:
             features, row = parse_example(record), {}
         except ValueError as error:
-            raise RecordError(f"{error}. features=False gives the bytes.", file=path) from None
+            raise RecordError(f"{error}. features=False gives the bytes.") from None
         if self._all and (unknown := features.keys() - self.shapes.keys()):
-            raise RecordError(f"The index lacks {sorted(unknown)}. Make it again: it is stale.", file=path)
+            raise RecordError(f"The index lacks {sorted(unknown)}. Make it again: it is stale.")
         for name, shape in self.shapes.items():
             if name not in features:
                 if self._all:
@@ -205,13 +199,13 @@ class TFRecordDataset(SequentialSource):
                 if shape[:1] != (-1,) or name not in self._dtypes:
                     fix = "Make the index again" if shape[:1] == (-1,) else "Give it the shape (-1,)"
                     cause = f"The record lacks this feature. {fix}, or pass on_error='skip'."
-                    raise RecordError(cause, file=path, column=name)
+                    raise RecordError(cause, column=name)
                 features[name] = np.empty(0, self._dtypes[name])  # Writers often leave an empty list out
             try:
                 row[name] = features[name].reshape(shape)[()]
             except ValueError:
                 cause = f"{len(features[name])} values do not make the shape {shape}. Give another in features."
-                raise RecordError(cause, file=path, column=name) from None
+                raise RecordError(cause, column=name) from None
         return row
 
     def select(self, *fields: Hashable) -> Source:

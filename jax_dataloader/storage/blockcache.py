@@ -8,7 +8,6 @@ __all__ = ['BlockCache', 'block_usage', 'clear_blocks']
 # %% ../../nbs/api/storage/blockcache.ipynb #15c5dd13
 import contextlib
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from ..utils import json_digest
 
 # %% ../../nbs/api/storage/blockcache.ipynb #d6e7a515
 _PAGE, _HASH_BYTES, _COUNT_BYTES = 1 << 14, 8, 8
-_PART, _BLOCK = re.compile(r"[0-9a-f]{32}\.part"), re.compile(r"[0-9a-f]{32}")
+_BLOCK = "[0-9a-f]" * 32
 
 
 def block_name(span: Span) -> str:
@@ -57,16 +56,12 @@ def _read_parts(file: BinaryIO, parts: Sequence[Sequence[int]]) -> Iterator[byte
         yield pages[start - offset : stop - offset]
 
 
-def _blocks_in(folder: Path) -> list[tuple[str, os.stat_result]]:
+def _blocks_in(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
     "The path and status of each block. Unfinished ones come first, so that a rename meanwhile hides none."
-    found = []
-    for pattern in (_PART, _BLOCK):
-        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-            for entry in entries:
-                if pattern.fullmatch(entry.name):
-                    with contextlib.suppress(FileNotFoundError):
-                        found.append((entry.path, entry.stat(follow_symlinks=False)))
-    return found
+    for pattern in f"{_BLOCK}.part", _BLOCK:
+        for path in folder.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):
+                yield path, path.lstat()
 
 # %% ../../nbs/api/storage/blockcache.ipynb #5c9b5168
 class BlockCache:
@@ -116,8 +111,7 @@ class BlockCache:
 
     def _open(self, name: str) -> BinaryIO:
         "The file `name` of the folder, to read and write. It is made if it is missing."
-        if not os.path.exists(path := f"{self.folder}/{name}"):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
 
     @contextlib.contextmanager
@@ -186,7 +180,8 @@ def clear_blocks(
     folder: StrPath | None = None,  # A cache folder to use instead of the usual one
 ) -> int:
     "Delete every cached block, and return the bytes freed."
-    blocks = _blocks_in(BlockCache(folder, 0).folder)
-    for path, _ in blocks:
-        Path(path).unlink(missing_ok=True)
-    return sum(stat.st_size for _, stat in blocks)
+    freed = 0
+    for path, stat in _blocks_in(BlockCache(folder, 0).folder):
+        path.unlink(missing_ok=True)
+        freed += stat.st_size
+    return freed

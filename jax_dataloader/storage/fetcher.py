@@ -9,56 +9,45 @@ __all__ = ['Fetcher']
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from .listing import CONNECTIONS
 
 # %% ../../nbs/api/storage/fetcher.ipynb #b10a3b99
-_Key = TypeVar("_Key", bound=Hashable)
-
-
-class Fetcher(Generic[_Key]):
+class Fetcher:
     "Calls a method for each block that it is given, many at a time."
 
     def __init__(
         self,
-        fetch: Callable[[_Key], object],  # A bound method
+        fetch: Callable[[Any], object],  # A bound method
     ) -> None:
-        self._fetch = weakref.WeakMethod(fetch)
-        self._lock, self._threads = threading.Lock(), 0
-        self._urgent: OrderedDict[_Key, None] = OrderedDict()
-        self._waiting: OrderedDict[_Key, None] = OrderedDict()
-        self._running: set[_Key] = set()
+        self._fetch: Any = weakref.WeakMethod(fetch)
+        self._lock, self._threads, self._running = threading.Lock(), 0, set[Any]()
+        self._urgent, self._waiting = OrderedDict[Any, None](), OrderedDict[Any, None]()
 
-    def add(self, blocks: Sequence[_Key], urgent: bool = False) -> None:
+    def add(self, blocks: Iterable[Any], urgent: bool = False) -> None:
         "Queue `blocks`: before all that are not `urgent`, if they are."
         with self._lock:
-            for block in blocks:
-                if block not in self._running and block not in self._urgent:
-                    (self._urgent if urgent else self._waiting)[block] = None
-                    if urgent:
-                        self._waiting.pop(block, None)
-            queued = len(self._urgent) + len(self._waiting) + len(self._running)
-            self._threads += (more := max(0, min(CONNECTIONS, queued) - self._threads))
+            new = {block: None for block in blocks if block not in self._running}
+            (self._urgent if urgent else self._waiting).update(new)
+            self._threads += (more := min(CONNECTIONS - self._threads, len(new)))
         for _ in range(more):
             threading.Thread(target=self._work, name="jdl-fetch", daemon=True).start()
 
     def _work(self) -> None:
+        block = None
         while True:
             with self._lock:
-                if not (queue := self._urgent or self._waiting) or (fetch := self._fetch()) is None:
+                self._running.discard(block)
+                if not (queue := self._urgent or self._waiting):
                     self._threads -= 1
                     return
                 self._running.add(block := queue.popitem(last=False)[0])
-            failed = False
+                self._waiting.pop(block, None)
             try:
-                fetch(block)
+                self._fetch()(block)  # This also fails once the method's owner has gone
             except Exception:
-                failed = True
-            del fetch
-            with self._lock:
-                self._running.remove(block)
-                if failed:
+                with self._lock:
                     self._urgent.clear()
                     self._waiting.clear()
