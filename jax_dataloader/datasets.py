@@ -10,7 +10,8 @@ __all__ = ['ArrayDataset', 'Dataset', 'JAXDataset', 'CachedDataset', 'ConcatData
 from .adapters.arrays import ArrayDataset
 from .views.buckets import Buckets
 from .views.cached import CachedDataset
-from .views.combine import ConcatDataset, Subset
+from .views.combine import ConcatDataset
+from .views.subset import Subset
 from .adapters.convert import as_source, to_jax_dataset
 from .views.mixed import MixedDataset
 from .text.packed import PackedDataset

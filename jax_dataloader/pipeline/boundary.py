@@ -67,7 +67,7 @@ class Inlet(Stage):
     cause: BaseException | None = None  # Why the last callback failed
 
     def __init__(self, parent: Stage) -> None:
-        super().__init__(parent, lambda *_: iter(()))
+        super().__init__(parent, lambda *_: iter(()), "as_jit_compatible")
         self._stack, self._placement, self._number = Stacker(on_host=True), Placement(), next(_inlet_numbers)
         _inlets[self._number] = self
 
@@ -136,10 +136,11 @@ class Traced(Stage):
         one: NextFn,  # Gives an element
         many: Function | None = None,  # Gives a block of so many; None calls `one` in a compiled loop
         draws: int = 0,  # How many of the inlet's elements make one of these. 0 is unknown
+        name: str = "",  # For saved states
     ) -> None:
         inlet: Inlet = parent if isinstance(parent, Inlet) else parent.inlet
-        super().__init__(parent, lambda *_: calls(lambda: _step(inlet, one, draws)), one_to_one=True, seeks=draws > 0)
-        self.inlet, self.one, self.draws = inlet, one, draws
+        super().__init__(parent, lambda *_: calls(lambda: _step(inlet, one, draws)), name, draws > 0)
+        self.inlet, self.one, self.draws, self._is_counted = inlet, one, draws, False
         self.many = many or (lambda count: jax.lax.scan(lambda *_: (None, one()), None, length=count)[1])
 
     def __next__(self) -> Any:
@@ -165,7 +166,8 @@ class Traced(Stage):
             return jax.vmap(lambda block: move_axis(block, 0, axis), axis_size=count)(blocks)
 
         # Inlined, because XLA aborts on a nested jit that holds both an ordered callback and a loop.
-        return Traced(self, jax.jit(lambda: move_axis(self.many(size), 0, axis), inline=True), many, self.draws * size)
+        one = jax.jit(lambda: move_axis(self.many(size), 0, axis), inline=True)
+        return Traced(self, one, many, self.draws * size, f"batch({size})")
 
     def jit(self, options: dict[str, Any]) -> "Traced":
         "A stage that compiles this one."

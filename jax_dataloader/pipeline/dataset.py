@@ -26,7 +26,6 @@ from .sources import Loaded, RowNumbers, Rows, source_stage
 from .stages import Function, NextFn, Place, Stage, Step, calls
 from .state import encode_place, restore_place
 from ..read_ahead import drawing_ahead
-from ..source.values import sampled_values
 from ..trees import detach
 from ..utils import resolve_seed
 
@@ -49,9 +48,7 @@ class Dataset:
     ) -> None:
         if not (isinstance(it, Iterable) or hasattr(it, "__getitem__")):
             raise ArgumentError(f"A Dataset needs an iterable, got {it!r}. For a function, use Dataset.from_next_fn.")
-        self._source = source_stage(it)
-        self._stage: Stage = self._source
-        self._steps = [self._source.name]
+        self._stage: Stage = source_stage(it)
 
     @classmethod
     def from_next_fn(
@@ -69,13 +66,12 @@ class Dataset:
     ) -> Self:
         "A dataset with one pytree of the same structure for each index along `axis`."
         slices = Slices(pytree, check_int("axis", axis, minimum=None))
-        dataset, order = cls.__new__(cls), RowNumbers(range(len(slices)))
-        dataset._source, dataset._stage = order, Rows(order, slices)
-        order.stored, dataset._steps = ArrayDataset(*slices.leaves), [f"{len(slices)} slices"]
-        return dataset
+        order = RowNumbers(range(len(slices)))
+        order.name, order.stored = f"{len(slices)} slices", ArrayDataset(*slices.leaves)
+        return cls._of(Rows(order, slices))
 
     def __iter__(self) -> Self:
-        source = self._source
+        source = self._stage.chain()[-1]
         source.looped_from = min(source.looped_from, source.at.count)
         self._loops_again = source.at.count > source.looped_from
         return self
@@ -87,8 +83,9 @@ class Dataset:
             return checked_next(self._stage)
         except BaseException as error:
             self._stopped_at = before
-            if isinstance(self._source, Loaded) and self._stage.has_ended() and not drawing_ahead.get():
-                self._source.drained()
+            source = self._stage.chain()[-1]
+            if isinstance(source, Loaded) and self._stage.has_ended() and not drawing_ahead.get():
+                source.drained()
             if again and isinstance(error, StopIteration):
                 raise DataLoaderError(
                     "An earlier loop has spent this dataset, which is a one-shot iterator, so this one would be empty. "
@@ -102,8 +99,7 @@ class Dataset:
         if self.is_jit_compatible:
             settle()
         with self._stage.lock:
-            state = encode_place(self._stage, self._stopped_at or self._stage.place(), self._steps)
-        return state | {"values": dict(sampled_values(self._source.stored))}
+            return encode_place(self._stage, self._stopped_at or self._stage.place())
 
     def set_state(
         self,
@@ -113,8 +109,8 @@ class Dataset:
         if self.is_jit_compatible:
             settle()
         with self._stage.lock:
-            restore_place(self._stage, state, self._steps, dict(sampled_values(self._source.stored)))
-        self._stopped_at, self._loops_again, self._source.looped_from = None, False, math.inf
+            restore_place(self._stage, state)
+        self._stopped_at, self._loops_again, self._stage.chain()[-1].looped_from = None, False, math.inf
 
     @property
     def is_jit_compatible(self) -> bool:
@@ -123,7 +119,7 @@ class Dataset:
 
     def as_jit_compatible(self) -> Self:
         "Put the boundary here: earlier steps stay in Python, and later `batch`, `map` and `fmap` can be compiled."
-        return self._of(self._stage) if self.is_jit_compatible else self._of(boundary(self._stage), "as_jit_compatible")
+        return self._of(self._stage if self.is_jit_compatible else boundary(self._stage))
 
     def jit(
         self,
@@ -148,8 +144,8 @@ class Dataset:
         parent, size = self._stage, check_int("batch_size", batch_size, minimum=1)
         axis = check_int("axis", axis, minimum=None)
         if check_flag("drop_remainder", drop_remainder) and isinstance(parent, Traced):
-            return self._of(parent.batch(size, axis), f"batch({size})")
-        return self._of(steps.Batched(parent, size, axis, drop_remainder), f"batch({size})")
+            return self._of(parent.batch(size, axis))
+        return self._of(steps.Batched(parent, size, axis, drop_remainder))
 
     def unbatch(self) -> Self:
         "Split each element along its first axis, into NumPy values."
@@ -178,8 +174,8 @@ class Dataset:
         next_fn = check_callable("transform", transform)(lambda: checked_next(parent))
         check_callable("The result of transform", next_fn)
         if isinstance(parent, Traced):
-            return self._of(Traced(parent, next_fn), "fmap")
-        return self._of(Stage(parent, lambda *_: calls(next_fn), seeks=False), "fmap")
+            return self._of(Traced(parent, next_fn, name="fmap"))
+        return self._of(Stage(parent, lambda *_: calls(next_fn), "fmap", seeks=False))
 
     def filter(
         self,
@@ -262,19 +258,18 @@ class Dataset:
             lambda parent, at: itertools.islice(parent, 0 if at.count else start, None), f"skip({start})"
         )
 
-    def _of(self, stage: Stage, name: str = "") -> Self:
-        "The dataset of `stage`. A step that decides which elements come has a `name`, which saved state must match."
-        dataset = object.__new__(type(self))
-        dataset._source = self._source
-        dataset._stage, dataset._steps = stage, [*self._steps, name] if name else self._steps
+    @classmethod
+    def _of(cls, stage: Stage) -> Self:
+        dataset = object.__new__(cls)
+        dataset._stage = stage
         return dataset
 
     def _then(self, step: Step, name: str = "") -> Self:
-        "A dataset of what `step` makes of this one's elements."
-        return self._of(Stage(self._stage, step, one_to_one=not name), name)
+        "A dataset of what `step` makes of this one's elements. One that decides which elements come has a `name`."
+        return self._of(Stage(self._stage, step, name))
 
     def _select(self, step: Step, name: str) -> Self:
         "The same for a step that does not look at the elements, and so can work on their row numbers."
         if not isinstance(rows := self._stage, Rows):
             return self._then(step, name)
-        return self._of(Rows(Stage(rows.parent, step), rows.slices), name)
+        return self._of(Rows(Stage(rows.parent, step, name), rows.slices))

@@ -31,33 +31,29 @@ def _is_indexed(data: Any) -> bool:
 class Iterated(Stage):
     "The elements of any iterable."
 
-    name = "an iterable"  # In a saved state
-    stored: Any = None  # What a saved state has a sample of
-
     def __init__(self, data: Any) -> None:
         def rest(_: None, at: Counters) -> Elements:
             return map(data.__getitem__, range(at.count, len(data))) if at.count else iter(data)
 
-        super().__init__(None, rest, seeks=_is_indexed(data))
-        self.data = data
-        if self.can_seek:
-            self.name, self.stored = f"{len(data)} elements", data
+        seeks = _is_indexed(data)
+        super().__init__(None, rest, f"{len(data)} elements" if seeks else "an iterable", seeks)
+        self.data, self.stored = data, data if seeks else None  # A saved state has a sample of `stored`
 
 # %% ../../nbs/api/pipeline/sources.ipynb #c9546d06
 class Loaded(Stage):
     "The batches of a loader. `turn` is 1 once the last batch of the epoch has been handed over."
 
-    name, stored = "a loader", None
+    stored = None
     origin: NextFn | None = None  # Gives its state before the first batch
 
     def __init__(self, loader: BaseDataLoader) -> None:
-        super().__init__(None, lambda _, at: iter(() if at.turn else loader))
+        super().__init__(None, lambda _, at: iter(() if at.turn else loader), "a loader")
         self.data: Any = loader
 
     def _take(self) -> Any:
         self.origin = self.origin or self.place()[1]
         batch, engine = super()._take(), self.data._engine
-        self.at.turn, self.at.above = int(engine.cursor.current.finished), engine.snapshot()
+        self.at.turn, self.at.above = int(engine.cursor.current.finished), [engine.snapshot()]
         return batch
 
     def drained(self) -> None:
@@ -66,8 +62,8 @@ class Loaded(Stage):
             epoch.drawn_ahead = False
 
     def place(self) -> Place:
-        counters, above = super().place()
-        return counters, above or self.data._engine.snapshot(upcoming=True)
+        counters, state = super().place()
+        return [counters, state or self.data._engine.snapshot(upcoming=True)]
 
     def seek(self, place: Place) -> None:
         with self.lock:
@@ -107,7 +103,7 @@ class Rows(Stage):
     "The rows of `slices` whose numbers `parent` gives."
 
     def __init__(self, parent: Stage, slices: Slices) -> None:
-        super().__init__(parent, lambda *_: map(slices.__getitem__, parent), one_to_one=True)
+        super().__init__(parent, lambda *_: map(slices.__getitem__, parent))
         self.slices = slices
 
     def block(self, count: int, stack: Stacker) -> tuple[Any, int]:

@@ -25,7 +25,8 @@ from jax_dataloader.source.base import check_depth
 from jax_dataloader.trees import detach
 
 # %% ../../nbs/api/pipeline/stages.ipynb #1f361f30
-Place: TypeAlias = tuple[tuple[int, ...], Any]  # `(passes, turn, start, count)`, and the parent's place
+# `[passes, turn, start, count]` for each counted stage, the last one first. Then what gives a loader's state, if any
+Place: TypeAlias = list[Any]
 
 
 @dataclasses.dataclass(slots=True)
@@ -73,10 +74,10 @@ class Stage:
         self,
         parent: Any,  # The stage that it draws on. A source has None
         step: Step,  # Called when the first element of a pass is asked for
-        one_to_one: bool = False,  # It gives one element for each that it draws, so its place is its parent's
+        name: str = "",  # For saved states. A step that gives one element for each that it draws needs none
         seeks: bool = True,  # False if it depends on more than its place
     ) -> None:
-        self.parent, self._step, self._one_to_one = parent, step, one_to_one
+        self.parent, self._step, self.name, self._is_counted = parent, step, name, bool(name)
         self.can_seek: bool = seeks and (not parent or parent.can_seek)
         self.lock, self.at = threading.RLock(), Counters()
         check_depth(len(self.chain()) - 1)
@@ -173,9 +174,9 @@ class Stage:
     def place(self) -> Place:
         "The place after the last element handed over."
         at = self.at
-        above: Place = at.above or self.parent and self.parent.place()
+        above = at.above or (self.parent.place() if self.parent else [None])
         start = at.count if at.start is None else at.start
-        return above if self._one_to_one else ((at.passes, at.turn, start, at.count), above)
+        return [[at.passes, at.turn, start, at.count], *above] if self._is_counted else above
 
     def progress(self) -> list[int]:
         "Counts that grow as elements are handed over, for a chain that has to be replayed."
@@ -183,7 +184,7 @@ class Stage:
 
     def seek(self, place: Place) -> None:
         "Go on from `place`."
-        (passes, turn, start, count), above = ((0, 0, 0, 0), place) if self._one_to_one else place
+        (passes, turn, start, count), *above = place if self._is_counted else [[0] * 4, *place]
         with self.lock:
             if self.parent:
                 self.parent.seek(above)

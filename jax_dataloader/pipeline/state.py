@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/pipeline/state.ipynb #7ea7666b
+import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,23 @@ from jax_dataloader.pipeline.sources import Loaded
 from jax_dataloader.checks import check_int
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.pipeline.stages import Place, Stage
+from jax_dataloader.source.values import sampled_values
 
 # %% ../../nbs/api/pipeline/state.ipynb #5a862b0d
 PIPELINE_VERSION = 1
 
 
-def _flatten(place: Place) -> tuple[list[list[int]], Any]:
-    "The counters in `place`, and the function that gives a loader's state, if there is one."
-    counters, above = place
-    rest, loader = _flatten(above) if isinstance(above, tuple) else ([], above)
-    return [list(counters), *rest], loader
+def _identity(stage: Stage) -> dict[str, Any]:
+    "What a state says of the chain and its data."
+    *_, source = chain = stage.chain()
+    steps = [each.name for each in reversed(chain) if each.name]
+    return {"pipeline_version": PIPELINE_VERSION, "steps": steps, "values": dict(sampled_values(source.stored))}
 
 
-def encode_place(stage: Stage, place: Place, steps: Sequence[str]) -> dict[str, Any]:
+def encode_place(stage: Stage, place: Place) -> dict[str, Any]:
     "The state of a dataset whose last stage is at `place`."
-    counters, loader = _flatten(place)
-    state = {"pipeline_version": PIPELINE_VERSION, "steps": list(steps), "counters": counters}
+    *counters, loader = place
+    state = _identity(stage) | {"counters": copy.deepcopy(counters)}
     if not stage.can_seek:
         state["progress"] = stage.progress()
         loader = loader and (stage.chain()[-1].origin or loader)
@@ -48,43 +50,43 @@ def _numbers(state: Mapping[str, Any], key: str, like: list[Any]) -> Any:
     return values.tolist()
 
 
-def _check_chain(state: Any, steps: Sequence[str]) -> None:
+def _check_chain(state: Any, identity: dict[str, Any]) -> None:
     check_state(state, "pipeline_version", PIPELINE_VERSION)
     if "pipeline_version" not in state or not isinstance(state.get("steps"), list | tuple):
         raise ConfigurationError(
             "This is not the state of a pipeline. A loader's state goes to the loader's set_state."
         )
-    for saved, own in itertools.zip_longest(state["steps"], steps, fillvalue="nothing"):
+    for saved, own in itertools.zip_longest(state["steps"], identity["steps"], fillvalue="nothing"):
         if saved != own:
             raise ConfigurationError(f"The state was saved by a different chain: it has {saved} where this has {own}.")
+    check_values(state, identity["values"])
 
 # %% ../../nbs/api/pipeline/state.ipynb #c9a2b87d
-def _replay(stage: Stage, counters: list[list[int]], progress: list[int], loader: Any) -> None:
+def _replay(stage: Stage, counters: Place, state: Any) -> None:
+    progress = _numbers(state, "progress", stage.progress())
     if stage.progress() > progress:
         raise ConfigurationError(
             "This dataset is past the place in the state, and cannot go back, because it has an fmap or a source that "
             "can only be iterated. Build it again, and call set_state on the new one."
         )
     if isinstance(source := stage.chain()[-1], Loaded) and source.origin is None:
-        source.data.set_state(loader)
+        source.data.set_state(state.get("loader"))
     while stage.progress() < progress and list(itertools.islice(stage, 1)):
         pass
-    if stage.progress() < progress or _flatten(stage.place())[0] != counters:
+    if stage.progress() < progress or stage.place()[:-1] != counters:
         raise ConfigurationError(
             "Replaying this dataset did not lead to the place in the state. Its source and steps must give the same "
             "elements on every run, and nothing else may draw on them."
         )
 
 
-def restore_place(stage: Stage, state: Any, steps: Sequence[str], values: Mapping[str, str]) -> None:
-    "Have `stage`, whose data has the checksums `values`, go on from `state`."
-    _check_chain(state, steps)
-    check_values(state, values)
-    counters, place = _numbers(state, "counters", _flatten(stage.place())[0]), state.get("loader")
+def restore_place(stage: Stage, state: Any) -> None:
+    "Have `stage` go on from `state`."
+    _check_chain(state, _identity(stage))
+    counters = _numbers(state, "counters", stage.place()[:-1])
     if any(start > count for _, _, start, count in counters):
         raise ConfigurationError("The state is damaged: in its counters, a start is past its count")
-    if not stage.can_seek:
-        return _replay(stage, counters, _numbers(state, "progress", stage.progress()), place)
-    for own in reversed(counters):
-        place = tuple(own), place
-    stage.seek(place)
+    if stage.can_seek:
+        stage.seek([*counters, state.get("loader")])
+    else:
+        _replay(stage, counters, state)

@@ -74,7 +74,7 @@ class Batched(Stage):
                 yield from _grouped_batches(parent.parent, parent.slices, size)
             yield from map(Placement().put, map(with_keys, blocks(False)))
 
-        super().__init__(parent, step)
+        super().__init__(parent, step, f"batch({size})")
         self._blocks = blocks
 
     def block(self, count: int, stack: Stacker) -> tuple[Any, int]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..ordering import Ids, derive_key
 from .context import Context
-from ..trees import scatter
+from ..trees import in_slots
 
 # %% ../../nbs/api/source/draws.ipynb #9057be30
 class DrawReader:
@@ -42,12 +42,9 @@ class DrawReader:
         whole = None if self.is_random else read(ids, context._replace(on_random=notice))
         if not self.is_random or (draws := draws_of()) is None or not draws.any():
             return read(ids, context) if whole is None else whole
-        parts, groups = [], []
+        pieces = []
         for number in np.unique(draws).tolist():
             draw = derive_key(context.draw, self._level, number) >> 1 if number and self._level else number
-            groups.append(np.flatnonzero(draws == number))
-            parts.append(read(ids[groups[-1]], context._replace(draw=draw or context.draw)))
-        if not as_rows:
-            return scatter(parts, groups)
-        rows = [row for part in parts for row in part]
-        return [rows[place] for place in np.argsort(np.concatenate(groups)).tolist()]
+            slots = np.flatnonzero(draws == number)
+            pieces.append((read(ids[slots], context._replace(draw=draw or context.draw)), slots))
+        return in_slots(pieces, as_rows)

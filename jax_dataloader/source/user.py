@@ -8,7 +8,7 @@ __all__ = ['UserDataset', 'with_protocol']
 # %% ../../nbs/api/source/user.ipynb #3c1c030b
 import contextlib
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,17 @@ from .dataset import Dataset
 from .held import Generators
 from .streams import StreamDataset
 from .view import without_stale_claims
-from ..trees import collate, concatenate, copy_array, detach, field_name, is_field, only_ragged, split_rows
+from jax_dataloader.trees import (
+    collate,
+    concatenate,
+    copy_array,
+    detach,
+    is_field,
+    map_fields,
+    object_array,
+    only_ragged,
+    split_rows,
+)
 from ..utils import is_instance
 
 # %% ../../nbs/api/source/user.ipynb #20d2d60d
@@ -37,51 +47,47 @@ def _could_be_fields(values: Sequence[Any], count: int) -> bool:
     return all(getattr(entry, "shape", ())[:1] == (count,) for entry in values)
 
 
-def _as_column(path: Any, value: Any, count: int, fix: str) -> Any:
-    "A copy of one field of a batch, as an array or a list of rows."
-    is_list, name = _is_list(value), field_name(path)
-    column: Any = detach(list(value)) if is_list else np.array(to_numpy(value, name))
-    found = (len(column),) if is_list else column.shape
-    if found[:1] != (count,):
-        raise ConfigurationError(
-            f"Given {count} rows, your code returned shape {found} for {name}. Return one row for each row, with "
-            f"several fields in a tuple or a dict. {fix}"
-        )
-    has_key = path and isinstance(path[-1], jax.tree_util.DictKey)
-    if is_list and count > 1 and not has_key and _could_be_fields(column, count):
-        raise ConfigurationError(
-            f"Your code returned a list of {count} arrays of {count} rows for {name}, which could be rows or fields. "
-            "Return rows as one array or under a key of a dict, and fields as a tuple."
-        )
-    return column
+def _as_columns(result: Any, count: int, fix: str, stack: Callable[[list[Any], str], Any], root: str = "batch") -> Any:
+    "A copy of `result` in which each field is an array of `count` rows. `stack` makes one of a list."
+
+    def as_column(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):  # Unknown to JAX, as a tokenizer's output is
+            return _as_columns(dict(value), count, fix, stack, name)
+        is_list = _is_list(value)
+        column: Any = detach(list(value)) if is_list else np.array(to_numpy(value, name))
+        found = (len(column),) if is_list else column.shape
+        if found[:1] != (count,):
+            raise ConfigurationError(
+                f"Given {count} rows, your code returned shape {found} for {name}. Return one row for each row, with "
+                f"several fields in a tuple or a dict. {fix}"
+            )
+        if is_list and count > 1 and not name.endswith("']") and _could_be_fields(column, count):
+            raise ConfigurationError(
+                f"Your code returned a list of {count} arrays of {count} rows for {name}, which could be rows or "
+                "fields. Return rows as one array or under a name in a dict, and fields as a tuple."
+            )
+        return stack(column, name) if is_list else column
+
+    return map_fields(as_column, result, root, _is_list)
 
 # %% ../../nbs/api/source/user.ipynb #75385089
-def _columns(result: Any, count: int, fix: str) -> tuple[list[tuple[Any, Any]], Any]:
-    "The path and a copy of each field of `result`, and its structure."
-    fields, structure = jax.tree_util.tree_flatten_with_path(result, _is_list)
-    if any(isinstance(value, Mapping) for _, value in fields):  # Unknown to JAX, as a tokenizer's output is
-        plain = [dict(value) if isinstance(value, Mapping) else value for _, value in fields]
-        return _columns(jax.tree.unflatten(structure, plain), count, fix)
-    return [(path, _as_column(path, value, count, fix)) for path, value in fields], structure
-
-
 def as_batch(result: Any, count: int, fix: str = "", given: Collection[int] = ()) -> Any:
     """What the user's code returned for `count` rows, as new NumPy arrays.
 
     `fix` ends the message if it has other rows. `given` holds the `id` of arrays that were made for this call alone.
     """
-    leaves, structure = jax.tree.flatten(result, _is_list)
-    if leaves and all(type(leaf) is np.ndarray and leaf.shape[:1] == (count,) for leaf in leaves):
-        return jax.tree.unflatten(structure, [leaf if id(leaf) in given else copy_array(leaf) for leaf in leaves])
-    columns, structure = _columns(result, count, fix)
-    stacked = [collate(column, field_name(path)) if _is_list(column) else column for path, column in columns]
-    return jax.tree.unflatten(structure, stacked)
+    leaves, structure = jax.tree_util.tree_flatten(result, _is_list)
+    for place, leaf in enumerate(leaves):
+        if id(leaf) not in given:
+            if type(leaf) is not np.ndarray or leaf.shape[:1] != (count,):
+                return _as_columns(result, count, fix, collate)
+            leaves[place] = copy_array(leaf)
+    return structure.unflatten(leaves)
 
 
-def as_rows(result: Any, count: int, fix: str = "") -> list[Any]:
+def as_list_of_rows(result: Any, count: int, fix: str = "") -> list[Any]:
     "The same as `count` rows, which may differ in shape."
-    columns, structure = _columns(result, count, fix)
-    return [structure.unflatten([column[row] for _, column in columns]) for row in range(count)]
+    return split_rows(_as_columns(result, count, fix, lambda rows, _: object_array(rows)), count)
 
 # %% ../../nbs/api/source/user.ipynb #e3769c3f
 def _lengths(rows: Sequence[Any], path: KeyPath) -> Ids | None:

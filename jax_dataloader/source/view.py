@@ -57,15 +57,17 @@ class View(Source):
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if written_later(type(self), "read_rows", "read_batch"):
             return collate(self.read_rows(ids, context))
-        return self._read_each_draw(self.source.read_batch, ids, context, False)
+        return self._read_either(ids, context, False)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if written_later(type(self), "read_batch", "read_rows"):
             return super().read_rows(ids, context)
-        rows: list[Any] = self._read_each_draw(self.source.read_rows, ids, context, True)
+        rows: list[Any] = self._read_either(ids, context, True)
         return rows
 
-    def _read_each_draw(self, read: Any, ids: Ids, context: Context, as_rows: bool) -> Any:
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        "A batch, or a list of rows. Our own views override this in place of both readers."
+        read = self.source.read_rows if as_rows else self.source.read_batch
         if self._keeps_numbers:
             return read(ids, context)
         return self._redraws.read(read, self.source_rows(ids), lambda: self._draws_of(ids), context, as_rows)
@@ -93,7 +95,12 @@ class View(Source):
         return self.with_source(self.source.select(*fields)) if self.keeps_values else super().select(*fields)
 
     def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field)) if self.keeps_values else self
+        return self.with_source(self.source.with_undecoded(field)) if self._is_light else self
+
+    @property
+    def _is_light(self) -> bool:
+        "Whether it adds little work to that of its source, and can pass on a field that is not decoded."
+        return self.keeps_values
 
     @property
     def _keeps_numbers(self) -> bool:
@@ -118,7 +125,7 @@ class View(Source):
         return self.source.data_fingerprint()
 
     def worker_preference(self) -> Work:
-        return self.source.worker_preference() if self.keeps_values else "process"
+        return self.source.worker_preference() if self._is_light else "process"
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()
@@ -131,8 +138,9 @@ class View(Source):
 
     def row_labels(self) -> Any:
         own = super().row_labels()
-        return self._renumbered(self.source.row_labels()) if own is None and self._keeps_labels() else own
+        return self._renumbered(self.source.row_labels()) if own is None and self._keeps_labels else own
 
+    @property
     def _keeps_labels(self) -> bool:
         "False if the user's code makes the rows, and so may change their labels."
         readers = type(self).read_batch, type(self).read_rows
@@ -161,21 +169,15 @@ class View(Source):
 class LightView(View):
     "Base of our views that cost little, draw no random numbers and keep the length of every field."
 
+    _is_light = True
+
     def changed(self, row: Any, number: Any) -> Any:
         "What becomes of a row with that `number`, or of a batch with those."
         return row
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self.changed(self.source.read_batch(ids, context), ids)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(self.changed, self.source.read_rows(ids, context), ids))
-
-    def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
-
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        found = super()._read_either(ids, context, as_rows)
+        return list(map(self.changed, found, ids)) if as_rows else self.changed(found, ids)
 
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         return self.source.row_lengths(field)
@@ -187,13 +189,11 @@ class LightView(View):
 class Rewritten(View):
     "A source whose class has a `read_batch` or `read_rows` written over one of ours."
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if written_later(type(self.source), "read_rows", "read_batch"):
-            return collate(self.source.read_rows(ids, context))
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        if as_rows or written_later(type(self.source), "read_rows", "read_batch"):
+            rows = rows_of(self.source, ids, context)
+            return rows if as_rows else collate(rows)
         return self.source.read_batch(ids, context)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return rows_of(self.source, ids, context)
 
     def row_labels(self) -> Any:
         return Source.row_labels(self.source)
@@ -201,7 +201,7 @@ class Rewritten(View):
 
 def without_stale_claims(source: Source) -> Source:
     "`source`, in a `Rewritten` if its class changes the reading of a built-in source, or of a view that keeps values."
-    kind, reading = type(source), {"read_batch", "read_rows"}
+    kind, reading = type(source), {"read_batch", "read_rows", "_read_either"}
     readers = [base for base in kind.__mro__ if base not in (Source, View) and vars(base).keys() & reading]
     ours = [base.__module__.startswith("jax_dataloader.") for base in readers]
     over_ours = any(ours) and not ours[0]

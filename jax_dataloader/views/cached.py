@@ -41,7 +41,7 @@ class CachedDataset(LightView):
         self._token = os.urandom(8)
         self._random = False  # Once rows are seen to draw random numbers, each seed has its own
 
-    def _kept(self, ids: Ids, outer: Context) -> list[Any]:
+    def _read_either(self, ids: Ids, outer: Context, as_rows: bool) -> Any:
         def key(row: int) -> tuple[Any, ...]:
             return (self._token, row, outer.seed) if self._random else (self._token, row)
 
@@ -53,13 +53,8 @@ class CachedDataset(LightView):
                 self.cache.put(key(row), rows[row])
         if self._random and outer.on_random is not None:
             outer.on_random()  # A cache around this one must keep seeds apart too
-        return [rows[row] for row in ids.tolist()]
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return collate(self._kept(ids, context))
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(detach, self._kept(ids, context)))
+        found = [rows[row] for row in ids.tolist()]
+        return list(map(detach, found)) if as_rows else collate(found)
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)

@@ -21,14 +21,14 @@ from ..conversion import to_numpy
 from ..exceptions import ConfigurationError
 from ..fields import as_fields
 from ..memory import tree_size
-from ..ordering import Ids, digest
+from ..ordering import Ids
 from ..progress import ProgressTracker
 from ..source.base import BUILDERS, Source, Stream, Traits, all_sources, stream_rows
 from ..source.context import Context
 from ..source.facts import known_length, notice_of, stream_of
 from ..source.held import Generators, runs_users_code
 from ..source.values import checksum
-from ..source.view import View
+from .subset import Subset
 from ..trees import collate, concatenate, detach
 from ..utils import asnumpy
 
@@ -145,25 +145,6 @@ def _run(keep: Any, source: Source, batched: bool) -> NDArray[np.bool_]:
         before = generators and generators.mark()  # `keep` itself may draw
     return mask
 
-# %% ../../nbs/api/views/filter.ipynb #0beb4777
-class ChosenRows(View):
-    "The rows `indices` of `source`."
-
-    keeps_values = True
-
-    def __init__(self, source: Source, indices: Ids) -> None:
-        super().__init__(source)
-        self.indices = indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def source_rows(self, ids: Ids) -> Ids:
-        return self.indices.take(ids)
-
-    def data_fingerprint(self) -> dict[str, Any]:
-        return {"subset": digest(self.indices), "of": self.source.data_fingerprint()}
-
 # %% ../../nbs/api/views/filter.ipynb #dce67b98
 _STREAM_BATCH = 64
 
@@ -205,7 +186,7 @@ def filter_source(source: Source, keep: Any, batched: bool) -> Source:
     if stream := stream_of(source):
         return FilteredStream(source, stream, keep, batched)
     mask = _run(keep, source, batched) if callable(keep) else _as_mask(keep, len(source), "The mask")
-    return ChosenRows(source, np.flatnonzero(mask))
+    return Subset(source, mask)
 
 
 BUILDERS["filter"] = filter_source

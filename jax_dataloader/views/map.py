@@ -16,74 +16,58 @@ from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
 from ..source.base import BUILDERS, Source, Traits, all_sources
 from ..source.context import Context, UserCalls
-from ..source.user import as_batch, as_rows
+from ..source.user import as_batch, as_list_of_rows
 from ..source.view import View
-from ..trees import detach
+from ..trees import collate, detach
 
 # %% ../../nbs/api/views/map.ipynb #4b98e056
-_NO_RESULT = "The function in map returned None. It must return the row or batch."
 _OTHER_ROWS = "Use filter to drop rows, and leave out batched=True in map if the function takes one row."
 
 
 class Mapped(View):
-    "`source` with `fn` applied to each row. `View.read_batch` stacks the results."
+    "`source` with `fn` applied to each row, or to each batch."
 
-    def __init__(self, source: Source, fn: Callable[..., Any]) -> None:
+    _keeps_labels = False
+
+    def __init__(self, source: Source, fn: Callable[..., Any], batched: bool) -> None:
         super().__init__(source)
-        self.fn, self._random = check_callable("fn", fn), takes_rng(fn)
-        self._depth = len(list(all_sources(self.source)))  # So that no two steps of a chain draw the same numbers
-        self._for_calls = int(Purpose.VIEW), self._depth, 0
+        self.fn, self._by_batch, self._random = check_callable("fn", fn), check_flag("batched", batched), takes_rng(fn)
+        # The depth keeps two steps of a chain from drawing the same numbers
+        self._child = int(Purpose.VIEW), len(list(all_sources(self.source)))
 
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        own, rows = context.child(Purpose.VIEW, self._depth), []
+    def _call(self, given: Any, rng: Any) -> Any:
+        if (result := self.fn(given, rng=rng) if self._random else self.fn(given)) is None:
+            raise ConfigurationError("The function in map returned None. It must return the row or batch.")
+        return result
+
+    def _each_row(self, ids: Ids, context: Context) -> list[Any]:
+        own, rows = context.child(*self._child), []
         given = zip(ids.tolist(), self.source.read_rows(ids, context), strict=True)
-        with UserCalls(context, *self._for_calls) as calls:
+        with UserCalls(context, *self._child, 0) as calls:
             for number, row in given:
                 calls.start(number)
                 try:
-                    result = self.fn(row, rng=own.rng(number)) if self._random else self.fn(row)
-                    if result is None:
-                        raise ConfigurationError(_NO_RESULT)
+                    rows.append(detach(self._call(row, self._random and own.rng(number))))
                 except Exception as error:
                     origin = self.row_origin(number)
                     error.add_note(f"While reading row {number}{f' ({origin})' if origin else ''}, in map.")
                     raise
-                rows.append(detach(result))
         return rows
 
-    def _keeps_labels(self) -> bool:
-        return False
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        if not self._by_batch:
+            rows = self._each_row(ids, context)
+            return rows if as_rows else collate(rows)
+        batch = self.source.read_batch(ids, context)
+        leaves, _ = jax.tree_util.default_registry.flatten(batch)  # Held, so that no `id` of theirs is used again
+        with UserCalls(context, *self._child, 0):
+            result = self._call(batch, self._random and list(map(context.child(*self._child).rng, ids)))
+        if as_rows:
+            return as_list_of_rows(result, len(ids), _OTHER_ROWS)
+        return as_batch(result, len(ids), _OTHER_ROWS, set(map(id, leaves)))
 
     def traits(self) -> Traits:
         return super().traits().but(hints={})
 
-# %% ../../nbs/api/views/map.ipynb #2ba704ec
-class BatchMapped(Mapped):
-    "`source` with `fn` applied to each batch."
 
-    def _call(self, batch: Any, ids: Ids, context: Context) -> Any:
-        with UserCalls(context, *self._for_calls):
-            if self._random:
-                own = context.child(Purpose.VIEW, self._depth)
-                result = self.fn(batch, rng=[own.rng(row) for row in ids.tolist()])
-            else:
-                result = self.fn(batch)
-        if result is None:
-            raise ConfigurationError(_NO_RESULT)
-        return result
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        batch = self.source.read_batch(ids, context)
-        given = {id(leaf): leaf for leaf in jax.tree_util.tree_leaves(batch)}  # Held, so that no id is used again
-        return as_batch(self._call(batch, ids, context), len(ids), _OTHER_ROWS, given)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return as_rows(self._call(self.source.read_batch(ids, context), ids, context), len(ids), _OTHER_ROWS)
-
-
-def map_source(source: Source, fn: Callable[..., Any], batched: bool) -> Source:
-    "What `Source.map` returns for a function."
-    return (BatchMapped if check_flag("batched", batched) else Mapped)(source, fn)
-
-
-BUILDERS["map"] = map_source
+BUILDERS["map"] = Mapped

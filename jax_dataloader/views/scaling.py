@@ -21,7 +21,7 @@ from ..fields import Fields, KeyPath, find_field, leaves_in, replace_at, some_fi
 from ..source import HostStep, Source, stream_of
 from ..source.view import LightView
 from ..trees import collate
-from .combine import Subset
+from .subset import Subset
 from .filter import read_through
 
 # %% ../../nbs/api/views/scaling.ipynb #41b4f635

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/views/select.ipynb #3cdd3fca
-import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -30,12 +29,14 @@ class Selected(LightView):
     def changed(self, row: Any, number: Any) -> Any:
         return pick_fields(row, self.fields)
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not self._by_row:
-            with contextlib.suppress(ConfigurationError):  # The field that cannot be stacked may be an unwanted one
-                return super().read_batch(ids, context)
-        self._by_row = True
-        return collate(self.read_rows(ids, context))
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        if not (as_rows or self._by_row):
+            try:
+                return super()._read_either(ids, context, False)
+            except ConfigurationError:  # The field that cannot be stacked may be an unwanted one
+                self._by_row = True
+        rows = super()._read_either(ids, context, True)
+        return rows if as_rows else collate(rows)
 
     def select(self, *fields: Hashable) -> Source:
         narrows = all(isinstance(field, str) and field in self.fields for field in fields)

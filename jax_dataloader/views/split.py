@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..checks import check_number
-from .combine import ConcatDataset, Joined, Subset
+from .combine import ConcatDataset, Joined
+from .subset import Subset
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose, derive_key, permute
 from ..fields import Fields

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/views/steps.ipynb #b47d747a
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -62,7 +62,7 @@ class Steps(View):
         first = int(np.argmax(self._lengths > 0))
         columns, self._structure = jax.tree.flatten(self._arrays(self.source[first], first))
         # A step with the number of its column in place of each value. `select` prunes it.
-        self._columns = jax.tree.unflatten(self._structure, range(len(columns)))
+        self._columns = self._structure.unflatten(range(len(columns)))
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -78,8 +78,9 @@ class Steps(View):
 
         return jax.tree.map(as_array, value_at(row, self._path), is_leaf=lambda value: isinstance(value, list))
 
-    def _pieces(self, ids: Ids, context: Context) -> Iterator[tuple[Any, Ids]]:
-        "For each episode, a batch of its steps among `ids`, and their slots there."
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        if not len(ids):
+            return [] if as_rows else take_rows(self[:1], ids)
         now = None if self._never_changes else (context.seed, context.epoch)
 
         def load(episode: int) -> Any:
@@ -96,17 +97,13 @@ class Steps(View):
         episodes = self.source_rows(ids)
         places, order = ids - self._bounds[episodes], episodes.argsort(kind="stable")
         found, (numbers, structure) = self._open.contents(episodes, places, load), jax.tree.flatten(self._columns)
+        pieces = []
         for slots in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
             if (kept := found[slots[0]]).read_in != now:
                 self._open.keep(episode := int(episodes[slots[0]]), kept := load(episode))
-            yield jax.tree.unflatten(structure, [kept.columns[number][places[slots]] for number in numbers]), slots
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return in_slots(self._pieces(ids, context), False) if len(ids) else take_rows(self[:1], ids)
-
-    def read_rows(self, ids: Ids, context: Context) -> Any:
-        pieces = ((split_rows(piece, len(slots)), slots) for piece, slots in self._pieces(ids, context))
-        return in_slots(pieces, True) if len(ids) else []
+            piece = structure.unflatten([kept.columns[number][places[slots]] for number in numbers])
+            pieces.append((split_rows(piece, len(slots)) if as_rows else piece, slots))
+        return in_slots(pieces, as_rows)
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)

@@ -17,13 +17,14 @@ from ..checks import check_choice, check_int
 from ..exceptions import ConfigurationError
 from ..fields import KeyPath, _parts, find_field, replace_at, value_at
 from ..ordering import Blocks, Ids, digest
-from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
+from ..source.base import BUILDERS, Source, Traits, all_sources, random_access
 from ..source.context import Context
 from ..source.facts import notice_of
 from ..source.view import View
 from ..trees import collate, is_field, object_array, split_rows, take_rows
 from .combine import Joined
 from .filter import one_per_row
+from .ragged import field_at
 from .select import Selected
 
 # %% ../../nbs/api/views/windows.ipynb #22ae292f
@@ -78,31 +79,53 @@ def _other_paths(node: Any, named: list[KeyPath], above: KeyPath = ()) -> Iterat
 
 def _narrowed(source: Source, paths: list[KeyPath]) -> Source:
     "`source` with `paths` alone. `select` would renumber positions, so with those it is left whole."
-    names = ["/".join(map(str, path)) for path in paths]
-    return source.select(*names) if {type(key) for path in paths for key in path} == {str} else source
+    return source.select(*map(field_at, paths)) if {type(key) for path in paths for key in path} == {str} else source
+
+# %% ../../nbs/api/views/windows.ipynb #4961f0da
+def _as_offsets(field: Hashable, given: Any) -> Ids:
+    offsets = np.array(given)
+    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not offsets.size:
+        raise ConfigurationError(
+            f"The offsets of {field!r} must be whole rows, as in [-1, 0] or range(16), got {given!r}"
+        )
+    return offsets.astype(np.int64)
+
+
+def _named_offsets(source: Source, size: Any, clamp: bool) -> tuple[dict[KeyPath, Ids], Any]:
+    "The offsets that `size` asks for, by path, and a row with None for each value."
+    if not isinstance(size, Mapping):
+        run = np.arange(check_int("size", size, minimum=1))
+        if not clamp:
+            return {(): run}, None
+        size = dict.fromkeys(row if isinstance(row := source[0], Mapping) else (), run)
+    if not size:
+        raise ConfigurationError("These windows need fields with names, as in windows({'action': range(16)})")
+    row = source[0]
+    named = {find_field(row, field, "windows"): _as_offsets(field, size[field]) for field in size}
+    if sum(path == other[: len(path)] for path in named for other in named) != len(size):
+        raise ConfigurationError(f"The fields {list(size)} overlap. Name each once.")
+    for path in named if clamp else ():
+        if not isinstance(beside := value_at(row, path[:-1]), Mapping) or f"{path[-1]}_is_pad" in beside:
+            raise ConfigurationError(f"edges='clamp' adds '{path[-1]}_is_pad', so it needs a dict that lacks that key")
+    return named, jax.tree.map(lambda _: None, row, is_leaf=is_field)
 
 # %% ../../nbs/api/views/windows.ipynb #8e773daa
 _JOINED_PER_EXTRA = 4  # Blocks that are joined for each further one that a window may need
 
 
 class Windows(View):
-    "Every `stride`-th row of `source` within `groups`, with the values at some offsets in the `named` fields."
+    "Every `stride`-th row of `source` within `groups`, with the values at some offsets in some fields."
 
-    def __init__(
-        self,
-        source: Source,
-        named: dict[KeyPath, Ids],
-        skeleton: Any,  # A row with None for each value
-        stride: int,
-        groups: Any,
-        clamp: bool,
-    ) -> None:
-        super().__init__(source)
-        self._named, self._skeleton, self._clamp = named, skeleton, clamp
-        self._offsets = np.unique(np.concatenate([[0], *named.values()]))
+    _is_light, _keeps_labels = True, False
+
+    def __init__(self, dataset: Source, size: Any, stride: int, groups: Any, edges: str) -> None:
+        super().__init__(source := random_access(dataset, "windows"))
+        self._clamp = check_choice("edges", edges, ["drop", "clamp"]) == "clamp"
+        self._named, self._skeleton = _named_offsets(source, size, self._clamp)
+        self._offsets = np.unique(np.concatenate([[0], *self._named.values()]))
         self.stride, self._reach = check_int("stride", stride, minimum=1), int(np.ptp(self._offsets))
         # The rows of a group before its first window's own row, and the rows that one window needs
-        lead, self.size = (0, 1) if clamp else (-self._offsets[0], self._reach + 1)
+        lead, self.size = (0, 1) if self._clamp else (-self._offsets[0], self._reach + 1)
         bounds = episodes_of(source)
         if groups is not None:
             bounds = _changes(one_per_row("groups", groups, source))
@@ -142,15 +165,17 @@ class Windows(View):
     def covered_rows(self, ids: Ids) -> Any:
         return self._around(self.source_rows(ids), self._offsets)
 
-    def _read(self, ids: Ids, context: Context, by_row: bool) -> Any:
-        "The batch of `ids`. `by_row` leaves the row's own values as objects, since they may differ in shape."
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        "For `as_rows`, each row's own values are listed and not stacked, since they may differ in shape."
+        if not len(ids):
+            return [] if as_rows else take_rows(self[:1], ids)
         own, batch = self.source_rows(ids), self._skeleton
         context = context._replace(lanes=context.lanes * self._joined, reach=context.reach + self._reach)
         if self._whole_rows:
             distinct = np.unique(self.covered_rows(ids))
             whole = object_array(self.source.read_rows(distinct, context))
         for reader, paths, offsets in self._reads:
-            rows, listed = self._around(own, offsets), by_row and not offsets.ndim
+            rows, listed = self._around(own, offsets), as_rows and not offsets.ndim
             if self._whole_rows:
                 found = whole[distinct.searchsorted(rows.ravel())]
             else:
@@ -164,13 +189,7 @@ class Windows(View):
                 batch = replace_at(batch, path, values)
             if self._clamp and offsets.ndim:
                 batch = replace_at(batch, (*path[:-1], f"{path[-1]}_is_pad"), rows != np.add.outer(own, offsets))
-        return batch
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._read(ids, context, False) if len(ids) else take_rows(self[:1], ids)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return split_rows(self._read(ids, context, True), len(ids)) if len(ids) else []
+        return split_rows(batch, len(ids)) if as_rows else batch
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)
@@ -179,9 +198,6 @@ class Windows(View):
 
     def select(self, *fields: Hashable) -> Source:
         return self.with_source(self.source.select(*fields)) if () in self._named else Selected(self, fields)
-
-    def with_undecoded(self, field: Hashable) -> Source:
-        return self.with_source(self.source.with_undecoded(field))
 
     def row_blocks(self) -> Blocks | None:
         if (blocks := self.source.row_blocks()) is None:
@@ -201,45 +217,10 @@ class Windows(View):
     def read_ahead(self, ids: Ids) -> None:
         self.source.read_ahead(self.covered_rows(ids).ravel())
 
-    def row_labels(self) -> Any:
-        return Source.row_labels(self)
-
-    def worker_preference(self) -> Work:
-        return self.source.worker_preference()
-
     def data_fingerprint(self) -> dict[str, Any]:
         layout = {"size": self.size, "stride": self.stride, "groups": digest(self._bounds[:-1])}
         offsets = {str(path): offsets.tolist() for path, offsets in self._named.items() if path}
         return {"windows": layout | offsets, "of": self.source.data_fingerprint()}
 
-# %% ../../nbs/api/views/windows.ipynb #4961f0da
-def _as_offsets(field: Hashable, given: Any) -> Ids:
-    offsets = np.array(given)
-    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not offsets.size:
-        raise ConfigurationError(
-            f"The offsets of {field!r} must be whole rows, as in [-1, 0] or range(16), got {given!r}"
-        )
-    return offsets.astype(np.int64)
 
-
-def windows_of(dataset: Source, size: Any, stride: int, groups: Any, edges: str) -> Source:
-    "What `Source.windows` returns."
-    source, clamp = random_access(dataset, "windows"), check_choice("edges", edges, ["drop", "clamp"]) == "clamp"
-    if not isinstance(size, Mapping):
-        run = np.arange(check_int("size", size, minimum=1))
-        if not clamp:
-            return Windows(source, {(): run}, None, stride, groups, clamp)
-        size = dict.fromkeys(row if isinstance(row := source[0], Mapping) else (), run)
-    if not size:
-        raise ConfigurationError("These windows need fields with names, as in windows({'action': range(16)})")
-    row = source[0]
-    named = {find_field(row, field, "windows"): _as_offsets(field, size[field]) for field in size}
-    if sum(path == other[: len(path)] for path in named for other in named) != len(size):
-        raise ConfigurationError(f"The fields {list(size)} overlap. Name each once.")
-    for path in named if clamp else ():
-        if not isinstance(beside := value_at(row, path[:-1]), Mapping) or f"{path[-1]}_is_pad" in beside:
-            raise ConfigurationError(f"edges='clamp' adds '{path[-1]}_is_pad', so it needs a dict that lacks that key")
-    return Windows(source, named, jax.tree.map(lambda _: None, row, is_leaf=is_field), stride, groups, clamp)
-
-
-BUILDERS["windows"] = windows_of
+BUILDERS["windows"] = Windows
