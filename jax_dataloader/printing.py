@@ -7,7 +7,6 @@ __all__ = ['safe_text', 'is_url', 'redact', 'safe_message', 'hide_url_secrets']
 
 # %% ../nbs/api/printing.ipynb #25b1a2a7
 import html as markup
-import importlib
 import re
 import sys
 from typing import Any
@@ -45,9 +44,18 @@ def redact(path: str) -> str:
     return re.sub(r"(?<=://)[^/:]*:([^/]*|(?!\d+/)[^@]*)@|\?[^/]*=.*", "", path, flags=re.DOTALL)
 
 # %% ../nbs/api/printing.ipynb #4e5aef12
+_URL_IN_TEXT = re.compile(
+    r"""\b[A-Za-z][\w+.-]{1,20}://
+    ( ((?!://)[^\n?]){0,500} (?=\?\S*=) )?  # Before a query, the path may hold spaces and quotes
+    ( [^\s'"] | '(?=\w) )+
+    """,
+    re.VERBOSE,
+)
+
+
 def safe_message(text: str) -> str:
     "`text` without the secrets of its URLs, and with each line made safe to print."
-    redacted = re.sub(r"""\b[A-Za-z][\w+.-]{1,20}://[^\s'"]+""", lambda url: redact(url[0]), text)
+    redacted = _URL_IN_TEXT.sub(lambda url: redact(url[0]), text)
     return "\n".join(map(safe_text, redacted.split("\n")))
 
 # %% ../nbs/api/printing.ipynb #3247749e
@@ -79,5 +87,6 @@ def write(text: str) -> None:
 
 def write_html(page: str) -> None:
     "Show `page` in the notebook."
-    display = importlib.import_module("IPython.display")
-    display.display(display.HTML(page))
+    from IPython.display import HTML, display
+
+    display(HTML(page))

@@ -241,7 +241,9 @@ def test_each_chunk_is_decoded_once_an_epoch_and_few_are_held(kind, options, tmp
                 seen, held = seen + y.tolist(), max(held, len(cache.keys()))
             assert sorted(seen) == Y.tolist()
             assert Counter(row for request in requests for row in request) == Counter(Y.tolist())
-            early = 8 if kind == "zarr" else 0  # Chunks that are read before they are needed
+            early = (
+                8 if kind == "zarr" or "num_workers" in options else 0
+            )  # Chunks that are read before they are needed
             assert held <= 2 * options.get("shuffle_lanes", loader.batch_size) + 3 + early and not cache.keys()
         assert loader.stats()["chunks_read"] == 2 * ROWS // 20
 
@@ -324,21 +326,14 @@ def test_an_hdf5_array_keeps_the_fingerprint_that_saved_states_have(tmp_path):
     assert jdl.ArrayDataset(array).data_fingerprint() == jdl.ArrayDataset(X).data_fingerprint()
 
 
-def test_a_state_from_before_shards_were_blocks_goes_on_by_the_upgrade_step():
+@pytest.mark.parametrize("small", [0, 1 << 20])
+def test_a_released_state_over_sharded_zarr_goes_on(small, monkeypatch):
     """Release 0.1.0 saved this state, and gave these values next."""
+    monkeypatch.setattr(lazy, "_SMALL", small)
     facts = {"seed": 1, "shuffle": "blocks", "rows": 96, "blocks": "577f3d6762dbab43"}
     facts["data"] = {"structure": {"batch": "int64[]"}}
     state = {"version": 1, "epoch": 0, "row": 16, "step": 2, "fingerprint": facts, "order": {"version": 1, "lanes": 8}}
-
-    def resumed(array):
-        source = jdl.as_source(array).map(lambda n, rng: 100 * n + rng.integers(100))
-        (loader := jdl.DataLoader(source, batch_size=8, shuffle="blocks", seed=1)).set_state(state)
-        return next(loader).tolist()
-
-    class ByChunk(zarr.Array):
-        shards = None
-
     array = zarr.create_array({}, data=np.arange(96), chunks=(4,), shards=(32,))
-    assert resumed(ByChunk(array.async_array)) == [556, 4470, 9592, 3425, 7408, 1879, 3106, 6587]
-    with pytest.raises(jdl.ConfigurationError, match="blocks"):
-        resumed(array)
+    source = jdl.as_source(array).map(lambda n, rng: 100 * n + rng.integers(100))
+    (loader := jdl.DataLoader(source, batch_size=8, shuffle="blocks", seed=1)).set_state(state)
+    assert next(loader).tolist() == [556, 4470, 9592, 3425, 7408, 1879, 3106, 6587]

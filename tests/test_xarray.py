@@ -1,5 +1,6 @@
 """`XarrayDataset` against xarray itself, and packed arrays that are opened without it."""
 
+import gc
 import pickle
 
 import h5py
@@ -57,6 +58,8 @@ def test_stores_are_read_through_the_cache(path, tmp_path):
         sent = server.bytes_sent
         assert_same_as_xarray(pickle.loads(pickle.dumps(source)), path)
         assert server.bytes_sent == sent
+        server.fault = lambda method, path: 403 if path.endswith(".zarr") else None  # As nginx answers for a folder
+        assert_same_as_xarray(jdl.XarrayDataset(f"{server.url}/{path.name}?sig=dummy", cache_dir=tmp_path), path)
         with pytest.raises(jdl.ConfigurationError, match="other.zarr cannot be opened"):
             jdl.XarrayDataset(f"{server.url}/other.zarr", cache_dir=tmp_path)
 
@@ -102,7 +105,10 @@ def test_shuffled_windows_read_each_chunk_about_once(tmp_path, monkeypatch, chun
     assert source.traits().caches[0].room < 100
 
 
-def test_a_shard_is_read_at_once(tmp_path):
+@pytest.mark.parametrize("small, most", [(1 << 20, 8), (0, 125)])
+def test_a_small_array_is_read_by_shard_and_a_large_one_by_block(tmp_path, monkeypatch, small, most):
+    monkeypatch.setattr(jdl.adapters.lazy, "_SMALL", small)
+
     class Counted(zarr.storage.WrapperStore):
         reads = 0
 
@@ -110,13 +116,13 @@ def test_a_shard_is_read_at_once(tmp_path):
             Counted.reads += 1
             return await super().get(*args, **options)
 
-    zarr.create_array(tmp_path, data=np.arange(1, 4001).reshape(1000, 4), chunks=(2, 4), shards=(250, 4))
+    zarr.create_array(tmp_path, data=np.arange(1, 4001).reshape(1000, 4), chunks=(10, 4), shards=(250, 4))
     array, Counted.reads = zarr.open_array(Counted(zarr.storage.LocalStore(tmp_path)), mode="r"), 0
-    assert sum(len(batch) for batch in jdl.DataLoader(array, batch_size=8, shuffle="blocks")) == 1000
-    assert 0 < Counted.reads <= 8
+    rows = np.concatenate(list(jdl.DataLoader(array, batch_size=8, shuffle="blocks")))
+    assert sorted(rows.ravel()) == list(range(1, 4001)) and 0 < Counted.reads <= most
 
 
-@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT"])
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])
 @pytest.mark.parametrize("unlimited", [[], ["time"]])
 @pytest.mark.filterwarnings("ignore:Cannot close a netcdf_file")
 def test_a_cut_netcdf_file_is_refused(tmp_path, format, unlimited):
@@ -124,10 +130,11 @@ def test_a_cut_netcdf_file_is_refused(tmp_path, format, unlimited):
     data.to_netcdf(whole := tmp_path / "a.nc", format=format, engine="netcdf4", unlimited_dims=unlimited)
     source = pickle.loads(pickle.dumps(jdl.XarrayDataset(whole)))
     np.testing.assert_array_equal(source[[999, 3]]["n"], np.float64([999, 3]), strict=True)
-    for kept in [30, 9000, -8]:
+    for kept in [30, 9000, -400 if format.endswith("DATA") else -8]:
         (cut := tmp_path / f"{kept}.nc").write_bytes(whole.read_bytes()[:kept])
         with pytest.raises(jdl.ConfigurationError, match=f"{kept}.nc cannot be opened.*is whole"):
             jdl.XarrayDataset(cut)
+    gc.collect()  # SciPy warns when a file that it could not open is collected
 
 
 def test_inspect_knows_the_store(path, capsys):

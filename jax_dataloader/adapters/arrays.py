@@ -140,8 +140,9 @@ class TreeDataset(Source):
     def tree(self, tree: Any) -> None:
         self._count, self._tree = count_rows(tree), tree
         self._readable = jax.tree.map(as_lazy, tree)  # With a `LazyArray` for each array that is read lazily
-        self._is_lazy = any(isinstance(leaf, LazyArray) for leaf in jax.tree.leaves(self._readable))
-        self._stored_leaves = [leaf for leaf in jax.tree.leaves(self._readable) if isinstance(leaf, StoredArray)]
+        leaves = jax.tree.leaves(self._readable)
+        self._is_lazy = any(isinstance(leaf, LazyArray) for leaf in leaves)
+        self._stored_leaves = [leaf for leaf in leaves if isinstance(leaf, StoredArray)]
         self._block_rows = rows_per_block(self._stored_leaves) if self._stored_leaves else 0
         self._takers: Any = None
 
@@ -179,13 +180,12 @@ class TreeDataset(Source):
     def traits(self) -> Traits:
         if not self._is_lazy:
             return Traits(fixed=True, arrays=self._as_arrays())
+        stored = self._stored_leaves
         return Traits(
             stored=True,
-            notice=max(map(StoredArray.read_ahead_rows, self._stored_leaves), default=0),
-            caches=[array.cache for array in self._stored_leaves],
-            counters={"chunks_read": sum(array.chunks_read for array in self._stored_leaves)}
-            if self._stored_leaves
-            else {},
+            notice=max(map(StoredArray.read_ahead_rows, stored), default=0),
+            caches=[array.cache for array in stored],
+            counters={"chunks_read": sum(array.chunks_read for array in stored)} if stored else {},
         )
 
     def row_blocks(self) -> Blocks | None:
@@ -237,8 +237,8 @@ class ArrayDataset(TreeDataset):
 
     def _select(self, index: Any) -> Any:
         "Indexing keeps the stored type of array, whereas a loader always gathers NumPy."
-        if all(isinstance(leaf, np.ndarray | LazyArray) for leaf in jax.tree.leaves(self.tree)):
+        if self._is_lazy or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.tree)):
             return super()._select(index)
         many = isinstance(index, slice) or np.ndim(index)
         ids = as_ids(index, len(self)) if many else as_ids([index], len(self))[0]
-        return jax.tree.map(lambda leaf: leaf[ids], self._readable)
+        return jax.tree.map(lambda leaf: leaf[ids], self.tree)

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -38,20 +39,6 @@ def _view(chunk: Any) -> NDArray[Any] | None:
     return None if inner is None or shape is None else inner.reshape(len(chunk), *shape, *inner.shape[1:])
 
 # %% ../../nbs/api/adapters/columns.ipynb #273eb843
-class _Span:
-    "The addresses from the first of `views` to the last. It keeps them alive."
-
-    def __init__(self, views: list[NDArray[Any]], first: int, length: int, row_bytes: int) -> None:
-        self.views = views
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (first, True),
-            "shape": (length,),
-            "strides": (1,),
-            "typestr": f"|V{row_bytes}",
-        }
-
-
 def _gather_across(views: list[NDArray[Any]], starts: Ids) -> Callable[[Ids], NDArray[Any]] | None:
     dtype, shape = views[0].dtype, views[0].shape[1:]
     row_bytes = dtype.itemsize * math.prod(shape)
@@ -60,7 +47,8 @@ def _gather_across(views: list[NDArray[Any]], starts: Ids) -> Callable[[Ids], ND
     length = max(view.ctypes.data + view.nbytes for view in views) - first - row_bytes + 1
     if not 0 < row_bytes < 2**31 or length * row_bytes >= 2**62:  # Beyond what NumPy can describe
         return None
-    span = np.asarray(_Span(views, first, length, row_bytes))
+    layout = {"version": 3, "data": (first, True), "shape": (length,), "strides": (1,), "typestr": f"|V{row_bytes}"}
+    span = np.asarray(SimpleNamespace(__array_interface__=layout, views=views))  # Which keeps the views alive
     bases, ends = addresses - first - starts[:-1] * row_bytes, starts[1:]
 
     def gather(ids: Ids) -> NDArray[Any]:
@@ -158,10 +146,6 @@ class ArrowColumn:
         if not chunks or not all(map(is_arrow_list, chunks)):
             return None
         return np.concatenate([chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]).astype(np.int64)
-
-    def describe(self) -> str:
-        "The type of the values, however Arrow lays them out."
-        return describe_type(self.column.type)
 
 
 def describe_type(kind: Any) -> str:

@@ -9,7 +9,7 @@ __all__ = ['to_jax_dataset', 'as_source']
 import array
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -31,10 +31,14 @@ from ..trees import detach, is_field
 from ..utils import asnumpy, is_instance
 
 # %% ../../nbs/api/adapters/convert.ipynb #02e06653
+def _among(value: Any, classes: Iterable[str]) -> list[str]:
+    "Those of `classes` that `value` is an instance of. No library is imported."
+    return [name for name in classes if is_instance(value, *name.rsplit(".", 1))]
+
+
 def _is_array(value: Any) -> bool:
-    libraries = [("torch", "Tensor"), ("tensorflow", "Tensor"), ("pandas", "Series")]
     known = isinstance(value, np.ndarray | jax.Array | array.array | memoryview) or is_stored(value) or is_sparse(value)
-    return known or any(is_instance(value, *each) for each in libraries)
+    return known or any(_among(value, ["torch.Tensor", "tensorflow.Tensor", "pandas.Series"]))
 
 
 def _is_columns(value: Any) -> bool:
@@ -90,31 +94,32 @@ class _Tensors(ArrayDataset):
 def _from_pandas(frame: Any) -> Dataset:
     import pyarrow as pa
 
+    keys, columns = list(frame), [column for _, column in frame.items()]
     try:
-        columns = [pa.array(frame.iloc[:, number]) for number in range(frame.shape[1])]
+        return ArrowDataset(pa.table(list(map(pa.array, columns)), list(map(str, keys))), keys)
     except (pa.ArrowException, OverflowError):  # Cells that Arrow has no type for, such as matrices
-        return UserDataset(
-            [dict(zip(frame, row, strict=True)) for row in zip(*(frame[key].to_numpy() for key in frame), strict=True)]
-        )
-    return ArrowDataset(pa.table(columns, names=list(map(str, frame.columns))), list(frame.columns))
+        return UserDataset([dict(zip(keys, row, strict=True)) for row in zip(*map(np.asarray, columns), strict=True)])
 
 # %% ../../nbs/api/adapters/convert.ipynb #b6d3360d
-_NOT_ROWS = [
-    ("builtins", ["set", "frozenset"], "has no order that another run would repeat. Pass sorted(...) of it"),
-    ("polars", ["LazyFrame"], "is a query. Pass its .collect()"),
-    ("polars.dataframe.group_by", ["GroupBy"], "holds groups. Pass the frame, or a list of the groups"),
-    ("pandas.core.groupby", ["GroupBy"], "holds groups. Pass the frame, or a list of the groups"),
-    ("pandas.io.parsers", ["TextFileReader"], "gives whole frames. Give the path to TableDataset"),
-    ("pyarrow", ["RecordBatchReader"], "gives whole batches. Pass its .read_all()"),
-    ("pyarrow.dataset", ["Dataset", "Scanner"], "is a query. Pass its .to_table(), or the files to ParquetDataset"),
-    ("pyarrow.parquet", ["ParquetFile", "ParquetDataset"], "is not read yet. Give the path to our ParquetDataset"),
+_NOT_ROWS = {
+    "builtins.set": "has no order that another run would repeat. Pass sorted(...) of it",
+    "builtins.frozenset": "has no order that another run would repeat. Pass sorted(...) of it",
+    "polars.LazyFrame": "is a query. Pass its .collect()",
+    "polars.dataframe.group_by.GroupBy": "holds groups. Pass the frame, or a list of the groups",
+    "pandas.core.groupby.GroupBy": "holds groups. Pass the frame, or a list of the groups",
+    "pandas.io.parsers.TextFileReader": "gives whole frames. Give the path to TableDataset",
+    "pyarrow.RecordBatchReader": "gives whole batches. Pass its .read_all()",
+    "pyarrow.dataset.Dataset": "is a query. Pass its .to_table(), or the files to ParquetDataset",
+    "pyarrow.dataset.Scanner": "is a query. Pass its .to_table(), or the files to ParquetDataset",
+    "pyarrow.parquet.ParquetFile": "is not read yet. Give the path to our ParquetDataset",
+    "pyarrow.parquet.ParquetDataset": "is not read yet. Give the path to our ParquetDataset",
+}
+_FOREIGN_DATASETS = [
+    "datasets.Dataset",
+    "datasets.IterableDataset",
+    "torch.utils.data.Dataset",
+    "tensorflow.data.Dataset",
 ]
-
-
-def _is_source_of_rows(item: Any) -> bool:
-    libraries = ["datasets", "torch.utils.data", "tensorflow.data"]
-    foreign = any(is_instance(item, library, "Dataset", "IterableDataset") for library in libraries)
-    return foreign or isinstance(item, Dataset | HoldsSource | Iterator)
 
 
 def _refuse_misreadings(data: Any) -> None:
@@ -123,19 +128,26 @@ def _refuse_misreadings(data: Any) -> None:
             f"{data!r:.200} looks like a path. Use CSVLoader, JSONLoader, ParquetLoader or ImageLoader, or a source "
             "such as TableDataset, ImageFolder or TarDataset."
         )
-    for module, names, reason in _NOT_ROWS:
-        if is_instance(data, module, *names):
-            raise ArgumentError(f"A {type(data).__name__} {reason}.")
+    for name in _among(data, _NOT_ROWS):
+        raise ArgumentError(f"A {type(data).__name__} {_NOT_ROWS[name]}.")
     if isinstance(data, tuple | list | dict):
         for item in itertools.islice(data.values() if isinstance(data, dict) else data, MOST_FIELDS):
             own = isinstance(data, tuple) and is_dataset(item) and not is_instance(item, "zarr", "Group")
-            if own or _is_source_of_rows(item):
+            if own or isinstance(item, Dataset | HoldsSource | Iterator) or _among(item, _FOREIGN_DATASETS):
                 raise ArgumentError(
                     f"This is a {type(data).__name__} of datasets: it holds a {type(item).__name__}. Join them with "
                     "ZipDataset, ConcatDataset or MixedDataset."
                 )
 
 # %% ../../nbs/api/adapters/convert.ipynb #2b3678bc
+_ADAPTERS: dict[str, Callable[..., Dataset]] = {
+    "datasets.Dataset": HuggingFaceDataset,
+    "datasets.IterableDataset": HuggingFaceStream,
+    "torch.utils.data.IterableDataset": StreamDataset,
+    "pandas.DataFrame": _from_pandas,
+}
+
+
 def to_jax_dataset(
     dataset: Any,  # Any input in the table above
 ) -> Dataset:
@@ -156,18 +168,14 @@ def to_jax_dataset(
             raise ConfigurationError(f"This has the splits {splits}. Choose one, as in dataset[{[*splits, ''][0]!r}].")
         return to_jax_dataset(*dataset.values())
     _refuse_misreadings(dataset)
-    if is_instance(dataset, "datasets", "Dataset"):
-        return HuggingFaceDataset(dataset)
-    if is_instance(dataset, "datasets", "IterableDataset"):
-        return HuggingFaceStream(dataset)
-    if is_instance(dataset, "torch.utils.data", "IterableDataset"):
-        return StreamDataset(dataset)
+    for name in _among(dataset, _ADAPTERS):
+        return _ADAPTERS[name](dataset)
     if is_instance(dataset, "torch.utils.data", "TensorDataset") and type(dataset).__name__ == "TensorDataset":
         return _Tensors(dataset)
     if is_instance(dataset, "xarray", "Dataset") and len({each.dims[:1] for each in dataset.values()}) > 1:
         return XarrayDataset(dataset)
     if is_table(dataset):
-        return _from_pandas(dataset) if is_instance(dataset, "pandas", "DataFrame") else ArrowDataset(as_arrow(dataset))
+        return ArrowDataset(as_arrow(dataset))
     if is_arrow_column(dataset):
         return ArrowValues(as_arrow(dataset))
     if _is_columns(dataset):

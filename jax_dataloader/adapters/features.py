@@ -74,24 +74,17 @@ class FeatureReader:
             return [self._read(inner, item) for item in value]
         return value
 
-# %% ../../nbs/api/adapters/features.ipynb #42cdc56f
+# %% ../../nbs/api/adapters/features.ipynb #b2429edb
 class _Rows(StreamDataset):
-    "The rows of an `IterableDataset`. A copy is read only where one is needed, since the user's own holds its place."
+    "The rows of `stream`, which is the user's `source` or was made from it, in the epoch that `source` is in."
 
-    def __init__(self, source: Any, columns: list[str] | None, undecoded: frozenset[Hashable]) -> None:
+    def __init__(self, source: Any, stream: Any) -> None:
         super().__init__(source)
-        self.columns, self.undecoded = columns, undecoded
+        self.stream = stream
 
     def _iterable(self) -> Any:
-        given = self.source
-        stream = given.with_format(None) if given.features is not None and is_formatted(given) else given
-        for name in self.undecoded:
-            stream = stream.cast_column(name, dataclasses.replace(given.features[name], decode=False))
-        if self.columns is not None:
-            stream = stream.select_columns(self.columns)
-        if stream is not given:
-            stream.set_epoch(given.epoch)
-        return stream
+        self.stream.set_epoch(self.source.epoch)
+        return self.stream
 
 # %% ../../nbs/api/adapters/features.ipynb #746c88ba
 class HuggingFaceStream(View):
@@ -102,11 +95,13 @@ class HuggingFaceStream(View):
     def __init__(
         self,
         dataset: Any,
-        columns: list[str] | None = None,  # None is all
+        stream: Any = None,  # What to read in its place, with other columns
         undecoded: frozenset[Hashable] = frozenset(),  # Columns of files to give as bytes or paths
     ) -> None:
-        super().__init__(_Rows(dataset, columns, undecoded))
-        self._features, self._undecoded = dict(dataset.features or {}), undecoded
+        if stream is None:  # A copy is read only where one is needed, since the user's own holds its place
+            stream = dataset.with_format(None) if dataset.features and is_formatted(dataset) else dataset
+        super().__init__(_Rows(dataset, stream))
+        self._features, self._undecoded = stream.features or {}, undecoded
 
     def _read(self, key: Any, value: Any) -> Any:
         return FeatureReader(self._features.get(key), f"batch[{key!r}]", False, key in self._undecoded)(value)
@@ -121,10 +116,11 @@ class HuggingFaceStream(View):
     def select(self, *fields: Hashable) -> Source:
         if not self._features or any("/" in str(field) and field not in self._features for field in fields):
             return Source.select(self, *fields)
-        columns = check_fields(fields, self.source.columns or self._features)
-        return HuggingFaceStream(self.source.source, columns, self._undecoded)
+        chosen = self.source.stream.select_columns(check_fields(fields, self._features))
+        return HuggingFaceStream(self.source.source, chosen, self._undecoded)
 
     def with_undecoded(self, field: Hashable) -> Source:
         if not is_instance(self._features.get(field), "datasets", "Image", "Audio"):
             return self
-        return HuggingFaceStream(self.source.source, self.source.columns, self._undecoded | {field})
+        files = self.source.stream.cast_column(field, dataclasses.replace(self._features[field], decode=False))
+        return HuggingFaceStream(self.source.source, files, self._undecoded | {field})

@@ -9,13 +9,13 @@ __all__ = ['ArrowDataset', 'HuggingFaceDataset']
 import copy
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..private_apis.huggingface import dataset_indices
 from .arrays import as_labels, label_field
-from .columns import ArrowColumn
+from .columns import ArrowColumn, describe_type
 from .features import FeatureReader
 from ..source.user import as_batch
 from ..exceptions import ConfigurationError
@@ -28,6 +28,8 @@ from ..utils import is_instance
 # %% ../../nbs/api/adapters/frames.ipynb #f1846d90
 class ArrowDataset(Source):
     "An Arrow table. A batch is a dict with an entry for each column."
+
+    _kinds: dict[Any, str | None] = {}  # Of the columns that are read value by value: "file", "image" or None
 
     def __init__(
         self,
@@ -49,18 +51,15 @@ class ArrowDataset(Source):
         pairs = zip(self.keys, self.table.columns, strict=True)
         return {key: ArrowColumn(column, f"batch[{key!r}]") for key, column in pairs}
 
-    def _pack(self, fields: dict[Any, Any]) -> Any:
-        return fields
-
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._pack({key: column.take(ids) for key, column in self._columns.items()})
+        return {key: column.take(ids) for key, column in self._columns.items()}
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         columns = [column.rows(ids) for column in self._columns.values()]
-        return [self._pack(dict(zip(self._columns, row, strict=True))) for row in zip(*columns, strict=True)]
+        return [dict(zip(self._columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
-        if not all(getattr(column, "borrow", None) for column in self._columns.values()):
+        if not all(column.borrow for column in self._columns.values()):
             return None
         return {key: column.borrow(ids) for key, column in self._columns.items()}
 
@@ -81,7 +80,7 @@ class ArrowDataset(Source):
 
     def row_labels(self) -> Any:
         own, column = super().row_labels(), label_field(self._columns)
-        is_plain = isinstance(column, ArrowColumn) and not column.column.null_count and column.lengths() is None
+        is_plain = type(column) is ArrowColumn and not column.column.null_count and column.lengths() is None
         return self._for_each_row(as_labels(column.column.to_numpy())) if own is None and is_plain else own
 
     def worker_preference(self) -> Work:
@@ -91,7 +90,10 @@ class ArrowDataset(Source):
         return Traits(fixed=self.worker_preference() == "none")
 
     def data_fingerprint(self) -> dict[str, Any]:
-        return {"structure": {str(key): column.describe() for key, column in self._columns.items()}}
+        kinds = {
+            str(key): self._kinds.get(key) or describe_type(each.column.type) for key, each in self._columns.items()
+        }
+        return {"structure": kinds}
 
 # %% ../../nbs/api/adapters/frames.ipynb #b06a4cc1
 class ArrowValues(ArrowDataset):
@@ -104,32 +106,31 @@ class ArrowValues(ArrowDataset):
 
         super().__init__(pa.table({"values": column}))
 
-    def _pack(self, fields: dict[Any, Any]) -> Any:
-        return fields["values"]
+    def read_batch(self, ids: Ids, context: Context) -> Any:
+        return self._columns["values"].take(ids)
+
+    def read_rows(self, ids: Ids, context: Context) -> Any:
+        return self._columns["values"].rows(ids)
 
     def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
         columns = super().read_columns(ids, context)
         return columns and {None: columns["values"]}
 
 # %% ../../nbs/api/adapters/frames.ipynb #fc6e8483
-class _DecodedColumn(NamedTuple):
+class _DecodedColumn(ArrowColumn):
     "A column whose values go through `read` one by one."
 
-    stored: ArrowColumn
-    read: FeatureReader
-    kind: str | None
+    borrow = None
+
+    def __init__(self, column: Any, read: FeatureReader) -> None:
+        super().__init__(column, read.name)
+        self.read = read
 
     def rows(self, ids: Ids) -> list[Any]:
-        return list(map(self.read, self.stored.select(ids).to_pylist()))
+        return list(map(self.read, self.select(ids).to_pylist()))
 
     def take(self, ids: Ids) -> Any:
-        return object_array(self.rows(ids)) if self.read.undecoded else collate(self.rows(ids), self.read.name)
-
-    def lengths(self) -> Ids | None:
-        return self.stored.lengths()
-
-    def describe(self) -> str:
-        return self.kind or self.stored.describe()
+        return object_array(self.rows(ids)) if self.read.undecoded else collate(self.rows(ids), self.name)
 
 # %% ../../nbs/api/adapters/frames.ipynb #b9807a15
 class HuggingFaceDataset(ArrowDataset):
@@ -145,7 +146,7 @@ class HuggingFaceDataset(ArrowDataset):
 
         self.dataset, self._undecoded, form = copy.copy(dataset), undecoded, dataset.format
         self.keys = [name for name in dataset.column_names if form["output_all_columns"] or name in form["columns"]]
-        self._kinds = {  # Of the columns that are read value by value
+        self._kinds = {
             name: "file" if name in undecoded else "image" if is_instance(feature, "datasets", "Image") else None
             for name, feature in dataset.features.items()
             if name in self.keys and (name in undecoded or require_decoding(feature))
@@ -158,12 +159,11 @@ class HuggingFaceDataset(ArrowDataset):
 
     @functools.cached_property
     def _columns(self) -> dict[Any, Any]:
-        columns: dict[Any, Any] = {
-            name: ArrowColumn(self.dataset.data.column(name), f"batch[{name!r}]") for name in self.keys
-        }
-        for name, kind in self._kinds.items():
-            read = FeatureReader(self.dataset.features[name], columns[name].name, True, kind == "file")
-            columns[name] = _DecodedColumn(columns[name], read, kind)
+        columns = {}
+        for key in self.keys:
+            stored, name = self.dataset.data.column(key), f"batch[{key!r}]"
+            read = FeatureReader(self.dataset.features[key], name, stored=True, undecoded=key in self._undecoded)
+            columns[key] = _DecodedColumn(stored, read) if key in self._kinds else ArrowColumn(stored, name)
         return columns
 
     def _with_keys(self, keys: list[Any]) -> Source:

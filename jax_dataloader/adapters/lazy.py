@@ -9,7 +9,7 @@ __all__ = ['Array', 'LazyArray', 'SparseArray', 'StoredArray', 'AlongDimension',
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -20,9 +20,10 @@ from ..conversion import is_sparse, is_stored
 from ..exceptions import ConfigurationError, StorageError
 from ..ordering import Ids
 from ..read_ahead import Inline, Task, in_order
-from ..source import Context, as_ids
+from ..source import Context
 from ..storage.hdf5 import address_of, reduce_hdf5
 from ..storage.openblocks import OpenBlocks
+from ..storage.zarrstore import with_indexes_kept
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/lazy.ipynb #c76ad65e
@@ -32,25 +33,19 @@ Array: TypeAlias = NDArray[Any]
 class LazyArray:
     "Stands for `array`, whose rows are read or made dense only when they are asked for."
 
+    take: Callable[..., Array]  # As NumPy's along axis 0: the rows with these numbers, in any order and with repeats
+
     def __init__(self, array: Any) -> None:
         like = np.empty((0, *array.shape[1:]), array.dtype)  # A dtype may add axes
         self.array, self.dtype, self.shape = array, like.dtype, (int(array.shape[0]), *like.shape[1:])
         self.ndim, self.row_bytes = like.ndim, max(like.itemsize * math.prod(like.shape[1:]), 1)
-
-    def take(self, ids: Ids, axis: int = 0) -> Array:
-        "The rows `ids`, in any order and with repeats. `axis` is there to match NumPy's, and must be 0."
-        raise NotImplementedError
+        self.nbytes = len(self) * self.row_bytes
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        first, *rest = index or [...] if isinstance(index, tuple) else [index]
-        if first is ... or first is None:
-            return np.asarray(self)[index]
-        many = isinstance(first, slice) or np.ndim(first)
-        rows = self.take(as_ids(first if many else [first], len(self)))
-        return rows[(slice(None) if isinstance(first, slice) else np.arange(len(rows)) if many else 0, *rest)]
+        return self.array[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.take(np.arange(len(self))), dtype)
@@ -69,8 +64,8 @@ class SparseArray(LazyArray):
         return np.asarray(self._rows[ids].toarray()).reshape(len(ids), *self.shape[1:])
 
 # %% ../../nbs/api/adapters/lazy.ipynb #59ca6459
-_SMALL, _HELD_WHOLE, _LARGEST_CHUNK = 32 * 2**20, 256 * 2**20, 2**30
-_REQUEST_BYTES, _PLAIN_BLOCK_BYTES, _MOST_CHUNKS = 8 * 2**20, 2**18, 2**18
+_SMALL, _HELD_WHOLE, _LARGEST_CHUNK = 32 << 20, 256 << 20, 1 << 30
+_REQUEST_BYTES, _PLAIN_BLOCK_BYTES, _MOST_CHUNKS = 8 << 20, 1 << 18, 1 << 18
 
 
 class _ChunkPool(OpenBlocks):
@@ -79,8 +74,7 @@ class _ChunkPool(OpenBlocks):
     rows = room = 0
 
     def __init__(self, array: LazyArray) -> None:
-        total = len(array) * array.row_bytes
-        super().__init__(np.arange(0), total if total <= _SMALL else 0)
+        super().__init__(np.arange(0), array.nbytes if array.nbytes <= _SMALL else 0)
         self.lock, self._like = self._lock, LazyArray(array.array)
 
     def lay_out(self, rows: int, room: int) -> None:
@@ -122,7 +116,7 @@ def _runs(numbers: Iterable[int], longest: int) -> list[range]:
     return runs
 
 # %% ../../nbs/api/adapters/lazy.ipynb #1c4a6141
-_AT_ONCE, _MOST_ANNOUNCED, _LARGEST_SHARD = 4, 4096, 64 * 2**20
+_AT_ONCE, _MOST_EARLY, _MOST_ANNOUNCED, _LARGEST_SHARD = 4, 32, 4096, 64 << 20
 
 # %% ../../nbs/api/adapters/lazy.ipynb #7a79f487
 class StoredArray(LazyArray):
@@ -131,38 +125,41 @@ class StoredArray(LazyArray):
     def __init__(self, array: Any) -> None:
         super().__init__(array)
         self._in_hdf5 = is_instance(array, "h5py", "Dataset")
-        self._address = self._in_hdf5 and address_of(array)
-        shards = getattr(array, "shards", None)  # In Zarr 3, files of many chunks, which are best read whole
-        chunks = shards if shards and shards[0] * self.row_bytes <= _LARGEST_SHARD else array.chunks
-        self.chunk_rows = min(int(chunks[0]), len(self) or 1) if chunks else 0
+        self._reader, self._address = array, self._in_hdf5 and address_of(array)
+        self._shards = getattr(array, "shards", None)  # In Zarr 3, files of many chunks
+        self.chunk_rows = min(array.chunks[0], len(self) or 1) if array.chunks else 0
         self.cache, self._coming = _ChunkPool(self), OrderedDict[int, None]()
         self._started: dict[range, Task] = {}
-        self.chunks_read = self._epoch = self._reach = 0
-        self._order, self._waste = (0, 0, 0), 0.0  # The rows decoded in this epoch, less four for each one asked for
+        self.chunks_read = self._reach = 0
+        self._epoch, self._order = -1, (0, 0, 0)
         self.expect(Context(), 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredArray, (_Reopened(self._open()) if self._in_hdf5 else self.array,)
 
     def _open(self) -> Any:
-        if self._in_hdf5 and not self.array:
+        if self._in_hdf5 and not self._reader:
             again = self._address and self._address.open()
             if not again or LazyArray(again).shape != self.shape:
                 raise StorageError(
                     "The HDF5 file has been closed, and cannot be opened as it was. Its arrays are read as they are "
                     "needed, so keep it open, or read them into memory with array[...]."
                 )
-            self.array = again
-        return self.array
+            self._reader = again
+        return self._reader
 
     def expect(self, context: Context, block_rows: int) -> None:
         "Make room for the order that `context` describes, whose blocks have `block_rows` rows."
         if context.epoch != self._epoch:
-            self._epoch, self._waste = context.epoch, 0
+            self._epoch, self._waste = context.epoch, 0.0  # The rows decoded, less four for each one asked for
+            if self._shards:
+                self._reader = with_indexes_kept(self.array)
         if (order := (context.lanes, context.reach, block_rows)) <= self._order:
             return
         lanes, reach, _ = order
         rows = self.chunk_rows or (block_rows if lanes else 1)
+        if self._shards and self.cache.kept_bytes:  # The whole array is kept, so it is read in the fewest requests
+            rows = min(self._shards[0], len(self))
         size, count = rows * self.row_bytes, math.ceil(len(self) / rows)
         per_block = math.ceil(block_rows / rows) + bool(block_rows % rows)
         room = max(3 * lanes * per_block, _SMALL // size, 2, 2 * reach // rows)
@@ -177,7 +174,8 @@ class StoredArray(LazyArray):
     def read_ahead_rows(self) -> int:
         "How many rows early `read_ahead` should hear of a row."
         helps = not self._in_hdf5 and self.cache.room and self.cache.chunk_bytes <= _REQUEST_BYTES
-        return min(4 * _AT_ONCE * self.cache.rows, 2**16) if helps and not self.cache.kept_bytes else 0
+        early = _MOST_EARLY // 2 if self._reach else 2 * _MOST_EARLY  # Under windows they push the oldest chunks out
+        return min(early * self.cache.rows, 1 << 16) if helps and not self.cache.kept_bytes else 0
 
     def read_ahead(self, ids: Ids) -> None:
         "Note the chunks of `ids` for a later read, so that a process that reads no rows decodes nothing."
@@ -197,7 +195,7 @@ class StoredArray(LazyArray):
 
         yield from in_order(start, [*started, *_runs(chunks.difference(*started), longest)], ahead)
         # Windows never free a slot, but the oldest chunks are done with. Neighbours then share a request
-        most = min(8 * _AT_ONCE, cache.room // 6) if self._reach else min(2 * _AT_ONCE, len(cache.free))
+        most = min(_MOST_EARLY, cache.room // 6 if self._reach else len(cache.free))
         while self._coming and len(coming) < most:
             coming.update(cache.missing([self._coming.popitem(last=False)[0]]))
         self._started = {run: start(run) for run in _runs(coming, longest)}
@@ -208,7 +206,7 @@ class StoredArray(LazyArray):
         with (cache := self.cache).lock:
             chunks, offsets = np.divmod(ids, cache.rows)
             slots = cache.slots.take(chunks)
-            batch = cache.pool.take(slots * cache.rows + offsets, 0, mode="clip")
+            batch: Array = cache.pool.take(slots * cache.rows + offsets, 0, mode="clip")
             self._waste -= 4 * len(ids)
             if slots.min() < 0:
                 self._fill(batch, ids, np.flatnonzero(slots < 0))
@@ -259,10 +257,11 @@ class AlongDimension:
     def __init__(self, variable: Any, dim: Hashable) -> None:
         self._variable, self._dim, self.dtype = getattr(variable, "variable", variable), dim, variable.dtype
         self.shape = variable.sizes[dim], *(size for name, size in variable.sizes.items() if name != dim)
-        stored = variable.encoding.get("preferred_chunks", {})
-        self.chunks = [stored[dim]] if dim in stored else variable.chunksizes.get(dim)
-        shards = dict(zip(stored, variable.encoding.get("shards") or (), strict=False))
-        self.shards = [shards[dim]] if dim in shards else None
+        sizes = variable.encoding.get("preferred_chunks", {})
+        shards = dict(zip(sizes, variable.encoding.get("shards") or (), strict=False))
+        if dim in shards and shards[dim] * variable.nbytes <= _LARGEST_SHARD * self.shape[0]:
+            sizes = shards  # xarray would read a shard's index again for each chunk
+        self.chunks = [sizes[dim]] if dim in sizes else variable.chunksizes.get(dim)
 
     @property
     def oindex(self) -> Self:
@@ -279,7 +278,7 @@ _NAN = {"nan", "AAAAAAAA+H8="}  # The second is how xarray writes it in Zarr 3
 def _refuse_packed(array: Any, attributes: Any) -> None:
     if "_ARRAY_DIMENSIONS" in attributes:  # xarray wrote it, in Zarr 2
         attributes.setdefault("_FillValue", array.fill_value)
-    for name in "scale_factor", "add_offset", "_FillValue", "missing_value":
+    for name in "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned":
         if attributes.get(name) is not None and str(np.squeeze(attributes[name])) not in _NAN:
             raise ConfigurationError(
                 f"The array {array.name!r} has the attribute {name}, so its stored numbers are not its values. Open "
@@ -306,6 +305,6 @@ def rows_per_block(arrays: Sequence[StoredArray]) -> int:
     largest, *others = sorted(arrays, key=lambda array: (not array.chunk_rows, -array.row_bytes))
     row_bytes = sum(array.row_bytes for array in arrays)
     rows = largest.chunk_rows or max(_PLAIN_BLOCK_BYTES // row_bytes, 1)
-    large = [array.chunk_rows or 1 for array in others if len(array) * array.row_bytes > _HELD_WHOLE]
+    large = [array.chunk_rows or 1 for array in others if array.nbytes > _HELD_WHOLE]
     common = math.lcm(rows, *large)
     return common if common * row_bytes <= _REQUEST_BYTES else max([rows, *large])

@@ -24,18 +24,26 @@ from ..storage.zarrstore import zarr_store
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/xarray.ipynb #51464e56
+def _open_netcdf(path: str, open_dataset: Any) -> Any:
+    with open(path, "rb") as file:
+        format = file.read(4)
+    # netCDF4 makes up values for what a cut file of a classic format lacks.
+    if format in (b"CDF\1", b"CDF\2"):
+        open_dataset(path, engine="scipy").close()
+    if format == b"CDF\5" and not 0 < open_dataset(path, decode_cf=False).nbytes < os.path.getsize(path):
+        raise OSError("The file is cut short")
+    return open_dataset(path)
+
+
 def _open(path: str, storage: Storage) -> Any:
-    place: Any = os.path.expanduser(path)
-    if is_url(path):
-        place = zarr_store(path, storage)
-        with contextlib.suppress(MissingObjectError):
-            place = str(storage.local_file(storage.stat(path)))
-    engine: str | None = "zarr"
-    if isinstance(place, str) and os.path.isfile(place):
-        with open(place, "rb") as file:  # netCDF4 makes up values for what a cut file of the classic format lacks
-            engine = "scipy" if file.read(4) in (b"CDF\1", b"CDF\2") else None
+    open_dataset, place = import_extra("xarray", "xarray").open_dataset, os.path.expanduser(path)
     try:
-        return import_extra("xarray", "xarray").open_dataset(place, engine=engine)
+        if is_url(path) and not redact(path).endswith((".zarr", "/")):  # A web server may give a page for a folder
+            with contextlib.suppress(MissingObjectError):
+                place = str(storage.local_file(storage.stat(path)))
+        if os.path.isfile(place):
+            return _open_netcdf(place, open_dataset)
+        return open_dataset(zarr_store(path, storage) if is_url(path) else place, engine="zarr")
     except StorageError:
         raise
     except (OSError, ValueError, LookupError) as error:

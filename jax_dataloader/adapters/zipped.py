@@ -7,7 +7,7 @@ __all__ = ['ZipDataset']
 
 # %% ../../nbs/api/adapters/zipped.ipynb #b092711e
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class ZipDataset(Source):
         self._named = isinstance(datasets, Mapping)
         given = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
         self._parts = {key: random_access(dataset, "ZipDataset") for key, dataset in given}
-        self._numbers = {key: number for number, key in enumerate(self._parts)}
+        self._keys = list(self._parts)  # A part's place here seeds its random numbers, also after `select`
         if len(set(map(len, self._parts.values()))) > 1:
             lengths = ", ".join(f"{key!r} has {len(part)}" for key, part in self._parts.items())
             raise LengthMismatchError(f"Zipped datasets must have the same number of rows, but {lengths}")
@@ -65,14 +65,14 @@ class ZipDataset(Source):
             )
 
     @property
-    def datasets(self) -> tuple[Source, ...] | dict[Any, Source]:
-        "The datasets, as sources."
-        return dict(self._parts) if self._named else tuple(self._parts.values())
+    def datasets(self) -> Any:
+        "The tuple or the dict of the datasets, as sources."
+        return self._pack(self._parts.values())
 
     def __len__(self) -> int:
         return len(next(iter(self._parts.values())))
 
-    def _pack(self, values: Sequence[Any]) -> Any:
+    def _pack(self, values: Iterable[Any]) -> Any:
         return dict(zip(self._parts, values, strict=True)) if self._named else tuple(values)
 
     def _known(self, ask: Callable[[Source], Any]) -> list[Any]:
@@ -80,11 +80,11 @@ class ZipDataset(Source):
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return self._pack(
-            [part.read_batch(ids, context.child(self._numbers[key])) for key, part in self._parts.items()]
+            [part.read_batch(ids, context.child(self._keys.index(key))) for key, part in self._parts.items()]
         )
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        columns = [part.read_rows(ids, context.child(self._numbers[key])) for key, part in self._parts.items()]
+        columns = [part.read_rows(ids, context.child(self._keys.index(key))) for key, part in self._parts.items()]
         return [self._pack(row) for row in zip(*columns, strict=True)]
 
     def select(self, *fields: Hashable) -> Source:

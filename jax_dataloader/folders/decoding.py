@@ -32,12 +32,6 @@ class ListedFile:
     row: int
     stamp: int  # A hash of its path, size and version
 
-
-def real_root(folder: FileFolder) -> str:
-    "Where `folder` is, with links followed."
-    root = folder.listing.root
-    return root if is_url(root) else os.path.realpath(root)
-
 # %% ../../nbs/api/folders/decoding.ipynb #9aa07fe9
 class _Unopened(View):
     "A folder with a `ListedFile` in place of each file's bytes. Files whose stamps are `cached` are not fetched."
@@ -45,22 +39,19 @@ class _Unopened(View):
     source: FileFolder
 
     def __init__(self, folder: FileFolder, cached: Container[int]) -> None:
-        from xxhash import xxh3_64_intdigest
-
         super().__init__(folder)
-        self.cached, self.root_hash = cached, np.uint64(xxh3_64_intdigest(os.fsencode(real_root(folder))))
-
-    def _stamps(self, ids: Ids) -> list[int]:
-        return list((self.source.listing.stamps[ids] ^ self.root_hash).tolist())
+        self.cached = cached
 
     def read_ahead(self, ids: Ids) -> None:
         if notice_of(self.source):
-            self.source.read_ahead(ids[[stamp not in self.cached for stamp in self._stamps(ids)]])
+            self.source.read_ahead(
+                ids[[stamp not in self.cached for stamp in self.source.listing.stamps[ids].tolist()]]
+            )
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         self.read_ahead(ids)  # So that remote files arrive side by side
         folder = self.source
-        rows = zip(ids.tolist(), self._stamps(ids), folder.read_labels(ids), strict=True)
+        rows = zip(ids.tolist(), folder.listing.stamps[ids].tolist(), folder.read_labels(ids), strict=True)
         return [{folder.field: ListedFile(folder, row, stamp), "label": label} for row, stamp, label in rows]
 
     def worker_preference(self) -> Work:

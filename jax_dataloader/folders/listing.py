@@ -28,33 +28,37 @@ class Listing:
         root: str,  # The folder that they are all below, as an absolute path or a URL
         files: Iterable[StoredObject],
         whole: bool,  # Whether they are a whole folder, and not a glob or a list
+        remote: bool,  # Whether any is in a store
     ) -> None:
         from xxhash import xxh3_64_intdigest
 
+        self.root, self.whole = root, whole
+        self.real_root = root if remote else os.path.realpath(root)
+        self.objects = []  # The files as they were listed, if they are remote
         names, bounds, digest = bytearray(), array.array("q", [0]), hashlib.blake2b(digest_size=8)
-        places, sizes, stamps = map(array.array, "iqQ")
+        places, sizes, stamps = array.array("i"), array.array("q"), array.array("Q")
         seen: dict[bytes, int] = {}  # The class folders
         empty, start = [], len(root.rstrip("/" + os.sep)) + bool(root)
         for file in files:
             name = os.fsencode(text := file.path[start:].replace(os.sep, "/"))
-            if text.endswith("/"):  # An empty class folder, unless a program made it, as with __MACOSX
-                empty += [] if text.startswith("__") else [text[:-1]]
+            if text.endswith("/"):  # An empty class folder
+                empty.append(text[:-1])
                 continue
+            if remote:
+                self.objects.append(file)
             names += name
             bounds.append(len(names))
-            places.append(seen.setdefault(name[: (name.find if whole else name.rfind)(b"/") + 1], len(seen)))
-            stamps.append(xxh3_64_intdigest(b"%b\0%d %b" % (name, file.size, str(file.version).encode())))
-            digest.update(b"%b\0%d\0" % (name, file.size))
             sizes.append(file.size)
-        found = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
-        self.root, self.whole = root, whole
-        self._names, self._bounds, self.sizes = map(np.asarray, [names, bounds, sizes])
-        self.stamps = np.asarray(stamps)  # For each file, a hash of its name, size and version
+            places.append(seen.setdefault(name[: (name.find if whole else name.rfind)(b"/") + 1], len(seen)))
+            digest.update(line := b"%b\0%d\0" % (name, file.size))
+            stamps.append(xxh3_64_intdigest(line + os.fsencode(f"{file.version} {self.real_root}")))
+        # A stamp is a hash of a file's path, size and version.
+        self._names, self._bounds, self.sizes, self.stamps = map(np.asarray, [names, bounds, sizes, stamps])
         self.digest = digest.hexdigest()  # Of the names and sizes alone, so a copy of the folder has the same
         self.loose = places.count(seen.get(b"", -1))  # How many files lie in `root` itself
-        self.folder_names = sorted({*found, *empty} if any(seen) else found)
-        ids = {name: number for number, name in enumerate(self.folder_names)}
-        self.folders = np.array([ids[name] for name in found], np.int32)[np.asarray(places)]  # Each file's, by its id
+        found = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
+        distinct, ids = np.unique(found + empty * any(seen), return_inverse=True)
+        self.folder_names, self.folders = distinct.tolist(), ids.astype(np.int32)[places]  # Each file's, by its id
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."
@@ -80,8 +84,8 @@ def _listed_files(paths: list[str], kind: FileKind, storage: Storage) -> list[St
     return files
 
 # %% ../../nbs/api/folders/listing.ipynb #fb3cbe23
-def list_rows(paths: str | list[str], kind: FileKind, storage: Storage) -> tuple[Listing, list[StoredObject]]:
-    "The listing of a folder, a glob or a list, and the object of each row if they are remote."
+def list_rows(paths: str | list[str], kind: FileKind, storage: Storage) -> Listing:
+    "The listing of a folder, a glob or a list."
     if isinstance(paths, list):
         files = _listed_files(paths, kind, storage)
     else:
@@ -90,22 +94,20 @@ def list_rows(paths: str | list[str], kind: FileKind, storage: Storage) -> tuple
             return _list_folder(root, kind, storage)
         files = storage.list_objects(paths, kind)
     root = os.path.dirname(os.path.commonprefix([file.path for file in files]))
-    remote = files if any(file.is_remote for file in files) else []
-    return Listing("" if remote and not is_url(root) else root, files, whole=False), remote
+    remote = any(file.is_remote for file in files)
+    return Listing("" if remote and not is_url(root) else root, files, whole=False, remote=remote)
 
 
-def _list_folder(root: str, kind: FileKind, storage: Storage) -> tuple[Listing, list[StoredObject]]:
+def _list_folder(root: str, kind: FileKind, storage: Storage) -> Listing:
     if os.path.isfile(root):
         raise ConfigurationError(f"{root} is a file. Give the folder that holds the {kind.noun}s.")
-    files, remote = storage.objects_at(root.rstrip("/") + "/", kind._replace(with_empty=True)), []
-    if is_url(root):
-        root, remote = redact(root).rstrip("/"), list(files)
-    listing = Listing(root, remote or files, whole=True)
+    files = storage.objects_at(root.rstrip("/") + "/", kind._replace(with_empty=True))
+    listing = Listing(redact(root).rstrip("/") or root, files, whole=True, remote=is_url(root))
     if not listing.folder_names:
         raise (MissingObjectError if is_url(root) else ConfigurationError)(
-            f"There are no {kind.noun}s in {root} or below it. Names that start with a dot are ignored."
+            f"There are no {kind.noun}s in {listing.root} or below it. Names that start with a dot are ignored."
         )
-    return listing, [file for file in remote if not file.address.endswith("/")]
+    return listing
 
 # %% ../../nbs/api/folders/listing.ipynb #d2f9d30d
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)

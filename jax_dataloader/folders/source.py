@@ -67,10 +67,8 @@ class FileFolder(Source):
         known = None if classes is None else check_classes("classes", classes)
         self._storage = Storage(storage_options, cache_dir, cache_limit)
         given = os.fspath(paths) if isinstance(paths, str | os.PathLike) else path_list(paths)
-        listing, self._objects = list_rows(given, self.kind, self._storage)
-        self.listing = listing
-        self.labels: Any
-        self.classes: list[Any] | None
+        self.listing = listing = list_rows(given, self.kind, self._storage)
+        self._objects = listing.objects
         self.classes_from: str | None = None  # The training split, if the classes are its
         if labels is not None:
             if isinstance(given, str) and (listing.whole or glob.has_magic(given)):
@@ -90,7 +88,7 @@ class FileFolder(Source):
         known = self._training_classes() if known is None else known
         origin = f"of {self.classes_from}" if self.classes_from else "given"
         ids, self.classes = class_ids(listing.folder_names, known, listing.root, origin)
-        self.labels = listing.folders if (ids == np.arange(len(ids))).all() else ids[listing.folders]
+        self.labels = ids[listing.folders]
 
     def _training_classes(self) -> list[str] | None:
         "The classes of the training split, if these files are in another split and it lies beside them."
@@ -100,7 +98,7 @@ class FileFolder(Source):
         if not root or is_http(root):
             return None
         for folder in self._storage.training_split(root, self.kind):
-            training = list_rows(folder if listing.whole else f"{folder}/**/*", self.kind, self._storage)[0]
+            training = list_rows(folder if listing.whole else f"{folder}/**/*", self.kind, self._storage)
             if training.loose == len(training.sizes):
                 return None
             if is_flat and listing.whole:
@@ -154,8 +152,8 @@ class FileFolder(Source):
         return {self.field: object_array(list(map(self.read_one, ids.tolist()))), "label": take_rows(self.labels, ids)}
 
     def select(self, *fields: Hashable) -> Source:
-        chosen = check_fields(fields)
-        if any(field not in (self.field, "label") for field in chosen):
+        chosen = set(check_fields(fields))
+        if chosen - {self.field, "label"}:
             return select_within(self, fields)
         return super().select(*fields) if self.field in chosen else _Labels(self)
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..folders import FileFolder
-from ..folders.decoding import ListedFile, real_root
+from ..folders.decoding import ListedFile
 from .formats import Picture, Pixels
 from .painting import decoder_name
 from ..memory import Cache
@@ -174,7 +174,7 @@ class DiskStore:
 def open_store(source: Source, settings: str, folder: str | os.PathLike[str] | None) -> DiskStore:
     "The store of the images in `source`."
     bottom = [part for part in all_sources(source) if not part.traits().parts]
-    data = [real_root(part) if isinstance(part, FileFolder) else part.data_fingerprint() for part in bottom]
+    data = [part.listing.real_root if isinstance(part, FileFolder) else part.data_fingerprint() for part in bottom]
     key = {"version": STORE_VERSION, "data": data, "settings": settings, "decoder": decoder_name()}
     store = DiskStore(cached("pixels", key, lambda writer: writer.meta.update(key), folder=folder).path)
     lock_file(manifest := (store.folder / "manifest.json").open("rb"), alone=False)  # An entry in use is not cleared

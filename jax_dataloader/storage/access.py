@@ -8,25 +8,28 @@ __all__ = ['Storage']
 # %% ../../nbs/api/storage/access.ipynb #818ac2d0
 import contextlib
 import functools
+import itertools
 import os
 import posixpath
 import re
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..exceptions import ConfigurationError, StorageError
 from ..memory import parse_size
 from .blockcache import BlockCache, block_name, room_for
 from .cachefolder import Lease, cache_folder
-from .diskcache import Writer, cached, stamp_of
+from .diskcache import Writer, cached
 from .fetcher import Fetcher
 from .listing import ANY_FILE, FileKind, expand_braces, in_parallel, list_objects, objects_at
 from jax_dataloader.storage.objects import (
     MissingObjectError,
+    NoRangesError,
     Paths,
     RefusedError,
     Settings,
@@ -192,28 +195,21 @@ class Storage(Remote):
             )
 
     def local_file(self, file: StoredObject) -> Path:
-        "The path of `file`, or of a copy with the same name in the disk cache. That stays while this storage lives."
+        "The path of `file`, or of a copy in the disk cache. That stays while this storage lives."
         if not file.is_remote:
             return Path(file.address)
-        name = re.sub(r"^(?=manifest\.json$)|[^\w.=-]", "_", posixpath.basename(file.path))[-200:]
+        name, step = re.sub(r"[^\w.-]", "_", posixpath.basename(file.path))[-200:], 4 * _REQUEST_BYTES
 
         def build(writer: Writer) -> None:
             self._lease.add(writer.path)
-            path, step = writer.path / name, 4 * _REQUEST_BYTES
             try:
-                with open(path, "wb") as copy:
-                    copy.writelines(self.read(file, start, start + step) for start in range(0, file.size, step))
-            except StorageError as error:
-                if "ignores byte ranges" not in str(error):
-                    raise
-                path.write_bytes(self.read_range(self._pinned(file), 0, file.size))
-            writer.meta["stamp"] = stamp_of([path])
+                first = self.read(file, 0, step)
+            except NoRangesError:
+                first = bytes(self.read_range(self._pinned(file), 0, file.size))
+            rest = (self.read(file, start, start + step) for start in range(len(first), file.size, step))
+            for piece in itertools.chain([first], rest):
+                writer.append(name, np.frombuffer(piece, np.uint8))
 
-        fetch = functools.partial(
-            cached, "download", self._name(Span(file, 0, file.size)), build, folder=self.cache_dir
-        )
-        self._lease.add((entry := fetch()).path)
-        if (path := entry.path / name).exists() and stamp_of([path]) == entry.meta["stamp"]:
-            return path
-        shutil.rmtree(entry.path, ignore_errors=True)
-        return fetch().path / name
+        entry = cached("download", [2, self._name(Span(file, 0, file.size))], build, folder=self.cache_dir)
+        self._lease.add(entry.path)
+        return entry.path / f"{name}.bin"

@@ -34,17 +34,18 @@ _OURS = re.compile(r"([a-z]+-[0-9a-f]{24})(-[0-9a-f]{16}|\.partial)")
 
 
 def entry_folders(folder: StrPath | None = None) -> list[Path]:
-    "The entries of every format version, finished or not. Nothing else in the folder is ours to count or delete."
+    "The entries of every format version, finished or not. Nothing else, and no link, is ours to count or delete."
     found = cache_folder(folder).glob("v[0-9]*/*")
-    return sorted(path for path in found if _OURS.fullmatch(path.name) and not path.parent.is_symlink())
+    return sorted(
+        path for path in found if _OURS.fullmatch(path.name) and not (path.is_symlink() or path.parent.is_symlink())
+    )
 
 
 def folder_size(path: Path) -> int:
-    "Bytes in the files of one entry. A link counts as nothing."
-    try:
-        return 0 if path.is_symlink() else sum(file.lstat().st_size for file in path.iterdir())
-    except (FileNotFoundError, NotADirectoryError):  # Another process has just finished or removed it
-        return 0
+    "Bytes in the files of one entry."
+    with contextlib.suppress(OSError):  # Another process has just finished or removed it
+        return sum(file.lstat().st_size for file in path.iterdir())
+    return 0
 
 # %% ../../nbs/api/storage/cachefolder.ipynb #6d43c274
 def entry_lock(entry: Path, timeout: float = -1) -> Any:
@@ -102,14 +103,12 @@ def _is_leased(entry: Path) -> bool:
 
 
 def delete_entry(entry: Path) -> bool:
-    "Delete `entry` unless it is in use, and say whether it is gone. A link is removed, and never followed."
+    "Delete `entry` unless it is in use, and say whether it is gone."
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        if entry.is_symlink() or entry.is_file():
-            entry.unlink()
-        files = [file for file in entry.iterdir() if file.is_file() and not file.is_symlink()]
-        if sys.platform == "win32" or all(lock_file(held.enter_context(open(file, "r+b")), True) for file in files):
+        files = (held.enter_context(open(path, "r+b")) for path in entry.iterdir() if path.is_file())
+        if sys.platform == "win32" or all(lock_file(file, alone=True) for file in files):
             shutil.rmtree(entry)
-    return not os.path.lexists(entry)
+    return not entry.exists()
 
 # %% ../../nbs/api/storage/cachefolder.ipynb #669535cb
 def clear_cache(

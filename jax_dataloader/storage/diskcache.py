@@ -6,20 +6,19 @@
 __all__ = []
 
 # %% ../../nbs/api/storage/diskcache.ipynb #105b4115
-import atexit
 import contextlib
 import errno
-import functools
 import json
 import math
 import os
-import re
 import shutil
 import tempfile
 import time
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,14 +47,12 @@ _SAMPLE, _SMALL = 1 << 14, 8 << 20
 def _checksum(path: StrPath, sampled: bool = False) -> int:
     "The CRC-32 of a file, or of 17 blocks spread from its start to its end."
     crc, size = 0, os.path.getsize(path)
-    with open(path, "rb") as file:
-        if sampled and size > 17 * _SAMPLE:
-            for part in range(17):
-                file.seek((size - _SAMPLE) * part // 16)
-                crc = zlib.crc32(file.read(_SAMPLE), crc)
-        else:
-            while block := file.read(1 << 20):
-                crc = zlib.crc32(block, crc)
+    is_sampled = sampled and size > 17 * _SAMPLE
+    starts = [(size - _SAMPLE) * part // 16 for part in range(17)] if is_sampled else range(0, size, _SAMPLE)
+    with open(path, "rb", buffering=1 << 16) as file:
+        for start in starts:
+            file.seek(start)
+            crc = zlib.crc32(file.read(_SAMPLE), crc)
     return crc
 
 
@@ -85,10 +82,11 @@ class Writer:
     def append(self, name: str, rows: NDArray[Any]) -> None:
         "Add `rows` to the end of the array `name`. The first call, even with no rows, sets its dtype and row shape."
         dtype, shape = self._layout.get(name, (rows.dtype, (0, *rows.shape[1:])))
-        if (dtype, shape[1:]) != (rows.dtype, rows.shape[1:]):
-            raise ConfigurationError(f"{name} has {dtype} rows of {shape[1:]}, not {rows.dtype} of {rows.shape[1:]}")
-        if dtype.hasobject or dtype.names or not re.fullmatch(r"\w+", name):
-            raise ConfigurationError(f"The cache holds plain arrays under plain names, not {dtype} as {name!r}")
+        if (dtype, shape[1:]) != (rows.dtype, rows.shape[1:]) or dtype.hasobject or dtype.names:
+            raise ConfigurationError(
+                f"The cache holds plain arrays. {name} has {dtype} rows of {shape[1:]}, and is given {rows.dtype} of "
+                f"{rows.shape[1:]}"
+            )
         self._layout[name] = dtype, (shape[0] + len(rows), *shape[1:])
         with open(self.path / f"{name}.bin", "ab") as file:
             file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
@@ -134,13 +132,6 @@ def open_entry(path: Path, every_byte: bool = False) -> Entry | None:
         return None
 
 # %% ../../nbs/api/storage/diskcache.ipynb #e3664a5d
-@functools.cache
-def _temporary_folder() -> Path:
-    path, owner = tempfile.mkdtemp(prefix="jax_dataloader-"), os.getpid()
-    atexit.register(lambda: shutil.rmtree(path, ignore_errors=True) if os.getpid() == owner else None)
-    return Path(path)
-
-
 def _writable(folder: Path) -> Path:
     "`folder`, or a temporary stand-in if nothing can be written there."
     try:
@@ -153,7 +144,7 @@ def _writable(folder: Path) -> Path:
             "one. Set JAX_DATALOADER_CACHE to a writable folder to keep the cache between runs.",
             stacklevel=3,
         )
-        return _temporary_folder()
+        return Path(get_temp_dir())  # It is deleted when this process ends
 
 
 def _retire(entry: Path) -> None:
@@ -166,23 +157,23 @@ def verify_cache(folder: StrPath | None = None) -> list[Path]:
     "Check every byte of every entry of this format. The damaged ones are returned, and will be built again."
     damaged = []
     for path in entry_folders(folder):
-        if path.parent.name == f"v{FORMAT}" and path.suffix != ".partial" and open_entry(path, every_byte=True) is None:
+        if path.parent.name == f"v{FORMAT}" and not path.suffix and not open_entry(path, every_byte=True):
             with entry_lock(path):
-                if path.exists() and open_entry(path, every_byte=True) is None:
+                if path.exists() and not open_entry(path, every_byte=True):
                     _retire(path)
                     damaged.append(path)
     return damaged
 
 
-_ROOM_LEFT: dict[tuple[Path, int], int] = {}  # What this process may still build before it measures a folder again
+_ROOM_LEFT = Counter[Any]()  # What this process may still build before it measures a folder again
 
 
 def _keep_to_limit(built: Path) -> None:
     "Evict old entries, now that `built` has been added. Its lock is held, so it stays."
-    folder, limit = built.parents[1], folder_limit(built)
-    _ROOM_LEFT[folder, limit] = _ROOM_LEFT.get((folder, limit), 0) - folder_size(built)
-    if _ROOM_LEFT[folder, limit] < 0:
-        _ROOM_LEFT[folder, limit] = limit // 64
+    place = folder, limit = built.parents[1], folder_limit(built)
+    _ROOM_LEFT[place] -= folder_size(built)
+    if _ROOM_LEFT[place] < 0:
+        _ROOM_LEFT[place] = limit // 64
         clear_cache(folder, down_to=limit - limit // 64)
 
 

@@ -16,14 +16,14 @@ class Address(NamedTuple):
     "Where an HDF5 file, group or array can be opened again."
 
     path: str
-    identity: tuple[int, int]
+    status: os.stat_result
     member: str
     swmr: bool
 
     def open(self) -> Any:
         import h5py
 
-        if not os.path.exists(self.path) or _identity(self.path) != self.identity:
+        if not os.path.exists(self.path) or not os.path.samestat(os.stat(self.path), self.status):
             raise StorageError(
                 f"{self.path} has been deleted or replaced since it was opened. Its arrays are read as they are "
                 "needed, so keep it in place, or read them into memory with array[...]."
@@ -35,11 +35,6 @@ class Address(NamedTuple):
         return file if self.member == "/" else file[self.member]
 
 
-def _identity(file: str | int) -> tuple[int, int]:
-    found = os.stat(file)
-    return found.st_dev, found.st_ino
-
-
 def address_of(item: Any) -> Address | None:
     "The address of an open `item`, or None if it has no path."
     file = item.file
@@ -48,7 +43,7 @@ def address_of(item: Any) -> Address | None:
     path, handle = os.path.abspath(file.filename), file.id.get_vfd_handle() if file.driver == "sec2" else None
     if os.path.exists(link := f"/proc/self/fd/{handle}"):  # The working folder may have changed
         path = os.readlink(link).removesuffix(" (deleted)")
-    return Address(path, _identity(path if handle is None or os.name != "posix" else handle), item.name, file.swmr_mode)
+    return Address(path, os.stat(path if handle is None or os.name != "posix" else handle), item.name, file.swmr_mode)
 
 # %% ../../nbs/api/storage/hdf5.ipynb #3c367a2d
 def reduce_hdf5(item: Any) -> tuple[Any, ...]:

@@ -48,6 +48,8 @@ def read_lines(
 
 # %% ../../nbs/api/storage/lines.ipynb #4906c213
 Record: TypeAlias = tuple[Any, dict[str, Any]]  # A value, and its "file" with its "line" or "row"
+# A list that is closed on its line, and followed by another value, is the first of JSON Lines.
+_ONE_LIST = re.compile(rb"(?s)(\xef\xbb\xbf\s*)?\[(?!.*\]\n[^,\]])")
 
 
 def _parsed(text: str, path: str, first_line: int) -> Any:
@@ -68,17 +70,15 @@ def read_json(
     "The value on each line of `stream` that is not blank."
     import orjson
 
-    lines = _numbered(stream, path)
-    texts = ((number, _decoded(line, path, number)) for number, line in lines)
-    head = list(itertools.islice((each for each in texts if each[1].strip()), 2))
-    # A list that is closed on its line, and followed by another value, is the first of JSON Lines.
-    if may_be_list and re.match(r"(?s)\[(?!.*\]\n[^,\]])", "\n".join(line.strip() for _, line in head)):
-        numbered = dict([*head, *texts])
-        text = "\n".join(numbered.get(number, "") for number in range(head[0][0], max(numbered) + 1))
-        for row, value in enumerate(_parsed(text, path, head[0][0])):
+    rest = _numbered(stream, path)
+    head = dict(itertools.islice((each for each in rest if each[1].strip()), 2))
+    if may_be_list and _ONE_LIST.match(b"\n".join(map(bytes.strip, head.values()))):
+        head.update(rest)
+        text = "\n".join(_decoded(head.get(number, b""), path, number) for number in range(min(head), max(head) + 1))
+        for row, value in enumerate(_parsed(text, path, min(head))):
             yield value, {"file": path, "row": row}
         return
-    for number, line in itertools.chain(((number, text.encode()) for number, text in head), lines):
+    for number, line in itertools.chain(head.items(), rest):
         try:
             value = orjson.loads(line)
         except ValueError:  # Python's slower parser takes NaN too, and names each fault

@@ -113,6 +113,9 @@ def expand_braces(paths: Paths) -> list[str]:
 _SHARD_NUMBER = r"(\.?\d+)?([-_][a-z-]*\d+)*"
 _NAME_END = rf"[a-z]*{_SHARD_NUMBER}({COMPRESSED_ENDING}|\.(snappy|zlib|z|lz4|lzma|br|zip))?\Z"
 
+_HIDDEN = ".", "__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN"  # Made by a system or a tool
+_LEFTOVER = "~", ".bak", ".orig", ".old", ".tmp", ".part", ".crdownload"
+
 
 class FileKind(NamedTuple):
     "Which files are a source's data."
@@ -131,14 +134,14 @@ class FileKind(NamedTuple):
 
     def hides(self, name: str) -> bool:
         "Whether a file or folder called `name` is left out of the folder that holds it."
-        return name.startswith("." if self.is_row else (".", "_"))
+        return name.startswith(_HIDDEN) or (name.startswith("_") and not self.is_row)
 
     def takes(self, path: str) -> bool:
         "Whether the local file at `path` is named as one of this kind, or begins as one does."
         if self.has_name(os.path.basename(path)):
             return True
         with contextlib.suppress(OSError):
-            if self.begins_like:
+            if self.begins_like and not path.endswith(_LEFTOVER):
                 with open(path, "rb", buffering=0) as file:
                     return self.begins_like(file.read(12), path)
         return False
@@ -147,7 +150,10 @@ class FileKind(NamedTuple):
 ANY_FILE = FileKind()
 
 # %% ../../nbs/api/storage/listing.ipynb #41be9e19
-_COPY_MARK = re.compile(rf"(?i)({COMPRESSED_ENDING}|[-_.][a-z]*\d+)$|( \(\d+\)|( -)? copy)(?=\.)")
+_COPY_MARK = re.compile(
+    rf"(?i)({COMPRESSED_ENDING}|[-_.][a-z]*\d+)$"
+    r"|( ?\(\d+\)|[-_. ]+(copy( \d+)?|bak|backup|old|orig))(?=\.)|\bcopy of "
+)
 _TABLE_LOG = re.compile(r"/(_delta_log|\.hoodie)(/|$)|/metadata/[^/]*\.metadata\.json$")
 
 
@@ -171,7 +177,11 @@ def _one_dataset(files: Iterable[StoredObject], folder: str, kind: FileKind) -> 
     for file in files:
         name = file.address[len(folder) :]
         name = name.rpartition("/")[0] if kind.is_row else name  # The name of a row says nothing of a split
-        if (other := originals.get(original := name if kind.is_row else _COPY_MARK.sub("", name))) is None:
+        if (
+            other := originals.get(
+                original := name if kind.is_row else _COPY_MARK.sub("", name.replace(".tgz", ".tar"))
+            )
+        ) is None:
             originals[original] = name
             part = next(filter(split_of, name.split("/")), None)
             if part and not kind.keeps_splits:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['StrPath', 'Paths', 'Settings', 'StoredObject', 'Span', 'SpanFile', 'MissingObjectError', 'RefusedError',
-           'changed_error']
+           'NoRangesError', 'changed_error']
 
 # %% ../../nbs/api/storage/objects.ipynb #4810a4c4
 import io
@@ -64,8 +64,7 @@ class SpanFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = offset + [0, self._at, self._spans[0].file.size][whence]
@@ -85,6 +84,10 @@ class MissingObjectError(StorageError, FileNotFoundError):
 
 class RefusedError(StorageError, PermissionError):
     "A store refused access. Where it may not be listed, that is also its answer for a missing object."
+
+
+class NoRangesError(StorageError):
+    "A web server sends whole files only."
 
 
 def changed_error(file: StoredObject, what: str = "has changed") -> StorageError:

@@ -11,8 +11,14 @@ from collections.abc import Iterator
 
 # %% ../../nbs/api/storage/splits.ipynb #a5cb4bde
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(ing)?)|(?P<validation>val(id(ation)?)?|dev|eval)|(?P<test>test(ing)?))(?![a-z])",
-    re.IGNORECASE,
+    r"""
+    ( (?<![a-zA-Z]) | (?<=[a-z])(?=[A-Z]) )                           # A word begins
+    (?i: (?P<train>      train(ing)? )
+       | (?P<validation> val(id(ation)?)? | dev | eval(uation)? )
+       | (?P<test>       test(ing)? | h[eo]ld[-_]?out ) )
+    (?= (?i:sets?|data)?(?![a-zA-Z]) | (?<=[a-z])[A-Z] )              # It ends
+    """,
+    re.VERBOSE,
 )
 
 
@@ -23,8 +29,8 @@ def split_of(name: str) -> str | None:
 
 # %% ../../nbs/api/storage/splits.ipynb #b0edac53
 def without_split(name: str) -> str:
-    "`name` in lower case, without digits and without the word for its split."
-    return re.sub(r"\d", "", _SPLIT.sub("", name)).lower()
+    "What `name` says beyond its split, in lower case."
+    return re.sub(r"[\d\W_]|sets?|images|imgs|data", "", _SPLIT.sub("", name).lower())
 
 # %% ../../nbs/api/storage/splits.ipynb #54cb6cf2
 _SHARD_NUMBER = re.compile(r"(\{\d+\.\.\d+\}|\d+)-of-\d+|\{\d+\.\.\d+\}|(?<!\d)0\d{2,}")

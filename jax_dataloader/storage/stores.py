@@ -24,9 +24,6 @@ from ..exceptions import ConfigurationError
 from .objects import Settings, StoredObject, changed_error
 
 # %% ../../nbs/api/storage/stores.ipynb #f738ed48
-_OBSTORE_SCHEMES = {"s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss", "http", "https"}
-
-
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
@@ -57,17 +54,15 @@ def _login(url: str, options: Settings) -> tuple[str, dict[str, Any]]:
 
 def endpoints(options: Settings) -> list[str]:
     "The settings, in `options` or the environment, that say which server or account a bucket is on."
-    ours = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_"))}
-    settings = {**ours, **options.get("config", {}), **options}.items()
-    return [str(value) for name, value in settings if re.search("(?i)endpoint|base_url|account_name|^host|^port", name)]
+    names = r"(?i)((aws|azure|google|hf)_\w*)?(endpoint|base_url|account_name)|(?-i:host|port)"
+    settings = {**os.environ, **options.get("config", {}), **options}
+    return [str(value) for name, value in settings.items() if re.match(names, name)]
 
 
 def _obstore(root: str, options: Settings) -> Any:
     "obstore's client for `root`, which leaves retrying to us."
-    client: dict[str, Any] = {"timeout": "300s", "read_timeout": "15s"}
-    if any(end.lower().startswith("http://") for end in [root, *endpoints(options)]):
-        client["allow_http"] = True
-    client |= options.get("client_options", {})
+    is_plain = any(end.lower().startswith("http://") for end in [root, *endpoints(options)])
+    client = {"timeout": "300s", "read_timeout": "15s", "allow_http": is_plain, **options.get("client_options", {})}
     stores = import_extra("obstore.store", "cloud")
     if is_http(root):
         if unknown := options.keys() - {"client_options"}:
@@ -80,27 +75,23 @@ def _obstore(root: str, options: Settings) -> Any:
     return stores.from_url(root, **{**options, "client_options": client}, retry_config={"max_retries": 0})
 
 # %% ../../nbs/api/storage/stores.ipynb #608bc01d
-def _version(tag: str | None, date: datetime | None = None) -> str:
-    if tag:
-        return tag
-    seconds = date.timestamp() if date else 0  # obstore gives 1970 for no date
-    return f"{seconds}" if 0 < seconds < time.time() - 2 else f"{seconds} #{os.urandom(8).hex()}"
+def _found(url: str, size: int, e_tag: str | None, last_modified: datetime | None = None, **rest: Any) -> StoredObject:
+    "The object at `url`, from what obstore says of it."
+    seconds = last_modified.timestamp() if last_modified else 0  # obstore gives 1970 for no date
+    mark = "" if 0 < seconds < time.time() - 2 else f" #{os.urandom(8).hex()}"
+    return StoredObject(url, size, e_tag or f"{seconds}{mark}")
 
 
-def _stated(version: str | None) -> str:
-    "The part of `version` that the store gave."
-    return (version or "").partition(" #")[0]
+def _stated(file: StoredObject) -> str:
+    "The part of the version of `file` that the store gave."
+    return str(file.version).partition(" #")[0]
 
 
 def _check_same(listed: StoredObject, found: StoredObject) -> None:
-    if len({(file.size, _stated(file.version).strip('"')) for file in (listed, found)}) > 1:
+    if found.size not in (listed.size, -1) or _stated(found).strip('"') != _stated(listed).strip('"'):
         raise changed_error(listed)
 
 # %% ../../nbs/api/storage/stores.ipynb #4500ed1b
-def _found(url: str, meta: Any) -> StoredObject:
-    return StoredObject(url, meta["size"], _version(meta["e_tag"], meta["last_modified"]))
-
-
 class CloudStore:
     "A bucket or a web server, through obstore."
 
@@ -109,18 +100,14 @@ class CloudStore:
 
     def stat(self, url: str) -> StoredObject:
         key = split_url(url)[1]
-        try:
-            if not (is_http(url) and "?" in url):  # A signature may hold for GET alone
-                return _found(url, self.store.head(key))
-        except Exception as error:
-            if not re.search("status code: (40[035]|501)", str(error)):  # GET may be allowed, or tell the reason
-                raise
-        try:
-            return _found(url, self.store.get(key, options={"range": (0, 1)}).meta)
-        except Exception as error:
-            if not re.search("Range request not supported|status code: 416", str(error)):  # 416 is an empty object
-                raise
-        return _found(url, self.store.get(key).meta)  # The body is not read
+        for options in [{"head": True}, {"range": (0, 1)}]["?" in url :]:  # A signature may hold for GET alone
+            try:
+                return _found(url, **self.store.get(key, options=options).meta)
+            except Exception as error:
+                # The next way may be allowed, or tell the reason. 416 is an empty object
+                if not re.search("Range request not supported|status code: (40[035]|416|501)", str(error)):
+                    raise
+        return _found(url, **self.store.get(key).meta)  # The body is not read
 
     def between(self, first: str, last: str) -> Iterator[StoredObject]:
         "The objects from the first whose URL starts with `first` to the last that starts with `last`, or more."
@@ -132,14 +119,14 @@ class CloudStore:
             for meta in page:
                 if is_sorted and meta["path"][: len(last)] > last:
                     return
-                yield _found(f"{self.root}/{meta['path']}", meta)
+                yield _found(f"{self.root}/{meta['path']}", **meta)
 
     def read(self, file: StoredObject, start: int, stop: int) -> Any:
         options: dict[str, Any] = {} if stop - start == file.size else {"range": (start, stop)}
-        if (tag := _stated(file.version)).startswith('"'):  # Weak ETags never match, and dates are compared below
+        if (tag := _stated(file)).startswith('"'):  # Weak ETags never match, and dates are compared below
             options["if_match"] = tag
         reply = self.store.get(split_url(file.address)[1], options=options)
-        _check_same(file, _found(file.address, reply.meta))
+        _check_same(file, _found(file.address, **reply.meta))
         return reply.bytes()
 
 # %% ../../nbs/api/storage/stores.ipynb #4f4fb842
@@ -163,8 +150,9 @@ class PlainWebStore:
         reply = urlopen(request, timeout=15)
         size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "").rpartition("/")[2]
         date = reply.headers["Last-Modified"]
-        version = _version(reply.headers["ETag"], date and parsedate_to_datetime(date))
-        return reply, StoredObject(url, int(size) if size.isdigit() else -1, version)
+        return reply, _found(
+            url, int(size) if size.isdigit() else -1, reply.headers["ETag"], date and parsedate_to_datetime(date)
+        )
 
     def stat(self, url: str) -> StoredObject:
         reply, file = self._get(url, 0, 1 << 62)
@@ -176,7 +164,7 @@ class PlainWebStore:
     def read(self, file: StoredObject, start: int, stop: int) -> Any:
         reply, found = self._get(file.address, start, stop)
         with reply:
-            _check_same(file, found._replace(size=file.size) if found.size < 0 else found)
+            _check_same(file, found)
             for at in range(0, 0 if reply.status == 206 else start, 1 << 20):  # It sends the whole file
                 reply.read(min(1 << 20, start - at))
             return reply.read(stop - start)
@@ -198,6 +186,8 @@ _VERSION_KEYS = [
 class FsspecStore:
     "Any file system that fsspec knows."
 
+    read_options: Settings = {}
+
     def __init__(self, root: str, options: Settings) -> None:
         self.fs = import_extra("fsspec", "cloud").core.url_to_fs(root, skip_instance_cache=True, **options)[0]
 
@@ -205,8 +195,7 @@ class FsspecStore:
         if info["type"] == "directory":
             raise FileNotFoundError
         version = next(filter(None, map(info.get, _VERSION_KEYS)), "")
-        tag = str(version.timestamp() if isinstance(version, datetime) else version)
-        return StoredObject(url, info["size"], _version(tag))
+        return _found(url, info["size"], str(version.timestamp() if isinstance(version, datetime) else version))
 
     def _at_commit(self, url: str) -> str:
         return url
@@ -222,49 +211,56 @@ class FsspecStore:
         return self._object(url, self.fs.info(url))
 
     def read(self, file: StoredObject, start: int, stop: int) -> Any:
-        data = self.fs.cat_file(file.address, start=start, end=stop)
+        data = self.fs.cat_file(file.address, start=start, end=stop, **self.read_options)
         _check_same(file, self.stat(file.address))
         return data
 
 # %% ../../nbs/api/storage/stores.ipynb #1b5a461a
-class HubStore(FsspecStore):
-    "Hugging Face's repositories, or its buckets."
+class HubBucket(FsspecStore):
+    "Hugging Face's buckets."
+
+    read_options = {"cache_type": "none"}
 
     def __init__(self, root: str, options: Settings) -> None:
         hub = import_extra("huggingface_hub", "hf")
         super().__init__(root, options)
-        self.api, self.is_bucket = hub.HfApi(self.fs.endpoint, token=self.fs.token), root == "hf://buckets"
+        self.api = hub.HfApi(self.fs.endpoint, token=self.fs.token)
         self.repo_info = functools.cache(self.api.repo_info)
 
-    def _at_commit(self, url: str) -> str:
-        place = self.fs.resolve_path(url)
-        if self.is_bucket or re.fullmatch("[0-9a-f]{40}", place.revision):
-            return url
-        commit = self.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
-        return f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}".replace("//models/", "//", 1)
-
-    def _object(self, url: str, info: Any) -> StoredObject:
-        file = super()._object(url, info)
-        return file if self.is_bucket else file._replace(version=self._at_commit(url))
-
     def stat(self, url: str) -> StoredObject:
-        if not self.is_bucket:
-            return self._object(url, self.fs.info(self._at_commit(url)))
         place = self.fs.resolve_path(url)
         for found in self.api.get_bucket_paths_info(place.bucket_id, [place.path]):
             return self._object(url, vars(found))
         raise FileNotFoundError
 
-    def read(self, file: StoredObject, start: int, stop: int) -> Any:
-        data = self.fs.cat_file(
-            file.address if self.is_bucket else _stated(file.version), start, stop, cache_type="none"
-        )
-        if self.is_bucket:
-            _check_same(file, self.stat(file.address))
-        return data
 
-# %% ../../nbs/api/storage/stores.ipynb #c2d1522e
-def open_store(root: str, options: Settings) -> CloudStore | FsspecStore:
+class HubRepository(HubBucket):
+    "Hugging Face's repositories, which have the client of its buckets, and commits."
+
+    def _at_commit(self, url: str) -> str:
+        if re.fullmatch("[0-9a-f]{40}", (place := self.fs.resolve_path(url)).revision):
+            return url
+        commit = self.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+        return f"hf://{place.repo_type}s/{place.repo_id}@{commit}/{place.path_in_repo}".replace("//models/", "//", 1)
+
+    def _object(self, url: str, info: Any) -> StoredObject:
+        return super()._object(url, info)._replace(version=self._at_commit(url))
+
+    def stat(self, url: str) -> StoredObject:
+        return self._object(url, self.fs.info(self._at_commit(url)))
+
+    def read(self, file: StoredObject, start: int, stop: int) -> Any:
+        return self.fs.cat_file(_stated(file), start, stop, **self.read_options)
+
+# %% ../../nbs/api/storage/stores.ipynb #093876c6
+_STORES = {
+    r"(https?|s3a?|gs|az|azure|adl|abfss?):": CloudStore,
+    "hf://buckets$": HubBucket,
+    "hf:": HubRepository,
+    "": FsspecStore,
+}
+
+
+def open_store(root: str, options: Settings) -> Any:
     "The store at `root`."
-    scheme = root.partition(":")[0].lower()
-    return (CloudStore if scheme in _OBSTORE_SCHEMES else HubStore if scheme == "hf" else FsspecStore)(root, options)
+    return next(store(root, options) for start, store in _STORES.items() if re.match(start, root.lower()))
