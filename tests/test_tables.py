@@ -162,7 +162,7 @@ def test_errors():
         ("x;y\n1,234;0\n", {}, "decimal=',' to read it as 1.234, or thousands=',' to read it as 1234"),
         ("x;y\n1;1,234\n", {}, "column 'y'.*decimal=','"),
         ("x;y\n1,5;0\n2,5;0\n1.234;0\n", {}, "line 4.*thousands='.'"),
-        ("x,y\n1,2\n1,5,2\n3,4\n", {}, "line 3.*has 3 fields"),
+        ("x,y\n1,2\n1,5,2\n3,4\n", {}, "line 3: the table has 2 columns, but '1,5,2' has 3"),
         ("x,y\n", {}, "no rows"),
         ("x,y\n0,male\n0,NA\n0,female\n", {}, "line 3, column 'y': the label is missing: 'NA'.*classes="),
         ("x,y\n0,Cat\n0,cat\n", {}, "line 2, column 'y'.*both 'Cat' and 'cat'.*classes="),

@@ -28,11 +28,11 @@ from .workers.pool import Workers
 from .workers.prefetch import jax_settings
 from .workers.threads import in_our_thread
 from ..exceptions import ConfigurationError, DataLoaderError, RecordError, WorkerError
-from ..fields import Field, KeyPath
+from ..fields import KeyPath
 from ..memory import tree_size
 from ..ordering import row_key_data
 from ..read_ahead import Inline, Task, in_order
-from ..source import Source, View
+from ..source import Source, all_sources
 from ..source.facts import has_spare_key
 from ..transforms.core import Transform
 from ..trees import without_keys
@@ -54,19 +54,25 @@ def check_for_device(steps: Sequence[DeviceStep], batch: Any, aside: Iterable[Ke
             step.check_on_host(batch)
 
 
-def _check_precision(source: Source, host_fields: Sequence[Field]) -> None:
-    "Raise if a table's float64 values reach a device as they are, and float32 would merge them there."
-    for key, pairs in getattr(source, "merged_by_float32", {}).items():
-        if len(pairs) and key not in host_fields and (key,) not in host_fields:
-            raise ConfigurationError(
-                f"{key!r} holds {pairs[0, 0]} and {pairs[0, 1]}, which would be equal as float32 on a "
-                "device. Name it in host_fields, rescale it with map, choose a unit in dates= that makes it whole, or "
-                'call jax.config.update("jax_enable_x64", True). To round it, ask for float32 in dtypes=.'
-            )
-    parts = source.traits().parts
-    if (isinstance(source, View) and source.keeps_values) or parts is getattr(source, "datasets", None):
-        for part in parts:
-            _check_precision(part, host_fields)
+def merged_on_device(source: Source) -> list[Any]:
+    "Sorted arrays of the float64 values, in pairs, that the tables in `source` keep apart and a device would merge."
+    parts = () if jax.dtypes.canonicalize_dtype(float).itemsize == 8 else all_sources(source)
+    return [pairs for part in parts for pairs in getattr(part, "merged_by_float32", ()) if len(pairs)]
+
+
+def check_precision(merged: list[Any], batch: Any) -> None:
+    "Raise if `batch`, which is bound for a device, still holds one of the `merged` values."
+    for pairs in merged:
+        for path, leaf in jax.tree.leaves_with_path(batch):
+            if getattr(leaf, "dtype", "") == "float64":
+                places = pairs.searchsorted(leaf.ravel())
+                for place in places[pairs.take(places, mode="clip") == leaf.ravel()]:
+                    raise ConfigurationError(
+                        f"{pairs[place]} in batch{jax.tree_util.keystr(path)} and {pairs[place ^ 1]} would be equal "
+                        "as float32 on a device. Name the field in host_fields, rescale it with map, choose a unit in "
+                        'dates= that makes it whole, or call jax.config.update("jax_enable_x64", True). To round it, '
+                        "ask for float32 in dtypes=."
+                    )
 
 # %% ../../nbs/api/engine/feed.ipynb #f5216731
 Items: TypeAlias = Iterator[tuple[Any, Step]]
@@ -107,11 +113,6 @@ class Feed:
         "Whether the user's code has drawn from generators that threads share, so that none may read ahead."
         return self.reader.drew
 
-    def check_precision(self) -> None:
-        "Raise if a device would merge values that a table keeps apart."
-        if not self.reader.changes_batches and jax.dtypes.canonicalize_dtype(float).itemsize < 8:
-            _check_precision(self.source, self.options.host_fields)
-
     def _stager(self, placement: Placement | None, for_device: bool) -> Callable[[Any, Step], Loaded]:
         "The task that reads a step and starts its transfer. It does not keep the loader alive."
         options, device_steps = self.options, self.device_steps
@@ -120,8 +121,7 @@ class Feed:
                 "This loader uses JAX, which does not work in a forked process. Build it in the child, and start that "
                 'with multiprocessing.get_context("spawn").'
             )
-        if for_device:
-            self.check_precision()
+        merged = merged_on_device(self.source) if for_device else []
         drops_key = for_device and has_spare_key(self.source)  # A `__key__` that nobody asked for stays behind
 
         def stage(reader: Any, step: Step) -> Loaded:
@@ -129,6 +129,7 @@ class Feed:
             loaded.size = tree_size(loaded.batch)
             batch, loaded.aside = set_aside(loaded.batch, options.host_fields)
             loaded.batch = without_keys(batch) if drops_key else batch
+            check_precision(merged, loaded.batch)
             if device_steps:
                 check_for_device(device_steps, loaded.batch, loaded.aside)
                 loaded.key_data = row_key_data(options.seed, step.epoch, loaded.ids, step.draws)

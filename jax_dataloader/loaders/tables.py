@@ -98,11 +98,9 @@ class TableLoader(FileLoader):
 
     def _open(self) -> TableRows:
         origin, options = check_storing(self.chunk_size, self.cache_dir, self.storage_options), self._table_options()
-        origin = origin._replace(
-            paths=self.data_path,
-            files=find_files(self.data_path, self._FORMAT, origin.storage),
-            room=None if self._options.memory is None else self._options.memory.get_usage()["available"],
-        )
+        origin = origin._replace(paths=self.data_path, files=find_files(self.data_path, self._FORMAT, origin.storage))
+        if origin.room is None and self._options.memory is not None:
+            origin = origin._replace(room=self._options.memory.get_usage()["available"])
         schema = self._loaded[2] if self._loaded[:2] == (self.data_path, options) else self._schema
         try:
             rows = TableRows(origin, options, schema)

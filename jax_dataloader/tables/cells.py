@@ -48,8 +48,8 @@ class Cells(NamedTuple):
         "These cells with a Python list for `values`, as short as it can cheaply be."
         if isinstance(self.values, list):
             return self
-        values, which = _distinct(self.values) if self.which is None else self[:2]
-        return Cells(python_cells(values), which)
+        cells = distinct(self.values) if self.which is None else self
+        return Cells(python_cells(cells.values), cells.which)
 
     def by_row(self, rows: int) -> Array:
         "For each of the `rows`, the places of its cells in `values`."
@@ -106,16 +106,17 @@ def python_cells(values: Any) -> list[Any]:
         return values
     if pa.types.is_floating(values.type) or pa.types.is_temporal(values.type):
         return list(map(_plain, values.to_numpy(False)))
-    present = arrow_storage(values.drop_null()).to_pylist()
+    present: list[Any] = arrow_storage(values.drop_null()).to_pylist()
     if values.null_count:
         remaining = iter(present)
         return [next(remaining) if valid else None for valid in values.is_valid().to_pylist()]
-    return list(present)
+    return present
 
 # %% ../../nbs/api/tables/cells.ipynb #7aa01b7a
-def _distinct(array: Any) -> tuple[Any, Array]:
-    encoded = array.dictionary_encode("encode")
-    return encoded.dictionary, encoded.indices.to_numpy()
+def distinct(array: Any) -> Cells:
+    "An Arrow array as its distinct values. One that is a dictionary already must use all of its own."
+    encoded = array if hasattr(array, "dictionary") else array.dictionary_encode("encode")
+    return Cells(encoded.dictionary, encoded.indices.to_numpy())
 
 
 def _from_list(values: list[Any], shape: Sequence[int] = ()) -> Cells:
@@ -144,7 +145,7 @@ def cells_of(column: Any, shape: Sequence[int] = ()) -> Cells:
     if array.null_count == len(array):
         return Cells([None] * len(array))
     if "string" in str(kind := array.type) and not kind.num_fields:
-        return Cells(*_distinct(array.cast("large_string")), {True})
+        return distinct(array.cast("large_string"))._replace(quoted={True})
     if not pa.types.is_primitive(kind):
         return _from_list(array.to_pylist())
     if pa.types.is_time(kind):
@@ -152,9 +153,8 @@ def cells_of(column: Any, shape: Sequence[int] = ()) -> Cells:
     return Cells(array.cast("date32", safe=False) if kind == "date64" else array, None, {False})
 
 # %% ../../nbs/api/tables/cells.ipynb #f4b2188d
-def read_cells(data: Any, column: ColumnSchema, dtype: str | None, marks: Marks) -> Cells:
-    "What a reader gave for `column`, with the meaning of its cells. `dtype` is its field's, if that is known."
-    cells = data if isinstance(data, Cells) else cells_of(data, column.shape)
+def read_cells(cells: Cells, column: ColumnSchema, dtype: str | None, marks: Marks) -> Cells:
+    "The `cells` of `column`, with their meaning. `dtype` is its field's, if that is known."
     if column.kind in ("category", "text"):
         return cells
     are_floats = str(getattr(cells.values, "type", "")) in ("float", "double")

@@ -10,12 +10,13 @@ import functools
 import io
 import itertools
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader.tables.cells import Cells
+from jax_dataloader.tables.cells import Cells, cells_of, distinct
 from jax_dataloader.tables.dialect import detect_dialect, first_rows
 from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.numbers import FLOAT, Spelling, read_cell
@@ -45,8 +46,8 @@ def _has_stray_quotes(text: TextFile, first: int) -> bool:
 def _has_blank_cell(column: Any) -> Any:
     import pyarrow.compute as pc
 
-    if isinstance(column, Cells):
-        return "" in pc.utf8_trim_whitespace(column.values).to_pylist()
+    if hasattr(column, "dictionary"):
+        return "" in pc.utf8_trim_whitespace(column.dictionary).to_pylist()
     return column.null_count or column.type != "double"
 
 # %% ../../nbs/api/tables/csv.ipynb #c9d19513
@@ -77,12 +78,12 @@ class CSVReader(TableReader):
         self._empty = {*self.unlisted, *range(len(names), width)} - {0}  # A value in one of these is an error
         super().__init__(file, options, [name or position or "" for position, name in enumerate(names)])
         self.has_header = bool(header)
-        self.detected = self._text.facts("CSV") | {
-            "delimiter": repr(delimiter),
-            "quote": "none" * (options.quote is False),
-            "header": f"line {header}" if header else "none",
-            "index": "the unnamed column 0" * (not names[0]),
-        }
+        self.detected = (
+            f"format: CSV, {self._text}, delimiter: {delimiter!r}"
+            + ", quote: none" * (options.quote is False)
+            + (f", header: line {header}" if header else ", header: none")
+            + ", index: the unnamed column 0" * (not names[0])
+        )
         self.advice = (
             f" The header was taken to be line {header}, separated by {delimiter!r}. "
             "If that is wrong, pass skip_rows= or delimiter=."
@@ -92,6 +93,11 @@ class CSVReader(TableReader):
 
     def sample(self, position: int) -> list[Any]:
         return [row[position] for row in self._rows]
+
+    @staticmethod
+    def cells_of(column: Any, shape: Sequence[int] = ()) -> Cells:
+        cells = distinct(column) if hasattr(column, "dictionary") else cells_of(column, shape)
+        return cells._replace(quoted=set())  # All is text in a CSV, so that says nothing
 
     def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
         types, spelling = {}, Spelling(decimal)
@@ -104,7 +110,8 @@ class CSVReader(TableReader):
         runs = self._syntax.runs(self._text.blocks(size, self.dialect.data_line))
         filled: Any = (run for run in runs if re.search(rb"[^\s,;|]", run.data))
         for run, more in itertools.pairwise(itertools.chain(filled, [None])):
-            yield partial(self._parse, types, decimal, *((run, []) if more else self._without_end(run)))
+            run, errors = (run, []) if more else self._without_end(run)
+            yield partial(self._parse, types, decimal, run, errors, more and more.line - run.line)
 
     def _without_end(self, run: RowRun) -> tuple[RowRun, list[TableError]]:
         "The last `run` without the blank rows and the totals at its end, and an error if there may be totals."
@@ -121,12 +128,14 @@ class CSVReader(TableReader):
             end = start if told or errors else end
         return run._replace(data=data[:end]), errors
 
-    def _parse(self, types: dict[int, Any], decimal: str, run: RowRun, errors: list[TableError]) -> Parsed:
-        by_python = functools.cache(partial(self._by_python, list(types), run))
+    def _parse(self, types: dict[int, Any], decimal: str, run: RowRun, errors: Any, lines: int | None) -> Parsed:
+        by_python = functools.cache(partial(self._by_python, list(types), run, errors))
         columns = run.regular and self._by_arrow(types, decimal, run.data)
         if not columns or (all(map(_has_blank_cell, columns)) and re.search(rb"\n\W*\n", b"\n" + run.data)):
-            return by_python()._replace(errors=[*by_python().errors, *errors])
-        return Parsed(columns, lambda row: by_python().place(row), errors)
+            return by_python()
+        if len(columns[0]) == lines:  # Each line is a row, so the text can be freed
+            return Parsed(columns, run.line.__add__)
+        return Parsed(columns, lambda row: by_python().place(row), errors, len(run.data))
 
     def _by_arrow(self, types: dict[int, Any], decimal: str, data: bytes) -> Any:
         "A column for each position in `types`, or None if some row has the wrong length."
@@ -137,15 +146,15 @@ class CSVReader(TableReader):
         by_name = {
             str(position): kind or text for position, kind in (types | dict.fromkeys(self._empty, "null")).items()
         }
-        names = list(map(str, range(self.dialect.width)))
+        names, has_quotes = list(map(str, range(self.dialect.width))), quote in data
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(data),
                 arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
                 arrow_csv.ParseOptions(
                     delimiter=self.dialect.delimiter,
-                    quote_char=quote.isascii() and quote.decode(),
-                    newlines_in_values=quote in data,
+                    quote_char=has_quotes and quote.decode(),
+                    newlines_in_values=has_quotes,
                     ignore_empty_lines=len(names) > 1,
                 ),
                 arrow_csv.ConvertOptions(
@@ -164,11 +173,11 @@ class CSVReader(TableReader):
         columns = [column.chunk(0) for column in table.combine_chunks().columns[: len(types)]]
         if any(column.type == "double" and np.isinf(column).any() for column in columns):
             return None  # Arrow takes 1e999 for infinity
-        return [Cells(each.dictionary, each.indices.to_numpy()) if each.type == text else each for each in columns]
+        return columns
 
-    def _by_python(self, positions: list[int], run: RowRun) -> Parsed:
-        "The sound rows of `run`, and an error for each other row."
-        rows, lines, errors, line, width = [], [], [], run.line, self.dialect.width
+    def _by_python(self, positions: list[int], run: RowRun, errors: Any) -> Parsed:
+        "The sound rows of `run`, and an error for each other row beside the `errors` that are known."
+        rows, lines, errors, line, width = [], [], list(errors), run.line, self.dialect.width
         for text, sound in self._syntax.rows(run.data):
             cells, cause = self._syntax.cells(text) if sound else [], ""
             whole = cells + [""] * (width - len(cells))
@@ -188,7 +197,7 @@ class CSVReader(TableReader):
                 lines.append(line)
             else:
                 cause = (
-                    f"{shorten(text.decode().strip())} has {len(cells)} fields, but the table has {self.stored}. "
+                    f"the table has {self.stored} columns, but {shorten(text.decode().strip())} has {len(cells)}. "
                     f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
                 )
             if cause:

@@ -11,6 +11,7 @@ import functools
 import numbers
 import os
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +30,13 @@ from .rows import TableRows, check_storing, training_paths
 from ..utils import is_instance
 
 # %% ../../nbs/api/tables/dataset.ipynb #d3887cac
+_ONLY_FOR = {  # The options that some formats have no use for
+    "format": SUFFIXES,
+    "chunk_size": SUFFIXES,
+    "encoding": ["csv", "json"],
+} | dict.fromkeys(["delimiter", "quote", "header", "skip_rows", "totals_row"], ["csv"])
+
+
 def _fields(fields: Any) -> ByColumn:
     if not isinstance(fields, Mapping):
         return {str(column): column for column in check_columns("fields", fields)}
@@ -119,11 +127,8 @@ class TableDataset(View):
         else:
             kind, held = _in_memory(data)
             origin = origin._replace(files=[held])
-        parsing = ["format", "chunk_size", "encoding", "delimiter", "quote", "header", "skip_rows", "totals_row"]
-        for name in parsing[
-            {"csv": len(parsing), "json": 3, "parquet": 2}.get(kind, 0) :
-        ]:  # Those that `kind` has no use for
-            if given[name] is not None:
+        for name, kinds in _ONLY_FOR.items():
+            if given[name] is not None and kind not in kinds:
                 raise ConfigurationError(f"{name} does not apply to a {kind} table")
         self._origin, self._schema = origin, schema
         self._options = table_options(
@@ -135,12 +140,7 @@ class TableDataset(View):
     @functools.cached_property
     def source(self) -> TableRows:  # type: ignore[override]
         "The rows, once they have been read."
-        try:
-            return TableRows(self._origin, self._options, self._schema)
-        except RecordError as error:
-            if not self._options.max_errors and (error.line or error.row is not None):
-                error.add_note("To leave bad rows out, give on_error='skip' to TableDataset, which parses the file.")
-            raise
+        return TableRows(self._origin, self._options, self._schema)
 
     def __repr__(self) -> str:
         if "source" in vars(self):
@@ -163,17 +163,11 @@ class TableDataset(View):
         "The rows that `on_error='skip'` left out."
         return list(self.source.skipped)
 
-    @property
+    @functools.cached_property
     def labels(self) -> Any:
         "What `weights='balanced'` evens out: the field named label, labels, target or y. Set it to choose another."
-        if "_labels" in vars(self):
-            return self._labels
         arrays = self.source.table.arrays
         return next((np.asarray(arrays[key]) for key in ["label", "labels", "target", "y"] if key in arrays), None)
-
-    @labels.setter
-    def labels(self, labels: Any) -> None:
-        self._labels = labels
 
     def row_labels(self) -> Any:
         return self.labels
@@ -193,7 +187,7 @@ class TableDataset(View):
         options = options._replace(fields={"": name}, selected=(), dtypes={}, max_errors=len(self.skipped))
         rows = TableRows(self._origin, options, False if self._schema is False else None)
         if self.skipped:  # The other fields decide which rows are left out
-            rows = TableRows(self._origin, options, schema._replace(fields=[*schema.fields, *rows.schema.fields]))
+            rows = TableRows(self._origin, options, replace(schema, fields=[*schema.fields, *rows.schema.fields]))
         return np.array(rows.table.arrays[""])
 
     def select(self, *fields: Hashable) -> Source:

@@ -8,7 +8,8 @@ __all__ = []
 # %% ../../nbs/api/tables/display.ipynb #8b739b9b
 import itertools
 import shutil
-from collections.abc import Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -45,19 +46,15 @@ def _first_rows(leaf: Any, count: int) -> NDArray[Any]:
     return rows.astype(np.float32) if rows.dtype == jax.numpy.bfloat16 else rows
 
 
-def _parts(batch: Any) -> list[tuple[Hashable, Any]]:
-    if isinstance(batch, tuple | list) and not is_field(batch):
-        names = ["features", "label"] if len(batch) == 2 else ["features", *map(str, range(1, len(batch)))]
-        return list(zip(getattr(batch, "_fields", names), batch, strict=False))
-    return list(batch.items()) if hasattr(batch, "items") else [("", batch)]
-
-
 def leaves_by_name(batch: Any) -> dict[str, Any]:
     "Each field of a batch or a row, by a short name."
+    if type(batch) in (tuple, list) and not is_field(batch):
+        names = ["features", "label"] if len(batch) == 2 else ["features", *range(1, len(batch))]
+        batch = dict(zip(names, batch, strict=False))
+    tree = OrderedDict(batch) if hasattr(batch, "items") else batch  # JAX would sort a plain dict
     return {
-        f"{name}/{jax.tree_util.keystr(path, simple=True, separator='/')}".strip("/") or "features": leaf
-        for name, part in _parts(batch)
-        for path, leaf in jax.tree_util.tree_leaves_with_path(part, is_leaf=is_field)
+        jax.tree_util.keystr(path, simple=True, separator="/") or "features": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree, is_field)
         if leaf is not None
     }
 
@@ -86,21 +83,15 @@ def _label_cells(labels: NDArray[Any], classes: Names | None) -> list[str]:
     def name(label: Any) -> str:
         return cell_text(classes[label] if classes is not None and 0 <= label < len(classes) else label)
 
-    if labels.ndim == 1 and labels.dtype.kind in "iu":
-        return [name(label) for label in labels.tolist()]
-    shares = labels.ndim == 2 and labels.dtype.kind == "f" and labels.shape[1] > 1
-    if shares and (labels >= 0).all() and np.allclose(labels.sum(axis=1), 1, atol=1e-2):
-        return [
-            name(row.argmax())
-            if row.max() > 0.995
-            else ", ".join(
-                f"{row[label]:.0%} {name(label)}"
-                for label in np.argsort(-row)[:2]
-                if len(row) == 2 or row[label] > row.min() or np.ptp(row) == 0
-            )
-            for row in labels
-        ]
-    return [cell_text(label) for label in labels]
+    def likeliest(row: NDArray[Any]) -> str:
+        first, second = np.argsort(-row)[:2]
+        shown = [first, second] if len(row) == 2 or row[second] > row.min() or np.ptp(row) == 0 else [first]
+        return name(first) if row[first] > 0.995 else ", ".join(f"{row[label]:.0%} {name(label)}" for label in shown)
+
+    is_ids = labels.ndim == 1 and labels.dtype.kind in "iu"
+    is_wide = labels.ndim == 2 and labels.dtype.kind == "f" and labels.shape[1] > 1
+    is_shares = is_wide and (labels >= 0).all() and np.allclose(labels.sum(1), 1, atol=1e-2)
+    return list(map(name if is_ids else likeliest if is_shares else cell_text, labels))
 
 
 def table_columns(fields: Fields, classes: Names | None, names: Names | None) -> Columns:

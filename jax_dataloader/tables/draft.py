@@ -25,28 +25,30 @@ from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema, sche
 # %% ../../nbs/api/tables/draft.ipynb #e3efdc87
 def _told(options: TableOptions, find: Callable[[Any], Any]) -> ByColumn:
     "The entries that `options` gives each column's schema. `find` gives a column's key, and None is any column's."
-    kinds = dict.fromkeys(options.date_format.keys() - {None}, "date")
-    kinds |= dict.fromkeys(options.categorical, "category") | dict.fromkeys(options.text, "text")
-    entries = {
-        "kind": kinds,
-        "categories": options.categorical,
-        "missing": options.missing,
-        "date_format": options.date_format,
-    }
     told = defaultdict[Any, Any](dict)
-    for entry, values in (entries | {"fill": options.fill}).items():
+    for entry, values in [
+        ("kind", dict.fromkeys(options.date_format.keys() - {None}, "date")),
+        ("kind", dict.fromkeys(options.categorical, "category")),
+        ("kind", dict.fromkeys(options.text, "text")),
+        ("categories", options.categorical),
+        ("missing", options.missing),
+        ("date_format", options.date_format),
+        ("fill", options.fill),
+    ]:
         for column, value in values.items():
             if value is not None and (column, entry) != (None, "fill"):
                 told[column if column is None else find(column)][entry] = value
     return told
 
 
-def with_fill(column: ColumnSchema, fill: Any, dates: str | None) -> ColumnSchema:
-    "`column`, whose kind is known, with the `fill` for all numbers or all names, if that suits it and it has none."
+def share_fill(column: ColumnSchema, options: TableOptions, dates: str | None) -> None:
+    "Give `column`, whose kind is known, the fill for all numbers or all names, if that suits it and it has none."
+    fill = options.fill.get(None)
     takes_text = column.kind in ("category", "text") and column.if_missing == "kept"
     takes_number = column.kind == "number" or column.if_missing == "number" or (dates and not takes_text)
     suits = takes_text if isinstance(fill, str) and fill not in ("nan", "inf", "-inf") else takes_number
-    return column._replace(fill=fill) if suits and column.fill is None and not column.is_label else column
+    if suits and column.fill is None and not column.is_label:
+        column.fill = fill
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
@@ -106,18 +108,16 @@ def draft_schema(
             tidy=options.format == "csv",
             missing=None if is_stored else [],
             if_missing="number" if is_feature else "refused" if options.matrix else "kept",
-        )._replace(**told[None] | told[position])
+            sign=_sign(sample),
+        )
+        vars(draft).update(told[None] | told[position])
         if shape and (draft.kind != "number" or 0 in shape or len(shape) > MAX_RANK):
             cause = f"it holds lists, which must be of numbers, not empty, and of at most {MAX_RANK} dimensions"
             raise TableError(cause, file=reader.path, column=name)
-        return draft._replace(sign=_sign(sample)) if draft.kind in ("number", None) else draft
+        return draft
 
     for key in check_fields(options.selected, fields) if options.selected else fields:
         columns = [column_schema(key, column) for column in as_list(fields[key])]
-        for column in () if options.matrix else columns:
-            if column.shape != columns[0].shape:
-                cause = f"its cells have shape {column.shape}, but those of {columns[0].name!r} have {columns[0].shape}"
-                raise TableError(f"{cause}. Give it a field other than {key!r}.", file=reader.path, column=column.name)
         layout = "single" if not isinstance(fields[key], tuple) else "flat" if options.matrix else "stacked"
         drafts.append(FieldSchema(key, columns, layout, options.dtypes.get(key)))
     if not (drafts and drafts[0].columns):
@@ -125,8 +125,8 @@ def draft_schema(
     return Schema(drafts, header=reader.has_header, dates=options.dates, unknown=options.unknown)
 
 # %% ../../nbs/api/tables/draft.ipynb #7f2c1404
-def _check_same(entry: str, asked: Any, saved: Any) -> None:
-    if asked and asked != saved:
+def _check_same(entry: str, asked: Any, *saved: Any) -> None:
+    if asked is not None and asked not in saved:
         raise ConfigurationError(
             f"The options give {entry} as {asked!r:.80}, which differs from what the schema says. "
             "Leave that option out, or fit a new schema."
@@ -138,23 +138,19 @@ def adopt_schema(saved: Any, options: TableOptions) -> Schema:
     schema, told = schema_from_json(saved), _told(options, fold)
     if keys := options.selected or list(options.fields):
         schema = schema.only(keys)
+    if options.unknown == "extra":
+        schema.unknown = "extra"
     _check_same("dates", options.dates, schema.dates)
-    for field in schema.fields:
-        names = [fold(name) for name in as_list(options.fields.get(field.key)) if isinstance(name, str)]
-        if names != [fold(field.key)]:
-            _check_same(f"the columns of {field.key!r}", names, [fold(column.name) for column in field.columns])
-        _check_same(f"the dtype of {field.key!r}", options.dtypes.get(field.key), field.dtype)
     for entry, value in told[None].items():
-        if all(getattr(column, entry) != value for column in schema.columns):
-            _check_same(entry, [value], None)
-
-    def adopted(column: ColumnSchema) -> ColumnSchema:
-        own = dict(told[fold(column.name)])
-        column = column._replace(fill=own.pop("fill", column.fill))
-        for entry, value in own.items():
-            _check_same(f"the {entry} of {column.name!r}", [value], [getattr(column, entry)])
-        return with_fill(column, options.fill.get(None), schema.dates)
-
-    if options.fill or any(told.values()):
-        schema = schema.with_columns(adopted)
-    return schema._replace(unknown="extra") if options.unknown == "extra" else schema
+        _check_same(entry, value, *(getattr(column, entry) for column in schema.columns))
+    for field in schema.fields:
+        asked = [fold(name) for name in as_list(options.fields.get(field.key)) if isinstance(name, str)]
+        names = [fold(column.name) for column in field.columns]
+        _check_same(f"the columns of {field.key!r}", asked, names, [fold(field.key)], [])
+        _check_same(f"the dtype of {field.key!r}", options.dtypes.get(field.key), field.dtype)
+        for name, column in zip(names, field.columns, strict=True):
+            column.fill = told[name].get("fill", column.fill)
+            for entry, value in told[name].items():
+                _check_same(f"the {entry} of {column.name!r}", value, getattr(column, entry))
+            share_fill(column, options, schema.dates)
+    return schema

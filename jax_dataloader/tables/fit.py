@@ -6,7 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/fit.ipynb #5c14d17d
+import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ import numpy as np
 from jax_dataloader.tables.apply import encode
 from jax_dataloader.tables.categories import fit_categories, likeness
 from jax_dataloader.tables.cells import Cells, python_cells
-from jax_dataloader.tables.draft import draft_schema, with_fill
+from jax_dataloader.tables.draft import draft_schema, share_fill
 from jax_dataloader.tables.numbers import (
     ABSENT,
     AMOUNT,
@@ -31,23 +33,32 @@ from jax_dataloader.tables.numbers import (
     WHOLE_FLOAT32,
     WORD,
     Array,
-    cast,
     clean,
     merged_pairs,
 )
-from jax_dataloader.tables.options import ByColumn, TableError, TableOptions
+from jax_dataloader.tables.options import TableError
 from jax_dataloader.tables.pieces import Pieces
 from jax_dataloader.tables.reader import TableReader
 from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema
 from jax_dataloader.tables.times import as_numbers, read_times
 
 # %% ../../nbs/api/tables/fit.ipynb #604846b5
-class Tally:
-    "What the cells of one column have shown."
+_VOTERS = {
+    "number": [INTEGER, PADDED, FLOAT, BOOLEAN, AMOUNT],
+    "date": [DATE],
+    "time": [TIME],
+    "category": [WORD, ANSWER],
+}
 
-    def __init__(self, column: ColumnSchema, options: TableOptions, declared: list[Any], kind: Any = None) -> None:
-        self.column, self.options, self.declared = column, options, declared
-        self.given_kind = kind or column.kind or ("category" if str in map(type, declared) else None)
+
+class Tally:
+    "What the cells of one column have shown. `kind` is the column's, if an earlier count has settled that."
+
+    def __init__(self, reader: TableReader, position: int, column: ColumnSchema, kind: Any) -> None:
+        self.column, self.options = column, reader.options
+        self.declared = reader.declared(position) if position < reader.stored else []
+        self.allows_twins = not column.tidy or (column.kind and not self.options.matrix)  # Such as Paris and PARIS
+        column.kind = kind or column.kind or ("category" if str in map(type, self.declared) else None)
         self.votes = np.zeros(len(SORTS))  # How many cells there are of each sort
         self.taken_for = set[str]()  # The kind that each piece seemed to be
         self.quoted = set[bool]()  # Whether cells were stored as text
@@ -58,21 +69,19 @@ class Tally:
 
     def kind(self, votes: Array) -> Any:
         "The kind of a column with these `votes`."
-        counts = {"number": votes[[INTEGER, PADDED, FLOAT, BOOLEAN, AMOUNT]].sum(), "date": votes[DATE]}
-        counts |= {"time": votes[TIME], "category": votes[WORD] + votes[ANSWER]}
-        kind, is_text = max(counts, key=counts.__getitem__), self.quoted == {True}
+        kind = max(_VOTERS, key=lambda kind: votes[_VOTERS[kind]].sum())
+        is_text = self.quoted == {True}
+        is_meant: Any = True
         if self.column.is_label:
-            is_meant: Any = kind == "number" and not is_text
+            is_meant = kind == "number" and not is_text
         elif is_text and self.options.format in ("parquet", "frame"):
             is_meant = votes[FLOAT] or votes[AMOUNT] or self.column.sign if kind == "number" else self.options.dates
-        else:
-            is_meant = True
-        return self.given_kind or (kind if is_meant else "category")
+        return self.column.kind or (kind if is_meant else "category")
 
     def add(self, cells: Cells) -> None:
         "Count the cells of one piece."
         self.quoted |= cells.quoted
-        kind = self.given_kind
+        kind = self.column.kind
         if cells.are_small_floats:
             self.votes[FLOAT] += len(cells.values)
             self.taken_for.add("number")
@@ -98,29 +107,31 @@ class Tally:
                 self.dtypes.add(times.dtype)
 
     def _add_numbers(self, sorts: Array, values: Array, large: int) -> None:
-        present, whole = values[sorts <= FLOAT].astype(float), values[sorts < FLOAT]
-        self.fractions |= len(present) > len(whole)
-        if len(whole):
-            self.dtypes.add(whole.dtype if whole.dtype.kind in "iub" else "uint64" if whole.max() >= 2**63 else "int64")
+        self.fractions |= FLOAT in sorts
+        if len(whole := values[sorts < FLOAT]):
+            self.dtypes.add(whole.dtype if whole.dtype.kind in "iu" else "uint64" if whole.max() >= 2**63 else "int64")
             self.binary &= whole.min() >= 0 and whole.max() <= 1
-            self.least_unpadded = min(
-                self.least_unpadded, np.abs(values[sorts == INTEGER].astype(float)).min(initial=math.inf)
-            )
+        values = values.astype(float)
+        self.least_unpadded = abs(values[sorts == INTEGER]).min(initial=self.least_unpadded)
         if len(self.large) < 50_000:
-            self.large = np.union1d(self.large, present[abs(present) >= large])
+            self.large = np.union1d(self.large, values[(sorts <= FLOAT) & (abs(values) >= large)])
 
 # %% ../../nbs/api/tables/fit.ipynb #c1d0288f
 class _Doubt(Exception):
-    "A column cannot be fitted. The arguments are its tally, the cause, and a name or a number that shows it."
+    "A column cannot be fitted. The arguments are its tally, the cause, and any name or number that shows it."
 
 
-def _fit_column(tally: Tally, has_dtype: bool) -> ColumnSchema:
-    options, draft = tally.options, tally.column
-    column = with_fill(draft._replace(kind=tally.kind(tally.votes)), options.fill.get(None), options.dates)
+def _fit_column(tally: Tally, has_dtype: bool) -> None:
+    options, column = tally.options, tally.column
+    column.kind = tally.kind(tally.votes)
+    column.booleans = bool(column.kind == "number" and tally.binary and not tally.fractions)
+    column.exact = not (has_dtype or options.matrix or tally.fractions)
+    column.zoned = max(tally.zoned, default=None)
+    share_fill(column, options, options.dates)
     if column.kind == "category" and column.categories is None:
-        names = fit_categories(column, tally.names, tally.declared, not options.matrix and True not in tally.quoted)
-        spellings: dict[Any, Any] = {}
-        for name in names if column.tidy and (options.matrix or not draft.kind) else ():
+        may_be_numbers, spellings = not options.matrix and True not in tally.quoted, dict[Any, Any]()
+        column.categories = fit_categories(column, tally.names, tally.declared, may_be_numbers)
+        for name in () if tally.allows_twins else column.categories:
             if (other := spellings.setdefault(likeness(name), name)) != name:
                 argument = "classes=" if column.is_label else "categorical=, as a dict by column,"
                 cause = (
@@ -128,30 +139,24 @@ def _fit_column(tally: Tally, has_dtype: bool) -> ColumnSchema:
                     "with one of these spellings to give them one id, or with both to keep them apart."
                 )
                 raise _Doubt(tally, cause, other)
-        return column._replace(categories=names)
     if not has_dtype and tally.padded_width and tally.least_unpadded < 10 ** (tally.padded_width - 1):
         cause = (
             f"it has {tally.least_unpadded:.0f}, and numbers padded with zeros to {tally.padded_width} digits. "
             "If they are codes, list the column in categorical=. If they are numbers, give it a dtype in dtypes=."
         )
         raise _Doubt(tally, cause, tally.least_unpadded)
-    return column._replace(
-        booleans=bool(column.kind == "number" and tally.binary and not tally.fractions),
-        exact=not (has_dtype or options.matrix or tally.fractions),
-        zoned=max(tally.zoned, default=None),
-    )
 
 
-def _number_dtype(columns: dict[Tally, ColumnSchema]) -> Any:
-    "The narrowest dtype for all of `columns`. Dates alone get float64, since float32 would blur two minutes."
-    real = "float32" if any(column.kind == "number" for column in columns.values()) else "float64"
+def _number_dtype(tallies: list[Tally]) -> Any:
+    "The narrowest dtype for all these columns. Dates alone get float64, since float32 would blur two minutes."
+    real = "float32" if any(tally.column.kind == "number" for tally in tallies) else "float64"
     needs: list[Any] = [bool]
-    for tally, column in columns.items():
+    for tally in tallies:
+        column, fill = tally.column, tally.column.fill
         if tally.fractions or not tally.votes[:ABSENT].any():
             return real
         if column.is_label:
             return "int32"
-        fill = column.fill
         if tally.votes[ABSENT:].any() and not (column.kind != "number" and isinstance(fill, str)):
             if isinstance(fill, str | None) or fill % 1 or abs(fill) >= 2**63:
                 return real
@@ -160,47 +165,41 @@ def _number_dtype(columns: dict[Tally, ColumnSchema]) -> Any:
     return "uint64" if (common := np.result_type(*needs)).kind == "f" else common
 
 
-def _default_dtype(key: str, columns: dict[Tally, ColumnSchema], options: TableOptions) -> Any:
-    if options.matrix and key == "features":
+def _holds(tally: Tally) -> str:
+    "What a column holds, in words. Those of a field must hold the same."
+    column = tally.column
+    kind: Any = "number" if tally.options.dates and column.kind in ("date", "time") else column.kind
+    return f"lists of shape {column.shape}" if column.shape else "categories" if kind == "category" else f"{kind}s"
+
+
+def _default_dtype(key: str, tallies: list[Tally]) -> Any:
+    if tallies[0].column.if_missing == "number":  # A loader's features
         return "float32"
-    words: ByColumn = {"number": "numbers", "category": "categories", "date": "dates", "time": "times", "text": "text"}
-    kinds = [
-        "numbers" if options.dates and column.kind in ("date", "time") else words[column.kind]
-        for column in columns.values()
-    ]
-    usual = max(set(kinds), key=lambda kind: (kinds.count(kind), kind))
-    for tally, kind in zip(columns, kinds, strict=True):
-        if kind != usual:
+    usual = statistics.mode(map(_holds, tallies))
+    for tally in tallies:
+        if _holds(tally) != usual:
             cause = (
-                f"it holds {kind}, but is listed in {key!r} with {usual}, "
-                f"such as {list(columns)[kinds.index(usual)].column.name!r}. "
-                "Give it a field of its own. categorical= makes categories of any column, and dates= numbers of dates."
+                f"it holds {_holds(tally)}, but is listed in {key!r} with {usual}. Give it a field of its own. "
+                "categorical= makes categories of any column, and dates= numbers of dates."
             )
-            raise _Doubt(tally, cause, None)
-    if usual == "numbers":
-        return _number_dtype(columns)
-    if usual in ("categories", "text"):
-        return object if usual == "text" else "int32"
-    return np.result_type(
-        "M8[D]" if usual == "dates" else "m8[s]", *(dtype for tally in columns for dtype in tally.dtypes)
-    )
+            raise _Doubt(tally, cause)
+    if least := {"categories": "int32", "texts": "object", "dates": "M8[D]", "times": "m8[s]"}.get(usual):
+        return np.result_type(least, *(dtype for tally in tallies for dtype in tally.dtypes))
+    return _number_dtype(tallies)
 
 
-def _fit_field(draft: FieldSchema, tallies: list[Tally]) -> FieldSchema:
-    columns = {tally: _fit_column(tally, bool(draft.dtype)) for tally in tallies}
-    default = np.dtype(_default_dtype(draft.key, columns, tallies[0].options))
-    dtype = np.dtype(draft.dtype or default)
-    for tally, column in columns.items():
-        ids = np.arange(len(column.categories or ()))
+def _fit_field(field: FieldSchema, tallies: list[Tally]) -> None:
+    for tally in tallies:
+        _fit_column(tally, bool(field.dtype))
+    default = np.dtype(_default_dtype(field.key, tallies))
+    dtype = np.dtype(field.dtype or default)
+    for tally in tallies:
         if dtype.kind != default.kind and {dtype.kind, default.kind} & set("MmO"):
-            raise _Doubt(
-                tally,
-                f"its kind is {column.kind}, which is not {dtype}. dates= makes numbers of dates and times.",
-                None,
-            )
-        if len(ids) and (cast(ids, dtype)[0].astype(int) != ids).any():
-            raise _Doubt(tally, f"{dtype} cannot hold {len(ids):,} ids. Pass another dtypes=.", None)
-        is_rounded = not draft.dtype and dtype == np.float32 and not column.exact
+            raise _Doubt(tally, f"it holds {_holds(tally)}, not {dtype}. dates= makes numbers of dates and times.")
+        ids = np.arange(len(tally.column.categories or ()))
+        if (ids.astype(dtype).astype(int) != ids).any():
+            raise _Doubt(tally, f"{dtype} cannot hold {len(ids):,} ids. Pass another dtypes=.")
+        is_rounded = not field.dtype and dtype == np.float32 and not tally.column.exact
         if is_rounded and len(pairs := merged_pairs(tally.large)) > 0.01 * len(tally.large):
             cause = (
                 f"{pairs[0, 0]:.17g} and {pairs[0, 1]:.17g} would be equal as float32. To keep them apart, give "
@@ -208,55 +207,48 @@ def _fit_field(draft: FieldSchema, tallies: list[Tally]) -> FieldSchema:
                 "To round them, give it float32."
             )
             raise _Doubt(tally, cause, pairs[0, 1])
-    return draft._replace(columns=list(columns.values()), dtype=str(dtype))
+    field.dtype = str(dtype)
 
-# %% ../../nbs/api/tables/fit.ipynb #44b913c1
-def _counted(pieces: Pieces, draft: Schema, kinds: list[Any], kept: Sequence[Array] = ()) -> list[Tally]:
-    first, remaining = pieces.first, iter(kinds)
-    tallies = [
-        Tally(column, pieces.options, first.declared(position) if position < first.stored else [], kind)
-        for (position, column), kind in zip(first.located(draft), kinds, strict=True)
-    ]
-    for number, piece in enumerate(
-        pieces.read(draft.with_columns(lambda column: column._replace(kind=next(remaining))))
-    ):
-        for tally, cells in zip(tallies, piece.cells, strict=True):
-            tally.add(cells.only(kept[number]) if kept and not kept[number].all() else cells)
-    return tallies
-
-
-def _fitted(pieces: Pieces, draft: Schema, tallies: list[Tally]) -> Schema:
-    remaining = iter(tallies)
-    try:
-        return draft._replace(
-            fields=[_fit_field(each, [next(remaining) for _ in each.columns]) for each in draft.fields]
-        )
-    except _Doubt as doubt:
-        tally, cause, culprit = doubt.args
-    for piece in () if culprit is None else pieces.read(draft):
-        cells = piece.cells[tallies.index(tally)]
+# %% ../../nbs/api/tables/fit.ipynb #3cdc1ebc
+def _placed(pieces: Pieces, schema: Schema, number: int, cause: str, culprit: Any = None) -> TableError:
+    "An error for the column `number`, at the first row that holds the `culprit`."
+    column = schema.columns[number]
+    for piece in () if culprit is None else pieces.read(schema):
+        cells = piece.cells[number]
         if isinstance(culprit, str):
             found = np.array([clean(str(cell)) == culprit for cell in python_cells(cells.values)])
         else:
             found = np.equal(cells.numbers, culprit)
         if found.any():
-            raise piece.error(cause, tally.column, int(found[cells.by_row(piece.rows)].any(1).argmax()))
-    raise TableError(cause, file=pieces.path, column=tally.column.name)
+            return piece.error(cause, column, int(found[cells.by_row(piece.rows)].any(1).argmax()))
+    return TableError(cause, file=pieces.path, column=column.name)
 
 
-def fit_schema(pieces: Pieces, among: TableReader | None = None) -> Schema:
-    "The schema of a table. `among` is the reader of another split, if only the columns that it has are wanted."
-    draft = draft_schema(pieces.first, among)
-    decimal, thousands = pieces.marks(pieces.first, draft)
-    draft = draft._replace(decimal=decimal, thousands=thousands)
-    tallies = _counted(pieces, draft, [column.kind for column in draft.columns])
+def fit_schema(
+    pieces: Pieces,
+    among: TableReader | None = None,  # The reader of another split, if only the columns that it has are wanted
+    kinds: Sequence[str] = (),  # When counting again: the kind of each column
+    kept: Sequence[Array] = (),  # And which rows of each piece are good
+) -> Schema:
+    "The schema of a table."
+    schema = draft_schema(first := pieces.first, among)
+    schema.decimal, schema.thousands = pieces.marks(first, schema)
+    tallies = [Tally(first, *located, kind) for located, kind in itertools.zip_longest(first.located(schema), kinds)]
+    for number, piece in enumerate(pieces.read(schema)):
+        for tally, cells in zip(tallies, piece.cells, strict=True):
+            tally.add(cells.only(kept[number]) if kept and not kept[number].all() else cells)
     kinds = [tally.kind(tally.votes) for tally in tallies]
     if any(tally.taken_for - {kind} for tally, kind in zip(tallies, kinds, strict=True)):
         pieces.kept = []  # Text may have been parsed as floats
-        tallies = _counted(pieces, draft, kinds)
-    schema = _fitted(pieces, draft, tallies)
-    if pieces.options.max_errors:
+        return fit_schema(pieces, among, kinds)
+    remaining = iter(tallies)
+    try:
+        for field in schema.fields:
+            _fit_field(field, [next(remaining) for _ in field.columns])
+    except _Doubt as doubt:
+        raise _placed(pieces, schema, tallies.index(doubt.args[0]), *doubt.args[1:]) from None
+    if pieces.options.max_errors and not kept:
         kept = [each.kept for each in encode(pieces, schema)]
         if not all(map(np.all, kept)) and any(map(np.any, kept)):
-            return _fitted(pieces, draft, _counted(pieces, draft, kinds, kept))
+            return fit_schema(pieces, among, kinds, kept)
     return schema

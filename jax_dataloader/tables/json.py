@@ -155,8 +155,7 @@ class JSONReader(RecordReader):
         self.unit = "line" if _is_lines(text) else "row"
         document = _survey(text, options) if self.unit == "line" else _whole(text)
         super().__init__(file._replace(local=document), options)
-        layout = "an object of parallel arrays" if isinstance(document, dict) else "a list of records"
-        self.detected = text.facts("JSON Lines" if self.unit == "line" else f"JSON, {layout}")
+        self.detected = f"format: {'JSON Lines' if self.unit == 'line' else 'JSON'}, {text}"
         self.advice = (
             options.matrix
             * " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."

@@ -134,8 +134,8 @@ Numbers: TypeAlias = tuple[
 
 
 def _read_list(cells: list[Any], spelling: Spelling) -> Numbers:
-    sorts, values = zip(*(read_cell(cell, spelling) for cell in cells), strict=True) if cells else ((), ())
-    return np.array(sorts, np.uint8), np.array(values, float if max(map(abs, values), default=0) < EXACT else object)
+    sorts, values = np.array([read_cell(cell, spelling) for cell in cells], object).reshape(-1, 2).T
+    return sorts.astype(np.uint8), values.astype(float) if max(map(abs, values), default=0) < EXACT else values
 
 
 def _read_texts(texts: Any, spelling: Spelling) -> Numbers:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/tables/options.ipynb #859b1627
 import contextlib
 import datetime
+import functools
 import math
 import numbers
 import re
@@ -46,6 +47,7 @@ def listing(names: Sequence[Any], most: int = 100) -> str:
     return ", ".join(map(shorten, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
+@functools.lru_cache(1024, typed=True)  # A server asks for the same names again and again
 def fold(name: object) -> str:
     "A column's `name` without the differences that people do not mean."
     return re.sub(r"[\s_\-\u200b\ufeff]+", "", unicodedata.normalize("NFKC", str(name)).casefold())

@@ -63,7 +63,7 @@ class ParquetReader(ArrowReader):
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
         source = file.local
-        if compression := compression_of(file):  # Parquet is read from its end, so it has to be unpacked first
+        if compression_of(file):  # Parquet is read from its end, so it has to be unpacked first
             source = tempfile.TemporaryFile()  # noqa: SIM115
             source.writelines(read_chunks(file, 1 << 20, whole=True))
             source.flush()
@@ -74,7 +74,7 @@ class ParquetReader(ArrowReader):
         pandas = self._schema.pandas_metadata or {}
         self.unlisted = [n for n, name in enumerate(self.names) if name in pandas.get("index_columns", [])]
         self.categoricals = [each["name"] for each in pandas.get("columns", []) if each["pandas_type"] == "categorical"]
-        self.detected = {"format": "Parquet", "compression": compression, "row groups": self._file.num_row_groups}
+        self.detected = f"format: Parquet, row groups: {self._file.num_row_groups}"
 
     def type_of(self, position: int) -> Any:
         return self._schema[position].type

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.read_ahead import in_order
 from jax_dataloader.tables.cells import Cells, read_cells
@@ -24,7 +26,7 @@ from jax_dataloader.tables.json import JSONReader, RecordReader
 from jax_dataloader.tables.numbers import OTHER_MARK, Marks, marks_shown
 from jax_dataloader.tables.options import EmptyFile, TableError, TableOptions, listing
 from jax_dataloader.tables.parquet import FrameReader, ParquetReader
-from jax_dataloader.tables.reader import TableReader
+from jax_dataloader.tables.reader import Parsed, TableReader
 from jax_dataloader.tables.schema import ColumnSchema, Schema
 from jax_dataloader.tables.text import first_bytes
 from jax_dataloader.utils import get_cpu_count
@@ -54,22 +56,32 @@ class Piece(NamedTuple):
     cells: list[Cells]  # For each column of the schema
     place: Callable[[int], int]  # The line, or the row, of one of these rows
     errors: Sequence[TableError]  # Rows that could not be parsed, and are not in `cells`
+    held: int  # The bytes that `place` keeps in memory
 
     def error(self, cause: str, column: ColumnSchema, row: int) -> TableError:
         "An error that names the place of one of these rows."
         return TableError(cause, file=self.reader.path, column=column.name, **{self.reader.unit: self.place(row)})
 
 
-def _parsed(reader: TableReader, located: Any, dtypes: Any, marks: Marks, positions: Any, job: Any) -> Piece:
-    columns, place, errors = job()
-    by_position, cells = dict(zip(positions, columns, strict=True)), []
-    rows = len(columns[0].which if isinstance(columns[0], Cells) else columns[0])
-    for (position, column), dtype in zip(located, dtypes, strict=True):
-        data = by_position[position] if position in by_position else [reader.file.keys[reader.names[position]]] * rows
-        found = read_cells(data, column, dtype, marks)
-        is_typed = position < reader.stored and reader.options.format != "csv"
-        cells.append(found if is_typed else found._replace(quoted={False}))
-    return Piece(reader, marks, rows, cells, place, errors)
+def _jobs_of(reader: TableReader, schema: Schema, marks: Marks) -> Iterator[Callable[[], Piece]]:
+    "For each piece of a file, a function that reads it on any thread."
+    located, dtypes = reader.located(schema), [field.dtype for field in schema.fields for _ in field.columns]
+    # A column that is read in two ways is parsed as text. If only Hive keys are wanted, any column counts the rows.
+    stored = sorted((each for each in located if each[0] < reader.stored), key=lambda each: each[1].kind != "number")
+    wanted = dict(stored) or {0: ColumnSchema("")}
+
+    def read(parse: Callable[[], Parsed]) -> Piece:
+        columns, *rest = parse()
+        by_position, rows, cells = dict(zip(wanted, columns, strict=True)), len(columns[0]), []
+        for (position, column), dtype in zip(located, dtypes, strict=True):
+            if position in by_position:
+                found = reader.cells_of(by_position[position], column.shape)
+            else:
+                found = Cells([reader.file.keys[reader.names[position]]], np.zeros(rows, int))
+            cells.append(read_cells(found, column, dtype, marks))
+        return Piece(reader, marks, rows, cells, *rest)
+
+    return (partial(read, parse) for parse in reader.jobs(wanted, marks[0]))
 
 # %% ../../nbs/api/tables/pieces.ipynb #3afee38d
 _READERS = {
@@ -99,11 +111,11 @@ class Pieces:
     def __init__(self, files: list[TableFile], options: TableOptions, room: float = 0) -> None:
         self.options, self.room, self.kept, self._shown = options, room, list[Piece](), set[Any]()
         self.path, remaining = files[0].path + f" and {len(files) - 1} more" * (len(files) > 1), iter(files)
-        if not (first := next(self._open(remaining), None)):
+        self.first: Any = next(self._open(remaining), None)
+        if not self.first:
             raise TableError(
-                f"it is empty{' after skip_rows' * bool(options.skip_rows)}: it has no rows", file=self.path
+                f"the table is empty{' after skip_rows' * bool(options.skip_rows)}: it has no rows", file=self.path
             )
-        self.first: TableReader = first
         self._later = list(remaining)
 
     def _open(self, files: Iterable[TableFile]) -> Iterator[Any]:
@@ -135,19 +147,12 @@ class Pieces:
         return decimal, options.thousands or next(thousands, None)
 
     def _jobs(self, schema: Schema) -> Iterator[Any]:
-        dtypes = [field.dtype for field in schema.fields for _ in field.columns]
         for reader in self._readers():
-            located, marks, wanted = reader.located(schema), self.marks(reader, schema), dict[int, ColumnSchema]()
             names = [reader.names[position] for position in reader.listed] if self.options.takes_every_column else []
             if extra := [name for name in names if not self.first.matches(name)]:
                 cause = f"it has {listing(extra)}, which {self.first.path} lacks. Name the columns in fields=."
                 raise TableError(cause, file=reader.path)
-            for position, column in located:
-                if position < reader.stored and wanted.setdefault(position, column).kind != column.kind:
-                    wanted[position] = column._replace(kind="text")  # It is read in two ways
-            wanted = wanted or {0: ColumnSchema("", kind="text")}  # To count the rows of Hive keys
-            for job in reader.jobs(wanted, marks[0]):
-                yield partial(_parsed, reader, located, dtypes, marks, wanted, job)
+            yield from _jobs_of(reader, schema, self.marks(reader, schema))
 
     def map(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         "What `work` makes of each of `items`, in order."
@@ -164,7 +169,7 @@ class Pieces:
         row_size = 8 * sum(math.prod(column.shape) for column in schema.columns)
         for piece in drained(self.kept) if self.kept else self.map(operator.call, self._jobs(schema)):
             kept.append(piece)
-            if (room := room - row_size * piece.rows) <= 0:
+            if (room := room - row_size * piece.rows - piece.held) <= 0:
                 kept.clear()
             yield piece
         self.kept = kept

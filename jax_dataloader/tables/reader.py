@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from jax_dataloader.exceptions import ConfigurationError, FieldError
-from jax_dataloader.tables.cells import is_list, python_cells
+from jax_dataloader.tables.cells import cells_of, is_list, python_cells
 from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.options import MAX_COLUMNS, Column, TableError, TableOptions, fold, listing
 from jax_dataloader.tables.schema import ColumnSchema, Schema
@@ -23,9 +23,10 @@ from jax_dataloader.tables.schema import ColumnSchema, Schema
 class Parsed(NamedTuple):
     "Consecutive rows of a file."
 
-    columns: Sequence[Any]  # For each position that was asked for: an Arrow array, a Python list or `Cells`
+    columns: Sequence[Any]  # For each position that was asked for: an Arrow array or a Python list
     place: Callable[[int], int]  # The line, or the row, of one of these rows. May be slow at first
     errors: Sequence[TableError] = ()  # Rows that could not be parsed, and are not in `columns`
+    held: int = 0  # The bytes that `place` keeps in memory
 
 
 Jobs: TypeAlias = Iterator[Callable[[], Parsed]]
@@ -38,6 +39,7 @@ class TableReader:
     unlisted: Collection[int] = ()  # Columns that "every column" leaves out
     noun, unit, advice = "column", "row", ""  # For messages. The advice is for names that are not the expected ones
     has_header = True
+    cells_of = staticmethod(cells_of)  # From a column that it has parsed
 
     def __init__(self, file: TableFile, options: TableOptions, names: Collection[Any]) -> None:
         if len(names) > MAX_COLUMNS:
@@ -45,7 +47,7 @@ class TableReader:
         self.file, self.path, self.options, self.stored = file, file.path, options, len(names)
         self.names = [*map(str, names), *(key for key in file.keys if key not in names)]  # Hive keys come last
         self._positions = defaultdict(list)
-        self.detected: dict[str, Any] = {"format": options.format}  # For people to read
+        self.detected = f"format: {options.format}"  # For people to read
         for position, name in enumerate(self.names):
             self._positions[fold(name)].append(position)
 

@@ -21,7 +21,7 @@ from jax_dataloader.source import Traits
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import is_url, redact
 from jax_dataloader.tables.draft import adopt_schema
-from jax_dataloader.tables.files import TableFile, file_kind, find_files
+from jax_dataloader.tables.files import TableFile, file_kind
 from jax_dataloader.tables.numbers import WHOLE_FLOAT32, Array, merged_pairs
 from jax_dataloader.tables.options import ByColumn, TableError, TableOptions
 from jax_dataloader.tables.schema import ColumnSchema, Schema
@@ -33,8 +33,9 @@ def check_storing(chunk_size: Any, cache_dir: Any, storage_options: Any) -> Orig
     "The arguments that say where a table is fetched from and kept, checked."
     if not isinstance(cache_dir, str | os.PathLike | None):
         raise ArgumentError(f"cache_dir must be a folder's path, got {cache_dir!r}")
-    to_disk = chunk_size is not None and check_int("chunk_size", chunk_size, minimum=1) > 0
-    return Origin(Storage(storage_options, cache_dir), to_disk, cache_dir)
+    if chunk_size is not None:
+        check_int("chunk_size", chunk_size, minimum=1)
+    return Origin(Storage(storage_options, cache_dir), 0 if chunk_size else None)
 
 
 def training_paths(origin: Origin, format: str) -> list[str]:
@@ -62,7 +63,7 @@ class TableRows(TreeDataset):
         self.origin, self.options, self.training = origin, options, ", ".join(map(redact, paths))
         try:
             if paths:
-                schema = training_schema(find_files(paths, options.format, origin.storage), origin, options)
+                schema = training_schema(paths, origin, options)
             elif not (schema is False or isinstance(schema, Schema | None)):
                 schema = adopt_schema(schema, options)
             self.table = arrays, self.schema, meta = read_table(origin, options, schema or None)
@@ -78,8 +79,7 @@ class TableRows(TreeDataset):
         )
 
     def __repr__(self) -> str:
-        facts = self.table.meta["detected"] | {"schema": self.training and f"from {self.training!r}"}
-        return ", ".join(f"{name}: {value}" for name, value in facts.items() if value)
+        return str(self.table.meta["detected"]) + f", schema: from {self.training!r}" * bool(self.training)
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -108,27 +108,26 @@ class TableRows(TreeDataset):
         }
 
     @functools.cached_property
-    def merged_by_float32(self) -> dict[str, Array]:
-        "By field, the pairs of dates or large numbers, among its first million, that are apart only as float64."
-        pairs = {}
+    def merged_by_float32(self) -> list[Array]:
+        "For each float64 field, the pairs of dates or large numbers, in its first million, that float32 would merge."
+        pairs = []
         for field in self.schema.fields:
-            if field.dtype == "float64" and not self.options.matrix:
+            if field.dtype == "float64":
                 values = np.unique(self.table.arrays[field.key].flat[:1_000_000])
                 has_dates = any(column.kind == "date" for column in field.columns)
-                pairs[field.key] = merged_pairs(values if has_dates else values[abs(values) >= WHOLE_FLOAT32])
+                pairs.append(merged_pairs(values if has_dates else values[abs(values) >= WHOLE_FLOAT32]).ravel())
         return pairs
 
     def only(self, keys: Sequence[str]) -> "TableRows":
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."
         other = copy.copy(self)
-        vars(other).pop("merged_by_float32", None)
         other.schema, other.tree = self.schema.only(keys), {key: self.table.arrays[key] for key in keys}
         return other
 
     def _renamed(self, names: ByColumn) -> "TableRows":
-        schema = self.table.schema.with_columns(
-            lambda column: column._replace(categories=names.get(_names_key(column), column.categories))
-        )
+        schema = copy.deepcopy(self.table.schema)
+        for column in schema.columns:
+            column.categories = names.get(_names_key(column), column.categories)
         other = TableRows(self.origin, self.options, schema)
         return other if self.options.matrix else other.only(list(self.tree))
 

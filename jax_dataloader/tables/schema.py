@@ -7,11 +7,13 @@ __all__ = []
 
 # %% ../../nbs/api/tables/schema.ipynb #f1976859
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from jax_dataloader.checks import check_choice
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
 from jax_dataloader.fields import check_fields
 from jax_dataloader.tables.numbers import Marks, Spelling
@@ -20,7 +22,8 @@ from jax_dataloader.tables.numbers import Marks, Spelling
 VERSION = 1
 
 
-class ColumnSchema(NamedTuple):
+@dataclass
+class ColumnSchema:
     "How one column is read."
 
     name: str
@@ -46,16 +49,18 @@ class ColumnSchema(NamedTuple):
         return Spelling(*marks, self.sign, None if self.missing is None else tuple(self.missing))
 
 
-class FieldSchema(NamedTuple):
+@dataclass
+class FieldSchema:
     "One key of a batch."
 
     key: str
     columns: Sequence[ColumnSchema]
     layout: str = "single"  # One column as it is; "stacked" along a last axis; or "flat", with all values in one row
-    dtype: str | None = None
+    dtype: Any = None  # Its name. None until it is fitted
 
 # %% ../../nbs/api/tables/schema.ipynb #70a5e1ae
-class Schema(NamedTuple):
+@dataclass
+class Schema:
     "How a table is read."
 
     fields: Sequence[FieldSchema]
@@ -64,47 +69,38 @@ class Schema(NamedTuple):
     header: bool = True  # False: the columns are named by position
     dates: str | None = None  # The NumPy unit that dates are counted in, if they become numbers
     unknown: str = "raise"  # "extra" gives a value outside the categories the id after the last
+    version: int = VERSION
 
     @property
     def columns(self) -> list[ColumnSchema]:
         return [column for field in self.fields for column in field.columns]
 
-    def with_columns(self, change: Callable[[ColumnSchema], ColumnSchema]) -> "Schema":
-        return self._replace(fields=[each._replace(columns=list(map(change, each.columns))) for each in self.fields])
-
     def only(self, keys: Sequence[Any]) -> "Schema":
         "The fields `keys`."
         by_key = {field.key: field for field in self.fields}
-        return self._replace(fields=[by_key[key] for key in check_fields(keys, by_key)])
+        return replace(self, fields=[by_key[key] for key in check_fields(keys, by_key)])
 
     def to_json(self) -> dict[str, Any]:
-        fields = [each._asdict() | {"columns": [one._asdict() for one in each.columns]} for each in self.fields]
-        return dict(json.loads(json.dumps({"version": VERSION} | self._asdict() | {"fields": fields})))
+        return dict(json.loads(json.dumps(self, default=vars)))
 
 
 def schema_from_json(saved: Any) -> Schema:
     "The `Schema` that `to_json` gave."
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise ArgumentError(f"schema must be a table's `schema`, or its JSON read back, got {saved!r:.100}")
-    if (rest := dict(saved)).pop("version") != VERSION:
+    if saved["version"] != VERSION:
         raise ConfigurationError(
             f"This schema has version {saved['version']!r}, and this release reads {VERSION}. Upgrade jax_dataloader."
         )
     try:
         fields = [
             FieldSchema(**each | {"columns": [ColumnSchema(**one) for one in each["columns"]]})
-            for each in rest.pop("fields")
+            for each in saved["fields"]
         ]
-        schema = Schema(fields, **rest)
-        has_dtypes = all(field.dtype and np.dtype(field.dtype).name for field in fields)
-        if not has_dtypes or {column.kind for column in schema.columns} - {
-            "number",
-            "category",
-            "text",
-            "date",
-            "time",
-        }:
-            raise KeyError("a kind or a dtype")
-    except (TypeError, KeyError) as error:
+        for field in fields:
+            np.dtype(str(field.dtype))
+            for column in field.columns:
+                check_choice("kind", column.kind, ["number", "category", "text", "date", "time"])
+        return Schema(**dict(saved, fields=fields))
+    except (TypeError, LookupError, ValueError) as error:
         raise ConfigurationError(f"This schema is damaged ({error!r}). Save the table's schema again.") from None
-    return schema

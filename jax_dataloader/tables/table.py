@@ -19,7 +19,7 @@ from jax_dataloader.progress import ProgressTracker
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.diskcache import Writer, cached, find_cached
 from jax_dataloader.tables.apply import encode
-from jax_dataloader.tables.files import TableFile
+from jax_dataloader.tables.files import find_files
 from jax_dataloader.tables.fit import fit_schema
 from jax_dataloader.tables.numbers import Array
 from jax_dataloader.tables.options import TableError, TableOptions
@@ -28,18 +28,21 @@ from jax_dataloader.tables.schema import Schema, schema_from_json
 from jax_dataloader.utils import get_available_memory
 
 # %% ../../nbs/api/tables/table.ipynb #1c69f4da
-LAYOUT = 4
+LAYOUT = 5
 
 
 class Origin(NamedTuple):
     "Where a table comes from, and where it is kept."
 
     storage: Storage
-    to_disk: bool  # Use the disk cache even if the table would fit in memory
-    cache_dir: Any
+    room: int | None  # The bytes that it may take in memory, if that was given. 0 sends it to the disk cache
     paths: Any = None  # As they were given, unless the table is in memory
     files: Any = None
-    room: int | None = None  # Bytes that it may take in memory
+
+    def entry(self, *facts: Any) -> dict[str, Any]:
+        "The disk cache's keywords for what is made from these files and `facts`."
+        key = repr([LAYOUT, [file[3:] for file in self.files], facts])
+        return {"key": key, "files": [file.local for file in self.files], "folder": self.storage.cache_dir}
 
 
 class Table(NamedTuple):
@@ -56,20 +59,18 @@ def _arrays(pieces: Pieces, schema: Schema, meta: dict[str, Any]) -> Iterator[di
     for encoded in encode(pieces, schema):
         errors += encoded.errors
         if len(errors) > most:
-            errors[0].cause = (
-                f"{errors[0].cause}" + f" This is the first of more than max_errors={most} bad rows." * bool(most)
-            )
+            if most:
+                errors[0].cause = f"{errors[0].cause} This is the first of more than max_errors={most} bad rows."
+            else:
+                errors[0].add_note("To leave bad rows out, give on_error='skip' to the TableDataset or file loader.")
             raise errors[0]
         rows[encoded.piece.reader.path] += int(encoded.kept.sum())
         yield encoded.arrays
     if not rows.total():
         reason = f" that can be read. The first error: {errors[0]}" if errors else ""
         raise TableError(f"the table is empty: it has no rows of data{reason}", file=pieces.path)
-    decimal, thousands = encoded.piece.marks
-    marks = (
-        {"decimal": repr(decimal), "thousands": thousands and repr(thousands)} if pieces.options.format == "csv" else {}
-    )
-    meta.update(skipped=list(map(vars, errors)), rows=list(rows.items()), detected=pieces.first.detected | marks)
+    marks = ", decimal: {!r}, thousands: {!r}".format(*encoded.piece.marks) * (pieces.options.format == "csv")
+    meta.update(skipped=list(map(vars, errors)), rows=list(rows.items()), detected=pieces.first.detected + marks)
 
 
 def _joined(parts: list[dict[str, Array]], key: str) -> Array:
@@ -90,10 +91,6 @@ def _stored(entry: Any) -> Table:
     }
     return Table(arrays, schema, entry.meta)
 
-
-def _cache_key(files: list[TableFile], *facts: Any) -> str:
-    return repr([LAYOUT, [file[3:] for file in files], facts])
-
 # %% ../../nbs/api/tables/table.ipynb #fcb40097
 def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> Table:
     "The rows of a table, by `schema` or else by one that is fitted to them."
@@ -101,15 +98,12 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
         names = {field.key: [column.name for column in field.columns if schema.header] for field in schema.fields}
         header = options.header if schema.header else bool(options.header)
         options = options._replace(fields=names, header=header, categorical={}, text=())
-    room, files = math.inf, origin.files
-    if origin.paths is not None:
-        key, paths = _cache_key(files, options, schema), [file.local for file in files]
-        if (origin.to_disk or origin.room is not None) and (
-            entry := find_cached("table", key, files=paths, folder=origin.cache_dir)
-        ):
-            return _stored(entry)
-        room = 0 if origin.to_disk else get_available_memory() // 2 if origin.room is None else origin.room
-    pieces, meta, parts = Pieces(files, options, room / 2), dict[str, Any](), []
+    room: Any = origin.room
+    if room is None:
+        room = math.inf if origin.paths is None else get_available_memory() // 2
+    elif entry := find_cached("table", **origin.entry(options, schema)):
+        return _stored(entry)
+    pieces, meta, parts = Pieces(origin.files, options, room / 2), dict[str, Any](), []
     used = schema or fit_schema(pieces)
     for part in (remaining := _arrays(pieces, used, meta)):
         parts.append(part)
@@ -120,24 +114,24 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
 
     def build(writer: Writer) -> None:
         texts = defaultdict(list)
-        with ProgressTracker(None, f"Converting {os.path.basename(files[0].path)}", "rows", leave=False) as bar:
+        with ProgressTracker(None, f"Converting {os.path.basename(pieces.path)}", "rows", leave=False) as bar:
             for part in itertools.chain(drained(parts), remaining):
                 for number, (name, rows) in enumerate(part.items()):
                     texts[name].extend(rows) if rows.dtype == object else writer.append(f"a{number}", rows)
                 bar.update(len(rows))
         writer.meta = meta | {"schema": used.to_json(), "texts": texts}
 
-    return _stored(cached("table", key, build, files=paths, folder=origin.cache_dir))
+    return _stored(cached("table", build=build, **origin.entry(options, schema)))
 
 
-def training_schema(training: list[TableFile], origin: Origin, options: TableOptions) -> Schema:
-    "The schema of the `training` files, for the split at `origin`. It is cached if that is."
+def training_schema(paths: list[str], origin: Origin, options: TableOptions) -> Schema:
+    "The schema of the training split at `paths`, for the split at `origin`. It is cached if that is."
     among = Pieces(origin.files, options).first if options.takes_every_column else None
-    if not origin.to_disk:
-        return fit_schema(Pieces(training, options), among)
+    training = origin._replace(files=find_files(paths, options.format, origin.storage))
+    if origin.room != 0:
+        return fit_schema(Pieces(training.files, options), among)
 
     def build(writer: Writer) -> None:
-        writer.meta = fit_schema(Pieces(training, options), among).to_json()
+        writer.meta = fit_schema(Pieces(training.files, options), among).to_json()
 
-    key, paths = _cache_key(training, options, among and among.names), [file.local for file in training]
-    return schema_from_json(cached("schema", key, build, files=paths, folder=origin.cache_dir).meta)
+    return schema_from_json(cached("schema", build=build, **training.entry(options, among and among.names)).meta)

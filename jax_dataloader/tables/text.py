@@ -10,7 +10,6 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -85,9 +84,8 @@ class TextFile:
                 break
         return head
 
-    def facts(self, format: str) -> dict[str, Any]:
-        "How it is stored, for people to read."
-        return {"format": format, "compression": compression_of(self.file), "encoding": self.encoding or "utf-8"}
+    def __str__(self) -> str:
+        return f"compression: {compression_of(self.file) or 'none'}, encoding: {self.encoding or 'utf-8'}"
 
     def blocks(self, size: int, first: int = 1, whole: bool = False) -> Iterator[tuple[int, bytes]]:
         "From the line `first` on, whole lines in blocks of about `size` bytes, each after its first line's number."

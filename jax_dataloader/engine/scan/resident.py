@@ -18,7 +18,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_dataloader.engine.budget import Budget
-from jax_dataloader.engine.feed import DeviceStep, Feed, check_for_device, run_on_device
+from jax_dataloader.engine.feed import (
+    DeviceStep,
+    Feed,
+    check_for_device,
+    check_precision,
+    merged_on_device,
+    run_on_device,
+)
 from jax_dataloader.engine.placement import Placement
 from jax_dataloader.engine.plans.base import Bookmark, Plan
 from jax_dataloader.engine.scan.data import Stretch, check_sizes, filled, in_device_memory, with_spec
@@ -80,7 +87,6 @@ class Resident(Cache):
         "All rows on the device, or None if batches have to be made on the host."
         if self._ran_out:
             return None
-        feed.check_precision()
         source, arrays, count = feed.source, whole_arrays(feed.source), len(feed.source)
         # A row that cannot be read or held is an error only if it is delivered, which the full route sees to.
         with contextlib.suppress(DataLoaderError):
@@ -95,6 +101,7 @@ class Resident(Cache):
             self.clear()
             if not self._fits(empty, count, feed.budget):
                 return None
+            check_precision(merged_on_device(feed.source), whole)
             check_for_device(feed.device_steps, whole)
             data = jax.block_until_ready(jax.device_put(narrow(whole), self._sharding))
             if self not in feed.budget.caches:
