@@ -224,7 +224,7 @@ def test_a_bad_split_is_refused(robot, split):
 def test_inspect_knows_the_folder(folder, capsys):
     main(["inspect", str(folder), "--split", "train"])
     report = capsys.readouterr().out
-    assert "jdl.TFDSDataset(" in report and "test (10)" in report and "Rows: 37" in report
+    assert "jdl.TFDSDataset(" in report and "'test': 10" in report and "Rows: 37" in report
 
 
 def test_tensorflow_is_not_imported():

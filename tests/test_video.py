@@ -391,7 +391,7 @@ def test_the_sources_conform(robot_folder):
 def test_inspect_knows_both_folders(robot_folder, capsys):
     main(["inspect", str(robot_folder)])
     report = capsys.readouterr().out
-    assert "jdl.LeRobotDataset(" in report and "Episodes: 5, of 5 to 12 frames at 10 a second" in report
+    assert "jdl.LeRobotDataset(" in report and "5 episodes" in report and "fps: 10" in report
     main(["inspect", str(robot_folder / "videos")])
     report = capsys.readouterr().out
     assert "jdl.VideoFolder(" in report and "Frame(" in report

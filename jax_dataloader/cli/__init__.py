@@ -10,7 +10,6 @@ import argparse
 import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 
 from . import cache, indexing, inspect, tokenize
@@ -18,7 +17,7 @@ from ..printing import safe_text
 from ..exceptions import DataLoaderError
 
 # %% ../../nbs/api/cli/index.ipynb #aa954e91
-_COMMANDS = [inspect, indexing, tokenize, cache]
+_COMMANDS = {"inspect": inspect, "index": indexing, "tokenize": tokenize, "cache": cache}
 
 # %% ../../nbs/api/cli/index.ipynb #2abc38fa
 def main(
@@ -26,17 +25,18 @@ def main(
 ) -> int:
     "Run the command line, and return its exit status."
     parser = argparse.ArgumentParser(prog="jax-dataloader", description="Look at data as jax_dataloader reads it.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for command in _COMMANDS:
-        command.add_command(commands)
-    given = parser.parse_args(argv)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        about = str(module.run.__doc__)
+        command = commands.add_parser(name, help=about.splitlines()[0], description=about)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command.add_argument)
+    given = vars(parser.parse_args(argv))
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show every name
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            report = given.run(given)
-        lines = [*str(report).split("\n"), *(f"Warning: {warning.message}" for warning in caught)]
-        print(*map(safe_text, lines), sep="\n", flush=True)
+        report = given.pop("run")(**given)
+        print(*map(safe_text, report.split("\n")), sep="\n", flush=True)
     except BrokenPipeError:  # As under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (DataLoaderError, OSError, ImportError) as error:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/cli/cache.ipynb #164311a1
-import argparse
 from typing import Any
 
 from jax_dataloader.exceptions import DataLoaderError
@@ -16,27 +15,25 @@ from jax_dataloader.storage.diskcache import verify_cache
 from jax_dataloader.utils import format_size
 
 # %% ../../nbs/api/cli/cache.ipynb #6299d45c
-def add_command(commands: Any) -> None:
-    "Add `cache` to `commands`, the subparsers of the command line."
-    parser = commands.add_parser("cache", help="show, check or clear the disk cache")
-    parser.add_argument("--clear", action="store_true", help="delete every entry that is not being built or used")
-    parser.add_argument("--verify", action="store_true", help="check every byte, and drop the damaged entries")
-    parser.add_argument("--cache-dir", metavar="FOLDER", help="a folder that was given to a loader as cache_dir")
-    parser.set_defaults(run=_cache)
+def add_arguments(add: Any) -> None:
+    "Declare the arguments with `add`, a parser's `add_argument`."
+    add("--clear", action="store_true", help="delete every entry that is not being built or used")
+    add("--verify", action="store_true", help="check every byte, and drop the damaged entries")
+    add("--cache-dir", metavar="FOLDER", help="a folder that was given to a loader as cache_dir")
 
 
-def _cache(given: argparse.Namespace) -> str:
-    folder = cache_folder(given.cache_dir)
-    lines = []
-    if given.verify and (damaged := verify_cache(folder)):
-        names = ", ".join(path.name for path in damaged)
-        raise DataLoaderError(f"These entries of {folder} were damaged, and will be built again when needed: {names}")
-    if given.verify:
-        lines.append("No entry is damaged")
-    if given.clear:
-        lines.append(f"Freed {format_size(clear_cache(folder) + clear_blocks(folder))} in {folder}")
+def run(clear: bool, verify: bool, cache_dir: str | None) -> str:
+    "Show, check or clear the disk cache."
+    folder, report = cache_folder(cache_dir), ""
+    if verify:
+        if damaged := [path.name for path in verify_cache(folder)]:
+            raise DataLoaderError(f"These entries of {folder} were damaged, and will be built when needed: {damaged}")
+        report += "No entry is damaged\n"
+    if clear:
+        freed = clear_cache(folder) + clear_blocks(folder)
+        report += f"Freed {format_size(freed)}. Anything that is left is in use, or cannot be deleted.\n"
     entries, (blocks, size) = entry_folders(folder), block_usage(folder)
-    if entries or not given.clear:
-        left = " that are in use, or cannot be deleted" if given.clear else ""
-        lines.append(f"{folder}: {format_size(sum(map(folder_size, entries)))} in {len(entries)} entries{left}")
-    return "\n".join([*lines, *([f"{format_size(size)} in {blocks} blocks of remote files"] if blocks else [])])
+    return (
+        f"{report}{folder}: {format_size(sum(map(folder_size, entries)))} in {len(entries)} entries, and "
+        f"{format_size(size)} in {blocks} blocks of remote files"
+    )

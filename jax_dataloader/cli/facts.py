@@ -10,7 +10,7 @@ import io
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,8 +26,13 @@ from jax_dataloader.utils import format_size, get_cpu_count
 Facts: TypeAlias = list[str]
 
 
-def _first_few(items: Sequence[Any], most: int = 20) -> Facts:
-    return [*map(str, items[:most]), *[f"and {len(items) - most:,} more"] * (len(items) > most)]
+def _first_few(items: Facts, most: int = 20) -> Facts:
+    return [*items[:most], f"and {len(items) - most:,} more"] if items[most:] else items
+
+
+def attributes(*names: str) -> Callable[[Any], Facts]:
+    "Tells of a source by its `repr` and the attributes `names`."
+    return lambda source: [repr(source), *(f"{name}: {getattr(source, name)!s:.2000}" for name in names)]
 
 
 def _counts(names: Sequence[Any], ids: NDArray[Any], most: int) -> str:
@@ -54,17 +59,6 @@ def shard_facts(shards: Any) -> Facts:
     return [f"Blocks: {len(sizes):,}, of up to {format_size(int(sizes.max(initial=0)))}"]
 
 
-def tfds_facts(source: Any) -> Facts:
-    "The rows in each split, and the classes."
-    splits = ", ".join(f"{name} ({count:,})" for name, count in source.splits.items())
-    return [f"Splits: {splits}", *([f"Classes: {', '.join(_first_few(source.classes))}"] if source.classes else [])]
-
-
-def xarray_facts(source: Any) -> Facts:
-    "What xarray says of the store."
-    return [*str(source.data).splitlines(), f"Blocks: {len(source.row_blocks().bounds) - 1:,}"]
-
-
 def token_facts(tokens: Any) -> Facts:
     "The number of tokens, and what the files record about themselves."
     documents = sum(layout.documents or 0 for layout in tokens.layouts) or "not recorded"
@@ -73,13 +67,6 @@ def token_facts(tokens: Any) -> Facts:
         if values := {repr(getattr(layout, name)) for layout in tokens.layouts} - {"None"}:
             lines.append(f"{name}: {', '.join(sorted(values))}")
     return lines
-
-
-def lerobot_facts(robot: Any) -> Facts:
-    "The episodes, the rate and the cameras."
-    lengths = np.diff(robot.traits().episodes)
-    episodes = f"Episodes: {len(lengths):,}, of {lengths.min():,} to {lengths.max():,} frames at {robot.fps} a second"
-    return [episodes, f"Cameras: {robot.cameras}"]
 
 
 def folder_facts(folder: Any) -> Facts:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/cli/indexing.ipynb #13537103
-import argparse
 from typing import Any
 
 from jax_dataloader.cli.facts import shard_facts
@@ -19,11 +18,8 @@ from jax_dataloader.storage.objects import redact
 _SHARDS = {name: kind for name, kind in KINDS.items() if kind.facts is shard_facts}
 
 
-def add_command(commands: Any) -> None:
-    "Add `index` to `commands`, the subparsers of the command line."
-    parser = commands.add_parser("index", help="scan shards once, and write the file that index= takes")
-    parser.set_defaults(run=_index)
-    add = parser.add_argument
+def add_arguments(add: Any) -> None:
+    "Declare the arguments with `add`, a parser's `add_argument`."
     add("paths", nargs="+", metavar="PATH", help="a path, URL, folder, glob or brace range")
     add("--output", "-o", required=True, metavar="FILE", help="the local file to write")
     add("--format", choices=_SHARDS, help="told from the names if not given")
@@ -31,13 +27,11 @@ def add_command(commands: Any) -> None:
     add("--cache-dir", metavar="FOLDER", help="a cache folder to use instead of the usual one")
 
 
-def _index(given: argparse.Namespace) -> str:
-    index_path(given.output)  # Before a scan that may take hours
-    kind = _SHARDS.get(given.format) or kind_of([file.path for file in list_files(given.paths)], _SHARDS.values())
-    if kind is None:
-        raise ConfigurationError(
-            f"Found no shards of a known name at {redact(given.paths[0])}. Check it, or give --format."
-        )
-    source = kind.source(given.paths, block_size=given.block_size, cache_dir=given.cache_dir)
-    source.save_index(given.output)
-    return f"Wrote {given.output}: {source!r}. {shard_facts(source)[0]}"
+def run(paths: list[str], output: str, format: Any, **options: Any) -> str:
+    "Scan shards once, and write the file that index= takes."
+    index_path(output)  # Before a scan that may take hours
+    if (kind := _SHARDS.get(format) or kind_of(list_files(paths), _SHARDS.values())) is None:
+        raise ConfigurationError(f"Found no shards of a known name at {redact(paths[0])}. Check it, or give --format.")
+    source = kind.source(paths, **options)
+    source.save_index(output)
+    return f"Wrote {output}: {source!r}. {shard_facts(source)[0]}"

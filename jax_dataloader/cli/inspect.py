@@ -14,42 +14,29 @@ from typing import Any
 
 from jax_dataloader.cli.kinds import KINDS, kind_of, list_files
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.printing import safe_text
-from jax_dataloader.storage.objects import redact
+from jax_dataloader.printing import hide_url_secrets
 from jax_dataloader.tables.display import cell_text, leaves_by_name, text_table
 from jax_dataloader.utils import format_size
 
-# %% ../../nbs/api/cli/inspect.ipynb #77d8b35a
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "--fields --feature-columns": {"nargs": "+", "help": "the columns to read, if not all"},
-    "--categorical --categorical-columns": {"nargs": "*", "help": "columns of codes, to read as text"},
-    "--missing": {"nargs": "*", "help": "the spellings of a missing cell"},
-    "--date-format": {"help": "for dates that are not ISO 8601, such as %%d/%%m/%%Y"},
-    "--format": {"help": "of a table: csv, json or parquet"},
-    "--delimiter": {"type": lambda text: "\t" if text in (r"\t", "tab") else text, "help": "one character, or tab"},
-    "--decimal": {"help": "the decimal mark: . or ,"},
-    "--thousands": {"help": "the mark between thousands"},
-    "--encoding": {"help": "such as cp1252"},
-    "--header": {"action": argparse.BooleanOptionalAction, "help": "whether the table starts with names"},
-    "--skip-rows": {"type": int, "help": "lines above the table"},
-    "--totals-row": {"action": argparse.BooleanOptionalAction, "help": "whether the last row is a sum, to leave out"},
-    "--on-error": {"help": "skip leaves bad rows out and lists them"},
-    "--max-errors": {"type": int, "help": "the most rows to skip"},
-    "--chunk-size": {"type": int, "help": "any number converts the table to the disk cache"},
-    "--split": {"help": "of a TFDS folder; the first shard of train if not given"},
-    "--dim": {"help": "of a Zarr or NetCDF store, along which its rows lie; time if not given"},
-    "--dtype": {"help": "of the ids in raw token files"},
+# %% ../../nbs/api/cli/inspect.ipynb #e71ac8ec
+_OPTIONS: dict[str, dict[str, Any]] = {  # Flags that are parsed alike. A comma joins two spellings of one
+    "--fields,--feature-columns": {"nargs": "+"},
+    "--categorical,--categorical-columns --missing": {"nargs": "*"},
+    "--delimiter": {"type": lambda text: "\t" if text in (r"\t", "tab") else text},
+    "--header --totals-row": {"action": argparse.BooleanOptionalAction},
+    "--skip-rows --max-errors --chunk-size": {"type": int},
+    "--format --encoding --decimal --thousands --date-format --on-error --split --dim --dtype": {},
 }
 
 
-def add_command(commands: Any) -> None:
-    "Add `inspect` to `commands`, the subparsers of the command line."
-    parser = commands.add_parser("inspect", help="open a table, shards, tokens or a folder, and show what it holds")
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, URL, glob or folder")
-    parser.add_argument("--kind", choices=KINDS, help="told from the names if not given")
-    parser.add_argument("--rows", type=int, default=5, help="how many of the first rows to show")
-    keywords = [parser.add_argument(*flags.split(), **settings).dest for flags, settings in _OPTIONS.items()]
-    parser.set_defaults(run=_inspect, keywords=keywords)
+def add_arguments(add: Any) -> None:
+    "Declare the arguments with `add`, a parser's `add_argument`."
+    add("paths", nargs="+", metavar="PATH", help="a file, URL, glob or folder")
+    add("--kind", choices=KINDS, help="told from the names if not given")
+    add("--rows", type=int, default=5, help="how many of the first rows to show")
+    for flags, settings in _OPTIONS.items():
+        for flag in flags.split():
+            add(*flag.split(","), default=argparse.SUPPRESS, **settings)
 
 # %% ../../nbs/api/cli/inspect.ipynb #7a348204
 _MOST_SCANNED = 256 << 20
@@ -62,29 +49,33 @@ def _first_rows(source: Any, count: int) -> str:
     return text_table([(name, [str(types[name]), *(cell_text(row.get(name)) for row in rows)]) for name in types])
 
 
-def _inspect(given: argparse.Namespace) -> str:
-    options = {name: value for name in given.keywords if (value := getattr(given, name)) is not None}
-    asked = [KINDS[given.kind]] if given.kind else KINDS.values()
-    kinds = [kind for kind in asked if options.keys() <= inspect.signature(kind.source).parameters.keys()]
+def run(paths: list[str], kind: Any, rows: int, **options: Any) -> str:
+    """Open a table, shards, tokens or a folder, and show what it holds.
+
+    The options after --rows are the source's keywords: --split of a TFDS folder, --dim of a Zarr or NetCDF store,
+    --dtype of raw token files, and the others of a table, which help(jdl.TableDataset) explains. Write a tab as tab.
+    """
+    asked = [KINDS[kind]] if kind else KINDS.values()
+    kinds = [each for each in asked if options.keys() <= inspect.signature(each.source).parameters.keys()]
     if not kinds:
         raise ConfigurationError(f"No such source takes all of the options {list(options)}. Leave some out.")
-    paths, files = given.paths, list_files(given.paths)
-    kind = kind_of([file.path for file in files], kinds) or kinds[-1]  # A table is told by its content too
+    files = list_files(paths)
+    kind = kind_of(files, kinds) or kinds[-1]  # A table is told by its content too
     files = [file for file in files if kind.has(file.path) or kind.votes == math.inf] or files
     size = sum(file.size for file in files)
-    in_part = kind.scans and size > _MOST_SCANNED
-    paths, options = [files[0].address] if in_part else paths, kind.required | options
+    if in_part := kind.scans and size > _MOST_SCANNED:
+        paths = [files[0].address]
+    data, options = hide_url_secrets(paths if paths[1:] else paths[0]), kind.required | options
+
     started = time.perf_counter()
-    source = kind.source(paths if paths[1:] else paths[0], **options)
-    arguments = [repr([*map(redact, paths)] if paths[1:] else redact(paths[0]))]
-    arguments += [f"{name}={value!r}" for name, value in options.items()]
+    source = kind.source(data, **options)
+    keywords = "".join(f", {name}={value!r}" for name, value in options.items())
     return "\n".join(
         [
-            f"jdl.{kind.source.__name__}({', '.join(arguments)})\n",
+            f"jdl.{kind.source.__name__}({data!r}{keywords})\n",
             f"Files: {len(files):,}, {format_size(size)}" + ". Only the first was opened." * in_part,
             f"Rows: {len(source):,}, opened in {time.perf_counter() - started:.2f} s",
-            *map(safe_text, kind.facts(source)),
-            "",
-            _first_rows(source, given.rows),
+            *kind.facts(source),
+            f"\n{_first_rows(source, rows)}",
         ]
     )

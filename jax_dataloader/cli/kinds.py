@@ -17,14 +17,12 @@ from jax_dataloader.adapters.xarray import XarrayDataset
 from jax_dataloader.audio.folder import AudioFolder
 from jax_dataloader.cli.facts import (
     Facts,
+    attributes,
     folder_facts,
     image_facts,
-    lerobot_facts,
     shard_facts,
     table_facts,
-    tfds_facts,
     token_facts,
-    xarray_facts,
 )
 from jax_dataloader.images.folder import ImageFolder
 from jax_dataloader.shards.arrayrecord import ArrayRecordDataset
@@ -57,10 +55,14 @@ class Kind(NamedTuple):
 
 KINDS = {
     "tfds": Kind(
-        TFDSDataset, r"(^|/)features\.json$", tfds_facts, votes=math.inf, required={"split": "train[:1shard]"}
+        TFDSDataset,
+        r"(^|/)features\.json$",
+        attributes("splits", "classes"),
+        votes=math.inf,
+        required={"split": "train[:1shard]"},
     ),
-    "xarray": Kind(XarrayDataset, r"(^|/)zarr\.json$|\.zarr/|\.nc4?$", xarray_facts),
-    "lerobot": Kind(LeRobotDataset, r"(^|/)meta/info\.json$", lerobot_facts, votes=math.inf),
+    "xarray": Kind(XarrayDataset, r"(^|/)zarr\.json$|\.zarr/|\.nc4?$", attributes("data")),
+    "lerobot": Kind(LeRobotDataset, r"(^|/)meta/info\.json$", attributes("fps", "cameras"), votes=math.inf),
     "tar": Kind(TarDataset, r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", shard_facts, scans=True),
     "parquet": Kind(ParquetDataset, r"\.(parquet|parq|pq)$", shard_facts),
     "arrayrecord": Kind(ArrayRecordDataset, r"\.(a|array[-_]?)records?\b[^./]*$", shard_facts),
@@ -81,9 +83,9 @@ def list_files(paths: Sequence[str]) -> list[StoredObject]:
     return []  # The source says what is missing
 
 
-def kind_of(names: Iterable[str], kinds: Iterable[Kind]) -> Kind | None:
-    "The one of `kinds` that files with these `names` are of. None if no name fits any."
-    numbered_alike = Counter(re.sub(r"\d\d+", "00", name) for name in names)
+def kind_of(files: Iterable[StoredObject], kinds: Iterable[Kind]) -> Kind | None:
+    "The one of `kinds` that `files` are of. None if no name fits any."
+    numbered_alike = Counter(re.sub(r"\d\d+", "00", file.path) for file in files)
     votes = [
         (sum(count * kind.votes for name, count in numbered_alike.items() if kind.has(name)), kind) for kind in kinds
     ]

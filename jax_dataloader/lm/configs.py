@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import os
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import NoneType
 from typing import Any, Literal, Self, get_args
 
@@ -24,7 +24,8 @@ from ..text.ids import check_id_dtype, check_token
 from ..exceptions import ArgumentError, ConfigurationError
 from ..text.huggingface import is_saved_dataset
 from ..printing import hide_url_secrets
-from ..storage.objects import StrPath
+from ..storage.listing import expand_braces, path_list
+from ..storage.objects import Paths, StrPath
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #c5ffe089
@@ -93,7 +94,7 @@ class DataConfig:
     name: str | None = None  # For messages. In a mix, what its cursor is saved under
 
     def __new__(cls, *args: Any, **fields: Any) -> Self:
-        check_keywords(fields, [field.name for field in dataclasses.fields(cls)])
+        check_keywords(fields, cls.__dataclass_fields__)
         return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -106,8 +107,8 @@ class DataConfig:
         return twin
 
     def _unsplit_data(self) -> object:
-        "A value that identifies the data if it has no splits, and otherwise None."
-        return None
+        "A value that identifies the data if it has no splits, and otherwise False."
+        return False
 
     def _epochs(self) -> "EpochConfig":
         "The fields of `EpochConfig`, which have their defaults if this kind of source lacks them."
@@ -144,14 +145,13 @@ class DataConfig:
         **shared: Any,  # Fields of both
     ) -> tuple[Self, Self]:
         "A shuffled 'train' that drops its remainder, and an ordered, complete 'validation'. Given fields win."
-        known = {field.name for field in dataclasses.fields(cls)}
 
-        def fields(split: str, training: bool, own: Mapping[str, Any] | None) -> dict[str, Any]:
-            usual = {"split": split, "shuffle_data": training, "drop_remainder": training}
-            return {name: usual[name] for name in usual if name in known} | shared | dict(own or {})
+        def make(split: str, training: bool, own: Mapping[str, Any] | None) -> Any:
+            usual: dict[str, Any] = {"split": split, "shuffle_data": training, "drop_remainder": training}
+            return cls(**{name: usual[name] for name in usual if hasattr(cls, name)} | shared | dict(own or {}))
 
-        train, validation = cls(**fields("train", True, train_kwargs)), cls(**fields("validation", False, eval_kwargs))
-        is_same = train._unsplit_data() is not None and train._unsplit_data() == validation._unsplit_data()
+        train, validation = make("train", True, train_kwargs), make("validation", False, eval_kwargs)
+        is_same = (data := train._unsplit_data()) and data == validation._unsplit_data()
         if is_same and not {"data_path", "hf_path", "hf_dataset"} & set(eval_kwargs or ()):
             raise ConfigurationError(
                 "Validation would read the training data, because this kind of data takes no `split`. Name the data "
@@ -203,7 +203,7 @@ class TokenFilesDataConfig(EpochConfig):
         batches = jdl.create_data_iterator(config, mesh)
     """
 
-    data_path: StrPath | Sequence[StrPath]  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
+    data_path: Paths  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
     dtype: DTypeLike | None = None  # Of the ids in raw files
     eod_token_id: int | None = None  # It starts each segment. None is the one that `tokenize` recorded; False is none
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
@@ -212,17 +212,14 @@ class TokenFilesDataConfig(EpochConfig):
     block_size: float | str | None = None  # Bytes that are fetched and shuffled together. None is about 1 MB
     index: StrPath | None = None  # What `TokenDataset.save_index` wrote
 
-    def _paths(self) -> list[StrPath]:
-        many = isinstance(self.data_path, Sequence) and not isinstance(self.data_path, str) and self.data_path
-        return list(many or [self.data_path])  # type: ignore[list-item]
-
     def _unsplit_data(self) -> object:
-        return [os.fspath(path) for path in self._paths()]
+        return expand_braces(self.data_path)
 
     def _check(self) -> None:
         super()._check()
-        for path in self._paths():
-            _check_path("data_path", path)
+        if isinstance(self.data_path, Iterator):  # Such as `Path.glob`, which the check would use up
+            self.data_path = list(self.data_path)
+        path_list(self.data_path)
         check_id_dtype(self.dtype)
 
 # %% ../../nbs/api/lm/configs.ipynb #30de64fb
@@ -271,16 +268,14 @@ class HFHubDataConfig(TextConfig):
     hf_name: str | None = None  # The subset, such as "en" of "allenai/c4"
     hf_revision: str | None = None  # A branch, tag or commit on the hub
     hf_data_dir: StrPath | None = None  # As `data_dir` of `load_dataset`
-    hf_data_files: StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]] | None = (
-        None  # As `data_files`
-    )
+    hf_data_files: Paths | Mapping[str, Paths] | None = None  # As `data_files`
     hf_num_data_processes: int | None = None  # As `num_proc` of `load_dataset`
     hf_dataset: object = None  # In place of all those, a `datasets.Dataset`, or a `DatasetDict` that has `split`
 
     def _unsplit_data(self) -> object:
         if self.hf_path is not None:
-            return os.fspath(self.hf_path) if is_saved_dataset(self.hf_path) else None
-        return None if isinstance(self.hf_dataset, Mapping) else id(self.hf_dataset)
+            return is_saved_dataset(self.hf_path) and os.path.abspath(self.hf_path)
+        return not isinstance(self.hf_dataset, Mapping) and id(self.hf_dataset)
 
     def _check(self) -> None:
         super()._check()

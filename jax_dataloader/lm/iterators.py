@@ -8,6 +8,7 @@ __all__ = ['DataIterator', 'create_data_iterator', 'create_mixed_data_iterator',
 # %% ../../nbs/api/lm/iterators.ipynb #ed3bb219
 import bisect
 import dataclasses
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ from ..views.mixed import MixedDataset
 def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Any:
     if not isinstance(mesh, Mesh):
         raise ArgumentError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
-    return as_sharding(mesh if sharding is None else sharding)
+    return as_sharding(sharding or mesh)
 
 
 def _check_source(config: DataConfig, sharding: Sharding) -> None:
@@ -122,32 +123,26 @@ def create_data_iterator(
 def _check_mix(configs: Sequence[DataConfig], sharding: Sharding) -> None:
     if not configs:
         raise ConfigurationError("configs is empty. Give at least one source.")
-    for name in ["global_batch_size", "max_target_length"]:
-        if len(set(values := [getattr(config, name, None) for config in configs]) - {None}) > 1:
-            raise ConfigurationError(f"The sources of a mix must have the same {name}, got {values}")
     for config in configs:
         _check_source(config, sharding)
+    for name in ["global_batch_size", "max_target_length"]:
+        if len(set(values := [getattr(config, name) for config in configs])) > 1:
+            raise ConfigurationError(f"The sources of a mix must have the same {name}, got {values}")
 
 
-def _names(configs: Sequence[DataConfig]) -> list[str] | None:
-    "The names of `configs`, if they tell them apart."
-    names = [config.name for config in configs if config.name and isinstance(config.name, str)]
-    return names if len(set(names)) == len(configs) else None
-
-
-def _leader(weighted: Sequence[DataConfig]) -> DataConfig:
-    "The config whose settings a mix follows: the first with a weight."
+def _leader(first: DataConfig, *others: DataConfig) -> DataConfig:
+    "The config whose settings a mix follows, of those with a weight."
     for name in ["drop_remainder", "max_steps_per_epoch", "batch_rampup_factors"]:
-        first = getattr(weighted[0]._epochs(), name)
-        if any(getattr(config, name, None) not in (first, None, False) for config in weighted):
-            raise ConfigurationError(f"The sources differ in {name}, and a mix has one. Give each the first's: {first}")
-    return weighted[0]
+        value = getattr(first, name, None)
+        if any(getattr(config, name, None) not in (value, None, False) for config in others):
+            raise ConfigurationError(f"The sources differ in {name}, and a mix has one. Give each the first's: {value}")
+    return first
 
 # %% ../../nbs/api/lm/iterators.ipynb #a9502e7e
 class _SteppedMix(MixedDataset):
     "A mix whose schedule of weights is in steps."
 
-    def __init__(self, datasets: Any, weights: Mapping[int, Any], config: DataConfig, flipped: list[int]) -> None:
+    def __init__(self, datasets: Any, weights: Any, config: DataConfig, flipped: list[int]) -> None:
         self._flipped = flipped  # The sources whose `shuffle_data` is not that of `config`
         self._batches, self._drop_last = config._schedule(), config._epochs().drop_remainder
         super().__init__(datasets, {self._rows_before(step): shares for step, shares in weights.items()})
@@ -170,9 +165,7 @@ class _SteppedMix(MixedDataset):
 
 # %% ../../nbs/api/lm/iterators.ipynb #a50b9c46
 class _NamedMixIterator(DataIterator):
-    def __init__(self, mix: Source, config: DataConfig, sharding: Sharding, seed: int, seeds: dict[str, int]) -> None:
-        super().__init__(mix, config, sharding, seed)
-        self._seeds = seeds
+    _seeds: dict[str, int]  # The `data_shuffle_seed` of each source, by its name
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"source_seeds": dict(self._seeds)}
@@ -202,29 +195,31 @@ def create_mixed_data_iterator(
 
         batches = jdl.create_mixed_data_iterator({"web": web, "code": code}, mesh, {"web": 3, "code": 1})
     """
-    keys = list(configs) if isinstance(configs, Mapping) else None
-    given = (
-        [configs]
-        if isinstance(configs, DataConfig)
-        else list(configs.values() if isinstance(configs, Mapping) else configs)
-    )
+    listed = [configs] if isinstance(configs, DataConfig) else configs
+    given = list(listed.values() if isinstance(listed, Mapping) else listed)
     sharding = _choose_sharding(mesh, sharding)
     _check_mix(given, sharding)
-    names = keys or _names(given)
-    schedule = parse_weights(dataset_weights, names or len(given))
-    used = [any(shares) for shares in zip(*schedule.values(), strict=True)]
-    leader = _leader([config for config, is_used in zip(given, used, strict=True) if is_used])
-    seeds = [config.data_shuffle_seed for config in given]
-    seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
+    named = listed if isinstance(listed, Mapping) else {config.name: config for config in given if config.name}
+    names = list(named) if len(named) == len(given) else []
+
+    used = [any(shares) for shares in zip(*parse_weights(dataset_weights, names or len(given)).values(), strict=True)]
+    leader = _leader(*itertools.compress(given, used))
     rows = [load_rows(config) if is_used else None for config, is_used in zip(given, used, strict=True)]
-    sources = dict(zip(names, rows, strict=True)) if names else rows
-    weights: Any = [1] * len(given) if dataset_weights is None else dataset_weights
-    by_step = weights if isinstance(weights, Mapping) and 0 in weights else {0: weights}
-    flipped = [number for number, config in enumerate(given) if config.shuffle_data != leader.shuffle_data]
-    mix = _SteppedMix(sources, by_step, leader, flipped)
-    if names is None:
+    is_schedule = isinstance(dataset_weights, Mapping) and 0 in dataset_weights
+    mix = _SteppedMix(
+        dict(zip(names, rows, strict=True)) if names else rows,
+        dataset_weights if is_schedule else {0: [1] * len(given) if dataset_weights is None else dataset_weights},
+        leader,
+        flipped=[number for number, config in enumerate(given) if config.shuffle_data != leader.shuffle_data],
+    )
+
+    seeds = [int(config.data_shuffle_seed) for config in given]
+    seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
+    if not names:
         return DataIterator(mix, leader, sharding, seed)
-    return _NamedMixIterator(mix, leader, sharding, seed, dict(zip(names, map(int, seeds), strict=True)))
+    iterator = _NamedMixIterator(mix, leader, sharding, seed)
+    iterator._seeds = dict(zip(names, seeds, strict=True))
+    return iterator
 
 # %% ../../nbs/api/lm/iterators.ipynb #94dbe8ba
 def get_process_loading_data(

@@ -6,6 +6,7 @@
 __all__ = ['load_rows']
 
 # %% ../../nbs/api/lm/rows.ipynb #9d4bf4a0
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..text.batch import LLMBatch
-from ..text.documents import Documents
-from ..text.documentrows import ConcatenatedRows, TokenRows
+from ..text.filling import fill_windows
+from ..text.documentrows import TokenRows
 from ..exceptions import ConfigurationError
 from ..text.huggingface import choose_split, load_split
 from ..text.corpus import Corpus, hf_corpus, record_corpus
@@ -36,9 +37,10 @@ from ..source import Context, Source, Traits, Work
 LOGGER = logging.getLogger("jax_dataloader.sharding")
 
 
+@dataclasses.dataclass(eq=False)
 class _ConstantRows(Source):
-    def __init__(self, count: int, length: int) -> None:
-        self.count, self.length = count, length
+    count: int
+    length: int
 
     def __len__(self) -> int:
         return self.count
@@ -53,10 +55,7 @@ class _ConstantRows(Source):
         return {"tokens": "synthetic", "length": self.length}
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
-        positions = np.arange(self.length)
-        return LLMBatch(
-            *(np.full((len(ids), self.length), row, np.int32) for row in [0, 0, positions, positions, 1, 1])
-        )
+        return fill_windows(np.zeros((len(ids), self.length + 1), np.int32), None)
 
 # %% ../../nbs/api/lm/rows.ipynb #3f5bba04
 def _open_corpus(config: TextConfig) -> Corpus:
@@ -73,8 +72,7 @@ def _open_corpus(config: TextConfig) -> Corpus:
     return hf_corpus(dataset, config.data_column)
 
 
-def _open_documents(config: TextConfig, name: str) -> tuple[Documents, int]:
-    "The documents of `config`, and their end mark."
+def _text_rows(config: TextConfig, length: int) -> TokenRows:
     corpus, tokenizer = _open_corpus(config), None
     if config.tokenizer_path and (corpus.is_text or config.eod_token_id is None or config.add_bos or config.add_eos):
         tokenizer = Tokenizer(config.tokenizer_path, cache_dir=config.hf_cache_dir, token=config.hf_access_token)
@@ -82,53 +80,37 @@ def _open_documents(config: TextConfig, name: str) -> tuple[Documents, int]:
     def mark(kind: str, fix: str) -> int:
         if tokenizer is None or (found := tokenizer.mark(kind)) is None:
             raise ConfigurationError(f"The tokenizer {config.tokenizer_path} names no {kind} token. {fix}")
-        return found
+        return int(found)
 
     end = mark("eos", "Give eod_token_id.") if config.eod_token_id is None else config.eod_token_id
     bos = mark("bos", "Set add_bos=False.") if config.add_bos else None
     eos = mark("eos", "Set add_eos=False.") if config.add_eos else None
-    return store_tokens(corpus, tokenizer, bos=bos, eos=eos, name=name), end
+    return TokenRows(
+        store_tokens(corpus, tokenizer, bos=bos, eos=eos, name=config.name or config.split),
+        length,
+        end,
+        pack=config.packing or config.grain_packing,
+        add_eod=config.add_eod,
+        long_documents=config.long_documents,
+        seed=int(config.data_shuffle_seed),
+    )
 
-# %% ../../nbs/api/lm/rows.ipynb #1f2663d9
-def _text_rows(config: TextConfig, length: int) -> Source:
-    name = config.name or config.split
-    documents, end = _open_documents(config, name)
-    rows: Source
-    if config.packing == "concat":
-        rows = ConcatenatedRows(documents, length, end, add_eod=config.add_eod)
-    else:
-        rows = TokenRows(
-            documents,
-            length,
-            end,
-            pack=config.grain_packing,
-            add_eod=config.add_eod,
-            long_documents=config.long_documents,
-            seed=int(config.data_shuffle_seed),
-        )
-    count = len(documents)
-    if not len(rows):
-        raise ConfigurationError(f"The source {name!r} is empty: its {count} documents hold no token")
-    LOGGER.info("%s: %d documents, %d tokens, %d rows", name, count, documents.offsets[-1], len(rows))
-    return rows
-
-
-def _file_rows(config: TokenFilesDataConfig, length: int) -> Source:
-    names = ["dtype", "eod_token_id", "storage_options", "cache_dir", "cache_limit", "block_size", "index"]
-    rows = TokenDataset(config.data_path, length, **{name: getattr(config, name) for name in names})
-    name = config.name or rows.files[0].path
-    if not len(rows):
-        raise ConfigurationError(f"The source {name!r} is empty: its {rows.num_tokens} tokens fill no row of {length}")
-    LOGGER.info("%s: %d files, %d tokens, %d rows", name, len(rows.files), rows.num_tokens, len(rows))
-    return rows
-
-# %% ../../nbs/api/lm/rows.ipynb #5ff27dfd
+# %% ../../nbs/api/lm/rows.ipynb #6a7e684f
 def load_rows(config: DataConfig) -> Source:
     "The rows of one source. Text is tokenised now, unless the cache has it."
-    assert config.max_target_length is not None
+    length: Any = config.max_target_length
     if isinstance(config, SyntheticDataConfig):
-        return _ConstantRows(config.num_batches * config.global_batch_size, config.max_target_length)
-    if isinstance(config, TokenFilesDataConfig):
-        return _file_rows(config, config.max_target_length)
-    assert isinstance(config, TextConfig)
-    return _text_rows(config, config.max_target_length)
+        return _ConstantRows(config.num_batches * config.global_batch_size, length)
+    rows: TokenRows | TokenDataset
+    if isinstance(config, TextConfig):
+        rows = _text_rows(config, length)
+        held = f"{config.name or config.split}: {len(rows._documents)} documents, {rows._documents.offsets[-1]} tokens"
+    else:
+        assert isinstance(config, TokenFilesDataConfig)
+        names = ["dtype", "eod_token_id", "storage_options", "cache_dir", "cache_limit", "block_size", "index"]
+        rows = TokenDataset(config.data_path, length, **{name: getattr(config, name) for name in names})
+        held = f"{config.name or rows.files[0].path}: {len(rows.files)} files, {rows.num_tokens} tokens"
+    if not len(rows):
+        raise ConfigurationError(f"A source is empty. {held} fill no row of {length}.")
+    LOGGER.info("%s, %d rows", held, len(rows))
+    return rows

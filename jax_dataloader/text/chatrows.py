@@ -28,11 +28,11 @@ from ..storage.lines import Record
 from ..storage.listing import FileKind
 from .conversations import is_null
 from .corpus import files_of
-from .textfiles import TextFiles, split_name
+from .textfiles import records_in, split_name
 from ..trees import split_rows
 from ..utils import is_instance
 
-# %% ../../nbs/api/text/chatrows.ipynb #4e8d25f5
+# %% ../../nbs/api/text/chatrows.ipynb #24924fbe
 _FREE_FORM = ("tool_calls", "tools", "chat_template_kwargs")
 
 
@@ -96,8 +96,8 @@ class ChatRows:
         paths = data if isinstance(data, list | tuple) else [data]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             found = storage.list_objects(paths, FileKind("JSON or Parquet file", r"\.(json|ndjson|parquet|pq)"))
-            self._rows, self.key = TextFiles(found, storage=storage), "files"
-            self.files, self._sees_all = self._rows.local_paths, True
+            self._rows, self.key = functools.partial(records_in, storage, found), "files"
+            self.files, self._sees_all = [str(storage.local_file(file)) for file in found], True
             self.tables = [file.path for file in found if "json" not in split_name(file.path)[1]]
         elif is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
             self._rows, self.key, self.files = data.with_format(None), dataset_fingerprint(data), files_of(data)
@@ -110,7 +110,7 @@ class ChatRows:
     @functools.cached_property
     def _mixed_keys(self) -> set[Any]:
         "The keys under which a table has made integers into floats."
-        return {key for row in self._rows for key in _fractions(row)}
+        return {key for row, _ in self._placed() for key in _fractions(row)}
 
     def _as_given(self, value: Any, key: Any = None, is_free: bool = False) -> Any:
         "`value` without what a table added to its free-form parts."
@@ -125,10 +125,12 @@ class ChatRows:
         is_whole = is_free and isinstance(value, float) and value.is_integer()
         return int(value) if is_whole and (not self._sees_all or key in self._mixed_keys) else value
 
+    def _placed(self) -> Any:
+        return self._rows() if self.key == "files" else ((row, {"row": n}) for n, row in enumerate(self._rows))
+
     def each(self, read: Callable[[Any], Any]) -> Iterator[Record]:
         "What `read` makes of each row, with the row's place: its file, if it has one, and its line or row."
-        numbered = ((row, {"row": number}) for number, row in enumerate(self._rows))
-        for row, place in self._rows.placed() if self.key == "files" else numbered:
+        for row, place in self._placed():
             try:
                 yield read(self._as_given(row) if place.get("file") in self.tables else row), place
             except (ValueError, LookupError) as error:

@@ -72,7 +72,7 @@ def _each_of(name: str, given: Any) -> Iterator[Any]:
     "The entries of the argument `name`, which has one for each document."
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable | Sized):
         raise ArgumentError(f"{name} must be a sequence with a list for each document, got {type(given).__name__}")
-    return iter(given) if isinstance(given, Iterable) else map(given.__getitem__, range(len(given)))  # type: ignore[attr-defined]
+    return iter(given) if isinstance(given, Iterable) else map(given.__getitem__, range(len(given)))  # type: ignore[index]
 
 
 def as_documents(

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..exceptions import ConfigurationError
-from ..source import Context, Source
+from ..source import Source
 from ..source.facts import stream_of
 from ..storage.access import Storage
 from ..storage.lines import Record
@@ -27,8 +27,9 @@ from ..storage.listing import FileKind, expand_braces, in_parallel, with_names
 from ..storage.objects import Paths, StoredObject
 from ..storage.splits import split_of
 from .layouts import BESIDE_TOKENS
-from .textfiles import ENDINGS, TextFiles, split_name, texts_in
-from ..views.filter import hint_ahead
+from .textfiles import ENDINGS, PLAIN, records_in, split_name, texts_in
+from ..views.filter import read_through
+from ..views.subset import Subset
 from ..views.origins import origin_of
 
 # %% ../../nbs/api/text/inputs.ipynb #130ff676
@@ -42,7 +43,7 @@ def find_text_files(storage: Storage, paths: Paths) -> list[StoredObject]:
         found = storage.list_objects(address, FileKind("text file", ENDINGS, keeps_splits=True))
         found = [file for file in found if file.size and not file.path.endswith(BESIDE_TOKENS)]
         found = [file for file in found if file.address == address or not _NOTES.match(os.path.basename(file.path))]
-        plain = [file.path for file in found if split_name(file.path)[1] in ("txt", "text")]
+        plain = [file.path for file in found if split_name(file.path)[1] in PLAIN]
         if 0 < len(plain) < len(found):
             raise ConfigurationError(
                 f"{plain[0]} is plain text among files of records. If it is data too, name it in a list beside them. "
@@ -76,9 +77,6 @@ class Input(NamedTuple):
 def file_input(file: StoredObject, name: str, field: str, storage: Storage, output: Path) -> Input:
     "One file of text. A remote one is copied into the cache folder of `storage`."
 
-    def texts() -> Iterator[Record]:
-        yield from texts_in(TextFiles([file], field, storage).placed(), field)
-
     def stamp() -> list[Any]:
         if file.is_remote:
             return [file.size, file.version]
@@ -92,23 +90,17 @@ def file_input(file: StoredObject, name: str, field: str, storage: Storage, outp
 
     # No relative path leads to a URL, or to another of Windows' drives.
     key = os.path.relpath(file.address, output) if Path(file.address).anchor == output.anchor else file.path
-    return Input(name, key, texts(), stamp, checksum)
+    return Input(name, key, texts_in(records_in(storage, [file], field), field), stamp, checksum)
 
 # %% ../../nbs/api/text/inputs.ipynb #c1d3ba46
-_ROWS_AT_ONCE = 256
-
-
 def _stretch(source: Source, number: int, count: int) -> Iterator[Record]:
     if stream_of(source) is not None:
         for row, record in itertools.islice(enumerate(source), number, None, count):
             yield record, {"row": row}
         return
-    start, stop = (len(source) * edge // count for edge in (number, number + 1))
-    hinted = start
-    for first in range(start, stop, _ROWS_AT_ONCE):
-        ids = np.arange(first, min(first + _ROWS_AT_ONCE, stop))
-        hinted = hint_ahead(source, hinted, first + len(ids))
-        for row, record in enumerate(source.read_rows(ids, Context()), first):
+    stretch = Subset(source, np.arange(*(len(source) * edge // count for edge in (number, number + 1))))
+    for ids, records in read_through(stretch, "Reading", by_row=True):
+        for row, record in zip(stretch.source_rows(ids).tolist(), records, strict=True):
             found = re.fullmatch(r"(?:(.*), )?(line|row) (\d{1,18})", origin := origin_of(source, row))
             yield record, {"file": found[1], found[2]: int(found[3])} if found else {"file": origin}
 

@@ -8,9 +8,7 @@ __all__ = ['noting_origins', 'FileOrigins']
 # %% ../../nbs/api/text/origins.ipynb #2a2ef52f
 import bisect
 import os
-import shutil
 import struct
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -28,19 +26,16 @@ _ENTRY = struct.Struct("<qq")
 
 def noting_origins(documents: Iterable[Record], path: Path) -> Iterator[str]:
     "The texts of `documents`, while their places are written to `path`."
-    with open(path, "wb") as entries, tempfile.TemporaryFile(dir=path.parent) as labels:
-        last, start = None, 0
+    labels, last, start = bytearray(), None, 0
+    with open(path, "wb") as entries:
         for text, place in documents:
             unit = "line" if "line" in place else "row"
-            if (label := (file := place.get("file"), unit)) != last:
-                last, start = label, labels.tell()
-                labels.write(
-                    os.fsencode(", ".join(filter(None, [file, f"{unit} " if unit in place else None]))) + b"\0"
-                )
+            if (label := (place.get("file"), f"{unit} " if unit in place else None)) != last:
+                last, start = label, len(labels)
+                labels += os.fsencode(", ".join(filter(None, label))) + b"\0"
             entries.write(_ENTRY.pack(start, place.get(unit, -1)))
             yield text
-        labels.seek(0)
-        shutil.copyfileobj(labels, entries)
+        entries.write(labels)
 
 # %% ../../nbs/api/text/origins.ipynb #b84f1a2f
 class FileOrigins:

@@ -20,7 +20,8 @@ from .batch import LLMBatch
 from .chatcache import Chats, TooLong
 from .chatrows import ChatRows
 from .conversations import conversation_of, read_messages
-from .filling import Pieces, fill_rows
+from .filling import fill_rows
+from .planning import Packing
 from .template import ChatTemplate, Rendered
 
 # %% ../../nbs/api/text/preferences.ipynb #ccf41179
@@ -76,6 +77,6 @@ class PreferenceDataset(Chats):
     def read_batch(self, ids: Ids, context: Context) -> dict[str, LLMBatch]:
         rows, ones = 2 * self.kept[ids], np.ones(len(ids), np.int64)
         return {
-            name: fill_rows(self.documents, Pieces(ones, rows + side, ones, self.length), self.length, 0, False)
+            name: fill_rows(self.documents, Packing(np.arange(len(ids) + 1), rows + side, ones), self.length, 0, False)
             for side, name in enumerate(_SIDES)
         }

@@ -30,7 +30,7 @@ from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layou
 from .megatron import document_ends
 from .origins import FileOrigins
 from .tokenstream import TokenStream
-from ..ordering import Blocks, Ids
+from ..ordering import Ids
 from ..source import Context, Traits, Work
 from ..storage.diskcache import Writer
 from ..storage.objects import Paths, Span, StoredObject, StrPath
@@ -83,8 +83,10 @@ class TokenDataset(ShardedSource):
         self._content = json_digest(
             [[kind.str, each.start, each.sample] for kind, each in zip(dtypes, self.layouts, strict=True)]
         )[:16]
-        self._row_bytes = self.length * max(each.itemsize for each in dtypes)
-        self._block_rows = max(1, self.block_size // self._row_bytes)
+        row_bytes = self.length * max(each.itemsize for each in dtypes)
+        rows, block_rows = max(self.num_tokens - 1, 0) // self.length, max(1, self.block_size // row_bytes)
+        self.bounds, self.block_bytes = np.append(np.arange(0, rows, block_rows), rows), block_rows * row_bytes
+        self._block_tokens = block_rows * self.length
         self.vocabulary = one_vocabulary(
             each.vocabulary and Vocabulary(str(each.tokenizer), each.vocabulary) for each in self.layouts
         )
@@ -111,19 +113,9 @@ class TokenDataset(ShardedSource):
         # Local headers take no longer to read than a cache of them, which would miss a changed .idx.
         return join_surveys(self.format_name, self.block_size, self.files, [self.survey(file) for file in self.files])
 
-    def __len__(self) -> int:
-        return max(self.num_tokens - 1, 0) // self.length
-
-    def row_blocks(self) -> Blocks:
-        bounds = np.append(np.arange(0, len(self), self._block_rows), len(self))
-        return Blocks(bounds, self._block_rows * self._row_bytes)
-
-    def blocks_of(self, ids: Ids) -> Ids:
-        return ids // self._block_rows
-
     def _spans_by_file(self, block: int) -> dict[int, Span]:
-        size = self._block_rows * self.length
-        parts = self._tokens.parts(block * size, min((block + 1) * size + 1, self.num_tokens))
+        start = block * self._block_tokens
+        parts = self._tokens.parts(start, min(start + self._block_tokens + 1, self.num_tokens))
         return {number: Span(self.files[number], *edges) for number, *edges in parts}
 
     def block_spans(self, block: int) -> list[Span]:
@@ -158,12 +150,11 @@ class TokenDataset(ShardedSource):
         return "; ".join(found)
 
     def traits(self) -> Traits:
-        return (
-            super().traits().but(place=None, stored=False)
-        )  # `row_origin` has the places, and the fingerprint a sample
+        # `row_origin` has the places, and the fingerprint a sample.
+        return super().traits().but(place=None, stored=False)
 
     def _document_origin(self, document: int) -> str:
-        firsts = [0, *itertools.accumulate(each.documents for each in self.layouts)]
+        firsts = [0, *itertools.accumulate(each.documents or 0 for each in self.layouts)]
         number = bisect.bisect(firsts, document) - 1
         return str(self._origins(number).of(document - firsts[number]))
 
