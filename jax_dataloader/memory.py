@@ -83,6 +83,8 @@ def tree_size(
 class MemoryManager:
     """Counts bytes against a limit. Thread-safe.
 
+    `max_memory` is bytes, or text such as `"2GB"`. None is the RAM that this process may use.
+
     Loaders that share one keep what they prefetch and cache within it together:
 
         budget = MemoryManager("4GB")
@@ -163,6 +165,11 @@ class MemoryManager:
 # %% ../nbs/api/memory.ipynb #19193a03
 class Cache:
     """Values by key, within a number of bytes. Thread-safe.
+
+    - `max_size`: bytes, or text such as `"2GB"`.
+    - `eviction_policy`: what goes first. `"lru"` is the longest unused, and `"fifo"` the oldest.
+    - `track_stats`: False leaves `hits`, `misses` and `evictions` at 0.
+    - `max_age`: the seconds for which a value lasts after `put`. None is for ever.
 
     Give one to `CachedDataset` to keep costly rows, or use it yourself:
 

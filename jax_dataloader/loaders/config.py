@@ -49,7 +49,9 @@ def build_loader(loader_type: str, **arguments: Any) -> FileLoader:
 class DataLoaderConfig:
     """A loader's arguments as one checked value, which `to_dict` saves and `from_dict` reads back.
 
-    With `loader_type` and `data_path` it also names the data, and takes that file loader's arguments.
+    It takes every option of `DataLoader`, but `batch_size` is 32 and `shuffle` true unless you set them. With a
+    `data_path` it also names the data. `loader_type` is then `"csv"`, `"json"`, `"parquet"` or `"image"`, and it takes
+    that file loader's arguments too.
 
         config = DataLoaderConfig(batch_size=64, loader_type="csv", data_path="pets.csv", target_column="kind")
         loader = DataLoader(config)

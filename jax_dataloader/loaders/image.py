@@ -76,6 +76,16 @@ def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
 class ImageLoader(FileLoader):
     """Batches of `(images, labels)` from the images below a folder, labelled by the top folder that each is in.
 
+    - `data_path`: a folder with a folder for each class, or a flat one. It may be a URL, with `storage_options`.
+    - `image_size`, `resize`: the (height, width), and whether to `"stretch"`, `"crop"` the middle, `"pad"` with black,
+      or take a `"random"` crop of the original.
+    - `normalize`, `dtype`: True gives floats from 0 to 1, float32 unless `dtype` names another. False gives uint8.
+    - `augment`, `augment_options`: whether batches are augmented, and a dict of `crop`, `flip`, `brightness`,
+      `contrast` and `rotation`. None is a random flip.
+    - `cache`, `cache_dir`: `"memory"` or `"disk"` keeps decoded pixels for later epochs.
+    - `classes`, `label_dtype`: the folder names by id, such as another split's, and the type of the ids.
+    - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and `options`: see `help(DataLoader)`.
+
     For masks, boxes or labels from a table, give `ImageFolder` with `decode_images` to a `DataLoader`.
 
         for images, labels in ImageLoader("train", image_size=224, augment=True, num_workers="auto"):

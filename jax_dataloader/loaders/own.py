@@ -18,8 +18,9 @@ from .keywords import FileOptions, Shuffle, Workers, arguments_of, under_sampler
 class BaseLoader(Epochs, abc.ABC):
     """The base of a loader that makes its own batches. Subclass it with `__len__` and `__iter__`.
 
-    The arguments are checked and kept as attributes for your code to use. Nothing else acts on them, and only your
-    code calls `preprocess`. `next(loader)`, `repeat` and `reset` work through your `__iter__`.
+    It takes the options of `DataLoader`, such as `batch_size`, `shuffle` and `seed`, checks them, and keeps them as
+    attributes for your code to use. Nothing else acts on them, and only your code calls `preprocess`. `next(loader)`,
+    `repeat` and `reset` work through your `__iter__`.
 
         class Ones(BaseLoader):
             def __len__(self):

@@ -42,9 +42,13 @@ def _own_step(kind: Any, fn: Function) -> Operation:
 class Transform:
     """Steps that run in order on the features of a batch. Give it to a loader as `transform=`.
 
-    The features are a bare array, a tuple's first entry, or what `field` names: a key, a position, a path such as
-    `"observation/image"`, or a list of them. Masks and boxes that you name follow the pixels, and those that would stay
-    behind are refused. Image steps take clips too, of shape (rows, time, height, width, channels).
+    Image steps take clips too, of shape (rows, time, height, width, channels).
+
+    - `field`: the features, as a key, a position, a path such as `"observation/image"`, or a list of them. None is a
+      bare array, or a tuple's first entry.
+    - `mask_field`, `box_field`: masks and boxes, which follow the pixels. A box is (x0, y0, x1, y1) in pixels.
+    - `mask_fill`: the class id of what comes into a mask from outside the picture.
+    - `other_fields`: fields that look like masks or boxes and are neither. Any other that would stay behind is refused.
 
     ```python
     augment = jdl.Transform(field="image").add(jdl.random_flip()).add(jdl.normalize(128, 64))

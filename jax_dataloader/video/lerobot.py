@@ -6,14 +6,12 @@
 __all__ = ['LeRobotDataset']
 
 # %% ../../nbs/api/video/lerobot.ipynb #58ca0fe3
-import collections
 import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..checks import check_int
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
@@ -26,20 +24,17 @@ from ..storage.listing import expand_braces
 from ..storage.objects import StrPath, redact
 from ..trees import object_array
 from .decoder import ffmpeg_name
-from .frames import Frame, Video
+from .frames import Frame
 from .lerobot_meta import Episode, Metadata
 
 # %% ../../nbs/api/video/lerobot.ipynb #0927a12d
-def _check_kind(meta: Metadata, name: str) -> None:
-    feature = meta.features.get(name, {"dtype": "string"})
-    notes = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    is_depth = notes.get("is_depth_map") or notes.get("video.is_depth_map")
-    kind = "depth" if is_depth and feature["dtype"] in ("image", "video") else feature["dtype"]
-    if not re.fullmatch(r"(u?int|float)\d+|bool|string|language|image|video", str(kind)):
-        raise ConfigurationError(
-            f"{redact(meta.root)}/meta/info.json gives {name!r} the kind {kind!r}, which cannot be read. "
-            "Leave it out, by naming the other features in fields=."
-        )
+def _check_kinds(meta: Metadata, fields: Sequence[str]) -> None:
+    for name, kind in meta.kinds.items():
+        if name in fields and not re.fullmatch(r"(u?int|float)\d+|bool|string|language|image|video", str(kind)):
+            raise ConfigurationError(
+                f"{redact(meta.root)}/meta/info.json gives {name!r} the kind {kind!r}, which cannot be read. "
+                "Leave it out, by naming the other features in fields=."
+            )
 
 
 def _chosen(episodes: Iterable[Any] | None, stored: Mapping[int, Episode]) -> list[int]:
@@ -55,20 +50,16 @@ def _chosen(episodes: Iterable[Any] | None, stored: Mapping[int, Episode]) -> li
     return numbers
 
 # %% ../../nbs/api/video/lerobot.ipynb #19984606
-def _first_rows(table: ParquetDataset, paths: list[str], stored: Mapping[int, Episode]) -> dict[int, int]:
-    "The row of `table` at which each episode in its files `paths` begins."
+def _file_starts(table: ParquetDataset, paths: list[str], meta: Metadata) -> dict[str, Any]:
+    "The row of `table` at which each of its files `paths` begins."
     bounds = table.bounds[table.first_blocks]
-    starts, firsts, rows = dict(zip(paths, bounds.tolist(), strict=False)), {}, collections.Counter[str]()
-    for number, episode in stored.items():
-        firsts[number] = starts.get(episode.data, 0) + rows[episode.data]
-        rows[episode.data] += episode.length
     for path, count in zip(paths, np.diff(bounds), strict=True):
-        if count != rows[path]:
+        if count != meta.rows_by_file[path]:
             raise ConfigurationError(
-                f"{redact(path)} has {count:,} rows, but the metadata gives its episodes {rows[path]:,}. "
+                f"{redact(path)} has {count:,} rows, but the metadata gives its episodes {meta.rows_by_file[path]:,}. "
                 "Copy the dataset again, or leave those out with episodes=."
             )
-    return firsts
+    return dict(zip(paths, bounds, strict=False))
 
 # %% ../../nbs/api/video/lerobot.ipynb #f7247886
 class LeRobotDataset(View):
@@ -102,21 +93,18 @@ class LeRobotDataset(View):
             expand_braces(path)[0].rstrip("/"), Storage(storage_options, cache_dir, cache_limit)
         )
         stored, self.fps, self._tasks = meta.episodes(), meta.fps, meta.tasks()
-        numbers = _chosen(episodes, stored)
-        self._episodes = [stored[number] for number in numbers]
+        self._numbers = np.array(_chosen(episodes, stored))
+        self._episodes = [stored[number] for number in self._numbers]
         paths = list(dict.fromkeys(episode.data for episode in self._episodes))
         self._table = table = ParquetDataset(
             paths, storage_options=storage_options, cache_dir=cache_dir, cache_limit=cache_limit
         )
-        firsts = _first_rows(table, paths, stored)
-        self._numbers, self._firsts = np.array(numbers), np.array([firsts[number] for number in numbers])
+        starts = _file_starts(table, paths, meta)
+        self._firsts = np.array([starts[episode.data] + episode.first for episode in self._episodes])
         self._bounds = np.cumsum([0, *(episode.length for episode in self._episodes)])
-        addresses = {address for episode in self._episodes for address, _ in episode.videos.values()}
-        self._videos = {address: Video(address, meta.storage) for address in addresses}
-        present = list(dict.fromkeys([*table.columns, *meta.features, "task"]))
-        self.fields = check_fields(some_fields("fields", fields) or present, present)
-        for name in self.fields:
-            _check_kind(meta, name)
+        present = dict.fromkeys([*table.columns, *meta.kinds, "task"])
+        self.fields = check_fields(some_fields("fields", fields) or list(present), present)
+        _check_kinds(meta, self.fields)
         super().__init__(self._columns_for(self.fields))
 
     def _columns_for(self, fields: Sequence[str]) -> Source:
@@ -138,7 +126,7 @@ class LeRobotDataset(View):
         return [name for name, kind in self._meta.kinds.items() if kind in ("image", "video") and name in self.fields]
 
     @functools.cached_property
-    def stats(self) -> dict[str, dict[str, NDArray[Any]]]:
+    def stats(self) -> Any:
         "The stored `min`, `max`, `mean`, `std` and `count` of each feature, over all of the folder's episodes."
         return self._meta.stats()
 
@@ -157,29 +145,29 @@ class LeRobotDataset(View):
         rows: Ids = self._firsts[places] + ids - self._bounds[places]
         return rows
 
-    def _field(self, name: str, columns: dict[str, Any], places: Ids) -> Any:
+    def _field(self, name: str, columns: dict[str, Any], episodes: list[Episode]) -> Any:
         kind = self._meta.kinds.get(name)
         if name == "task":
-            return object_array([self._tasks[number] for number in columns["task_index"].ravel().tolist()])
+            return object_array([self._tasks[number] for number in columns["task_index"].flat])
         if kind != "video":
             return columns[name]["bytes"] if kind == "image" else columns[name]
-        videos = [self._episodes[place].videos[name] for place in places.tolist()]
-        pairs = zip(videos, columns["timestamp"].ravel().tolist(), strict=True)
-        return object_array([Frame(self._videos[path], start + time, 1 / self.fps) for (path, start), time in pairs])
+        pairs = zip([episode.videos[name] for episode in episodes], columns["timestamp"].ravel().tolist(), strict=True)
+        return object_array([Frame(video, start + time, 1 / self.fps) for (video, start), time in pairs])
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         columns, places = self.source.read_batch(self.source_rows(ids), context), self._places(ids)
+        episodes = [self._episodes[place] for place in places]
         agrees = {"episode_index": columns["episode_index"].ravel() == self._numbers[places]}
         if "task" in self.fields:
             agrees["task_index"] = np.array([number in self._tasks for number in columns["task_index"].flat], bool)
         if "timestamp" in columns:
-            times, ends = columns["timestamp"].ravel(), [self._episodes[place].seconds for place in places]
-            agrees["timestamp"] = (times >= 0) & (times + 0.5 / self.fps < ends)
+            times = columns["timestamp"].ravel()
+            agrees["timestamp"] = (times >= 0) & (times + 0.5 / self.fps < [episode.seconds for episode in episodes])
         for name, sound in agrees.items():
             for row in ids[~sound].tolist():
                 cause = "This value disagrees with the metadata. Copy the dataset again, or leave out its episode."
                 raise RecordError(cause, file=self.row_origin(row), row=row, column=name)
-        return {name: self._field(name, columns, places) for name in self.fields}
+        return {name: self._field(name, columns, episodes) for name in self.fields}
 
     def select(self, *fields: Hashable) -> Source:
         chosen = check_fields(fields, self.fields)

@@ -6,7 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/video/lerobot_meta.ipynb #2ce2aac6
+import collections
 import contextlib
+import functools
 import io
 import json
 import math
@@ -14,6 +16,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +25,8 @@ from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.lines import read_json
 from jax_dataloader.storage.listing import in_parallel
 from jax_dataloader.storage.objects import MissingObjectError, redact
+from jax_dataloader.trees import is_field
+from jax_dataloader.video.frames import Video
 
 # %% ../../nbs/api/video/lerobot_meta.ipynb #2ee0821a
 class Episode(NamedTuple):
@@ -29,8 +34,16 @@ class Episode(NamedTuple):
 
     length: int
     data: str  # The path or URL of its Parquet file
-    videos: dict[str, tuple[str, float]]  # By camera: the video, and the time at which the episode begins in it
+    first: int  # Its first row in that file
+    videos: dict[str, tuple[Video, float]]  # By camera: the video, and the time at which the episode begins in it
     seconds: float  # How long it lasts in all of them. A later frame would be another episode's
+
+
+def _kind_of(feature: Any) -> Any:
+    "A feature's dtype. Depth is stored as a video or a picture of codes, which as colours would be wrong."
+    notes = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    is_depth = notes.get("is_depth_map") or notes.get("video.is_depth_map")
+    return "depth" if is_depth and feature["dtype"] in ("image", "video") else feature["dtype"]
 
 
 class Metadata:
@@ -38,13 +51,14 @@ class Metadata:
 
     def __init__(self, root: str, storage: Storage) -> None:
         self.root, self.storage = root, storage
+        self.rows_by_file = collections.Counter[str]()  # `episodes` counts them
         with self._reading("info.json") as (content,):
             self.info = info = json.loads(content)
             self.is_joined = bool(re.fullmatch(r"v3(\.0)?", version := info["codebase_version"]))
             if not self.is_joined and version != "v2.1":
                 raise ValueError(f"the version {version!r} is not v2.1 or v3.0. LeRobot's scripts convert older ones")
-            self.fps, self.features = info["fps"], info["features"]
-            self.kinds: dict[str, str] = {name: feature["dtype"] for name, feature in self.features.items()}
+            self.fps = info["fps"]
+            self.kinds = {name: _kind_of(feature) for name, feature in info["features"].items()}
             if not self.fps > 0:
                 raise ValueError(f"fps is {self.fps}")
 
@@ -99,28 +113,28 @@ class Metadata:
     def episodes(self) -> dict[int, Episode]:
         "Every episode by its number, in the order in which they are stored."
         found, cameras = {}, [name for name, kind in self.kinds.items() if kind == "video"]
+        video_at, rows = functools.cache(lambda address: Video(address, self.storage)), self.rows_by_file
         with self._records("episodes.jsonl", "episodes/*/*.parquet") as records:
             for record in sorted(records, key=lambda record: record["episode_index"]):
                 videos, seconds = {}, math.inf
                 for camera in cameras:
-                    part, start = f"videos/{camera}", 0.0
-                    if self.is_joined:
-                        start = float(record[f"{part}/from_timestamp"])
-                        seconds = min(seconds, record[f"{part}/to_timestamp"] - start)
-                    videos[camera] = self._path("video_path", record, part, camera), start
-                data = self._path("data_path", record, "data")
-                found[record["episode_index"]] = Episode(int(record["length"]), data, videos, seconds)
-            totals = len(found), sum(episode.length for episode in found.values())
+                    part = f"videos/{camera}"
+                    start = record[f"{part}/from_timestamp"] if self.is_joined else 0.0
+                    seconds = min(seconds, record.get(f"{part}/to_timestamp", math.inf) - start)
+                    videos[camera] = video_at(self._path("video_path", record, part, camera)), start
+                data, length = self._path("data_path", record, "data"), int(record["length"])
+                found[record["episode_index"]] = Episode(length, data, rows[data], videos, seconds)
+                rows[data] += length
+            totals = len(found), rows.total()
             if totals != (stated := (self.info["total_episodes"], self.info["total_frames"])):
                 raise ValueError(f"it has {totals} episodes and frames, but info.json states {stated}")
         return found
 
-    def stats(self) -> dict[str, dict[str, NDArray[Any]]]:
+    def stats(self) -> Any:
         "The stored statistics of each feature, over all episodes."
         if self.is_joined:
             with self._reading("stats.json") as (content,):
-                stored = json.loads(content).items()
-                return {name: {key: np.atleast_1d(value) for key, value in own.items()} for name, own in stored}
+                return jax.tree.map(np.atleast_1d, json.loads(content), is_leaf=is_field)
         with self._records("episodes_stats.jsonl", "") as records:
             return {name: _pooled([each["stats"][name] for each in records]) for name in records[0]["stats"]}
 
