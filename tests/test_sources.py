@@ -241,10 +241,8 @@ def test_each_chunk_is_decoded_once_an_epoch_and_few_are_held(kind, options, tmp
                 seen, held = seen + y.tolist(), max(held, len(cache.keys()))
             assert sorted(seen) == Y.tolist()
             assert Counter(row for request in requests for row in request) == Counter(Y.tolist())
-            early = (
-                8 if kind == "zarr" or "num_workers" in options else 0
-            )  # Chunks that are read before they are needed
-            assert held <= 2 * options.get("shuffle_lanes", loader.batch_size) + 3 + early and not cache.keys()
+            per_lane = 3 if kind == "zarr" or "num_workers" in options else 2  # These read some chunks early
+            assert held <= per_lane * options.get("shuffle_lanes", loader.batch_size) + 3 and not cache.keys()
         assert loader.stats()["chunks_read"] == 2 * ROWS // 20
 
 

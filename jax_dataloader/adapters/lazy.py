@@ -174,14 +174,13 @@ class StoredArray(LazyArray):
     def read_ahead_rows(self) -> int:
         "How many rows early `read_ahead` should hear of a row."
         helps = not self._in_hdf5 and self.cache.room and self.cache.chunk_bytes <= _REQUEST_BYTES
-        early = _MOST_EARLY // 2 if self._reach else 2 * _MOST_EARLY  # Under windows they push the oldest chunks out
-        return min(early * self.cache.rows, 1 << 16) if helps and not self.cache.kept_bytes else 0
+        return min(2 * _MOST_EARLY * self.cache.rows, 1 << 16) if helps and not self.cache.kept_bytes else 0
 
     def read_ahead(self, ids: Ids) -> None:
         "Note the chunks of `ids` for a later read, so that a process that reads no rows decodes nothing."
         if self.read_ahead_rows() and len(self._coming) < _MOST_ANNOUNCED:
-            chunks = ids // self.cache.rows
-            self._coming.update(dict.fromkeys(chunks[self.cache.slots.take(chunks) < 0].tolist()))
+            chunks = dict.fromkeys((ids // self.cache.rows).tolist())
+            self._coming.update(dict.fromkeys(self.cache.missing(chunks)))
 
     def _fetch(self, chunks: set[int]) -> Iterator[tuple[Any, range]]:
         "The values of `chunks`, and of those that were started early, in runs. It then starts the next few."
@@ -195,7 +194,7 @@ class StoredArray(LazyArray):
 
         yield from in_order(start, [*started, *_runs(chunks.difference(*started), longest)], ahead)
         # Windows never free a slot, but the oldest chunks are done with. Neighbours then share a request
-        most = min(_MOST_EARLY, cache.room // 6 if self._reach else len(cache.free))
+        most = min(_MOST_EARLY, cache.room // 16 if self._reach else len(cache.free))
         while self._coming and len(coming) < most:
             coming.update(cache.missing([self._coming.popitem(last=False)[0]]))
         self._started = {run: start(run) for run in _runs(coming, longest)}

@@ -8,7 +8,6 @@ __all__ = ['zarr_store', 'with_indexes_kept']
 # %% ../../nbs/api/storage/zarrstore.ipynb #f82183b1
 import asyncio
 import contextlib
-import functools
 import re
 from collections.abc import AsyncIterator
 from typing import Any
@@ -18,54 +17,42 @@ from .access import Storage
 from .listing import ANY_FILE
 from .objects import MissingObjectError, Span
 
+# %% ../../nbs/api/storage/zarrstore.ipynb #6b9eb6ab
+def _read(storage: Storage, url: str, part: Any) -> bytes:
+    "The object at `url`, or the `part` of it that has a `start` and an `end`, an `offset` or a `suffix`."
+    file = storage.stat(url)
+    start = getattr(part, "start", getattr(part, "offset", file.size - getattr(part, "suffix", file.size)))
+    return storage.read_span(Span(file, max(start, 0), min(getattr(part, "end", file.size), file.size)))
+
 # %% ../../nbs/api/storage/zarrstore.ipynb #4dc68da4
-class _ReadOnlyStore:
-    "The methods of `zarr.abc.store.Store` that reading needs."
-
-    supports_writes = supports_deletes = False
-    supports_listing = True
-    set = delete = list = list_prefix = get_partial_values = None
-    __eq__ = object.__eq__
-    url: str
-    storage: Storage
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return zarr_store, (self.url, self.storage)
-
-    def _address(self, key: str) -> str:
-        return re.sub(r"/*(?=\?|$)", f"/{key}", self.url, count=1)  # A query, such as a signature, goes with each key
-
-    def _read(self, key: str, part: Any) -> bytes:
-        "The object `key`, or the `part` of it that has a `start` and an `end`, an `offset` or a `suffix`."
-        file = self.storage.stat(self._address(key))
-        start = getattr(part, "start", getattr(part, "offset", file.size - getattr(part, "suffix", file.size)))
-        return self.storage.read_span(Span(file, max(start, 0), min(getattr(part, "end", file.size), file.size)))
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        with contextlib.suppress(MissingObjectError):
-            return prototype.buffer.from_bytes(await asyncio.to_thread(self._read, key, byte_range))
-
-    async def exists(self, key: str) -> bool:
-        return bool(self.storage.objects_at(self._address(key), ANY_FILE))
-
-    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        folder = self._address(prefix).rstrip("/")
-        for name in sorted(
-            {file.address[len(folder) :].split("/")[1] for file in self.storage.objects_at(folder, ANY_FILE)}
-        ):
-            yield name
-
-# %% ../../nbs/api/storage/zarrstore.ipynb #d2fb6dc1
-@functools.cache
-def _store_class() -> Any:
-    return type("Store", (_ReadOnlyStore, import_extra("zarr.abc.store", "xarray").Store), {})
-
-
 def zarr_store(url: str, storage: Storage) -> Any:
     "A read-only Zarr store of the objects below `url`."
-    store = _store_class()(read_only=True)
-    store.url, store.storage = url, storage
-    return store
+
+    def address(key: str) -> str:
+        return re.sub(r"/*(?=\?|$)", f"/{key}", url, count=1)  # A query, such as a signature, goes with each key
+
+    class ReadOnlyStore(import_extra("zarr.abc.store", "xarray").Store):  # type: ignore[misc]
+        supports_writes = supports_deletes = False
+        supports_listing = True
+        set = delete = list = list_prefix = get_partial_values = None
+        __eq__ = object.__eq__
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return zarr_store, (url, storage)
+
+        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+            with contextlib.suppress(MissingObjectError):
+                return prototype.buffer.from_bytes(await asyncio.to_thread(_read, storage, address(key), byte_range))
+
+        async def exists(self, key: str) -> bool:
+            return any(storage.objects_at(address(key), ANY_FILE))
+
+        async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+            files = storage.objects_at(folder := address(prefix).rstrip("/"), ANY_FILE)
+            for name in sorted({file.address[len(folder) :].split("/")[1] for file in files}):
+                yield name
+
+    return ReadOnlyStore(read_only=True)
 
 # %% ../../nbs/api/storage/zarrstore.ipynb #f37e6d05
 def with_indexes_kept(array: Any) -> Any:
