@@ -40,6 +40,7 @@ ENCODINGS = {
     "av1.mp4": AV1,
     "hevc.mov": "-c:v libx265 -pix_fmt yuv420p10le -g 12 -preset ultrafast",
     "vp9.webm": "-c:v libvpx-vp9 -pix_fmt yuv420p -g 12 -deadline realtime",
+    "vp9_10_bits.webm": "-c:v libvpx-vp9 -pix_fmt yuv420p10le -g 12 -deadline realtime",
 }
 
 

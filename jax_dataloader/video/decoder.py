@@ -98,7 +98,7 @@ class Decoder:
         if any(entry.pos + entry.size > file.size for entry in stream.index_entries[-1:]):
             raise damaged("its last frames are missing")
         self.codec, self.turn = stream.codec_context, None
-        if self.codec.name == "vp9":
+        if self.codec.name == "vp9" and self.codec.profile in ("Profile 0", "Profile 1"):  # Those of 8 bits
             for frame in itertools.islice(self.container.decode(stream), 1):  # libvpx is not told of the turn
                 self.turn = _turn_of(frame)
             self.codec = av.CodecContext.create("libvpx-vp9", "r")
