@@ -104,8 +104,7 @@ class ShardedSource(Source):
         self.block_size = saved.block_size if saved else wanted or self.default_block_size()
         self.shard_index = index_for(saved, self.files) if saved else self._survey_all()
         self.bounds = np.append(0, self.shard_index.rows.cumsum())  # The first row of each block
-        self.first_blocks = np.append(0, self.shard_index.counts.cumsum())  # The first block of each file
-        self.first_rows = self.bounds[self.first_blocks]  # The first row of each file
+        self.first_rows = self.bounds[np.append(0, self.shard_index.counts.cumsum())]  # The first row of each file
         if self.is_remote and self.bounds[-1]:
             for span in self.block_spans(int(self.shard_index.lengths.argmax())):
                 self.storage.check_room(span)
@@ -205,7 +204,7 @@ class ShardedSource(Source):
 
     def file_number(self, block: int) -> int:
         "The place in `files` of the shard that holds `block`."
-        return int(self.first_blocks.searchsorted(block, "right")) - 1
+        return bisect.bisect(self.first_rows, self.bounds[block]) - 1
 
     def file_of(self, block: int) -> StoredObject:
         "The shard that holds `block`."

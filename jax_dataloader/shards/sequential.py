@@ -68,9 +68,9 @@ class Window:
             self._start = stop
 
 
-def _runs(records: Iterator[tuple[int, int]], block_size: int) -> Iterator[list[int]]:
+def _runs(records: Iterator[Any], block_size: int) -> Iterator[list[int]]:
     "For each block, the start of its first record and the stop of every one."
-    for start, stop in records:
+    for start, stop, *_ in records:
         edges = [start, stop]
         while edges[-1] - start < block_size and (record := next(records, None)):
             edges.append(record[1])
@@ -81,13 +81,10 @@ class SequentialSource(DecodingSource):
     "Base of the sources whose shards are runs of records, compressed as a whole or not."
 
     slow_survey = True
+    is_plain: Callable[[bytes], bool]  # Whether a shard that starts so is surely not compressed
 
-    def is_plain(self, head: bytes) -> bool:
-        "Whether a shard that starts with `head` is surely not compressed."
-        raise NotImplementedError(f"{type(self).__name__} must define is_plain")
-
-    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
-        "The start and stop of each row of the shard `path`. It may add to `facts`."
+    def scan(self, window: Window, path: str, facts: Any) -> Iterator[Any]:
+        "For each row of the shard `path`, a tuple that begins with its start and stop. It may add to `facts`."
         raise NotImplementedError(f"{type(self).__name__} must define scan")
 
     def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Any:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ..exceptions import RecordError
 from .decoded import Uneven
 from .sequential import SequentialSource, Window
-from .tarheaders import find_samples, is_header
+from .tarheaders import Sample, find_samples, is_header
 from ..fields import check_fields
 from ..source import Source, Traits, select_within
 from ..storage.listing import FileKind
@@ -78,13 +78,11 @@ class TarDataset(SequentialSource):
 
     format_name = "tar"
     file_kind = FileKind(".tar or .tgz file", r"\.(tar|tgz|txz|tbz2?|tzst)")
+    is_plain = staticmethod(is_header)
     _selected: list[str] | None = None
 
-    def is_plain(self, head: bytes) -> bool:
-        return is_header(head)
-
-    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
-        return ((sample.start, sample.stop) for sample in find_samples(window.read, path))
+    def scan(self, window: Window, path: str, facts: Any) -> Iterator[Sample]:
+        return find_samples(window.read, path)
 
     def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Uneven | None:
         find = functools.partial(find_samples, lambda start, size: data[start : start + size], span.file.path, False)
@@ -97,7 +95,7 @@ class TarDataset(SequentialSource):
         offset, span = (0, span) if span.file.is_remote else (span.start, Span(span.file, 0, 0))
         content = Uneven()
         content.size = 1024 * rows
-        for key, _, _, fields in samples:
+        for *_, key, fields in samples:
             content.append(sample := _OpenSample(key, span, [], [], []))
             for name, start, stop in fields:
                 sample.names.append(name)
@@ -119,21 +117,21 @@ class TarDataset(SequentialSource):
         return (self._row(sample, read[sample.span]) for sample in samples)
 
     def _row(self, sample: _OpenSample, unread: Iterator[bytes]) -> dict[str, Any]:
-        key = sample.key
-        row: dict[str, Any] = {"__key__": key}
+        row: dict[str, Any] = {"__key__": sample.key}
         for name, value in sample.chosen:
             try:
                 if name in row:
                     raise ValueError("The archive has it twice")
                 row[name] = _DECODERS.get(name.rpartition(".")[2], bytes)(next(unread) if value is None else value)
             except (ValueError, RecursionError) as error:
-                cause = f"{f'{key}.{name}'!r} cannot be read ({error}). Mend it, or pass on_error='skip'."
-                raise RecordError(cause) from None
+                raise RecordError(
+                    f"{f'{sample.key}.{name}'!r} cannot be read ({error}). Mend it, or pass on_error='skip'."
+                ) from None
         try:
             return row if self._selected is None else {name: row[name] for name in self._selected}
         except KeyError as error:
             raise KeyError(
-                f"The sample {key!r} of {sample.span.file.path} has no {error}, only {sample.names}."
+                f"The sample {sample.key!r} of {sample.span.file.path} has no {error}, only {sample.names}."
             ) from None
 
     def select(self, *fields: Hashable) -> Source:

@@ -98,9 +98,9 @@ def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int
 class Sample(NamedTuple):
     "Where one sample lies."
 
-    key: str
     start: int
     stop: int
+    key: str
     fields: list[tuple[str, int, int]]  # Each one's name, and the start and stop of its data
 
 
@@ -130,9 +130,9 @@ def find_samples(
                         file=path,
                     )
             if fields:
-                yield Sample(key, start, stop, fields)
+                yield Sample(start, stop, key, fields)
             key, start, fields = name[:dot], first, []
         fields.append((name[dot + 1 :].lower(), at, at + size))
         stop = at + -size % 512 + size
     if fields:
-        yield Sample(key, start, stop, fields)
+        yield Sample(start, stop, key, fields)

@@ -143,10 +143,11 @@ class TFRecordDataset(SequentialSource):
         names = sorted(found) if self._raw or self._all else check_fields(list(asked), sorted(found))
         self.shapes = {name: found[name] if (shape := asked.get(name)) is None else shape for name in names}
 
-    def is_plain(self, head: bytes) -> bool:
+    @staticmethod
+    def is_plain(head: bytes) -> bool:
         return _length(head[:12]) >= 0
 
-    def scan(self, window: Window, path: str, facts: dict[str, Any]) -> Iterator[tuple[int, int]]:
+    def scan(self, window: Window, path: str, facts: Any) -> Iterator[Any]:
         at = 0
         facts.update(lists={}, dtypes={})
         while header := window.read(at, 12):

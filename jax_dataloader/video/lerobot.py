@@ -52,7 +52,7 @@ def _chosen(episodes: Iterable[Any] | None, stored: Mapping[int, Episode]) -> li
 # %% ../../nbs/api/video/lerobot.ipynb #19984606
 def _file_starts(table: ParquetDataset, paths: list[str], meta: Metadata) -> dict[str, Any]:
     "The row of `table` at which each of its files `paths` begins."
-    bounds = table.bounds[table.first_blocks]
+    bounds = table.first_rows
     for path, count in zip(paths, np.diff(bounds), strict=True):
         if count != meta.rows_by_file[path]:
             raise ConfigurationError(
