@@ -44,7 +44,7 @@ def build(name):
     return jdl.DataLoader(dataset, **{"batch_size": 8, "shuffle": True, "seed": 2**40 + 3} | options)
 
 
-@pytest.mark.filterwarnings("error", "ignore:batch holds .* JAX would wrap")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("name", "sample"), json.loads((SAMPLES / "state-v1.json").read_text()).items())
 def test_version_1_goes_on_with_the_same_rows(name, sample):
     loader = build(name)

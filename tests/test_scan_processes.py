@@ -35,7 +35,7 @@ for kind, transform, scale in [(AxisType.Explicit, None, 1), (AxisType.Auto, jdl
     mesh, traces, numbers = jax.make_mesh((4,), ("data",), (kind,)), [], Numbers()
     options = dict(batch_size=8, shuffle=True, pad_last=True, sharding=mesh, transform=transform, dataset_id="numbers")
     scanned, iterated = jdl.DataLoader(numbers, **options), jdl.DataLoader(Numbers(), **options)
-    total = 0.0
+    total = np.float32(0)
     for epoch in range(2):
         total, outs = scanned.scan(step, total)
         for number, item in enumerate(iterated):

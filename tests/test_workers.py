@@ -1,11 +1,11 @@
 """Workers against real processes and signals."""
 
 import dataclasses
-import errno
 import gc
 import json
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -352,10 +352,7 @@ def test_breaking_out_of_a_thousand_epochs_leaks_nothing(worker_type):
 
 def test_without_shared_memory_batches_take_the_socket():
     def fill_shared_memory(number):
-        def full(*arguments):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-        os.pwrite = full
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     data = np.arange(40_000).reshape(4, -1)
     with jdl.DataLoader(data, batch_size=2, num_workers=1, worker_init_fn=fill_shared_memory) as loader:

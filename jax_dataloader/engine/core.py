@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..views.mixed import epoch_order, mixes_in, ordering_mix
 from ..checks import check_int
-from .cursor import Batches, Cursor, Repeats
+from .cursor import Batches, Cursor
 from .feed import DeviceStep, Feed
 from .history import History
 from .hosts import agree, fact_hash
@@ -45,8 +45,6 @@ def _choose_order(source: Source, options: Options) -> Order:
     if options.weights is None:
         request = OrderRequest(options.seed, options.shuffle, options.schedule[0], options.shuffle_lanes)
         return epoch_order(source, request)
-    if options.shuffle == "blocks":
-        raise ConfigurationError("weights draws rows from anywhere, so it conflicts with shuffle='blocks'.")
     if ordering_mix(source) is not None:
         raise ConfigurationError("A mix decides its own order. Give weights to the MixedDataset, not to the loader.")
     weights = balanced_weights(source) if isinstance(options.weights, str) else options.weights
@@ -85,6 +83,8 @@ def _settings(source: Source, plan: Plan) -> list[Any]:
 class Engine:
     "Everything that a loader does once it has a dataset."
 
+    _agreed = False  # Whether the hosts have compared their facts
+
     def __init__(
         self,
         dataset: Source,
@@ -101,34 +101,24 @@ class Engine:
         if options.buckets is not None and not options.drop_last:
             options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
         self.dataset, self.options = dataset, options
-        source, self.plan = _make_plan(self.dataset, options)
+        source, self.plan = _make_plan(dataset, options)
         self.history = History(self.plan, fact_hash(_settings(source, self.plan)))
         self.cursor = Cursor(self.plan, self.history.follow)
         self.feed = Feed(source, self.plan, options, on_device, host_steps, device_steps)
-        unparsed = {id(error): error for each in all_sources(source) for error in each.traits().skipped}
-        self.feed.note_skipped(list(unparsed.values()), replaced=False)
+        unparsed = {error: error for each in all_sources(source) for error in each.traits().skipped}
+        self.feed.note_skipped(unparsed, "They are left out")
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._agreed, self._counted_before = False, read_counters(source)
+        self.feed.meter.counted.subtract(read_counters(source))
         self._lengths_before = self._lengths()
 
-    def batches(self) -> Batches:
-        "An iterator over the next epoch."
-        self._iterators.add(iterator := Batches(self.cursor, self.feed, self.begin_epoch))
-        return iterator
-
-    def repeat(self, steps: int | None = None) -> Batches:
-        "An iterator over that many batches, or for ever, from the place after the last one handed over."
-        self._iterators.add(iterator := Repeats(self.cursor, self.feed, self.begin_epoch))
-        iterator.left = None if steps is None else check_int("steps", steps)
+    def batches(self, repeats: bool = False, steps: int | None = None) -> Batches:
+        "An iterator over the next epoch. With `repeats`, over `steps` batches or for ever, from the loader's place."
+        left = None if steps is None else check_int("steps", steps)
+        self._iterators.add(iterator := Batches(self.cursor, self.feed, self.begin_epoch, repeats, left))
         return iterator
 
     def scan(self, fn: ScanStep, carry: Any) -> tuple[Any, Any]:
         "Run the next epoch through `fn` as a compiled loop, and return the last carry and the stacked outs."
-        if self.options.host_fields or self.plan.placement.by_field:
-            raise ConfigurationError(
-                "scan keeps whole batches on one sharding, so it takes neither host_fields nor a dict as sharding. "
-                "Leave such fields out with select, or iterate."
-            )
         return self._scanner.run(fn, carry, self.begin_epoch)
 
     @functools.cached_property
@@ -146,7 +136,6 @@ class Engine:
     def stats(self) -> Stats:
         "The rows, times and counters so far."
         meter, counted = self.feed.meter, read_counters(self.feed.source)
-        counted.subtract(self._counted_before)
         counted.update(meter.counted)
         return Stats({**meter.report(), **counted, **self.plan.counts})
 

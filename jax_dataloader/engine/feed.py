@@ -9,7 +9,7 @@ __all__ = ['Items', 'Feed']
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -25,7 +25,6 @@ from .reader import Loaded, Reader, name_rows
 from .stats import Meter
 from .supply import too_late
 from .workers.pool import Workers
-from .workers.prefetch import jax_settings
 from .workers.threads import in_our_thread
 from ..exceptions import ConfigurationError, DataLoaderError, RecordError, WorkerError
 from ..fields import KeyPath
@@ -98,20 +97,15 @@ class Feed:
         self.placement = plan.placement if on_device or options.sharding is not None else None
         self.reader = Reader(source, plan.order, options, host_steps)
         work = "process" if self.reader.changes_batches else source.worker_preference()
-        self.workers, self.meter, self.budget = (
-            Workers(self.reader, options, work),
-            Meter(),
-            Budget(source, options.memory),
-        )
-        self.skipped: list[RecordError] = []
-        self._skipped_rows: set[int | None] = set()
-        self._every_step = plan.placement.spans_hosts and (work == "process" or plan.order is None)
-        self._checked = StepCheck(plan.placement.sharding, self._every_step, one_shape=options.buckets is None).checked
+        self.workers = Workers(self.reader, options, work)
+        self.meter, self.budget = Meter(), Budget(source, options.memory)
+        self.skipped: dict[Hashable, RecordError] = {}
+        self._fates: set[str] = set()  # Those of skipped rows that the user has heard of
+        self._hosts = StepCheck(plan, every_step=work == "process" or plan.order is None)
 
-    @property
-    def reads_in_turn(self) -> bool:
-        "Whether the user's code has drawn from generators that threads share, so that none may read ahead."
-        return self.reader.drew
+    def operations(self) -> Hashable:
+        "What the device steps consist of now, since a `Transform` can grow in place."
+        return tuple(step.operations for step in self.device_steps if isinstance(step, Transform))
 
     def _stager(self, placement: Placement | None, for_device: bool) -> Callable[[Any, Step], Loaded]:
         "The task that reads a step and starts its transfer. It does not keep the loader alive."
@@ -140,7 +134,7 @@ class Feed:
                 loaded.seconds["transfer"] = perf_counter() - started
             return loaded
 
-        return jax_settings()()(stage) if self.workers.count else stage
+        return stage
 
     def staged(
         self,
@@ -181,16 +175,15 @@ class Feed:
 
     def items(self, steps: Iterator[Step], placement: Placement | None, in_scan: bool = False) -> Items:
         "The item of each of `steps` by the full route, checked between hosts."
-        staged = self.staged(steps, placement, in_scan)
-        return (
-            (self.finish(ready), step)
-            for ready, step in (self._checked(staged) if self.plan.placement.spans_hosts else staged)
-        )
+        staged = self._hosts.checked(self.staged(steps, placement, in_scan))
+        return ((self.finish(ready), step) for ready, step in staged)
 
     def item(self, step: Step, with_other_hosts: bool = True) -> Any:
         "The item of one step, out of turn."
         staged = self.staged(iter([step]), self.placement)
-        return self.finish(next(self._checked(staged) if with_other_hosts and self._every_step else staged)[0])
+        return self.finish(
+            next(self._hosts.checked(staged) if with_other_hosts and self._hosts.every_step else staged)[0]
+        )
 
     def wait(self, task: Task, rows: Step | str) -> Any:
         "The result of a task that reads `rows`, within `timeout`."
@@ -206,7 +199,8 @@ class Feed:
     def finish(self, ready: Loaded) -> Any:
         "The item as the caller gets it, after the device steps."
         if ready.skipped:
-            self.note_skipped(ready.skipped, replaced=True)
+            repeats = "Other rows take their places, so some rows repeat"
+            self.note_skipped(ready.skipped, repeats if ready.mask is None else "Their masks are false")
         if ready.counted:
             self.meter.counted.update(ready.counted)
         batch = ready.batch
@@ -220,24 +214,16 @@ class Feed:
         batch = put_back(batch, ready.aside)
         return batch if ready.mask is None else (batch, ready.mask)
 
-    def note_skipped(self, errors: Sequence[RecordError], replaced: bool) -> None:
-        "List `errors` in `skipped`, warn the first time, and raise past `max_errors`."
-        new = [error for error in errors if not (replaced and error.row in self._skipped_rows)]
-        first = not self.skipped or (replaced and not self._skipped_rows)
-        self.skipped += new
-        self._skipped_rows.update(error.row for error in new if replaced)
-        if len(self.skipped) > self.options.max_errors:
-            raise DataLoaderError(
-                f"{len(self.skipped)} rows are bad, more than max_errors={self.options.max_errors}. "
-                f"Mend them or raise max_errors. The last: {self.skipped[-1]}"
-            )
-        if new and first:
-            fate = (
-                "Their masks are false"
-                if self.options.pad_last is True
-                else "Other rows take their places, so some rows repeat"
-            )
-            message = (
-                f"Skipping bad rows, first {str(new[0]).rstrip('.')}. {fate if replaced else 'They are left out'}."
-            )
-            warnings.warn(f"{message} All are listed in loader.skipped.", stacklevel=2)
+    def note_skipped(self, errors: Mapping[Any, RecordError], fate: str) -> None:
+        "Add `errors` to `skipped` under their keys, warn of their `fate` the first time, and raise past `max_errors`."
+        self.skipped |= errors
+        for error in errors.values():
+            if len(self.skipped) > self.options.max_errors:
+                raise DataLoaderError(
+                    f"{len(self.skipped)} rows are bad, more than max_errors={self.options.max_errors}. "
+                    f"Mend them or raise max_errors. One of the last: {error}"
+                )
+            if fate not in self._fates:
+                self._fates.add(fate)
+                first = f"Skipping bad rows, first {str(error).rstrip('.')}."
+                warnings.warn(f"{first} {fate}. All are listed in loader.skipped.", stacklevel=2)

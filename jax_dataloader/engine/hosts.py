@@ -6,6 +6,7 @@
 __all__ = ['exchange', 'unlike', 'agree', 'compare_step', 'StepCheck']
 
 # %% ../../nbs/api/engine/hosts.ipynb #f4763abd
+from dataclasses import dataclass
 import functools
 import hashlib
 import itertools
@@ -18,7 +19,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from .plans.base import Step
+from .plans.base import Plan, Step
 from .workers.threads import in_our_thread
 from ..exceptions import ConfigurationError, DataLoaderError
 from ..trees import describe
@@ -84,21 +85,16 @@ def compare_step(sharding: Sharding, rows: Any, shapes: Any, failed: bool = Fals
 _ONE_SHAPE = "Each host sees only its own rows, so pad to a fixed size, as `pad` and `Buckets` do."
 
 
+@dataclass
 class StepCheck:
     "Makes sure that all hosts hand over parts of the same batch."
 
-    _usual: Any = None
-
-    def __init__(
-        self,
-        sharding: Any,
-        every_step: bool,  # False compares only the first
-        one_shape: bool,  # Whether steps that are not compared must have the first one's shape
-    ) -> None:
-        self._sharding, self.every_step, self._one_shape = sharding, every_step, one_shape
+    plan: Plan
+    every_step: bool  # False compares only the first
+    _usual: Any = None  # The shapes of the last step that was compared
 
     def _compare(self, step: Step | None, shapes: Any) -> None:
-        others = compare_step(self._sharding, step and [step.checksum, step.size, step.after], shapes)
+        others = compare_step(self.plan.placement.sharding, step and [step.checksum, step.size, step.after], shapes)
         if "rows" in others:
             raise ConfigurationError(
                 f"The sampler or stream gives other rows on process {others['rows']} than on process "
@@ -116,6 +112,9 @@ class StepCheck:
 
     def checked(self, staged: Iterator[tuple[Any, Step]]) -> Iterator[tuple[Any, Step]]:
         "`staged`, whose items have a `batch`, with each checked before it is yielded."
+        if not self.plan.placement.spans_hosts:
+            yield from staged
+            return
         for number in itertools.count():
             compares = self.every_step or self._usual is None
             try:
@@ -126,12 +125,12 @@ class StepCheck:
                 return
             except Exception:
                 if compares:
-                    compare_step(self._sharding, None, None, failed=True)
+                    compare_step(self.plan.placement.sharding, None, None, failed=True)
                 raise
             shapes = describe(ready.batch)
             if compares:
                 self._compare(step, shapes)
-            elif self._one_shape and shapes != self._usual:
+            elif self.plan.shapes is None and shapes != self._usual:
                 raise ConfigurationError(
                     f"The first batch had rows of {self._usual}, and this has {shapes}. {_ONE_SHAPE}"
                 )

@@ -7,7 +7,7 @@ __all__ = ['OPTION_NAMES', 'Options']
 
 # %% ../../nbs/api/engine/options.ipynb #e4fd004f
 import dataclasses
-import functools
+from functools import cached_property, partial
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -42,13 +42,46 @@ def _single_rows(options: dict[str, Any]) -> Callable[[list[Any]], Any]:
             f"batch_size=None gives single rows, but {[*clashes, 'a Transform'][0]} needs batches. Leave one out."
         )
     convert = options.get("collate_fn")
-    return functools.partial(_only_row, convert and check_callable("collate_fn", convert))
+    return partial(_only_row, convert and check_callable("collate_fn", convert))
+
+# %% ../../nbs/api/engine/options.ipynb #1d5f5c59
+def _check_kind(kind: Any, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise ArgumentError(f"{name} must be of type {kind.__name__}, got {value!r:.80}")
+    return value
+
+
+# Each check, and the options that must pass it unless they have their default or one of their `_WORDS`.
+_CHECKS: dict[Any, list[str]] = {
+    check_flag: ["drop_last", "progress", "pad_last", "shuffle"],
+    check_int: ["max_errors", "num_workers"],
+    partial(check_int, minimum=1): ["shuffle_lanes", "prefetch_factor", "shuffle_buffer"],
+    check_callable: ["transform", "collate_fn", "worker_init_fn"],
+    partial(_check_kind, Iterable): ["sampler", "batch_sampler"],
+    partial(_check_kind, str): ["dataset_id"],
+    partial(_check_kind, Buckets): ["buckets"],
+}
+_WORDS = {"pad_last": ["zeros"], "shuffle": ["full", "blocks"], "num_workers": ["auto"]}
+
+# An option, those that are refused beside it, and why.
+_CONFLICTS = [
+    ("drop_last", {"pad_last"}, "a short last batch is either left out or filled"),
+    ("pad_last='zeros'", {"buckets", "collate_fn", "transform"}, "that needs the mask of pad_last=True"),
+    ("shuffle='blocks'", {"weights"}, "weights draws rows from anywhere"),
+    (
+        "A batch_size schedule",
+        {"sampler", "batch_sampler", "buckets"},
+        "it needs the loader's own order, to count the steps of each epoch",
+    ),
+    ("sampler", {"shuffle", "weights", "buckets"}, "a sampler decides the order"),
+    (
+        "batch_sampler",
+        {"sampler", "shuffle", "weights", "buckets", "batch_size", "drop_last", "pad_last"},
+        "a batch_sampler decides the order and size of batches",
+    ),
+]
 
 # %% ../../nbs/api/engine/options.ipynb #c8ce8923
-# The options that are True or False, and the words that each takes besides.
-_FLAGS = {"drop_last": [], "progress": [], "pad_last": ["zeros"], "shuffle": ["full", "blocks"]}
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
     "A loader's options, checked alone and against each other."
@@ -90,29 +123,17 @@ class Options:
         return cls(seed=resolve_seed(seed, generator), **options)
 
     def __post_init__(self) -> None:
-        values = vars(self)
-        for name, words in _FLAGS.items():
-            if not (isinstance(values[name], str) and values[name] in words):
-                values[name] = check_flag(f"{name}, unless it is one of {words}," if words else name, values[name])
+        values, chosen = vars(self), self.chosen()
+        for check, names in _CHECKS.items():
+            for name in chosen.intersection(names):
+                value, words = values[name], _WORDS.get(name, ())
+                if not (isinstance(value, str) and value in words):
+                    values[name] = check(f"{name}, unless it is one of {words}," if words else name, value)
         values["batch_size"] = self.schedule if isinstance(self.batch_size, Mapping) else self.schedule[0]
-        if self.shuffle_lanes is not None:
-            values["shuffle_lanes"] = check_int("shuffle_lanes", self.shuffle_lanes, minimum=1)
         if isinstance(self.weights, str):
             check_choice("weights, unless it is a number for each row,", self.weights, ["balanced"])
-        for name, minimum in [("prefetch_factor", 1), ("shuffle_buffer", 1), ("max_errors", 0)]:
-            values[name] = check_int(name, values[name], minimum)
-        for name in ["transform", "collate_fn", "worker_init_fn"]:
-            if values[name] is not None:
-                check_callable(name, values[name])
         if isinstance(self.transform, type) and issubclass(self.transform, Transform):
             raise ArgumentError(f"transform is the class {self.transform.__name__}. Pass an instance of it.")
-        for name, kind in [("sampler", Iterable), ("batch_sampler", Iterable), ("dataset_id", str)]:
-            if values[name] is not None and not isinstance(values[name], kind):
-                raise ArgumentError(f"{name} must be of type {kind.__name__}, got {values[name]!r}")
-        if not isinstance(self.buckets, Buckets | None):
-            raise ArgumentError(f"buckets must be a Buckets, such as Buckets([64, 128]), got {self.buckets!r:.80}")
-        if self.num_workers != "auto":
-            values["num_workers"] = check_int("num_workers, unless it is 'auto',", self.num_workers)
         if self.timeout is not None and not check_number("timeout", self.timeout, low=0):
             raise ConfigurationError("timeout must be above 0 seconds, got 0. To wait without limit, leave it None.")
         check_choice("worker_type", self.worker_type, ["auto", "thread", "process"])
@@ -121,40 +142,28 @@ class Options:
         values["host_fields"] = as_fields("host_fields", self.host_fields)
         if not isinstance(self.memory_limit, MemoryManager | None):
             parse_size(self.memory_limit, "memory_limit")
-        self._check_conflicts()
-
-    def _check_conflicts(self) -> None:
-        given, own_order = self.chosen(), {"sampler", "batch_sampler", "buckets"}
-        if len(self.schedule) > 1:
-            given.add("A batch_size schedule")
-        if self.pad_last == "zeros":
-            given.add("pad_last='zeros'")
-        for name, others, reason in [
-            ("drop_last", {"pad_last"}, "a short last batch is either left out or filled"),
-            ("pad_last='zeros'", {"buckets", "collate_fn", "transform"}, "that needs the mask of pad_last=True"),
-            ("A batch_size schedule", own_order, "it needs the loader's own order, to count the steps of each epoch"),
-            ("sampler", {"shuffle", "weights", "buckets"}, "a sampler decides the order"),
-            (
-                "batch_sampler",
-                {"sampler", "shuffle", "weights", "buckets", "batch_size", "drop_last", "pad_last"},
-                "a batch_sampler decides the order and size of batches",
-            ),
-        ]:
+        given = self.features()
+        for name, others, reason in _CONFLICTS:
             if name in given and (clash := min(given & others, default=None)):
                 raise ConfigurationError(
                     f"{name} conflicts with {clash}: {reason}. Pass {clash}={getattr(Options, clash)}."
                 )
 
-    @functools.cached_property
+    def features(self) -> set[str]:
+        "The `chosen` options, and the forms of them that may conflict with others."
+        words = {f"{name}={getattr(self, name)!r}" for name in _WORDS}
+        return self.chosen() | words | ({"A batch_size schedule"} if len(self.schedule) > 1 else set())
+
+    @cached_property
     def schedule(self) -> BatchSchedule:
         "`batch_size` as a schedule, also when it is one number."
         return self.batch_size if isinstance(self.batch_size, BatchSchedule) else BatchSchedule(self.batch_size)
 
-    @functools.cached_property
+    @cached_property
     def memory(self) -> MemoryManager | None:
         "The manager that enforces `memory_limit`, if there is a limit."
         limit = self.memory_limit
-        return limit if isinstance(limit, MemoryManager | None) else MemoryManager(parse_size(limit, "memory_limit"))
+        return limit if isinstance(limit, MemoryManager | None) else MemoryManager(limit)
 
     def chosen(self) -> set[str]:
         "The names of the options that are not at their defaults."

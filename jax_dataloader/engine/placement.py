@@ -71,18 +71,15 @@ class Placement:
                 f"Process {jax.process_index()} holds no device of this sharding, so it has no rows to load. "
                 "Build the loader only on the processes that do, or put this one's devices in the mesh."
             )
-        self._by_rank: dict[int, Any] = {}
         self._rows: dict[int, Ids] = {}
         self._usual: dict[int, Any] = {}  # By the number of arrays: their first shapes, and a quick way to place those
 
     def for_rank(self, rank: int) -> Any:
         "The sharding of a field with `rank` axes."
-        if rank not in self._by_rank:
-            sharding = self.sharding
-            if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
-                sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:rank]))
-            self._by_rank[rank] = sharding
-        return self._by_rank[rank]
+        sharding = self.sharding
+        if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
+            return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
+        return sharding
 
     @functools.cached_property
     def parts(self) -> int:
@@ -164,18 +161,21 @@ class Placement:
 
         return self.map_fields(place, narrow(batch))
 
+    def cpu_count(self) -> int:
+        "How many devices there are, if they are CPUs and one sharding serves all fields. Otherwise 0."
+        devices = self.sharding.device_set if self.sharding else jax.local_devices()[:1]
+        return 0 if self.by_field else sum(device.platform == "cpu" for device in devices)
+
     def _shortcut(self, leaves: list[Any]) -> Any:
-        devices = self.sharding.addressable_devices if self.sharding else jax.local_devices()[:1]
-        on_cpu = all(device.platform == "cpu" for device in devices)
-        if self.by_field or not on_cpu or set(map(type, leaves)) != {np.ndarray}:
+        if not (cpus := self.cpu_count()) or set(map(type, leaves)) != {np.ndarray}:
             return None
         shardings = [self.for_rank(leaf.ndim) for leaf in leaves]
         # A CPU device takes aligned arrays without a copy, which the compiled identity would make.
         aligned = all(leaf.ctypes.data % 64 == 0 and leaf.nbytes >= _SMALL_BATCH // 4 for leaf in leaves)
-        if aligned and self.sharding and len(devices) == 1:
+        if aligned and self.sharding and cpus == 1:
             return direct_put(leaves, shardings)
         # The bookkeeping is per field, and the copying is cheap only while there is one device.
-        small = sum(leaf.nbytes for leaf in leaves) <= _SMALL_BATCH * (len(leaves) if len(devices) == 1 else 1)
+        small = sum(leaf.nbytes for leaf in leaves) <= _SMALL_BATCH * (len(leaves) if cpus == 1 else 1)
         return small and _compiled_identity(*shardings)
 
     def sharding_of(self, name: str, leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
@@ -188,21 +188,13 @@ class Placement:
                 raise ConfigurationError(f"{name} of shape {shape} cannot be split by {sharding}: {error}") from None
         return sharding
 
-    def _assemble(self, name: str, leaf: Any, size: int | None) -> jax.Array:
-        leaf = np.asarray(leaf)
-        if size is None:
-            return jax.make_array_from_callback(leaf.shape, self.sharding_of(name, leaf), leaf.__getitem__)
-        rows = self.local_rows(size)
-        if leaf.shape[:1] != rows.shape:
-            raise ConfigurationError(
-                f"{name} has shape {leaf.shape}, but this process holds {len(rows)} rows of the batch. "
-                "Across hosts, collate_fn and transform must return one row for each row that they get."
-            )
-
-        def shard(index: Any) -> Any:
-            start, stop, _ = index[0].indices(size)
-            first = int(rows.searchsorted(start))
-            return leaf[(slice(first, first + stop - start), *index[1:])]
-
-        shape = (size, *leaf.shape[1:])
-        return jax.make_array_from_callback(shape, self.sharding_of(name, leaf, shape), shard)
+    def _assemble(self, name: str, leaf: Any, size: int | None) -> Any:
+        shape = leaf.shape
+        if size is not None:
+            if shape[:1] != (rows := self.local_rows(size)).shape:
+                raise ConfigurationError(
+                    f"{name} has shape {shape}, but this process holds {len(rows)} rows of the batch. "
+                    "Across hosts, collate_fn and transform must return one row for each row that they get."
+                )
+            shape = (size, *shape[1:])
+        return jax.make_array_from_process_local_data(self.sharding_of(name, leaf, shape), np.asarray(leaf), shape)

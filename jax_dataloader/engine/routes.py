@@ -42,11 +42,8 @@ def _suits_groups(feed: Feed) -> bool:
     plan = feed.plan
     if plan.order is None or (plan.count(0) or 0) < 4 * GROUP or (arrays := whole_arrays(feed.source)) is None:
         return False
-    sharding = plan.placement.sharding
-    devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
     row_bytes = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(arrays))
-    small = row_bytes * max(plan.options.schedule.values()) * GROUP <= _GROUP_BYTES
-    return small and not plan.placement.by_field and [device.platform for device in devices] == ["cpu"]
+    return row_bytes * max(plan.options.schedule.values()) * GROUP <= _GROUP_BYTES and plan.placement.cpu_count() == 1
 
 # %% ../../nbs/api/engine/routes.ipynb #57c84343
 def choose_route(feed: Feed, in_scan: bool = False) -> Route:

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..checks import check_int
+from ..ordering.saved import saved_entry, saved_int
 from .plans.base import Bookmark
 from ..exceptions import ArgumentError, ConfigurationError
 
@@ -70,25 +70,20 @@ def check_state(state: Any, key: str, version: int) -> None:
 def decode_state(state: Any, fingerprint: Mapping[str, Any]) -> tuple[Bookmark, Any, Any]:
     "The place in `state`, what the order saved, and the history, if it belongs to a loader with this `fingerprint`."
     check_state(state, "version", STATE_VERSION)
-    missing = [key for key in ["version", "epoch", "row", "step", "fingerprint"] if state.get(key) is None]
-    if missing:
-        raise ConfigurationError(f"This is not a loader's whole state: it lacks {', '.join(missing)}")
     state = plain(state)
-    if found := list(differences(state["fingerprint"], plain(fingerprint))):
+    _, epoch, row, step = (saved_int(state, key) for key in ["version", "epoch", "row", "step"])
+    if found := list(differences(saved_entry(state, "fingerprint"), plain(fingerprint))):
         raise ConfigurationError(
             f"The state was saved by a different loader: {'; '.join(found[:8])}. "
             "Build the loader as it was, or start an epoch afresh with set_epoch."
         )
-    epoch, row, step = (check_int(f"The state's {key}", state[key]) for key in ["epoch", "row", "step"])
-    if not isinstance(order := state.get("order", {}), dict) or not isinstance(state.get("check"), str | None):
-        raise ConfigurationError("The state is damaged: its order must be a dict, and its check text")
-    return Bookmark(epoch, row, step, state.get("check")), order, state.get("history")
+    place = Bookmark(epoch, row, step, saved_entry(state, "check", str | None))
+    return place, saved_entry(state, "order", dict | None) or {}, state.get("history")
 
 
 def check_values(state: Mapping[str, Any], own: Mapping[str, str]) -> None:
     "Refuse a `state` whose entry `values` differs from the `own` checksums of the same stores."
-    if not isinstance(saved := state.get("values", {}), Mapping):
-        raise ConfigurationError("The state is damaged: its values must be a dict")
+    saved = saved_entry(state, "values", Mapping | None) or {}
     if changed := [name for name in own if saved.get(name, own[name]) != own[name]]:
         raise ConfigurationError(
             f"When the state was saved, {changed[0]} had other rows, or had them in another order, so going on would "

@@ -50,7 +50,7 @@ class Meter:
         self.batches = self.rows = 0
         self.seconds = self.waited = 0.0
         self.stages = dict.fromkeys(["read", "transform", "transfer", "device_transform"], 0.0)
-        self.counted: Counter[str] = Counter()  # What worker processes have reported
+        self.counted: Counter[str] = Counter()  # What worker processes have reported, less this one's earlier counts
         self.plain = False  # Reading in the caller's thread is the only stage, so it is not timed apart from waiting
 
     def report(self) -> Stats:

@@ -134,7 +134,7 @@ class BaseDataLoader(Epochs):
         if not self._iterates_plainly():
             return super().repeat(steps)
         self._stepping = None
-        return self._engine.repeat(steps)
+        return self._engine.batches(repeats=True, steps=steps)
 
     @property
     def epoch(self) -> int:
@@ -241,7 +241,7 @@ class BaseDataLoader(Epochs):
     @property
     def skipped(self) -> list[RecordError]:
         "The rows that `on_error='skip'` has passed over so far, each once."
-        return list(self._engine.feed.skipped)
+        return list(self._engine.feed.skipped.values())
 
     def stats(self) -> Stats:
         "Rows per second, how long the caller waited, and the time in each stage."

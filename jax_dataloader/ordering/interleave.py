@@ -29,7 +29,7 @@ class Interleave:
         weights: Sequence[float],  # A source of weight 0 gets no turn
     ) -> None:
         # The way from the root to each source: at each pair, its light side's share and whether that side is taken.
-        self._paths: list[list[tuple[float, bool]] | None] = [[] if weight else None for weight in weights]
+        self._paths = [[] if weight else [(0.0, True)] for weight in weights]
         heap: list[tuple[float, list[int], Any]] = [(weight, [n], n) for n, weight in enumerate(weights) if weight]
         heapq.heapify(heap)
         while len(heap) > 1:
@@ -37,7 +37,7 @@ class Interleave:
             total = light[0] + heavy[0]
             for side in [light, heavy]:
                 for source in side[1]:
-                    self._paths[source] = [(light[0] / total, side is light), *(self._paths[source] or [])]
+                    self._paths[source].insert(0, (light[0] / total, side is light))
             heapq.heappush(heap, (total, sorted(light[1] + heavy[1]), (light[0] / total, light[2], heavy[2])))
         self._root = heap[0][2]
 
@@ -61,15 +61,15 @@ class Interleave:
         "How many turns each source has before `position`."
         counts = []
         for path in self._paths:
-            count = np.int64(0 if path is None else position)
-            for share, light in path or []:
+            count = position
+            for share, light in path:
                 count = _turns(count, share, light)
             counts.append(int(count))
         return counts
 
     def positions(self, source: int, turns: Ids) -> Ids:
         "Where `source` has each of `turns`: the inverse of `locate`."
-        for share, light in reversed(self._paths[source] or []):
+        for share, light in reversed(self._paths[source]):
             guess = ((turns + 0.5) / (share if light else 1 - share)).astype(np.int64)
             while True:
                 early, late = _turns(guess + 1, share, light) <= turns, _turns(guess, share, light) > turns

@@ -6,6 +6,7 @@
 __all__ = ['Mix', 'MixOrder']
 
 # %% ../../nbs/api/ordering/mix.ipynb #05eee524
+import itertools
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -101,19 +102,19 @@ def _flip(tracks: Sequence[_Track], numbers: Sequence[int]) -> list[_Track]:
 
 def _open_tracks(mix: Mix, blocks: Sequence[Blocks | None], request: OrderRequest) -> list[_Track]:
     chosen = [blocks_to_shuffle(size or 0, own, request) for size, own in zip(mix.sizes, blocks, strict=True)]
-    sharing, tracks = sum(own is not None for own in chosen), []
+    sharing = sum(own is not None for own in chosen)
     check_request(request, sharing > 0)
-    for source, (size, own) in enumerate(zip(mix.sizes, chosen, strict=True)):
-        track = _Track(mix.names[source] if mix.names else "")
-        if size and mix.shares[source]:
-            track = track._replace(source=source, size=size)
-            if own is not None:
-                lanes = request.lanes or 2 ** (choose_lanes(own, request.batch_size, sharing).bit_length() - 1)
-                shuffle = BlockShuffle(own.bounds, own.members)
-                track = track._replace(lanes=min(lanes, size), checksum=own.checksum(), shuffle=shuffle)
-                track = track._replace(refusal=too_few_lanes(own, request, sharing))
-        tracks.append(track)
-    return tracks
+
+    def track(source: int, name: str, size: int | None, own: Blocks | None) -> _Track:
+        if not (size and mix.shares[source]):
+            return _Track(name)
+        if own is None:
+            return _Track(name, source, size)
+        lanes = min(request.lanes or 2 ** (choose_lanes(own, request.batch_size, sharing).bit_length() - 1), size)
+        shuffle, refusal = BlockShuffle(own.bounds, own.members), too_few_lanes(own, request, sharing)
+        return _Track(name, source, size, lanes, own.checksum(), shuffle, refusal=refusal)
+
+    return list(map(track, itertools.count(), mix.names or itertools.repeat(""), mix.sizes, chosen))
 
 # %% ../../nbs/api/ordering/mix.ipynb #102563a3
 MIX_VERSION = 2
@@ -133,7 +134,7 @@ def _read_state(saved: Any, position: int) -> tuple[Stage, int | None, list[_Tra
     if min(before) < 0:
         raise damaged(f"the 'cursors' {cursors} cannot come from the 'weights' {weights}, used 'since' row {since}")
     stage = Stage(since, weights, before, interleave)
-    if set(saved) == {"weights", "since", "cursors"}:
+    if not saved.keys() & {"version", "start"}:
         return stage, None, [_Track("")] * count
     check_version(saved, "a mix's order", MIX_VERSION)
     names, checksums = (saved_list(saved, entry, str, count) for entry in ["names", "blocks"])
@@ -214,8 +215,9 @@ class MixOrder(Order):
         return self._turns.start(epoch) >= max(self.mix.schedule)
 
     def rows(self, epoch: int, positions: Ids) -> Ids:
-        if refusal := next((track.refusal for track in self._tracks if track.refusal), None):
-            raise ConfigurationError(refusal)
+        for track in self._tracks:
+            if track.refusal:
+                raise ConfigurationError(track.refusal)
         numbers, turns = self._turns.locate(epoch, positions)
         ids = np.empty_like(positions)
         for number in np.unique(numbers).tolist():
@@ -254,9 +256,8 @@ class MixOrder(Order):
 
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         source, own = (int(values[0]) for values in self.mix.locate(np.array([row])))
-        track, near = self._opened[source], None
-        if track.shuffle is not None:
-            near = track.shuffle.neighbour(own, key)
+        track = self._opened[source]
+        near = track.shuffle.neighbour(own, key) if track.shuffle else None
         if near is None and len(self.mix.schedule) > 1:  # Another source may have no weight just now
             near = key % track.size
         if near is None or attempt >= NEAR_ATTEMPTS:

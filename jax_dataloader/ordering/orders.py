@@ -6,6 +6,7 @@
 __all__ = ['Shuffle', 'Order', 'OrderRequest', 'check_weights', 'earlier_equals', 'WeightedOrder']
 
 # %% ../../nbs/api/ordering/orders.ipynb #00eed6a5
+from dataclasses import dataclass
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -17,18 +18,14 @@ from .keys import Ids, derive_key, digest, hash_each
 from .permutation import permute
 
 # %% ../../nbs/api/ordering/orders.ipynb #6ac8a623
+@dataclass(eq=False)
 class Order:
     "Every row once per epoch, in stored order or shuffled."
 
+    count: int  # Rows in the dataset
+    seed: int  # With the epoch, picks the permutation
+    shuffle: bool  # False keeps the stored order
     lanes = 0  # How many blocks of a source it reads from at a time, if it shuffles in blocks
-
-    def __init__(
-        self,
-        count: int,  # Rows in the dataset
-        seed: int,  # With the epoch, picks the permutation
-        shuffle: bool,  # False keeps the stored order
-    ) -> None:
-        self.count, self.seed, self.shuffle = count, seed, shuffle
 
     def size(self, epoch: int) -> int:
         "How many positions `epoch` has."

@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_dataloader.engine.core import Engine
 from jax_dataloader.engine.placement import Placement
-from jax_dataloader.engine.workers.prefetch import Prefetcher, jax_settings
+from jax_dataloader.engine.workers.prefetch import Prefetcher
 from jax_dataloader.engine.workers.threads import ThreadPool
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.loaders.base import BaseDataLoader
@@ -132,14 +132,13 @@ def prefetched(parent: Stage, at: Counters, size: int) -> Elements:
     loaders = instances_in(parent.chain()[-1].data, BaseDataLoader, Engine)
     pairs = _with_places(parent, at)
     first = list(itertools.islice(pairs, 1)) if loaders or jax.distributed.is_initialized() else []
-    in_turn = parent.spans_hosts() or any(getattr(each, "_engine", each).feed.reads_in_turn for each in loaders)
+    in_turn = parent.spans_hosts() or any(getattr(each, "_engine", each).feed.reader.drew for each in loaders)
     return _handed_over(itertools.chain(first, pairs if in_turn else Prefetcher(pairs, size)), at)
 
 
 def map_in_threads(parent: Stage, at: Counters, function: Function, workers: int) -> Elements:
     "`function` of each element, in order. An error from `parent` comes after the results that precede it."
-    settings = jax_settings()
-    pool = ThreadPool(workers, lambda _: settings())
+    pool = ThreadPool(workers)
 
     def start(pair: tuple[Any, Place]) -> Task:
         return Inline(function, pair[0]) if parent.spans_hosts() else pool.submit(function, pair[0])

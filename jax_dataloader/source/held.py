@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/source/held.ipynb #e0a42553
+from pathlib import Path
 import contextlib
 import dis
 import functools
@@ -25,7 +26,7 @@ from ..ordering import derive_key
 from .base import Source, all_sources
 
 # %% ../../nbs/api/source/held.ipynb #a6385d84
-_PLAIN = {str, bytes, int, float, tuple, list, dict, np.ndarray}
+_PLAIN = {str, bytes, int, float, tuple, list, dict, np.ndarray, type(Path())}
 _CLOSED = {*sys.stdlib_module_names, "jaxlib"} - {
     "__main__",
     "argparse",
@@ -122,8 +123,8 @@ def _is_key(item: Any) -> bool:
 
 class _KeyVariable(NamedTuple):
     first: Any
-    get_state: Any
-    set_state: Any
+    get: Any
+    put: Any
 
 
 def _key_variables(item: Any) -> Iterator[_KeyVariable]:
@@ -138,34 +139,38 @@ def _key_variables(item: Any) -> Iterator[_KeyVariable]:
 
 # %% ../../nbs/api/source/held.ipynb #9b4d1302
 def _state(generator: Any) -> Any:
-    if generator is random or isinstance(generator, random.Random):
-        return generator.getstate()
-    if generator is np.random or isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.state if isinstance(generator, np.random.BitGenerator) else generator.get_state()
+    "What pickling would keep of `generator`. The libraries have no other way in common."
+    return generator.get() if isinstance(generator, _KeyVariable) else generator.__reduce__()[2]
 
 
 def _put(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = state
-    else:
-        (generator.setstate if type(state) is tuple else generator.set_state)(state)
+    (generator.put if isinstance(generator, _KeyVariable) else generator.__setstate__)(state)
+
+
+def _comparable(part: Any) -> Any:
+    "A `part` of a generator's state, as a plain value."
+    if _is_key(part) or isinstance(part, np.random.SeedSequence):
+        return str(part)
+    return np.asarray(part).tobytes() if hasattr(part, "shape") else part
 
 
 def _reseed(generator: Any, key: int) -> None:
     "Seed one of the user's generators from `key` and its own next number."
     if isinstance(generator, _KeyVariable):
-        generator.set_state(jax.random.fold_in(generator.first, key >> 33))
+        generator.put(jax.random.fold_in(generator.first, key >> 33))
     elif isinstance(generator, random.Random):
         generator.seed(derive_key(key, generator.getrandbits(64)))
     elif isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)([key, generator.random_raw()]).state
+        _put(generator, _state(type(generator)([key, generator.random_raw()])))  # With the seed that `spawn` uses
     elif isinstance(generator, np.random.RandomState):
         kind = getattr(np.random, _state(generator)["bit_generator"])
         generator.set_state(kind([key, *generator.bytes(8)]).state)
     else:
         own = sys.modules["torch"].randint(2**62, (), generator=generator, device=generator.device)
         generator.manual_seed(derive_key(key, int(own)))
+
+
+_GLOBAL = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
 
 
 def seed_globals(key: int) -> None:
@@ -186,18 +191,17 @@ class Generators:
         torch = sys.modules.get("torch")
         kinds = random.Random, np.random.RandomState, np.random.BitGenerator, *([torch.Generator] if torch else [])
         found = instances_in(holder, jax.Array, *kinds)
-        self._holder, self._keys = holder, list(filter(_is_key, found))
-        self._variables = [each for item in held_by(self._keys and holder) for each in _key_variables(item)]
+        self._holder, keys = holder, list(filter(_is_key, found))
+        self._variables = [each for item in held_by(keys and holder) for each in _key_variables(item)]
+        # The other keys cannot be seeded, so they must stay.
+        self._keys = [key for key in keys if all(key is not each.first for each in self._variables)]
         self._own = [each for each in found if not isinstance(each, (jax.Array, random.SystemRandom))]
-        self._all = [random, np.random, *([torch.default_generator] if torch else []), *self._own, *self._variables]
+        self._all = [*_GLOBAL, *([torch.default_generator] if torch else []), *self._own, *self._variables]
 
     def mark(self) -> list[Any]:
         "A value that changes whenever one of them is drawn from."
-        leaves = jax.tree.leaves(list(map(_state, self._all)), lambda node: type(node) is tuple)
-        return [
-            str(leaf) if _is_key(leaf) else np.asarray(leaf).tobytes() if hasattr(leaf, "shape") else leaf
-            for leaf in leaves
-        ]
+        states = list(map(_state, self._all))
+        return list(map(_comparable, jax.tree.leaves(states, lambda node: type(node) is tuple and len(node) > 3)))
 
     @contextlib.contextmanager
     def borrowed(self, key: int | None = None) -> Iterator[None]:
@@ -217,7 +221,7 @@ class Generators:
         "`read()` under `borrowed(key)`. The first call that replaces a JAX key is made again, with that key seeded."
         with self.borrowed(key):
             result = read()
-            split = [each for each in self._variables if each.get_state() is not each.first]
+            split = [each for each in self._variables if each.get() is not each.first]
         if self._keys and set(map(id, self._keys)) - set(map(id, held_by(self._holder))):
             raise ConfigurationError(
                 "Your code advances a JAX key that the loader cannot seed, so workers and resumed runs would repeat "

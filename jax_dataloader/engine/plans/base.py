@@ -6,6 +6,7 @@
 __all__ = ['Bookmark', 'Step', 'Plan', 'NoSuchStep', 'users_object']
 
 # %% ../../../nbs/api/engine/plans/base.ipynb #238f741a
+from dataclasses import dataclass
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -44,16 +45,16 @@ class Step(NamedTuple):
     lanes: int = 0  # How many blocks the order reads from at a time
 
 # %% ../../../nbs/api/engine/plans/base.ipynb #2aa60932
+@dataclass(eq=False)
 class Plan:
     "The steps of every epoch. It has no position of its own, so iterators share it."
 
-    order: Order | None = None
+    options: Options
+    placement: Placement
+    order: Order | None = None  # None if a stream or a sampler decides
     one_shot = False  # True if its rows can be pulled only once
     shapes: Any = None  # Every shape of batch, if the plan decides them
-    counts: Mapping[str, int] = {}  # What `stats()` should say of the rows that the plan leaves out
-
-    def __init__(self, options: Options, placement: Placement) -> None:
-        self.options, self.placement = options, placement
+    counts = dict[str, int]()  # What `stats()` should say of the rows that the plan leaves out
 
     def steps(self, place: Bookmark) -> Iterator[Step]:
         "The steps from `place` to the end of its epoch."

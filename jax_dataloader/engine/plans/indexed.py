@@ -31,8 +31,8 @@ class IndexedPlan(Plan):
     order: Order
 
     def __init__(self, order: Order, options: Options, placement: Placement) -> None:
-        super().__init__(options, placement)
-        self.order, self._schedule = order, options.schedule
+        super().__init__(options, placement, order)
+        self._schedule = options.schedule
         self._starts = {0: 0}  # For the epochs that have been counted: the steps of the run before each
         # Across hosts, `steps` checks the short last batch, once the hosts have compared their row counts.
         placement.check(*self._schedule.values(), *([] if placement.spans_hosts else self.sizes(Bookmark(0))))
@@ -97,7 +97,7 @@ class IndexedPlan(Plan):
         return super().save(place) | ({"steps_before": self._steps_before(place.epoch)} if scheduled else {})
 
     def restored(self, place: Bookmark, saved: Mapping[str, Any]) -> Self:
-        plan = super().restored(place, {name: saved[name] for name in saved if name != "steps_before"})
+        plan = super().restored(place, saved)
         if place.row > (rows := plan.order.size(place.epoch)):
             raise ConfigurationError(f"The state is at row {place.row} of an epoch of {rows}")
         plan._starts = {0: 0}

@@ -21,20 +21,25 @@ from ...ordering import derive_key
 from ...source import Context, Stream, known_length
 
 # %% ../../../nbs/api/engine/plans/streams.ipynb #b98be655
+_NEED_RANDOM_ACCESS = {
+    "weights",
+    "sampler",
+    "batch_sampler",
+    "buckets",
+    "A batch_size schedule",
+    "shuffle='full'",
+    "shuffle='blocks'",
+}
+
+
 class StreamPlan(ReplayPlan):
     "Steps through a stream."
 
     def __init__(self, stream: Stream, options: Options, placement: Placement) -> None:
-        refused = sorted(options.chosen() & {"weights", "sampler", "batch_sampler", "buckets"})
-        if len(options.schedule) > 1:
-            refused.append("A batch_size schedule")
-        if refused:
+        if refused := sorted(options.features() & _NEED_RANDOM_ACCESS):
             raise ConfigurationError(
-                f"{refused[0]} needs random access, and this is a stream. Read it into a list first."
-            )
-        if isinstance(options.shuffle, str):
-            raise ConfigurationError(
-                f"shuffle={options.shuffle!r} needs random access. For a stream's buffer, pass shuffle=True."
+                f"{refused[0]} needs random access, and this is a stream. Read it into a list first. To shuffle it "
+                "through a buffer, pass shuffle=True."
             )
         super().__init__(stream, options, placement)
 

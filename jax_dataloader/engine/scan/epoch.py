@@ -20,7 +20,7 @@ from ..feed import Feed
 from ..routes import Route, choose_route
 from .data import batch_stretches, check_sizes, stretch_placement, with_spec
 from .loop import Loops
-from .resident import Gather, Resident, is_out_of_memory, row_stretches, versions_of
+from .resident import Gather, Resident, is_out_of_memory, row_stretches
 from ...exceptions import ConfigurationError
 
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #056e98a9
@@ -35,7 +35,7 @@ class Scanner:
     "Runs one loader's epochs as compiled loops."
 
     def __init__(self, cursor: Cursor, feed: Feed) -> None:
-        placement = cursor.upcoming[0].placement
+        placement = feed.plan.placement
         self._cursor, self._feed = cursor, feed
         self.loops, self.resident = Loops(with_spec(placement.sharding)), Resident(placement.sharding)
         self._batches, self._rows = stretch_placement(placement.sharding), stretch_placement(placement.for_rank(1))
@@ -55,9 +55,10 @@ class Scanner:
         began = perf_counter()
         prepare()
         plan, place = self._cursor.upcoming
-        if plan.shapes is not None:
+        if plan.options.buckets or plan.options.host_fields or plan.placement.by_field:
             raise ConfigurationError(
-                "scan needs batches of one shape, and buckets gives several. Use `pad`, or iterate."
+                "scan keeps whole batches of one shape on one sharding, so it takes no buckets, host_fields or dict as "
+                "sharding. Use `pad` and `select` instead, or iterate."
             )
         check_sizes(plan.sizes(place), plan.options)
         if choose_route(self._feed, in_scan=True) is Route.RESIDENT:
@@ -75,9 +76,7 @@ class Scanner:
         feed, meter = self._feed, self._feed.meter
         read, placement = (batch_stretches, self._batches) if data is None else (row_stretches, self._rows)
         own, stretches = self._cursor.open(functools.partial(read, feed, placement))
-        make_item = (
-            None if data is None else Gather(own.plan.placement, feed.device_steps, versions_of(feed.device_steps))
-        )
+        make_item = None if data is None else Gather(own.plan.placement, feed.device_steps, feed.operations())
         outs, asked, rows, waited = list[Any](), began, 0, 0.0
         try:
             with own.bar() as bar:

@@ -7,110 +7,68 @@ __all__ = []
 
 # %% ../../../nbs/api/engine/scan/loop.ipynb #9d446e27
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jax_dataloader.private_apis.jax import run_recorded
 
 from jax_dataloader.exceptions import ArgumentError
 
-# %% ../../../nbs/api/engine/scan/loop.ipynb #844bbc62
-_KEPT = 8  # Compiled loops for each loader
-
-
-class _Compiled(NamedTuple):
-    run: Callable[..., Any]
-    dtypes: list[Any]  # Of the carry's leaves
-    fn: Any  # Held so that its `id` is not reused
-
-
-def _identity(fn: Any) -> Hashable:
-    "`fn` itself where possible, since a bound method is a new but equal object each time."
-    try:
-        return hash(fn), fn
-    except TypeError:
-        return id(fn)
-
-
-def _signature(tree: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(jax.typeof(leaf).update(weak_type=False) for leaf in leaves)
-
-
+# %% ../../../nbs/api/engine/scan/loop.ipynb #ee0bce55
 def _stacked_zeros(aval: Any, length: int) -> jax.Array:
     mesh, spec = aval.sharding.mesh, aval.sharding.spec
     zeros = jnp.zeros((length, *aval.shape), aval.dtype)
     return jax.sharding.reshard(zeros, NamedSharding(mesh, PartitionSpec(None, *spec))) if mesh.explicit_axes else zeros
 
 
-def _as_dtypes(carry: Any, dtypes: list[Any]) -> Any:
-    leaves, structure = jax.tree.flatten(carry)
-    return jax.tree.unflatten(
-        structure,
-        [
-            jax.lax.convert_element_type(leaf, dtype) if jax.typeof(leaf).weak_type or leaf.dtype != dtype else leaf
-            for leaf, dtype in zip(leaves, dtypes, strict=True)
-        ],
-    )
+def _promoted(leaf: Any, returned: Any) -> Any:
+    "A copy of a `leaf` of the first carry. A Python number gets the type in which it is `returned`."
+    if jax.typeof(leaf).weak_type and (returned.dtype != leaf.dtype or not returned.weak_type):
+        leaf = leaf.astype(jnp.result_type(leaf, returned.dtype))
+    return jnp.copy(leaf)
 
 
-def _trace(step: Callable[..., Any], carry: Any, *others: Any) -> tuple[Any, Any, Any]:
-    "The jaxpr, the result's shapes and the carry, in which Python numbers are promoted as `lax.scan` does it."
-    while True:
-        jaxpr, result = jax.make_jaxpr(step, return_shape=True)(carry, *others)
-        if jax.tree.structure(result[0]) != jax.tree.structure(carry):  # type: ignore[operator]
-            raise ArgumentError(
-                f"fn must return a carry like the one it is given, {jax.tree.structure(carry)}, "
-                f"but returned {jax.tree.structure(result[0])}"
-            )
-        promoted = jax.tree.map(_promote, carry, result[0])
-        if _signature(promoted) == _signature(carry):
-            return jaxpr, result, carry
-        carry = promoted
+def _compile(fn: Any, make_item: Any) -> tuple[Any, Any]:
+    "Two jitted functions: one prepares the caller's carry, and one runs a stretch."
 
-
-def _promote(leaf: Any, result: Any) -> Any:
-    if jax.typeof(leaf).weak_type and result.dtype != jax.typeof(leaf).dtype:
-        return jax.lax.convert_element_type(leaf, jnp.result_type(leaf, result.dtype))
-    return leaf
-
-
-def _compile(fn: Any, make_item: Any, carry: Any, data: Any, stretch: Any) -> _Compiled:
+    @jax.jit(inline=True)  # So that `fn` is traced once for each type of carry
     def step(carry: Any, data: Any, stretch: Any, index: Any) -> Any:
         entry = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False), stretch)
         result = fn(carry, entry if make_item is None else make_item(data, entry))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(f"fn must return a pair (carry, out), where out may be None, got {result!r}")
-        return tuple(result)
+        if jax.tree.structure(result[0]) != jax.tree.structure(carry):  # type: ignore[operator]
+            raise ArgumentError(
+                f"fn must return a carry like the one it is given, {jax.tree.structure(carry)}, "
+                f"but returned {jax.tree.structure(result[0])}"
+            )
+        return result
 
-    jaxpr, result, carry = _trace(step, carry, data, stretch, np.int32(0))
-    dtypes = [jax.typeof(leaf).dtype for leaf in jax.tree.leaves(carry)]
-    structure, length = jax.tree.structure(result), len(jax.tree.leaves(stretch)[0])
+    def result_types(*arguments: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(*arguments, np.int32(0))
+        return jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
+
+    def first_carry(carry: Any, data: Any, stretch: Any) -> Any:
+        return jax.tree.map(_promoted, carry, result_types(carry, data, stretch)[0])
 
     def scan_epoch(carry: Any, data: Any, stretch: Any, count: Any) -> Any:
         def body(index: Any, state: Any) -> Any:
-            flat = run_recorded(jaxpr, *jax.tree.leaves((state[0], data, stretch, index)))
-            carry, out = jax.tree.unflatten(structure, flat)
+            carry, out = step(state[0], data, stretch, index)
             store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
             return carry, jax.tree.map(store, state[1], out)
 
-        avals = jax.tree.unflatten(structure, jaxpr.out_avals)[1]
-        outs = jax.tree.map(lambda aval: _stacked_zeros(aval, length), avals)
-        carry, outs = jax.lax.fori_loop(np.int32(0), count, body, (carry, outs))
-        return _as_dtypes(carry, dtypes), outs
+        length = len(jax.tree.leaves(stretch)[0])
+        outs = jax.tree.map(lambda aval: _stacked_zeros(aval, length), result_types(carry, data, stretch)[1])
+        return jax.lax.fori_loop(np.int32(0), count, body, (carry, outs))
 
-    return _Compiled(jax.jit(scan_epoch, donate_argnums=0), dtypes, fn)
+    return jax.jit(first_carry), jax.jit(scan_epoch, donate_argnums=0)
 
 # %% ../../../nbs/api/engine/scan/loop.ipynb #bbd5ab7d
-@jax.jit
-def _copy(carry: Any) -> Any:
-    return jax.tree.map(jnp.copy, carry)
-
-
 class Loops:
     "One loader's compiled loops."
 
@@ -118,8 +76,8 @@ class Loops:
         self,
         everywhere: Any,  # The sharding that gives each of the loader's devices a whole copy, or None
     ) -> None:
-        self._compiled: dict[Hashable, _Compiled] = {}
-        self._spread = None if everywhere is None else jax.jit(lambda leaf: leaf, out_shardings=everywhere)
+        self._compiled = functools.lru_cache(8)(_compile)
+        self._spread = everywhere and jax.jit(lambda leaf: leaf, out_shardings=everywhere)
 
     def run(
         self,
@@ -129,20 +87,17 @@ class Loops:
         data: Any,  # What every step can see
         stretch: Any,  # Arrays with an entry for each step along the first axis
         count: int,  # How many of the entries are real
-        owns_carry: bool = False,  # Whether `carry` may be used up. Otherwise a copy is
+        owns_carry: bool = False,  # Whether `carry` came from `run`, and may be used up
     ) -> tuple[Any, Any]:
         "The carry after `count` steps, and their outs."
-        carry = jax.tree.map(self._place, carry)
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        key = _identity(fn), make_item, precision, _signature((data, stretch))
-        first = key, _signature(carry)
-        compiled = self._compiled.pop(first, None) or _compile(fn, make_item, carry, data, stretch)
-        carry = _as_dtypes(carry, compiled.dtypes)
-        self._compiled[first] = self._compiled[key, _signature(carry)] = compiled
-        while len(self._compiled) > _KEPT:
-            del self._compiled[next(iter(self._compiled))]
-        carry = carry if owns_carry else _copy(carry)
-        carry, outs = compiled.run(carry, data, stretch, jax.device_put(np.int32(count)))
+        try:
+            hash(fn)
+        except TypeError:
+            fn = types.MethodType(operator.call, fn)  # It calls `fn`, and is hashed by the identity of `fn`
+        first_carry, loop = self._compiled(fn, make_item)
+        if not owns_carry:
+            carry = first_carry(jax.tree.map(self._place, carry), data, stretch)
+        carry, outs = loop(carry, data, stretch, jax.device_put(np.int32(count)))
         return carry, jax.tree.map(lambda out: out if len(out) == count else jax.lax.slice_in_dim(out, 0, count), outs)
 
     def _place(self, leaf: Any) -> Any:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +33,6 @@ from jax_dataloader.exceptions import DataLoaderError
 from jax_dataloader.memory import Cache, tree_size
 from jax_dataloader.ordering import row_key_data
 from jax_dataloader.source import Context, whole_arrays
-from jax_dataloader.transforms.core import Transform
 from jax_dataloader.transforms.cpu import apart
 from jax_dataloader.trees import map_fields, narrow
 from jax_dataloader.utils import get_available_memory
@@ -52,11 +51,6 @@ def is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 # %% ../../../nbs/api/engine/scan/resident.ipynb #844f4b6c
-def versions_of(steps: Sequence[DeviceStep]) -> Hashable:
-    "What `steps` consist of now, since a `Transform` can grow in place."
-    return tuple(step.operations for step in steps if isinstance(step, Transform))
-
-
 def _mark(array: Any) -> Hashable:
     "What tells `array` from another, or from itself once it has changed."
     import xxhash
@@ -96,7 +90,7 @@ class Resident(Cache):
                 return None
             whole = source.read_batch(np.arange(count), Context()) if arrays is None else arrays
             leaves, structure = jax.tree.flatten(whole)
-            if (held := self.get(key := (structure, *map(_mark, leaves), versions_of(feed.device_steps)))) is not None:
+            if (held := self.get(key := (structure, *map(_mark, leaves), feed.operations()))) is not None:
                 return held[0]
             self.clear()
             if not self._fits(empty, count, feed.budget):
@@ -154,7 +148,7 @@ class Gather(NamedTuple):
 
     placement: Placement
     device_steps: tuple[DeviceStep, ...]
-    version: Hashable  # From `versions_of`, so that a changed `Transform` is traced again
+    version: Hashable  # From `Feed.operations`, so that a changed `Transform` is traced again
 
     def __call__(self, data: Any, entry: Any) -> Any:
         ids, keys, mask = entry

@@ -6,6 +6,7 @@
 __all__ = ['Processes', 'Worker']
 
 # %% ../../../nbs/api/engine/workers/processes.ipynb #6f734b47
+from dataclasses import dataclass, field
 from ...private_apis.jax import pytree_registration
 import contextlib
 import json
@@ -30,15 +31,16 @@ from ..reader import Reader, name_rows
 from .child import RemoteCache, announce
 from jax_dataloader.engine.workers.wire import (
     Channel,
+    HungUp,
     dumps,
     is_importable,
-    loads,
     reduce_mapped,
     shared_file,
     write_buffers,
 )
 from ...exceptions import ConfigurationError, RecordError, WorkerError
 from ...memory import Cache
+from ...ordering import Ids
 from ...source import Stream, stream_of
 from ...utils import is_instance
 
@@ -61,7 +63,7 @@ class _Died(Exception):
 def _environment() -> dict[str, str]:
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     settings = ["jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"]
-    fixed = {name.upper(): str(getattr(jax.config, name)) for name in settings if hasattr(jax.config, name)}
+    fixed = {name.upper(): str(getattr(jax.config, name)) for name in settings}
     fixed |= {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     # Without these, glibc hands each batch's memory back to the system, and the next batch faults it in again.
     keep_memory = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -113,9 +115,9 @@ class Processes:
         self._open, self._environment = contextlib.ExitStack(), _environment()
         weakref.finalize(self, self._open.close)
         parts = self._pickled(reader, initialise)
-        self._checksum, self._file = _checksum(parts), self._open.enter_context(shared_file()).fileno()
+        self._checksum, self.file = _checksum(parts), self._open.enter_context(shared_file()).fileno()
         try:
-            self.spans = write_buffers(self._file, parts)
+            self.spans = write_buffers(self.file, parts)
         except OSError as error:
             raise WorkerError(
                 f"There is too little shared memory for the workers' copy of the dataset ({error}). "
@@ -165,12 +167,12 @@ class Processes:
         "Start worker `number`, which inherits its socket and its shared file."
         if self._closed:
             raise WorkerError("The workers were closed")
-        arguments = json.dumps([list(map(str, sys.path)), number, self._parent, *inherited, self._file])
+        arguments = json.dumps([list(map(str, sys.path)), self._parent, *inherited])
         process = self._running[number] = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, arguments],
             stdin=subprocess.DEVNULL,
             env=self._environment,
-            pass_fds=[*inherited, self._file, *self._mapped.values()],
+            pass_fds=[*inherited, self.file, *self._mapped.values()],
             start_new_session=True,
         )
         if self._closed:
@@ -185,21 +187,17 @@ class Processes:
                 _kill(process)
 
 # %% ../../../nbs/api/engine/workers/processes.ipynb #331dac0c
+@dataclass
 class Worker:
     "A `Reader` in another process, which lives while this is entered."
 
+    shared: Processes
+    startups: Startups
+    frugal: bool  # Hold no shared memory between batches, as a `memory_limit` requires
+    number: int
     _process: Any = None
-    _row: int | None = None  # The row that it last announced
-
-    def __init__(
-        self,
-        shared: Processes,
-        startups: Startups,
-        frugal: bool,  # Hold no shared memory between batches, as a `memory_limit` requires
-        number: int,
-    ) -> None:
-        self._shared, self._startups, self._frugal, self._number = shared, startups, frugal, number
-        self._handles = contextlib.ExitStack()
+    _row: int | None = None  # The row that it is trying alone
+    _handles: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def __enter__(self) -> tuple[Self]:
         with contextlib.suppress(Exception):  # Met again, and reported, by its first task
@@ -222,62 +220,47 @@ class Worker:
         for deaths in range(1, _DEATHS_AT_START + 1):
             ours, theirs = Pipe()
             scratch = self._handles.enter_context(shared_file()).fileno()
-            self._channel = Channel(self._handles.enter_context(ours), scratch, self._frugal)
+            self._channel = Channel(self._handles.enter_context(ours), scratch, self.frugal)
             try:
-                with self._startups.of(self._number):
+                with self.startups.of(self.number):
                     with theirs:
-                        self._process = self._shared.spawn(self._number, theirs.fileno(), scratch)
-                    self._request(self._shared.spans)
+                        self._process = self.shared.spawn(self.number, theirs.fileno(), scratch)
+                    self._request(methodcaller("start", self.number, self.shared.file, self.shared.spans))
                 return
             except _Died as death:
                 if deaths == _DEATHS_AT_START or (deaths > 1 and "exit code" in str(death)):
-                    raise WorkerError(f"Worker process {self._number} died while starting ({death})") from None
+                    raise WorkerError(f"Worker process {self.number} died while starting ({death})") from None
             except Exception:
                 self._reap()
                 raise
 
-    def _request(self, message: Any) -> Any:
-        "The answer to `message`. Until that comes, the worker's own calls are served."
+    def _request(self, call: Any) -> Any:
+        "The result of `call` in the process. Until that comes, the worker's own calls are served."
         if not self._process:
             self._start()
-        while True:
-            pickled = dumps(message)
-            try:
-                self._channel.send(*pickled)
-                received = self._channel.receive()
-            except (EOFError, OSError):
-                process = self._process
-                with contextlib.suppress(subprocess.TimeoutExpired):  # Let it finish dying, to learn why
-                    process.wait(0.5)
-                self._reap()
-                code = process.returncode
-                raise _Died(
-                    f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
-                ) from None
-            try:
-                kind, *details = loads(*received)
-            except Exception:
-                self._reap()  # It may be waiting for an answer to what could not be read
-                raise
-            if kind == "done":
-                return details[0]
-            if kind == "failed":
-                raise details.pop()
-            cache, call = details[0]
-            try:
-                message = "done", call(self._shared.caches.get(cache, self))
-            except Exception as error:
-                message = "failed", error
+        try:
+            return self._channel.ask(call, self._serve)
+        except HungUp:
+            process = self._process
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Let it finish dying, to learn why
+                process.wait(0.5)
+            self._reap()
+            code = process.returncode
+            raise _Died(f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}") from None
 
-    def hear_of(self, row: int | None) -> None:
-        "Note the row that the process is about to try alone."
-        self._row = row
+    def _serve(self, request: Any) -> Any:
+        cache, call = request
+        return call(self.shared.caches.get(cache, self))
+
+    def hear_of(self, ids: Ids) -> None:
+        "Note the rows that the process is about to read."
+        self._row = int(ids[0]) if len(ids) == 1 else None
 
     def load(self, step: Step) -> Any:
         "The host batch of `step`."
-        deaths, fatal = Counter[int | None](), self._shared.fatal
+        deaths, fatal = Counter[int | None](), self.shared.fatal
         while True:
-            self.hear_of(None)
+            self._row = None
             careful = deaths.total() >= _DEATHS_BEFORE_CARE or (fatal and fatal.keys() & step.ids.tolist())
             try:
                 return self._request(methodcaller("load", step, announce if careful else None, dict(fatal)))
@@ -291,7 +274,7 @@ class Worker:
                     f"A worker process dies ({cause}) each time it reads {name_rows(step.ids)} together. "
                     "If it runs out of memory, lower batch_size or num_workers."
                 )
-            if not self._shared.skip:
+            if not self.shared.skip:
                 raise WorkerError(
                     f"A worker process dies ({cause}) each time it reads row {row}. "
                     'Mend that row, or pass on_error="skip".'

@@ -16,6 +16,8 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
+import jax
+
 from ...exceptions import DataLoaderError
 
 # %% ../../../nbs/api/engine/workers/threads.ipynb #adceedba
@@ -62,8 +64,9 @@ def _run(future: Future[Any], fn: Callable[..., Any], *args: Any) -> None:
 
 
 def _serve(tasks: _Tasks, scope: _Scope, number: int) -> None:
-    def call(fn: Any, args: Any) -> Any:
-        return fn(*entered.result() or (), *args)
+    def call(fn: Any, args: Any, device: Any, x64: bool) -> Any:
+        with jax.default_device(device), jax.enable_x64(x64):
+            return fn(*entered.result() or (), *args)
 
     with contextlib.ExitStack() as stack:
         _run(entered := Future[Any](), lambda: stack.enter_context(scope(number)))
@@ -79,7 +82,8 @@ class ThreadPool:
     def __init__(
         self,
         count: int,  # How many threads
-        scope: _Scope,  # Entered by each, with its number. It may yield a tuple of first arguments for its tasks
+        # Entered by each thread, with its number. It may yield a tuple of first arguments for the thread's tasks
+        scope: _Scope = lambda _: contextlib.nullcontext(),
     ) -> None:
         self._tasks: _Tasks = SimpleQueue()
         self._stop = weakref.finalize(self, _stop, self._tasks)
@@ -92,10 +96,14 @@ class ThreadPool:
             thread.start()
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        "Have `fn(*args)` called. If a thread could not enter `scope`, its tasks fail with that error."
+        """Have `fn(*args)` called, with the caller's default device and precision.
+
+        If a thread could not enter `scope`, its tasks fail with that error.
+        """
         if not self._stop.alive:
             raise DataLoaderError("The workers were closed")
-        self._tasks.put((future := Future[Any](), fn, args))
+        config: Any = jax.config  # JAX keeps these per thread
+        self._tasks.put((future := Future[Any](), fn, args, config.jax_default_device, config.jax_enable_x64))
         return future
 
     def close(self, wait: bool = True) -> None:
