@@ -25,9 +25,10 @@ def _numbered(rows: int, length: int, firsts: Ids) -> tuple[Any, Ids]:
     fields = block[-block.ctypes.data % 64 // 4 :][: 6 * stride].reshape(6, stride)[:, :cells]
     runs, columns = np.append(firsts, cells)[1:] - firsts, firsts % length
     segments = np.arange(1, len(firsts) + 1) - firsts.searchsorted(firsts - columns)
-    narrow = np.min_scalar_type(length)  # So that the batch and what it is made from fit in the processor's cache
-    fields[4:] = segments.astype(narrow).repeat(runs)
-    fields[2:4] = (np.arange(length, dtype=narrow) - columns.astype(narrow).repeat(runs).reshape(-1, length)).ravel()
+    # The batch's memory is not in the processor's cache, and a plain copy is the quickest way to fill such memory.
+    fields[4:] = segments.astype(np.int32).repeat(runs)
+    positions = columns.astype(np.int32).repeat(runs).reshape(rows, length)
+    fields[2:4] = np.subtract(np.arange(length, dtype=np.int32), positions, out=positions).ravel()
     return fields, runs
 
 # %% ../../nbs/api/text/filling.ipynb #6453a587

@@ -177,11 +177,12 @@ class Tokenizer:
         "The ids of `texts`, each followed by `end` if that is given, and how many each has. Runs on all cores."
         backend, is_new = self._compiled.backend, self._compiled.is_new
         encodings = (backend.encode_batch if is_new else backend.encode_batch_fast)(texts, add_special_tokens=False)
-        # Version 1 gives the ids with no Python object for each.
-        ids = [np.from_dlpack(each.ids_dlpack) if is_new else np.array(each.ids, np.int32) for each in encodings]
-        mark = np.array([] if end is None else [end], np.int32)
-        parts = [mark[:0], *(part for each in ids for part in (each, mark))]
-        return np.concatenate(parts, dtype=np.int32), np.fromiter(map(len, ids), np.int64) + len(mark)
+        # Version 1 gives the ids as int64, with no Python object for each.
+        ids = [np.from_dlpack(each.ids_dlpack) if is_new else np.array(each.ids, np.int64) for each in encodings]
+        mark = np.array([] if end is None else [end], np.int64).tobytes()
+        joined = mark.join([*ids, b""])  # `np.concatenate` would give up the GIL, and wait for it, for each long text
+        lengths = np.fromiter(map(len, ids), np.int64) + (end is not None)
+        return np.frombuffer(joined, np.int64).astype(np.int32), lengths
 
     def encode_all(self, texts: Iterable[str], end: int | None = None) -> Iterator[Chunk]:
         "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."

@@ -30,7 +30,7 @@ from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layou
 from .megatron import document_ends
 from .origins import FileOrigins
 from .tokenstream import TokenStream
-from ..ordering import Ids
+from ..ordering import Blocks, Ids
 from ..source import Context, Traits, Work
 from ..storage.diskcache import Writer
 from ..storage.objects import Paths, Span, StoredObject, StrPath
@@ -44,6 +44,9 @@ class TokenDataset(ShardedSource):
     token. A new segment starts at each `eod_token_id`. Files that `tokenize` made know theirs, and False makes each row
     one segment. Raw files need `dtype`. The attribute `num_tokens` is the length of the stream.
 
+    Rows are shuffled in blocks of `block_size` bytes. For URLs, `storage_options` has the keys, `cache_dir` keeps up to
+    `cache_limit` of fetched blocks, and `index`, which `save_index` writes, saves reading each file's header.
+
         rows = jdl.TokenDataset("tokens", 2048)
         loader = jdl.DataLoader(rows, batch_size=32, shuffle=True)
     """
@@ -56,9 +59,7 @@ class TokenDataset(ShardedSource):
         length: int,  # Tokens in a row
         *,
         dtype: DTypeLike | None = None,  # Of the ids in raw files. The other kinds name their own
-        eod_token_id: int
-        | Literal[False]
-        | None = None,  # Starts a segment. None is the one that `tokenize` recorded, if any
+        eod_token_id: int | Literal[False] | None = None,  # Starts a segment. None is as `tokenize` recorded
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
@@ -85,7 +86,7 @@ class TokenDataset(ShardedSource):
         )[:16]
         row_bytes = self.length * max(each.itemsize for each in dtypes)
         rows, block_rows = max(self.num_tokens - 1, 0) // self.length, max(1, self.block_size // row_bytes)
-        self.bounds, self.block_bytes = np.append(np.arange(0, rows, block_rows), rows), block_rows * row_bytes
+        self.bounds, self._block_bytes = np.append(np.arange(0, rows, block_rows), rows), block_rows * row_bytes
         self._block_tokens = block_rows * self.length
         self.vocabulary = one_vocabulary(
             each.vocabulary and Vocabulary(str(each.tokenizer), each.vocabulary) for each in self.layouts
@@ -112,6 +113,9 @@ class TokenDataset(ShardedSource):
             return super()._survey_all()
         # Local headers take no longer to read than a cache of them, which would miss a changed .idx.
         return join_surveys(self.format_name, self.block_size, self.files, [self.survey(file) for file in self.files])
+
+    def row_blocks(self) -> Blocks:
+        return Blocks(self.bounds, self._block_bytes)
 
     def _spans_by_file(self, block: int) -> dict[int, Span]:
         start = block * self._block_tokens

@@ -65,7 +65,7 @@ class TokenStream:
         sizes: Ids,
         blocks: Sequence[Mapping[int, Span]] = (),  # For each run, the cached spans that hold it, by their file
     ) -> NDArray[Any]:
-        "The runs of `sizes` tokens from each of `starts`, end to end."
+        "The runs of `sizes` tokens from each of `starts`, end to end, as int32."
         runs = map(self.parts, starts.tolist(), (starts + sizes).tolist())
         parts = [(run, *part) for run, found in enumerate(runs) for part in found]
         if self._is_remote and not blocks:
@@ -79,4 +79,4 @@ class TokenStream:
             contents = map(next, map(read.__getitem__, spans))
         neighbours = itertools.groupby(parts, operator.itemgetter(1))
         arrays = [self._ids(number, b"".join(next(contents) for _ in same)) for number, same in neighbours]
-        return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
+        return np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
