@@ -117,7 +117,9 @@ class ArrowColumn:
         return found
 
     def _slices(self, ids: Ids) -> list[Any]:
-        return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in self._places(ids, self._lists)]
+        lists = self._lists
+        places = self._places(ids, lists) if len(lists) > 1 else zip(lists * len(ids), ids.tolist(), strict=True)
+        return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in places]
 
     @functools.cached_property
     def borrow(self) -> Callable[[Ids], Any] | None:

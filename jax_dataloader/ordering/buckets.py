@@ -61,12 +61,8 @@ class _Walk:
 
     def _cut(self, number: int) -> _Stretch:
         "The stretch after mark `number`. The mark at its end is added to `marks`."
-        order, inner, epoch, (row, step, start, waiting, cursors) = (
-            self.order,
-            self.order.inner,
-            self.epoch,
-            self.marks[number],
-        )
+        order, inner, epoch = self.order, self.order.inner, self.epoch
+        row, step, start, waiting, cursors = self.marks[number]
         stop = min(start + _STRETCH, self.end)
         positions = np.append(waiting, np.arange(start, stop))
         buckets = order.bucket_of[rows := inner.rows(epoch, positions)]

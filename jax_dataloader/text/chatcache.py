@@ -125,7 +125,7 @@ class Chats(Source):
                 f"The conversation has {sizes[long][0]:,} tokens to place, and a row takes {length:,}. "
                 f"{self.too_long:,} of {total:,} are too long. Give a length of {sizes.max()}, or "
                 'too_long="truncate" or "drop".',
-                **next(itertools.islice(rows.each(id), long.argmax(), None))[1],
+                **next(itertools.islice(rows.each(id), int(long.argmax()), None))[1],
             )
         if not len(self):
             raise ConfigurationError(

@@ -29,14 +29,14 @@ def encode_spans(
     "The ids of `texts`, and for each id whether it is in a span."
     tokens, lengths = tokenizer.encode(texts)
     marks, inside = tokenizer.marks(), np.zeros(len(tokens), bool)
-    places = np.flatnonzero(np.isin(tokens, list(marks))).tolist()
-    seen = set(tokens[places].tolist())
+    is_mark = np.isin(tokens, list(marks))
+    seen = set(tokens[is_mark].tolist())
     any_mark = re.compile("|".join(re.escape(marks[number]) for number in marks if number in seen) or "(?!)")
     ids_of = functools.cache(lambda head: tokenizer.encode([head])[0].tolist())
     for text, own, (begin, end) in zip(texts, spans, itertools.pairwise([0, *lengths.cumsum().tolist()]), strict=True):
         # Where the text and each of its marks start, in tokens and in characters.
-        firsts = [begin, *places[bisect.bisect_left(places, begin) : bisect.bisect_left(places, end)]]
-        starts, edges = [0, *(mark.start() for mark in any_mark.finditer(text))], []
+        firsts = [begin, *(is_mark[begin:end].nonzero()[0] + begin).tolist()]
+        starts, edges = [0, *(mark.start() for mark in any_mark.finditer(text))], list[int]()
         for cut in itertools.chain(*own):
             anchor = bisect.bisect_left(starts, cut, 1) - 1 if len(starts) == len(firsts) else 0
             head = ids_of(text[starts[anchor] : cut])

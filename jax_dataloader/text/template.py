@@ -161,19 +161,19 @@ class ChatTemplate:
 
     def render(self, chat: Conversation, prompt: bool = False) -> Rendered:
         "The text of `chat`, with the generation prompt if asked, and the parts of it that are to be learnt."
-        tools: Any = {"tools": chat.tools} if chat.tools else {}
-        if (
-            key := repr((chat.variables, not tools))
-        ) not in self._dialects:  # Chats that differ only in tools share one
+        tools: dict[str, Any] = {"tools": chat.tools} if chat.tools else {}
+        key = repr((chat.variables, not tools))  # Chats that differ only in tools share a dialect
+        if key not in self._dialects:
             variables = self.variables | chat.variables | tools
             if not (source := (variables["tools"] and self.sources.get("tool_use")) or self.sources.get("default")):
                 raise ConfigurationError(
                     f"The tokenizer {self.tokenizer.name!r} has no chat template. Use that of an instruction-tuned "
                     "model, or pass the Jinja text as chat_template."
                 )
-            recent = dict(list(self._dialects.items())[-15:])
-            self._dialects = recent | {key: _Dialect(source, variables, self.tokenizer.marks().values())}
-        write = functools.partial(self._dialects[key].write, **tools)
+            if len(self._dialects) > 15:  # Each row may have variables of its own
+                self._dialects.clear()
+            self._dialects[key] = _Dialect(source, variables, self.tokenizer.marks().values())
+        write: Any = functools.partial(self._dialects[key].write, **tools)
         try:
             text = "".join(parts := write(chat.messages, prompt, _TAG).split(_TAG))
             text, found = self._dialects[key].turns().find(text, chat.messages, write) if chat.learnt else (text, {})

@@ -113,7 +113,7 @@ class Tokenizer:
         local = Path(self.name).expanduser()
         try:
             if not local.exists():
-                return hub_file(self.name, file, *(each and str(each) for each in self._hub))
+                return hub_file(self.name, file, *(str(each) if each else None for each in self._hub))
             path = local / file if local.is_dir() else local if file == "tokenizer.json" else local.parent / file
             return path.read_bytes() if os.path.lexists(path) else None
         except Exception as error:  # The hub's client has errors of many kinds

@@ -8,7 +8,7 @@ __all__ = ['Message', 'Span', 'Messages', 'Write', 'STAND_IN', 'REASONING_KEYS',
 # %% ../../nbs/api/text/turns.ipynb #6f86b1fb
 import bisect
 import contextlib
-import itertools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -108,8 +108,7 @@ class Turns:
         "The whole words and marks that both start with."
         if other.startswith(text):
             return text
-        pairs = zip(self._word.findall(text), self._word.findall(other), strict=False)
-        return "".join(word for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return "".join(os.path.commonprefix([self._word.findall(text), self._word.findall(other)]))
 
     def _learn_cue(self, messages: Messages) -> str:
         "Note the cues that may follow `messages`, and return all that a prompt has after them."
@@ -119,7 +118,8 @@ class Turns:
         whole = plain if prompt == closing else prompt
         header = self._shared(self._shared(whole, plain), reasoned)
         own = len(self._shared(closing, header))
-        own = own if header[own:].strip() else 0  # With no header, the end of the message before is the cue
+        if not header[own:].strip():  # Then the cue is the last mark of the message before. A call's id may precede it
+            own = max((mark.start() for mark in self._mark.finditer(header)), default=0)
         self._cues += [whole[own:], header[own:], header[own:].strip()]
         return prompt
 

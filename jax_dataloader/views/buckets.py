@@ -142,4 +142,4 @@ class Bucketed(PaddingView):
             self._layouts.append(Layout(found.forms, dict.fromkeys(found.fields, width) | others, found.fills, cut))
 
     def _layout(self, ids: Ids, rows: Sequence[Any]) -> Layout:
-        return self._layouts[self.bucket_of[ids[0]]]  # The rows of a batch share a bucket
+        return self._layouts[int(self.bucket_of[ids[0]])]  # The rows of a batch share a bucket

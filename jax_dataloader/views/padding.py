@@ -146,8 +146,8 @@ class PaddingView(View):
                 dtype = np.result_type(like)  # In this machine's byte order
                 flat = values if is_arrow else _flat_arrays(values, dtype)
                 lengths, gaps = list(map(len, flat)), _gaps(width, dtype, value, name)
-                joined = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
-                return np.ndarray((len(ids), width), dtype, joined), lengths
+                content = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
+                return np.ndarray((len(ids), width), dtype, content), lengths
         arrays: Any = list(map(as_sequence, values))
         for row, given, array in zip(ids.tolist(), values, arrays, strict=False):
             if array is None:
@@ -197,7 +197,8 @@ class PaddingView(View):
             return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
         stored, own = beneath(self.source, ids)
         if isinstance(stored, ArrowDataset | UserDataset) and (found := stored.read_columns(own, context)):
-            rows, columns = [found], {() if key is None else (key,): values for key, values in found.items()}
+            rows = [found]
+            columns: ByPath = {() if key is None else (key,): values for key, values in found.items()}
         else:
             columns = by_path(rows := self.source.read_rows(ids, context))
         self._pad(columns, ids, layout := self._layout(ids, rows))

@@ -27,7 +27,7 @@ def by_path(rows: Sequence[Any], above: KeyPath = ()) -> ByPath:
     "The values that `rows` have in each field."
     if (above and isinstance(rows[0], list)) or not (keys := _parts(rows[0]).keys()):
         return {above: rows}
-    opened, columns = list(map(_parts, rows)), {}
+    opened, columns = list(map(_parts, rows)), ByPath()
     for parts in opened:
         if parts.keys() != keys:
             raise ConfigurationError(
@@ -48,7 +48,7 @@ def field_at(path: KeyPath) -> Field:
     return "/".join(map(str, path)) if path[1:] else next(iter(path), None)
 
 
-def known_lengths(source: Source, path: KeyPath = ()) -> Any:
+def known_lengths(source: Source, path: KeyPath = ()) -> Ids | None:
     "The length of a field in every row, or None if `source` would have to read them."
     return None if (lengths := source.row_lengths(field_at(path))) is None else np.asarray(lengths, np.int64)
 
