@@ -179,6 +179,15 @@ def test_threads_draw_what_the_caller_would_and_leave_its_numbers_alone(options)
     assert list(callers) == np.random.RandomState(0).random(8).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*read one at a time")
+def test_threads_seed_draws_that_the_first_batch_does_not_make():
+    own = np.random.default_rng(0)
+    for draw, options in [(own.random, {"num_workers": 3, "worker_type": "thread"}), (None, {"timeout": 60})]:
+        dataset = Rows(8, lambda row, draw=draw: (draw or np.random.random)() if row > 3 else 0.0)
+        with jdl.DataLoader(dataset, **options) as loader:
+            assert list(loader) == list(jdl.DataLoader(dataset))
+
+
 def test_a_datasets_own_jax_key_repeats_no_draw():
     def split(row):
         state["key"], own = jax.random.split(state["key"])

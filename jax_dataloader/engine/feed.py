@@ -76,7 +76,7 @@ def check_precision(merged: list[Any], batch: Any) -> None:
 # %% ../../nbs/api/engine/feed.ipynb #f5216731
 Items: TypeAlias = Iterator[tuple[Any, Step]]
 _ONE_AT_A_TIME = (
-    "Your code draws from a random generator that all threads share, so batches are read one at a time. "
+    "Your code uses a random generator that all threads share, so batches are read one at a time. "
     'For speed, take an `rng` parameter, or pass worker_type="process".'
 )
 
@@ -165,7 +165,7 @@ class Feed:
             for stage, seconds in ready.seconds.items():
                 stages[stage] += seconds / (workers.count or 1)
             self.plan.handing_over(step)
-            alone = alone and reader.drew and workers.kind == "thread"
+            alone = alone and workers.kind == "thread" and (reader.drew or not self.options.num_workers)
             if alone and self.options.num_workers:
                 warnings.warn(_ONE_AT_A_TIME, stacklevel=2)
             return ready

@@ -88,7 +88,7 @@ class Reader:
     "Gathers, collates and transforms the rows of a step."
 
     watched: Bookmark | None = None  # The end of a step that is read while nothing else runs, not even the caller
-    drew = False  # Whether such a step has drawn from a generator that does not come from the loader
+    drew = False  # Whether such a step has drawn from a global generator, or the user's code holds one of its own
     _announce: Any = None  # See `load`
     _counted: Counter[str] | None = None  # Set in worker processes
     _generators: tuple[int, Generators | None] = -1, None  # Those that were found in that epoch
@@ -173,7 +173,7 @@ class Reader:
             before = watched and not self.drew and generators.mark()
             loaded = self._make(step, transform)
             if before:
-                self.drew = generators.mark() != before
+                self.drew = bool(generators.own) or generators.mark() != before
             return loaded
 
         return generators.run(derive_key(self.seed, step.epoch, step.after.row, int(step.ids[0])), make)

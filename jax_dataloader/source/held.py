@@ -162,6 +162,8 @@ def _reseed(generator: Any, key: int) -> None:
         generator.seed(derive_key(key, generator.getrandbits(64)))
     elif isinstance(generator, np.random.BitGenerator):
         _put(generator, _state(type(generator)([key, generator.random_raw()])))  # With the seed that `spawn` uses
+    elif isinstance(generator, np.random.SeedSequence):
+        _put(generator, _state(np.random.SeedSequence(**generator.state | {"n_children_spawned": key >> 33})))
     elif isinstance(generator, np.random.RandomState):
         kind = getattr(np.random, _state(generator)["bit_generator"])
         generator.set_state(kind([key, *generator.bytes(8)]).state)
@@ -189,14 +191,20 @@ class Generators:
 
     def __init__(self, holder: object) -> None:
         torch = sys.modules.get("torch")
-        kinds = random.Random, np.random.RandomState, np.random.BitGenerator, *([torch.Generator] if torch else [])
+        kinds = (
+            random.Random,
+            np.random.RandomState,
+            np.random.BitGenerator,
+            np.random.SeedSequence,
+            *([torch.Generator] if torch else []),
+        )
         found = instances_in(holder, jax.Array, *kinds)
         self._holder, keys = holder, list(filter(_is_key, found))
         self._variables = [each for item in held_by(keys and holder) for each in _key_variables(item)]
         # The other keys cannot be seeded, so they must stay.
         self._keys = [key for key in keys if all(key is not each.first for each in self._variables)]
-        self._own = [each for each in found if not isinstance(each, (jax.Array, random.SystemRandom))]
-        self._all = [*_GLOBAL, *([torch.default_generator] if torch else []), *self._own, *self._variables]
+        self.own = [each for each in found if not isinstance(each, (jax.Array, random.SystemRandom))]
+        self._all = [*_GLOBAL, *([torch.default_generator] if torch else []), *self.own, *self._variables]
 
     def mark(self) -> list[Any]:
         "A value that changes whenever one of them is drawn from."
@@ -210,7 +218,7 @@ class Generators:
         try:
             if key is not None:
                 seed_globals(key)
-                for generator in self._own:
+                for generator in self.own:
                     _reseed(generator, key)
             yield
         finally:
@@ -227,6 +235,6 @@ class Generators:
                 "Your code advances a JAX key that the loader cannot seed, so workers and resumed runs would repeat "
                 "its numbers. Keep the key itself in an attribute, or take an `rng` parameter."
             )
-        self._own += split
+        self.own += split
         self._variables = [each for each in self._variables if id(each) not in map(id, split)]
         return self.run(key, read) if split else result

@@ -27,10 +27,10 @@ def _stacked_zeros(aval: Any, length: int) -> jax.Array:
 
 
 def _promoted(leaf: Any, returned: Any) -> Any:
-    "A copy of a `leaf` of the first carry. A Python number gets the type in which it is `returned`."
-    if jax.typeof(leaf).weak_type and (returned.dtype != leaf.dtype or not returned.weak_type):
-        leaf = leaf.astype(jnp.result_type(leaf, returned.dtype))
-    return jnp.copy(leaf)
+    "A `leaf` of the first carry. A Python number gets the type in which it is `returned`."
+    if jax.typeof(leaf).weak_type and (not returned.weak_type or jnp.result_type(leaf, returned.dtype) != leaf.dtype):
+        return leaf.astype(jnp.result_type(leaf, returned.dtype))
+    return leaf
 
 
 def _compile(fn: Any, make_item: Any) -> tuple[Any, Any]:
@@ -54,7 +54,10 @@ def _compile(fn: Any, make_item: Any) -> tuple[Any, Any]:
         return jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
 
     def first_carry(carry: Any, data: Any, stretch: Any) -> Any:
-        return jax.tree.map(_promoted, carry, result_types(carry, data, stretch)[0])
+        promoted = jax.tree.map(_promoted, carry, result_types(carry, data, stretch)[0])
+        if jax.tree.all(jax.tree.map(operator.is_, promoted, carry)):
+            return jax.tree.map(jnp.copy, carry)
+        return first_carry(promoted, data, stretch)  # One leaf's new type may change another's
 
     def scan_epoch(carry: Any, data: Any, stretch: Any, count: Any) -> Any:
         def body(index: Any, state: Any) -> Any:
