@@ -256,7 +256,10 @@ class HFHubDataConfig(TextConfig):
     """Whatever `datasets.load_dataset` can load, a `save_to_disk` folder, or a dataset that you have loaded.
 
     `hf_path` names the data. The text in `data_column` is tokenised once with `tokenizer_path`, into the disk cache. It
-    needs the extra `hf`.
+    needs the extra `hf`. The other `hf_` fields go to `load_dataset`, and `hf_dataset` replaces them all.
+
+    Each document has a row of its own, unless `grain_packing=True` lets them share rows or `packing="concat"` joins
+    them. `add_bos`, `add_eos`, `add_eod` and `eod_token_id` choose the marks. `DataConfig` has the sizes and the order.
 
         config = jdl.HFHubDataConfig(
             hf_path="corpus", tokenizer_path="gpt2", global_batch_size=64, max_target_length=1024
@@ -292,7 +295,8 @@ class GrainArrayRecordsDataConfig(TextConfig):
     """ArrayRecord files, one document to a record.
 
     The files are `data_path/split/*_<n>.arecord`. Their text is tokenised once with `tokenizer_path`, into the disk
-    cache. It needs the extras `records` and `hf`, and not Grain.
+    cache. It needs the extras `records` and `hf`, and not Grain. `tokenize_data=False` reads records of int32 ids.
+    Packing and marks are as in `HFHubDataConfig`.
 
         config = jdl.GrainArrayRecordsDataConfig(
             data_path="corpus", tokenizer_path="gpt2", global_batch_size=64, max_target_length=1024

@@ -15,14 +15,14 @@ from .batch import LLMBatch
 from .documents import Documents
 from .filling import fill_rows
 from .ids import check_token
-from .planning import Packing, count_within, plan_joined_rows, plan_rows
+from .planning import JoinedPlan, Packing, plan_rows
 from ..storage.diskcache import Writer, cached
 from ..ordering import Ids
 from ..source import Context, Source, Traits, Work
 
 # %% ../../nbs/api/text/documentrows.ipynb #2364f84b
 class TokenRows(Source):
-    "The rows of some documents, packed or not. `too_long` counts the documents that are longer than a row."
+    "The rows of some documents, packed or not. Unless they are joined, `too_long` counts those longer than a row."
 
     _skipped = 0  # Tokens at the start of each document that are only inputs
 
@@ -50,7 +50,9 @@ class TokenRows(Source):
             "add_eod": self._add_eod,
             **({"packing": "concat"} if pack == "concat" else packed),
         }
-        if documents.cache is None:
+        if pack == "concat":
+            self._plan: Packing | JoinedPlan = JoinedPlan(documents.offsets, self._add_eod, self.length)
+        elif documents.cache is None:
             self._plan, self.too_long = self._make_plan()
         else:
             entry = cached("packs", [2, self._facts], self._write_plan, folder=documents.cache)
@@ -63,11 +65,9 @@ class TokenRows(Source):
     def _make_plan(self) -> tuple[Packing, int]:
         lengths = self._target_counts()
         long = lengths > self.length
-        if self._pack == "concat":
-            return plan_joined_rows(lengths, self.length), int(long.sum())
         if self.long_documents != "split":
             lengths[long] = 0 if self.long_documents == "drop" else self.length
-        return plan_rows(lengths, self.length, pack=self._pack, seed=self.seed), int(long.sum())
+        return plan_rows(lengths, self.length, pack=bool(self._pack), seed=self.seed), int(long.sum())
 
     def _write_plan(self, writer: Writer) -> None:
         plan, writer.meta["too_long"] = self._make_plan()
@@ -75,20 +75,15 @@ class TokenRows(Source):
             writer.append(name, array)
 
     def __len__(self) -> int:
-        return len(self._plan.bounds) - 1
-
-    def _pieces(self, ids: Ids) -> Packing:
-        "The plan of the rows `ids` alone."
-        bounds, documents, before = map(np.asarray, self._plan)
-        counts = bounds[ids + 1] - bounds[ids]
-        pieces = bounds[ids].repeat(counts) + count_within(counts)
-        return Packing(np.append(0, counts.cumsum()), documents[pieces], before[pieces] + self._skipped)
+        return self._plan.count_rows()
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
-        return fill_rows(self._documents, self._pieces(ids), self.length, self.eod_token_id, self._add_eod)
+        bounds, documents, before = self._plan.take(ids)
+        pieces = Packing(bounds, documents, before + self._skipped)
+        return fill_rows(self._documents, pieces, self.length, self.eod_token_id, self._add_eod)
 
     def row_origin(self, row: int) -> str:
-        return "; ".join(map(self._documents.row_origin, self._pieces(np.array([row])).documents.tolist()))
+        return "; ".join(map(self._documents.row_origin, self._plan.take(np.array([row])).documents.tolist()))
 
     def worker_preference(self) -> Work:
         return "none" if isinstance(self._documents.tokens, np.ndarray) else "thread"
