@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ..exceptions import RecordError, StorageError
 from ..memory import tree_size
@@ -58,8 +59,8 @@ class DecodedBlock:
             else:
                 numbers[str(n)] = leaf
         self.dtype = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in numbers.items()])
-        width = self.dtype.itemsize  # A short row is quickest to take as a scalar, and a long one as a view
-        self.packed = np.empty(count, f"V{width}" if width < 4096 else f"{width}B")
+        self.packed = np.empty((count, self.dtype.itemsize or 1), np.uint8)
+        self.address = self.packed.ctypes.data
         self.size += self.packed.nbytes
         table = np.ndarray(count, self.dtype, self.packed)
         for name, leaf in numbers.items():
@@ -78,14 +79,22 @@ class DecodedBlock:
         return self._assembled([detach(value) if type(value) in _CHANGEABLE else value for value in values])
 
 
+def _packed_rows(blocks: Sequence[DecodedBlock], places: list[int]) -> Any:
+    if (width := blocks[0].packed.shape[1]) >= 4096:
+        return b"".join([block.packed[place] for block, place in zip(blocks, places, strict=True)])
+    addresses = np.array([block.address for block in blocks])
+    lowest = blocks[int(addresses.argmin())]
+    offsets = addresses - lowest.address + np.multiply(places, width)
+    return as_strided(lowest.packed.view(f"V{width}"), [offsets.max() + 1], [1])[offsets]
+
+
 def gather(blocks: Sequence[DecodedBlock], places: list[int]) -> Any:
     "The batch that has, for each of `blocks`, the row at its place. They must have one layout."
-    first, pairs, leaves = blocks[0], list(zip(blocks, places, strict=True)), []
-    data = b"".join([block.packed[place] for block, place in pairs])
-    table = np.ndarray(len(blocks), first.dtype, data)
+    first, leaves = blocks[0], []
+    table = np.ndarray(len(blocks), first.dtype, _packed_rows(blocks, places))
     for n, leaf in enumerate(first.leaves):
         if leaf.dtype.hasobject:
-            cells = [block.leaves[n][place] for block, place in pairs]
+            cells = [block.leaves[n][place] for block, place in zip(blocks, places, strict=True)]
             leaves.append(object_array(cells) if leaf.ndim == 1 else np.stack(cells))
         else:
             leaves.append(table[str(n)].copy())

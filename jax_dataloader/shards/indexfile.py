@@ -50,7 +50,7 @@ class ShardIndex(NamedTuple):
 
     def to_bytes(self) -> bytes:
         "The index file."
-        header = dict(self._asdict(), version=VERSION)
+        header: Any = dict(self._asdict(), version=VERSION)
         arrays = {name: header.pop(name) for name in _ARRAYS}
         np.savez_compressed(file := io.BytesIO(), header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
         return file.getvalue()
