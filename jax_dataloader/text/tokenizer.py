@@ -178,7 +178,7 @@ class Tokenizer:
         backend, is_new = self._compiled.backend, self._compiled.is_new
         encodings = (backend.encode_batch if is_new else backend.encode_batch_fast)(texts, add_special_tokens=False)
         # Version 1 gives the ids as int64, with no Python object for each.
-        ids = [np.from_dlpack(each.ids_dlpack) if is_new else np.array(each.ids, np.int64) for each in encodings]
+        ids: Any = [np.from_dlpack(each.ids_dlpack) if is_new else np.array(each.ids, np.int64) for each in encodings]
         mark = np.array([] if end is None else [end], np.int64).tobytes()
         joined = mark.join([*ids, b""])  # `np.concatenate` would give up the GIL, and wait for it, for each long text
         lengths = np.fromiter(map(len, ids), np.int64) + (end is not None)
