@@ -63,8 +63,7 @@ class ProgressTracker:
         for name in ["leave", "show_eta", "show"]:
             check_flag(name, getattr(self, name))
         check_number("update_interval", self.update_interval, low=0)
-        given = [self.callbacks] if callable(self.callbacks) else self.callbacks or []
-        self.callbacks = [check_callable("Each callback", callback) for callback in given]
+        self.callbacks = [check_callable("Each callback", callback) for callback in self.callbacks or []]
         self._lock = threading.RLock()
         self._bar: Any = None
         self._start(check_int("initial", self.initial))

@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,7 +41,10 @@ class Kept(NamedTuple):
     width: int
 
 # %% ../../nbs/api/images/cache.ipynb #1f8a4130
-def stamp_of(picture: ListedFile | Frame | bytes | Picture) -> int:
+Stamped: TypeAlias = ListedFile | Frame | bytes | Picture
+
+
+def stamp_of(picture: Stamped) -> int:
     "A number that changes when `picture` does."
     if isinstance(picture, ListedFile):
         return picture.stamp

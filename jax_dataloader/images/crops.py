@@ -43,9 +43,7 @@ def as_window(numbers: Numbers) -> Window:
     return Window(top, left, height, width, int(rows), int(columns), bool(cut_out))
 
 # %% ../../nbs/api/images/crops.ipynb #9a680f1f
-def _middle(
-    height: Numbers, width: Numbers, rows: int, columns: int, fraction: float
-) -> tuple[Numbers, Numbers, Numbers, Numbers]:
+def _middle(height: Numbers, width: Numbers, rows: int, columns: int, fraction: float) -> Sequence[Numbers]:
     "The top, left, height and width of `resize='crop'`."
     if fraction == 1:
         tall, wide = np.minimum(height, width * rows / columns), np.minimum(width, height * columns / rows)
@@ -59,7 +57,7 @@ def _middle(
 _TRIES = 10
 
 
-def crop_draws(keys: NDArray[np.uint64], views: int) -> NDArray[np.float64]:
+def crop_draws(keys: NDArray[np.uint64], views: int) -> Numbers:
     "For each key and view, the numbers from 0 to 1 that a random crop may need."
     count = 2 * _TRIES + 2
     return (hash_each(keys[:, None, None], np.arange(views * count).reshape(views, count)) >> np.uint64(11)) * 2.0**-53
@@ -152,7 +150,5 @@ def move_boxes(boxes: Any, window: Window, size: Sequence[int]) -> NDArray[np.fl
         )
     rows, columns = window.place_in(size)
     shares = (corners - [window.left, window.top] * 2) / ([window.width, window.height] * 2)
-    moved: NDArray[np.float64] = (
-        shares.clip(0, 1) * ([window.columns, window.rows] * 2) + [columns.start, rows.start] * 2
-    )
+    moved: Numbers = shares.clip(0, 1) * ([window.columns, window.rows] * 2) + [columns.start, rows.start] * 2
     return moved.astype(np.float32)

@@ -6,10 +6,13 @@
 __all__ = ['decode_images']
 
 # %% ../../nbs/api/images/decode_images.ipynb #d6a70cfb
+import inspect
 import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..checks import check_choice, check_int, check_number
 from ..exceptions import ArgumentError, ConfigurationError
@@ -29,30 +32,30 @@ def _check_range(name: str, value: Any, most: float) -> tuple[float, float]:
     return low, high
 
 
-def _check_together(options: DecodeImages) -> DecodeImages:
-    "Refuse an argument that would have no effect."
-    framing, usual = options.framing, Framing(options.framing.size)
-    for name, given, needs, met in [
-        ("area", framing.area != usual.area, 'resize="random"', framing.resize == "random"),
-        ("ratio", framing.ratio != usual.ratio, 'resize="random"', framing.resize == "random"),
-        ("views", options.views > 1, 'resize="random"', framing.resize == "random"),
-        ("crop_fraction", framing.crop_fraction != 1, 'resize="crop"', framing.resize == "crop"),
-        ("resize", framing.resize != "stretch", "a size", not options.keeps_size),
-        ("cache_size", options.cache_size is not None, "a size", not options.keeps_size),
-        ("box_format", options.box_format is not None, "box_field", options.box_field is not None),
-        ("mask_fill", options.mask_fill != 0, "mask_field", options.mask_field is not None),
-        ("cache_size", options.cache_size is not None, 'cache="memory" or "disk"', options.cache is not None),
+def _refuse_idle(given: dict[str, Any]) -> None:
+    "Refuse any of the arguments `given` that would have no effect."
+    parameters = inspect.signature(decode_images).parameters
+    for names, needs, met in [
+        (["area", "ratio", "views"], 'resize="random"', given["resize"] == "random"),
+        (["crop_fraction"], 'resize="crop"', given["resize"] == "crop"),
+        (["resize", "cache_size"], "a size", given["size"] is not None),
+        (["box_format"], "box_field", given["box_field"] is not None),
+        (["mask_fill"], "mask_field", given["mask_field"] is not None),
+        (["cache_size"], 'cache="memory" or "disk"', given["cache"]),
     ]:
-        if given and not met:
-            raise ConfigurationError(f"{name} has no effect without {needs}. Add that, or leave {name} out.")
-    fields = [*options.fields, *(field for field in (options.mask_field, options.box_field) if field is not None)]
+        for name in names:
+            if not met and not np.array_equal(given[name], parameters[name].default):
+                raise ConfigurationError(f"{name} has no effect without {needs}. Add that, or leave {name} out.")
+
+
+def _check_fields(pictures: tuple[Any, ...], *followers: Any) -> None:
+    fields = [*pictures, *(field for field in followers if field is not None)]
     if not all(isinstance(field, str | int | None) for field in fields) or len(set(fields)) < len(fields):
         raise ArgumentError(f"field, mask_field and box_field must each be another key, position or path, got {fields}")
-    if 1 < len(options.fields) < len(fields):
+    if 1 < len(pictures) < len(fields):
         raise ConfigurationError(
             "mask_field and box_field follow one picture, but field names several. Use a decode_images for each."
         )
-    return options
 
 # %% ../../nbs/api/images/decode_images.ipynb #714508c6
 def decode_images(
@@ -115,4 +118,6 @@ def decode_images(
         cache_dir,
         UrlFiles(Storage(storage_options, cache_dir)),
     )
-    return _check_together(options)
+    _refuse_idle(locals())
+    _check_fields(options.fields, mask_field, box_field)
+    return options

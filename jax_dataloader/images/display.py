@@ -10,16 +10,18 @@ import colorsys
 import importlib.util
 import math
 import shutil
-from typing import Any
+from itertools import starmap
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_dataloader.checks import import_extra
 from jax_dataloader.exceptions import ConfigurationError
+from jax_dataloader.images.formats import Pixels
 
 # %% ../../nbs/api/images/display.ipynb #acda7921
-def as_images(rows: NDArray[Any]) -> NDArray[np.uint8] | None:
+def as_images(rows: NDArray[Any]) -> Pixels | None:
     "`rows` as uint8 RGB, or None if they do not look like images."
     if rows.ndim == 4 and rows.shape[3] not in (1, 3, 4) and rows.shape[1] in (1, 3):
         rows = rows.transpose(0, 2, 3, 1)
@@ -40,7 +42,7 @@ def _colour(number: int) -> NDArray[Any]:
     return np.array(colorsys.hsv_to_rgb((number - 1) * 0.618034 % 1, strength, 255 * light))
 
 
-def with_mask(pixels: NDArray[np.uint8], mask: NDArray[Any]) -> NDArray[np.uint8]:
+def with_mask(pixels: Pixels, mask: NDArray[Any]) -> Pixels:
     "One image with each class of `mask` tinted in its own colour."
     if mask.ndim not in (2, 3) or mask.shape[:2] != pixels.shape[:2]:
         raise ConfigurationError(f"A mask must have its image's height and width, {pixels.shape[:2]}, got {mask.shape}")
@@ -53,12 +55,12 @@ def with_mask(pixels: NDArray[np.uint8], mask: NDArray[Any]) -> NDArray[np.uint8
     return np.where(ids[places, None] == 0, pixels, tinted).astype(np.uint8)
 
 
-def with_boxes(pixels: NDArray[np.uint8], boxes: Any) -> NDArray[np.uint8]:
+def with_boxes(pixels: Pixels, boxes: Any) -> Pixels:
     "One image with the outline of each of `boxes` that has an area."
     boxes = np.asarray(boxes, np.float64)
     if boxes.size and boxes.shape[-1:] != (4,):
         raise ConfigurationError(f"Each box must be (x0, y0, x1, y1), but a row's boxes have the shape {boxes.shape}")
-    height, width = pixels.shape[:2]
+    height, width, _ = pixels.shape
     drawn, line = pixels.copy(), math.ceil(max(height, width) / 128)
     corners = np.rint(np.nan_to_num(boxes).reshape(-1, 4).clip(0, [width, height] * 2)).astype(int)
     for number, (left, top, right, bottom) in enumerate(corners.tolist(), 1):
@@ -67,11 +69,16 @@ def with_boxes(pixels: NDArray[np.uint8], boxes: Any) -> NDArray[np.uint8]:
     return drawn
 
 # %% ../../nbs/api/images/display.ipynb #4a84ea16
-def draw_grid(figure: Any, tiles: list[tuple[NDArray[np.uint8], str]]) -> Any:
+Tiles: TypeAlias = list[tuple[Pixels, str]]
+_SIDE = 24  # Characters across a picture in a terminal
+
+
+def draw_grid(figure: Any, tiles: Tiles) -> Any:
     "`figure` with each of `tiles`, an image and its caption."
-    across = min(len(tiles), 8 if max(tiles[0][0].shape) <= 64 else 4)
+    tall, wide, _ = tiles[0][0].shape
+    across = min(len(tiles), 8 if max(tall, wide) <= 64 else 4)
     down, width = math.ceil(len(tiles) / across), 1.1 if across > 4 else 2.1
-    height = width * np.clip(tiles[0][0].shape[0] / tiles[0][0].shape[1], 0.3, 2) + 0.3
+    height = width * np.clip(tall / wide, 0.3, 2) + 0.3
     figure.set_size_inches(across * width, down * height)
     figure.set_layout_engine("constrained")
     for number, (pixels, caption) in enumerate(tiles, 1):
@@ -83,19 +90,20 @@ def draw_grid(figure: Any, tiles: list[tuple[NDArray[np.uint8], str]]) -> Any:
     return figure
 
 
-def as_blocks(tiles: list[tuple[NDArray[np.uint8], str]], side: int = 24) -> str:
-    "`tiles` as coloured half blocks, two pixels to a character."
+def _block_lines(pixels: Any, caption: str) -> list[str]:
     from PIL import Image
 
-    lines, across = [], max(shutil.get_terminal_size().columns // (side + 1), 1)
-    for start in range(0, len(tiles), across):
-        strip = tiles[start : start + across]
-        lines.append(" ".join(caption.replace("\n", " ")[:side].ljust(side) for _, caption in strip))
-        small = np.stack([np.asarray(Image.fromarray(pixels).resize((side, side))) for pixels, _ in strip])
-        for pairs in small.reshape(len(strip), side // 2, 2, side, 3).transpose(1, 0, 3, 2, 4):
-            cells = [["\x1b[38;2;{};{};{};48;2;{};{};{}m▀".format(*pair.ravel()) for pair in tile] for tile in pairs]
-            lines.append(" ".join("".join(tile) + "\x1b[0m" for tile in cells))
-    return "\n".join(lines)
+    small = np.asarray(Image.fromarray(pixels).resize((_SIDE, _SIDE)))
+    pairs = np.dstack([small[::2], small[1::2]])
+    lines = ["".join("\x1b[38;2;{};{};{};48;2;{};{};{}m▀".format(*pair) for pair in line) + "\x1b[0m" for line in pairs]
+    return [caption.replace("\n", " ")[:_SIDE].ljust(_SIDE), *lines]
+
+
+def as_blocks(tiles: Tiles) -> str:
+    "`tiles` as coloured half blocks, two pixels to a character."
+    blocks, across = list(starmap(_block_lines, tiles)), shutil.get_terminal_size().columns // (_SIDE + 1) or 1
+    strips = [blocks[start : start + across] for start in range(0, len(blocks), across)]
+    return "\n".join(" ".join(line) for strip in strips for line in zip(*strip, strict=True))
 
 
 def can_plot() -> bool:

@@ -173,7 +173,6 @@ def as_mask(source: Any) -> NDArray[Any]:
             return as_mask(image)
     if isinstance(source, Image.Image):
         orientation = _orientation(source)
-        values = np.asarray(source)
-        values = np.where(values, np.uint8(1), np.uint8(0)) if source.mode == "1" else values
+        values = np.asarray(source.convert("L")) // 255 if source.mode == "1" else np.asarray(source)
         return upright(values.astype(values.dtype.newbyteorder("="), copy=False), orientation)
     return asnumpy(source)

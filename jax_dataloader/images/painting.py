@@ -57,16 +57,14 @@ def open_picture(content: Any, mode: str = "RGB") -> Picture:
     if (header := painter().read_header(content)) is None:
         return decode_other(content, mode)
     height, width, orientation = header
-    if height * width > 1 << 20:
-        _check_size(height, width)
+    if height * width > 1 << 20:  # So that small photos never import Pillow
+        from PIL import Image
+
+        if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
+            raise RecordError(
+                f"The header claims {width} x {height} pixels. If true, raise PIL.Image.MAX_IMAGE_PIXELS."
+            )
     return Picture(content, height, width, orientation, True)
-
-
-def _check_size(height: int, width: int) -> None:
-    from PIL import Image
-
-    if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
-        raise RecordError(f"The header claims {width} x {height} pixels. If true, raise PIL.Image.MAX_IMAGE_PIXELS.")
 
 # %% ../../nbs/api/images/painting.ipynb #37a20603
 def paint(

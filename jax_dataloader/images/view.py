@@ -20,10 +20,10 @@ import numpy as np
 
 from ..exceptions import ConfigurationError, RecordError
 from ..fields import Field, check_fields, find_field, replace_at
-from ..folders.decoding import DecodingView, ListedFile, content_of, each, values_at
+from ..folders.decoding import DecodingView, content_of, each, values_at
 from .clips import pictures_in
 from ..folders.urls import UrlFiles
-from .cache import DiskStore, Kept, MemoryStore, open_store, stamp_of
+from .cache import DiskStore, Kept, MemoryStore, Stamped, open_store, stamp_of
 from .crops import Framing, Numbers, as_corners, as_window, crop_draws, move_boxes, move_mask
 from .formats import Picture, Pixels, as_mask
 from .painting import decoder_name, open_picture, paint
@@ -157,7 +157,7 @@ class DecodedImages(DecodingView):
 
     def _paint_kept(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
         "The cache has whole pictures, perhaps smaller than their files."
-        kept = _open_run(lambda value: self._kept(self._stamped(value)), values)
+        kept = _open_run(self._kept, values)
         shapes, sizes = [picture[3:] for picture in kept], np.array([picture[1:] for picture in kept])
         windows = self.step.framing.windows(shapes, draws[: len(kept)])
         windows[..., :4] *= np.tile(sizes[:, :2] / sizes[:, 2:], 2)[:, None]
@@ -176,9 +176,9 @@ class DecodedImages(DecodingView):
 
         return each(lambda at: done.get(at) or copy(at), range(len(files)))
 
-    def _stamped(self, value: Any) -> ListedFile | Frame | bytes | Picture:
+    def _stamped(self, value: Any) -> Stamped:
         "`value` in a form that has a stamp, with as little work as that takes."
-        if isinstance(value, ListedFile | Frame):
+        if isinstance(value, Stamped):
             return value
         return content if isinstance(content := content_of(value), bytes) else open_picture(content, self.step.mode)
 
@@ -192,11 +192,11 @@ class DecodedImages(DecodingView):
         paint([picture], framing.windows([picture.shape], np.empty((1, 1, 0))), pixels, self.cubic)
         return Kept(pixels.tobytes(), *framing.size, *picture.shape)
 
-    def _kept(self, file: ListedFile | Frame | bytes | Picture) -> Kept:
-        "What the cache has for `file`. It gets it first if it lacks it."
+    def _kept(self, value: Any) -> Kept:
+        "What the cache has for `value`. It gets it first if it lacks it."
         if self.cache is None:
-            return self._decoded(file)
-        kept: Kept | None = self.cache.get(stamp := stamp_of(file))
+            return self._decoded(value)
+        kept: Kept | None = self.cache.get(stamp := stamp_of(file := self._stamped(value)))
         if kept is None:
             self.cache.put(stamp, kept := self._decoded(file))
         return kept
@@ -205,7 +205,7 @@ class DecodedImages(DecodingView):
         "The images by view and picture, and the upright size of each picture. `ids` has the row of each."
         if self.step.keeps_size:
             with self.naming_errors(field, ids, values):
-                kept = each(lambda value: self._kept(self._stamped(value)), values)
+                kept = each(self._kept, values)
             return [[Picture(*picture[:3]).stored() for picture in kept]], [picture[3:] for picture in kept]
         images = _empty_batch((self.step.views, len(ids), *self.step.framing.size, len(self.step.mode)), self.spare)
         fill = self._paint_files if self.cache is None else self._paint_kept if self.caches_whole else self._copy_kept
@@ -215,9 +215,9 @@ class DecodedImages(DecodingView):
                 shapes += fill(values[done:], draws[done:], images.swapaxes(0, 1)[done:])
         return images, shapes
 
-    def _moved(self, option: str, value: Any, draws: Numbers, shape: Sequence[int]) -> Any:
+    def _moved(self, option: str, value: Any, draws: Numbers, shape: Any) -> Any:
         "One row's masks or boxes, for each view."
-        framing = Framing((shape[0], shape[1])) if self.step.keeps_size else self.step.framing
+        framing = Framing(shape) if self.step.keeps_size else self.step.framing
         size, windows = framing.size, list(map(as_window, framing.windows([shape], draws[None])[0]))
         if option == "box_field":
             return _one_or_all([move_boxes(as_corners(value, self.box_format, shape), each, size) for each in windows])

@@ -87,7 +87,7 @@ def _run_on_views(step: Operation, scene: Scene, keys: Any) -> Any:
     return tree.map(lambda *views: views, *results)._replace(labels=scene.labels)
 
 
-def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any, clip: tuple[int, ...]) -> Scene:
+def _run_on_clips(step: Operation, scene: Scene, keys: Any, real: Any, clip: tuple[int, ...]) -> Any:
     "`step` on each frame, with the same keys. Boxes, labels and arrays with no axis of time are worked on once."
     if any(array.ndim == 5 and array.shape[1:4] != clip for array in tree.leaves(scene[:2])):
         raise ConfigurationError(f"{step.name} needs one length, height and width in all clips that it moves together")
