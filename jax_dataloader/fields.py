@@ -78,6 +78,8 @@ def replace_at(row: Any, path: KeyPath, value: Any) -> Any:
         return value
     if path[1:]:
         value = replace_at(value_at(row, path[:1]), path[1:], value)
+    if type(row) is dict:  # The usual row, and much quicker
+        return {**row, path[0]: value}
     if not isinstance(row, Mapping | tuple | list):
         structure = jax.tree.structure(row, lambda child: child is not row)
         return jax.tree.unflatten(structure, {**_parts(row), path[0]: value}.values())

@@ -83,6 +83,8 @@ def name_of(value: Any) -> str | None:
 
 def content_of(value: Any) -> Any:
     "The bytes of the file in a field, or the field itself if it is no file."
+    if type(value) is bytes:  # The checks below would be a tenth of the work that holds the GIL
+        return value
     if isinstance(value, ListedFile):
         return value.folder.read_one(value.row)
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:

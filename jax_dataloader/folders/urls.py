@@ -39,7 +39,7 @@ class UrlFiles:
 
     def fetched(self, values: Sequence[Any]) -> list[Any]:
         "`values` with each URL as a dict of `path` and `bytes`. A copy on disk or a missing file has only a `path`."
-        urls = list(map(_url_in, values))
+        urls = [None if type(value) is bytes else _url_in(value) for value in values]
         distinct = list(dict.fromkeys(filter(None, urls)))
         files = dict(zip(distinct, in_parallel(self._fetch, distinct), strict=True))
         return [files.get(url, value) for url, value in zip(urls, values, strict=True)]
