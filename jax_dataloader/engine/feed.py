@@ -70,7 +70,7 @@ def check_precision(merged: list[Any], batch: Any) -> None:
                         f"{pairs[place]} in batch{jax.tree_util.keystr(path)} and {pairs[place ^ 1]} would be equal "
                         "as float32 on a device. Name the field in host_fields, rescale it with map, choose a unit in "
                         'dates= that makes it whole, or call jax.config.update("jax_enable_x64", True). To round it, '
-                        "ask for float32 in dtypes=."
+                        "ask for float32."
                     )
 
 # %% ../../nbs/api/engine/feed.ipynb #f5216731

@@ -18,8 +18,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..checks import check_callable, check_int
+from ..engine.feed import check_precision, merged_on_device
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..tables.numbers import WHOLE_FLOAT32, cast
+from ..tables.numbers import cast
 from ..tables.rows import TableRows, check_storing
 from ..tables.files import check_paths, find_files
 from jax_dataloader.tables.options import (
@@ -109,13 +110,6 @@ class TableLoader(FileLoader):
             raise
         for skipped in rows.skipped:
             _reword(skipped, self._FEATURES)
-        for name, array in zip(["dtype", "label_dtype"], rows.table.arrays.values(), strict=False):
-            narrowed = array.dtype == np.float64 and narrow(array[:0]).dtype != array.dtype
-            if narrowed and max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > WHOLE_FLOAT32:
-                raise ConfigurationError(
-                    f"{name} is float64, but JAX rounds batches to float32, which skips whole numbers of this size. To "
-                    'keep them, call jax.config.update("jax_enable_x64", True). To round them, ask for float32.'
-                )
         return rows
 
     @property
@@ -159,7 +153,10 @@ class TableLoader(FileLoader):
             self._loaded = before
             raise
         features = self._source.table.arrays["features"]
-        return features if isinstance(features, np.memmap) else jax.device_put(narrow(features))
+        if isinstance(features, np.memmap):
+            return features
+        check_precision(merged_on_device(self._source), features)
+        return jax.device_put(narrow(features))
 
     def get_chunk(
         self,

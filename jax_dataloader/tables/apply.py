@@ -36,7 +36,7 @@ from jax_dataloader.tables.times import as_numbers, read_times
 class Encoded:
     "A `piece` as `arrays` of its good rows. `kept` says which those are, and `errors` tell of the first few others."
 
-    def __init__(self, schema: Schema, ids: list[Ids], piece: Piece) -> None:
+    def __init__(self, schema: Schema, ids: list[Any], piece: Piece) -> None:
         self.schema, self.piece, self.kept, self.errors = schema, piece, np.ones(piece.rows, bool), list(piece.errors)
         self.arrays, inputs = {}, zip(piece.cells, ids, strict=True)
         for field in schema.fields:
@@ -160,7 +160,7 @@ class Encoded:
         if self.schema.unknown != "extra":
             self._refuse(found == UNKNOWN, why)
         return self._filled(
-            self._cast(np.where(found == UNKNOWN, len(ids.names), found.clip(0)), self._dtype), found == GAP
+            self._cast(np.where(found == UNKNOWN, len(ids.names), np.maximum(found, 0)), self._dtype), found == GAP
         )
 
     def _text(self) -> Array:
@@ -169,5 +169,5 @@ class Encoded:
 # %% ../../nbs/api/tables/apply.ipynb #27c1283e
 def encode(pieces: Pieces, schema: Schema) -> Iterator[Encoded]:
     "Each piece of a table, encoded by `schema`."
-    ids = [Ids(column, pieces.options.format == "csv") for column in schema.columns]
+    ids = [column.kind == "category" and Ids(column, pieces.options.format == "csv") for column in schema.columns]
     return pieces.map(partial(Encoded, schema, ids), pieces.read(schema))

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/tables/categories.ipynb #d789a178
 import functools
-import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -75,25 +74,22 @@ def _meaning(cell: Any) -> Any:
 
 
 @functools.lru_cache(64)  # A server gives one schema again and again
-def _numbered(names: tuple[Any, ...]) -> dict[Any, int]:
-    return dict(zip(names, itertools.count()))
+def _index(owner: int, names: tuple[Any, ...], key: Any) -> dict[Any, int]:
+    "The id of each name, or of its `key` if no other name has the same."
+    # With the `id` of their list in the cache's key, names are found equal by address and not letter by letter.
+    index: dict[Any, int] = {}
+    for number, each in enumerate(map(key, names) if key else names):
+        index[each] = UNKNOWN if each in index else number
+    return index
 
 
 class Ids(dict[Any, int]):
     "The id of each cell of a column, or `GAP` or `UNKNOWN`. It is worked out when it is first asked for."
 
     def __init__(self, column: ColumnSchema, tidy: bool) -> None:
-        self.column, self.tidy, self.names = column, tidy or column.tidy, column.categories or []
-        self.listed, self._indexes = _numbered(tuple(self.names)), dict[Any, Any]()
-
-    def _find(self, key: Any, cell: Any) -> Any:
-        "The id of the one name that has the same `key` as `cell`."
-        if key not in self._indexes:
-            index: dict[Any, int] = {}
-            for number, each in enumerate(map(key, self.names)):
-                index[each] = UNKNOWN if each in index else number
-            self._indexes[key] = index
-        return self._indexes[key].get(key(cell), UNKNOWN)
+        self.column, self.tidy, self.names = column, tidy or column.tidy, tuple(column.categories or ())
+        self._index = functools.cache(functools.partial(_index, id(column.categories), self.names))
+        self.listed = self._index(None)
 
     def __missing__(self, cell: Any) -> int:
         number = self[cell] = self.listed[cell] if cell is not None and cell in self.listed else self._match(cell)
@@ -106,7 +102,7 @@ class Ids(dict[Any, int]):
             return self.listed[name]
         if not name or name in (GAP_WORDS if self.column.missing is None else self.column.missing):
             return GAP
-        number = self._find(_meaning, cell)
+        number = self._index(_meaning).get(_meaning(cell), UNKNOWN)
         if number >= 0 and not (type(cell) is type(self.names[number]) is str and read_cell(cell)[0] <= FLOAT):
             return number
-        return self._find(likeness, name) if self.column.tidy else UNKNOWN
+        return self._index(likeness).get(likeness(name), UNKNOWN) if self.column.tidy else UNKNOWN

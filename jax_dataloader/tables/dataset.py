@@ -27,6 +27,7 @@ from .files import SUFFIXES, TableFile, find_files
 from .options import ByColumn, Column, check_column, check_columns, table_options
 from .pieces import format_of
 from .rows import TableRows, check_storing, training_paths
+from .table import Origin
 from ..utils import is_instance
 
 # %% ../../nbs/api/tables/dataset.ipynb #d3887cac
@@ -118,15 +119,16 @@ class TableDataset(View):
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
         storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store. Never printed or saved
     ) -> None:
-        given, origin = dict(locals()), check_storing(chunk_size, cache_dir, storage_options)
+        given = dict(locals())
         skips = check_int("max_errors", max_errors) * (check_choice("on_error", on_error, ["raise", "skip"]) == "skip")
         data = [data] if schema and isinstance(data, Mapping) else data
         if isinstance(data[0] if isinstance(data, list | tuple) and data else data, str | os.PathLike):
+            origin = check_storing(chunk_size, cache_dir, storage_options)
             files = find_files(data, check_choice("format", format, [None, *SUFFIXES]), origin.storage)
             kind, origin = format or format_of(files), origin._replace(paths=data, files=files)
         else:
             kind, held = _in_memory(data)
-            origin = origin._replace(files=[held])
+            origin = Origin(files=[held])
         for name, kinds in _ONLY_FOR.items():
             if given[name] is not None and kind not in kinds:
                 raise ConfigurationError(f"{name} does not apply to a {kind} table")

@@ -75,12 +75,11 @@ def _doubt(row: Row, mark: str, cause: str) -> TableError:
 
 def _is_one_column(rows: list[Row], options: TableOptions) -> bool:
     "Whether `rows`, which were split at spaces, hold one number each."
-    body = list(itertools.dropwhile(lambda row: 0 not in row.numbers, rows))
-    if not body or any(ANSWER < read_cell(" ".join(row.cells))[0] < ABSENT for row in body):
+    split = [row for row in rows if row.width > 1 and 0 in row.numbers]
+    if not split:
+        return any(0 in row.numbers for row in rows)
+    if any(row.has(options.wanted) for row in rows) or any(read_cell(" ".join(row.cells))[0] > FLOAT for row in split):
         return False
-    split = [row for row in body if row.width > 1]
-    if not split or any(row.has(options.wanted) for row in rows):
-        return not split
     if (padded := any(row.cells[1].startswith("0") for row in split)) or "labels" in options.fields:
         return padded
     raise _doubt(

@@ -25,7 +25,6 @@ from jax_dataloader.tables.options import (
     EmptyFile,
     TableError,
     TableOptions,
-    as_list,
     fold,
     shorten,
 )
@@ -47,13 +46,11 @@ class RecordReader(TableReader):
     noun = "key"
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        document = file.local
-        if isinstance(document, dict):
-            self.unlisted = {
-                position for position, value in enumerate(document.values()) if not isinstance(value, list)
-            }
-        if not (records := as_list([document] if isinstance(document, dict) else document)):
+        records = file.local if isinstance(file.local, list) else [file.local]
+        if not records:
             raise EmptyFile
+        if isinstance(file.local, dict):
+            self.unlisted = {n for n, value in enumerate(file.local.values()) if not isinstance(value, list)}
         self._keys = list({key: None for each in records if isinstance(each, dict | Mapping) for key in each})
         if not self._keys:
             raise TableError('it has no objects with keys, such as {"data": [1, 2], "labels": 0}', file=file.path)
@@ -90,10 +87,8 @@ def _decode(data: bytes, path: str, line: int = 1) -> Any:
         return json.loads(data.rstrip(), parse_float=lambda text: text if math.isinf(float(text)) else float(text))
     except json.JSONDecodeError as error:
         near = error.doc[error.pos :].partition("\n")[0]
-        cause = (
-            f"this is not valid JSON at character {error.colno}, {shorten(near) if near else 'the end'}: {error.msg}"
-        )
-        if near == "," or "trailing comma" in error.msg or error.doc[: error.pos].rstrip().endswith(","):
+        cause = f"this is not valid JSON at character {error.colno}, {shorten(near or 'the end')}: {error.msg}"
+        if error.doc[: error.pos + 1].rstrip("]} \t\n").endswith(","):
             cause += ". JSON allows no comma after the last item"
         return TableError(cause, file=path, line=line + error.lineno - 1)
     except (ValueError, RecursionError) as error:

@@ -134,8 +134,8 @@ Numbers: TypeAlias = tuple[
 
 
 def _read_list(cells: list[Any], spelling: Spelling) -> Numbers:
-    sorts, values = np.array([read_cell(cell, spelling) for cell in cells], object).reshape(-1, 2).T
-    return sorts.astype(np.uint8), values.astype(float) if max(map(abs, values), default=0) < EXACT else values
+    sorts, values = zip(*(read_cell(cell, spelling) for cell in cells), strict=True) if cells else ((), ())
+    return np.array(sorts, np.uint8), np.array(values, float if max(map(abs, values), default=0) < EXACT else object)
 
 
 def _read_texts(texts: Any, spelling: Spelling) -> Numbers:
@@ -199,8 +199,8 @@ def cast(values: Array, dtype: Any) -> tuple[Array, Array]:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if values.dtype.kind == "f":
             values, low, high = values.astype(float), max(low, 1 - EXACT), min(high, EXACT - 1)
-        fits = (values >= low) & (values <= high) & (values % 1 == 0)
-        return np.where(fits, values, 0).astype(dtype), ~fits
+        result = np.where((values >= low) & (values <= high), values, 0).astype(dtype)
+        return result, result != values
 
 
 def merged_pairs(values: Array) -> Array:

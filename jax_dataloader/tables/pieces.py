@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/tables/pieces.ipynb #1d684575
 import contextlib
+import functools
 import math
 import operator
 import re
@@ -110,28 +111,24 @@ class Pieces:
 
     def __init__(self, files: list[TableFile], options: TableOptions, room: float = 0) -> None:
         self.options, self.room, self.kept, self._shown = options, room, list[Piece](), set[Any]()
-        self.path, remaining = files[0].path + f" and {len(files) - 1} more" * (len(files) > 1), iter(files)
-        self.first: Any = next(self._open(remaining), None)
+        self.files, self.path = files, files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
+        self._reader = functools.lru_cache(1)(lambda number: _READERS[options.format](files[number], options))
+        self.first: Any = next(self._readers(), None)
         if not self.first:
             raise TableError(
                 f"the table is empty{' after skip_rows' * bool(options.skip_rows)}: it has no rows", file=self.path
             )
-        self._later = list(remaining)
-
-    def _open(self, files: Iterable[TableFile]) -> Iterator[Any]:
-        for file in files:
-            with contextlib.suppress(EmptyFile):
-                yield _READERS[self.options.format](file, self.options)
 
     def _readers(self) -> Iterator[Any]:
-        yield self.first
-        yield from self._open(self._later)
+        for number in range(len(self.files)):
+            with contextlib.suppress(EmptyFile):
+                yield self._reader(number)
 
     def marks(self, reader: Any, schema: Schema) -> Marks:
         "The decimal and the thousands mark of a file."
         options, texts = self.options, _number_texts(reader, schema)
         shown: Any = {marks_shown(texts)} - {None}
-        if not shown and self._later and options.format == "csv":
+        if not shown and options.format == "csv":
             self._shown = self._shown or {
                 (each.dialect.delimiter, marks_shown(_number_texts(each, schema))) for each in self._readers()
             }

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_dataloader.progress import ProgressTracker
-from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.diskcache import Writer, cached, find_cached
 from jax_dataloader.tables.apply import encode
 from jax_dataloader.tables.files import find_files
@@ -34,8 +33,8 @@ LAYOUT = 5
 class Origin(NamedTuple):
     "Where a table comes from, and where it is kept."
 
-    storage: Storage
-    room: int | None  # The bytes that it may take in memory, if that was given. 0 sends it to the disk cache
+    storage: Any = None  # A `Storage`, unless the table is in memory
+    room: int | None = None  # The bytes that it may take in memory, if given. 0 sends it to the disk cache
     paths: Any = None  # As they were given, unless the table is in memory
     files: Any = None
 
