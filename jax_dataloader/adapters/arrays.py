@@ -87,15 +87,17 @@ def _as_columns(tree: Any) -> Any:
 # %% ../../nbs/api/adapters/arrays.ipynb #deabe78a
 def count_rows(tree: Any) -> int:
     "The number of rows that all arrays in `tree` must have."
-    shapes = {field_name(path): np.shape(leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree)}
-    if not shapes:
+    lengths = {}
+    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+        if not (shape := np.shape(leaf)):
+            raise ConfigurationError(f"{field_name(path)} is a single value, not an array with a row for each example")
+        lengths[field_name(path)] = shape[0]
+    if not lengths:
         raise ConfigurationError("A dataset needs at least one array")
-    if scalars := [name for name, shape in shapes.items() if not shape]:
-        raise ConfigurationError(f"{scalars[0]} is a single value, not an array with a row for each example")
-    if len({shape[0] for shape in shapes.values()}) > 1:
-        lengths = ", ".join(f"{name} has {shape[0]}" for name, shape in shapes.items())
-        raise LengthMismatchError(f"All arrays must have the same number of rows, but {lengths}")
-    return int(next(iter(shapes.values()))[0])
+    if len(set(lengths.values())) > 1:
+        each = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise LengthMismatchError(f"All arrays must have the same number of rows, but {each}")
+    return int(shape[0])
 
 
 def row_taker(array: Any) -> Callable[[Ids, int], Any]:

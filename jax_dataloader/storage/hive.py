@@ -7,18 +7,15 @@ __all__ = ['hive_keys']
 
 # %% ../../nbs/api/storage/hive.ipynb #11f3c953
 import os
-import re
 from pathlib import PurePath
 from urllib.parse import unquote
 
 # %% ../../nbs/api/storage/hive.ipynb #cdf9ce43
 def hive_keys(path: str, given: str) -> dict[str, str | None]:
     "The keys of the file at `path`, which was found at or below `given`. None is a missing value."
-    folders, keys = PurePath(path).parts[:-1], list[tuple[str, str]]()
-    fixed = len(PurePath(os.path.commonprefix([path, given])).parts)
-    for depth in reversed(range(len(folders))):
-        if found := re.fullmatch(r"([^=]+)=(.*)", folders[depth]):
-            keys.insert(0, (unquote(found[1]), unquote(found[2])))
-        elif depth < fixed:
-            break
-    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in keys}
+    folders = PurePath(path).parts[:-1]
+    first = min(len(folders), len(PurePath(os.path.commonprefix([path, given])).parts))
+    while first and "=" in folders[first - 1]:
+        first -= 1
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders[first:] if "=" in folder[1:])
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}

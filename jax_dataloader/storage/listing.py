@@ -37,7 +37,7 @@ _B = TypeVar("_B")
 def in_parallel(function: Callable[[_A], _B], items: Sequence[_A], threads: int = CONNECTIONS) -> list[_B]:
     "`function` of each item, in order. After a failure no more are started, and Ctrl-C waits for none."
     if threads < 2:
-        return [function(item) for item in items]
+        return list(map(function, items))
     jobs, interrupted = enumerate(items), threading.Event()
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}

@@ -37,6 +37,7 @@ class StoredObject(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
+        "Whether it is in a store, and not on a disk."
         return is_url(self.address)
 
     def __repr__(self) -> str:

@@ -25,6 +25,7 @@ from .objects import Settings, StoredObject, changed_error
 
 # %% ../../nbs/api/storage/stores.ipynb #f738ed48
 def is_http(url: str) -> bool:
+    "Whether `url` is of a web server, which has no listing."
     return url.lower().startswith(("http://", "https://"))
 
 
