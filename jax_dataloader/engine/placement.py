@@ -126,9 +126,9 @@ class Placement:
         usual, shortcut = self._usual[len(leaves)]
         if shortcut and shapes == usual and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with contextlib.suppress(ValueError, RuntimeError):  # Under a transfer guard or another mesh
-                return structure.unflatten(shortcut(*leaves))
+                return jax.tree.unflatten(structure, shortcut(*leaves))
         shardings = jax.tree.leaves(self.map_fields(Placement.sharding_of, batch)) or None
-        return structure.unflatten(jax.device_put(leaves, shardings))
+        return jax.tree.unflatten(structure, jax.device_put(leaves, shardings))
 
     def map_fields(self, fn: Callable[["Placement", str, Any], Any], batch: Any) -> Any:
         "`batch` with each leaf replaced by `fn(placement, name, leaf)`, given the placement of its field."

@@ -33,7 +33,7 @@ class Order:
 
     def is_steady(self, epoch: int) -> bool:
         "Whether every later epoch is known to have the size of `epoch`."
-        return type(self).size is Order.size
+        return True
 
     def rows(self, epoch: int, positions: Ids) -> Ids:
         "The row at each of `positions`."

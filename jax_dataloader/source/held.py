@@ -132,7 +132,7 @@ def _key_variables(item: Any) -> Iterator[_KeyVariable]:
     for key in filter(_is_key, _inside(item)):
         if type(item) is types.CellType:
             yield _KeyVariable(key, lambda: item.cell_contents, partial(setattr, item, "cell_contents"))
-        names = item if isinstance(item, dict) else getattr(item, "__globals__", getattr(item, "__dict__", None))
+        names: Any = item if isinstance(item, dict) else getattr(item, "__globals__", getattr(item, "__dict__", None))
         for name, value in names.items() if isinstance(names, dict) else ():
             if value is key and (key.ndim or key.dtype != np.uint32):
                 yield _KeyVariable(key, partial(names.get, name), partial(names.__setitem__, name))

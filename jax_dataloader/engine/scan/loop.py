@@ -51,7 +51,7 @@ def _compile(fn: Any, make_item: Any) -> tuple[Any, Any]:
 
     def result_types(*arguments: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(*arguments, np.int32(0))
-        return jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
     def first_carry(carry: Any, data: Any, stretch: Any) -> Any:
         promoted = jax.tree.map(_promoted, carry, result_types(carry, data, stretch)[0])
