@@ -141,7 +141,7 @@ def join_fields(
             raise ConfigurationError(f"Rows differ in structure: {structure} and {found}. {_FIX}")
         flat.append(leaves)
     columns = zip(paths, *flat, strict=True)
-    return structure.unflatten([join(values, field_name(path, name)) for (path, _), *values in columns])
+    return jax.tree.unflatten(structure, [join(values, field_name(path, name)) for (path, _), *values in columns])
 
 
 def collate(
@@ -162,7 +162,7 @@ def take_rows(batch: Any, index: Any) -> Any:
 def split_rows(batch: Any, count: int) -> list[Any]:
     "The `count` rows of `batch`."
     leaves, structure = jax.tree.flatten(batch)
-    return [structure.unflatten([leaf[row] for leaf in leaves]) for row in range(count)]
+    return [jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]) for row in range(count)]
 
 
 def concatenate(batches: Sequence[Any]) -> Any:

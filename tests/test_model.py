@@ -3,6 +3,7 @@
 The model holds a dataset as a list. From the package it takes only the order in which bare row numbers come.
 """
 
+import functools
 import itertools
 import json
 import random
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
+from tests.test_listing import link_again, litter, write
 
 EPOCHS = 3
 
@@ -37,10 +39,19 @@ class Replayable:
         return iter(self.values)
 
 
-def random_source(rng, stream):
+def in_a_folder(rng, root, values):
+    """A source of `values` from a folder of files, among stray files and links."""
+    files = [write(root / "class" / f"{value:03}.jpg", b"%d" % value) for value in values]
+    litter(rng, root, files)
+    link_again(rng, root, files)
+    return jdl.ImageFolder(root).map(lambda row: int(row["image"]))
+
+
+def random_source(rng, stream, root):
     """A source of distinct numbers, and the list that it stands for."""
     values = list(range(1, rng.randint(2, 200 if rng.random() < 0.2 else 30)))
-    source = jdl.as_source((Replayable if stream else rng.choice([np.array, list, Listed]))(values))
+    stores = [np.array, list, Listed, functools.partial(in_a_folder, rng, root)]
+    source = jdl.as_source((Replayable if stream else rng.choice(stores))(values))
     for _ in range(rng.randint(0, 3)):
         view, step = (
             rng.choice(["map", "batched", "filter"] + ["subset", "concat", "zip", "mix"] * (not stream)),
@@ -83,10 +94,10 @@ def pairs(item):
 
 @pytest.mark.filterwarnings("ignore:Skipping bad rows")
 @pytest.mark.parametrize("kind", ["plain", "shuffled", "weighted", "sampler", "stream", "shuffled stream"])
-def test_any_chain_of_resumes_gives_the_models_rows(kind):
+def test_any_chain_of_resumes_gives_the_models_rows(kind, tmp_path):
     rng = random.Random(kind)
     for trial in range(25):
-        source, values = random_source(rng, "stream" in kind)
+        source, values = random_source(rng, "stream" in kind, tmp_path / str(trial) / "data")
         count, seed = len(values), rng.randrange(2**40)
         order = {
             "shuffled": {"shuffle": True},
@@ -160,14 +171,16 @@ def noisy(kind):
     return lambda numbers: jdl.as_source(numbers).map(add_noise)
 
 
+@pytest.mark.filterwarnings("ignore:Your code draws from a random generator")
 @pytest.mark.parametrize("kind", ["rng", "global", "own"])
 def test_views_over_a_mix_repeat_no_draw_through_resumes(kind):
     for trial in range(12):
 
-        def build(trial=trial):
+        def build(workers=0, trial=trial):
             np.random.seed(0)
             source, values = random_repeats(random.Random(trial), noisy(kind))
-            return jdl.DataLoader(source, batch_size=5, shuffle=trial % 3 > 0, seed=trial), values
+            options = {"shuffle": trial % 3 > 0, "seed": trial, "num_workers": workers, "worker_type": "thread"}
+            return jdl.DataLoader(source, batch_size=5, **options), values
 
         def rows(batches):
             return [row for batch in batches for row in zip(*(field.tolist() for field in batch), strict=True)]
@@ -180,7 +193,7 @@ def test_views_over_a_mix_repeat_no_draw_through_resumes(kind):
 
         got, state = [], build()[0].get_state()
         while state["epoch"] < 2:
-            loader = build()[0]
+            loader = build(workers=trial % 2 * 2)[0]
             loader.set_state(json.loads(json.dumps(state)))
             got += rows(itertools.islice(loader, 3))
             state = loader.get_state()
@@ -256,8 +269,7 @@ def test_a_generator_loses_no_row_to_an_interruption(workers, shuffle):
     loader.close()
     got.append(next(batches))
     del batches
-    with pytest.warns(UserWarning, match="goes on where it stopped"):
-        got.extend(loader)
+    got.extend(loader)
     assert np.concatenate(got).tolist() == expected
     with pytest.raises(jdl.DataLoaderError, match="only once"):
         list(loader)

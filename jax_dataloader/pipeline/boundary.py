@@ -130,6 +130,8 @@ def _serve(number: int, count: int | None) -> list[Any]:
 class Traced(Stage):
     "A stage after the boundary. It gives elements both inside and outside a trace."
 
+    inlet: Inlet
+
     def __init__(
         self,
         parent: "Inlet | Traced",  # What it draws on
@@ -138,7 +140,7 @@ class Traced(Stage):
         draws: int = 0,  # How many of the inlet's elements make one of these. 0 is unknown
         name: str = "",  # For saved states
     ) -> None:
-        inlet: Inlet = parent if isinstance(parent, Inlet) else parent.inlet
+        inlet = parent if isinstance(parent, Inlet) else parent.inlet
         super().__init__(parent, lambda *_: calls(lambda: _step(inlet, one, draws)), name, draws > 0)
         self.inlet, self.one, self.draws, self._is_counted = inlet, one, draws, False
         self.many = many or (lambda count: jax.lax.scan(lambda *_: (None, one()), None, length=count)[1])

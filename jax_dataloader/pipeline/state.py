@@ -46,7 +46,7 @@ def _numbers(state: Mapping[str, Any], key: str, like: list[Any]) -> Any:
     values = np.array(state.get(key), object)
     if values.shape != np.shape(like):
         raise ConfigurationError(f"The state is damaged: its {key} must have the shape {np.shape(like)}")
-    values.flat = [check_int(f"Each of the state's {key}", np.asarray(value)[()]) for value in values.flat]
+    values.flat[:] = [check_int(f"Each of the state's {key}", np.asarray(value)[()]) for value in values.flat]
     return values.tolist()
 
 

@@ -97,10 +97,12 @@ def _draw_ahead(parent: Stage) -> Any:
 
 def unbatched(parent: Stage, at: Counters) -> Elements:
     "The rows of each element."
-    at.start, at.above = at.count, parent.place()
-    for slices in map(Slices, calls(lambda: _draw_ahead(parent))):
-        yield from map(slices.__getitem__, range(len(slices)))
+
+    def draw() -> Slices:
         at.start, at.above = at.count, parent.place()
+        return Slices(_draw_ahead(parent))
+
+    return itertools.chain.from_iterable(calls(draw))
 
 
 def shuffled_pass(parent: Stage, at: Counters, size: int, seed: int, numbers: bool) -> Elements:

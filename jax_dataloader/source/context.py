@@ -7,7 +7,7 @@ __all__ = ['Context', 'UserCalls', 'indexing_context']
 
 # %% ../../nbs/api/source/context.ipynb #69c5a675
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, SupportsIndex
 
@@ -61,9 +61,10 @@ class Context(NamedTuple):
 class UserCalls:
     "While it is entered, a source that is indexed in this thread gets its random numbers from `context`."
 
-    def __init__(self, context: Context, *child: int) -> None:
+    _row: int | None = None
+
+    def __init__(self, context: Context, child: Sequence[int] = ()) -> None:
         self.context, self._child = context, child  # Most code indexes no source, so the child is made only if needed
-        self._row: int | None = None
         self._reads: dict[bytes, int] = {}
 
     def start(self, row: int) -> None:

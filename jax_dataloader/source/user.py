@@ -11,8 +11,8 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
+from jax.tree_util import default_registry
 
 from ..checks import takes_rng
 from ..conversion import to_numpy
@@ -76,7 +76,7 @@ def as_batch(result: Any, count: int, fix: str = "", given: Collection[int] = ()
 
     `fix` ends the message if it has other rows. `given` holds the `id` of arrays that were made for this call alone.
     """
-    leaves, structure = jax.tree_util.tree_flatten(result, _is_list)
+    leaves, structure = default_registry.flatten(result, _is_list)
     for place, leaf in enumerate(leaves):
         if id(leaf) not in given:
             if type(leaf) is not np.ndarray or leaf.shape[:1] != (count,):
@@ -183,7 +183,7 @@ class UserDataset(Source):
     def _read_each(self, numbers: list[int], keys: list[Any], context: Context) -> list[Any]:
         "Each row is copied at once, since a source may fill the same buffer again."
         source, with_rng, rows = self.source, self._takes_rng, []
-        with UserCalls(context, *self._child) as calls:
+        with UserCalls(context, self._child) as calls:
             for row, key in zip(numbers, keys, strict=True):
                 calls.start(row)
                 try:
@@ -203,7 +203,7 @@ class UserDataset(Source):
         return list(map(detach, found)) if holds_rows and len(found) == count else StackedRows(found, count)
 
     def _index(self, ids: Ids, context: Context, **keywords: Any) -> Any:
-        with UserCalls(context, *self._child):
+        with UserCalls(context, self._child):
             return as_batch(self.source.__getitem__(ids.copy(), **keywords), len(ids), _NOT_BATCHED)
 
 # %% ../../nbs/api/source/user.ipynb #01946737

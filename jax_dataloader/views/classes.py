@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 from ..exceptions import ConfigurationError
-from ..source import Source, View, all_sources
+from ..source import Source, View
 from .map import Mapped
 from .select import Selected
 
@@ -18,21 +18,27 @@ from .select import Selected
 _Shared: TypeAlias = dict[Hashable, dict[str, Any]]  # For each kind of id, the names in order, by their text
 
 
-def _check_columns(source: Source, names: dict[Any, list[Any]], kinds: dict[str, Any], ids: dict[str, Any]) -> None:
-    "Raise if a table's values mean something else than in the tables before it, whose `kinds` and `ids` are given."
+def _check_columns(source: Source, names: dict[Any, list[Any]], seen: dict[Any, Any]) -> None:
+    "Raise if a table's values mean something else than in the tables before it, of which `seen` keeps notes."
+    for columns in getattr(source, "stacked_columns", ()):
+        if (first := seen.setdefault(frozenset(columns), columns)) != columns:
+            raise ConfigurationError(
+                f"One source stacks the columns {first} and another {columns}. List them in one order."
+            )
     for key, (column, kind) in getattr(source, "column_kinds", {}).items():
-        if (first := kinds.setdefault(key, kind)) != kind:
+        own = list(map(str, names.get(column, ())))
+        first, known = seen.get(key, (kind, own))
+        if first != kind:
             raise ConfigurationError(
                 f"{key!r} is a {first} in one of these tables and a {kind} in another, so one value would have two "
                 "meanings. Open them all with the same schema=, or the same categorical=, text= and dates=."
             )
-        own, known = list(map(str, names.get(column, ()))), ids.get(key, [])
         if own[: len(known)] != known[: len(own)]:
             raise ConfigurationError(
                 f"{key!r} comes from columns of different names, whose ids differ. Give each table the same list of "
                 "categories in categorical=."
             )
-        ids[key] = max(own, known, key=len)
+        seen[key] = kind, max(own, known, key=len)
 
 
 def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[int, ...]) -> Source:
@@ -48,7 +54,7 @@ def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[
                 "classes= or schema=."
             )
         wanted[key] = list(known.values())
-    _check_columns(source, wanted, *(shared.setdefault((place, "columns", each), {}) for each in ["kinds", "ids"]))
+    _check_columns(source, wanted, shared.setdefault(("columns", place), {}))
     is_same = wanted == {key: list(names) for key, names in traits.names.items()}
     return source if is_same or not can_change or traits.renamed is None else traits.renamed(wanted)
 
@@ -76,12 +82,6 @@ def _renamed(source: Source, shared: _Shared, can_change: bool = True, place: tu
 def shared_ids(sources: Sequence[Source]) -> list[Source]:
     "`sources`, whose rows will share batches, with one id for each name."
     shared: _Shared = {}
-    stacks: dict[frozenset[Any], list[Any]] = {}
     for source in sources:
         _renamed(source, shared)  # Gathers the names
-        for columns in (columns for part in all_sources(source) for columns in getattr(part, "stacked_columns", ())):
-            if (first := stacks.setdefault(frozenset(columns), list(columns))) != list(columns):
-                raise ConfigurationError(
-                    f"One source stacks the columns {first} and another {list(columns)}. List them in one order."
-                )
     return [_renamed(source, shared) for source in sources]

@@ -29,7 +29,7 @@ class Joined(Source):
         self.datasets = shared_ids([random_access(dataset, type(self).__name__) for dataset in datasets])
         if not self.datasets:
             raise ConfigurationError(f"{type(self).__name__} needs at least one dataset")
-        self._starts = np.cumsum([0, *map(len, self.datasets)])
+        self._starts: Ids = np.cumsum([0, *map(len, self.datasets)])
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         "For each of `ids`, which dataset it is in and its row there."

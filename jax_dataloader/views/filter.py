@@ -114,7 +114,7 @@ def _as_mask(value: Any, count: int | None, what: str = "The result of the funct
     return mask.astype(bool)
 
 
-def _passes(keep: Any, number: int, row: Any) -> bool:
+def _passes(keep: Any, number: Any, row: Any) -> bool:
     try:
         return bool(keep(row))
     except Exception as error:
@@ -130,20 +130,16 @@ def _refuse_random() -> None:
 
 
 def _run(keep: Any, source: Source, batched: bool) -> NDArray[np.bool_]:
-    check_pass(source)
-    mask, generators = np.empty(len(source), bool), Generators(source) if runs_users_code(source) else None
+    mask, generators = bytearray(), Generators(source) if runs_users_code(source) else None
     before = generators and generators.mark()
     for ids, batch in read_through(source, "Filtering", not batched, _refuse_random):
         # Others may have drawn, such as a type checker or another thread. So the rows must also come out differently.
         drew = generators and generators.mark() != before
         if drew and checksum(batch) != checksum((source.read_batch if batched else source.read_rows)(ids, Context())):
             _refuse_random()
-        if batched:
-            mask[ids] = _as_mask(keep(batch), len(ids))
-        else:
-            mask[ids] = [_passes(keep, number, row) for number, row in zip(ids.tolist(), batch, strict=True)]
+        mask.extend(_as_mask(keep(batch), len(ids)) if batched else map(functools.partial(_passes, keep), ids, batch))
         before = generators and generators.mark()  # `keep` itself may draw
-    return mask
+    return np.array(mask, bool)
 
 # %% ../../nbs/api/views/filter.ipynb #dce67b98
 _STREAM_BATCH = 64

@@ -9,7 +9,7 @@ __all__ = []
 from collections.abc import Callable
 from typing import Any
 
-import jax
+from jax.tree_util import default_registry
 
 from ..checks import check_callable, check_flag, takes_rng
 from ..exceptions import ConfigurationError
@@ -21,6 +21,7 @@ from ..source.view import View
 from ..trees import collate, detach
 
 # %% ../../nbs/api/views/map.ipynb #4b98e056
+_NO_RESULT = "The function in map returned None. It must return the row or batch."
 _OTHER_ROWS = "Use filter to drop rows, and leave out batched=True in map if the function takes one row."
 
 
@@ -34,37 +35,43 @@ class Mapped(View):
         self.fn, self._by_batch, self._random = check_callable("fn", fn), check_flag("batched", batched), takes_rng(fn)
         # The depth keeps two steps of a chain from drawing the same numbers
         self._child = int(Purpose.VIEW), len(list(all_sources(self.source)))
+        self._for_calls = *self._child, 0
 
-    def _call(self, given: Any, rng: Any) -> Any:
-        if (result := self.fn(given, rng=rng) if self._random else self.fn(given)) is None:
-            raise ConfigurationError("The function in map returned None. It must return the row or batch.")
+    def _of_batch(self, batch: Any, ids: Ids, context: Context) -> Any:
+        with UserCalls(context, self._for_calls):
+            if self._random:
+                result = self.fn(batch, rng=list(map(context.child(*self._child).rng, ids)))
+            else:
+                result = self.fn(batch)
+        if result is None:
+            raise ConfigurationError(_NO_RESULT)
         return result
 
-    def _each_row(self, ids: Ids, context: Context) -> list[Any]:
+    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        if self._by_batch:
+            result = self._of_batch(self.source.read_batch(ids, context), ids, context)
+            return as_list_of_rows(result, len(ids), _OTHER_ROWS)
         own, rows = context.child(*self._child), []
         given = zip(ids.tolist(), self.source.read_rows(ids, context), strict=True)
-        with UserCalls(context, *self._child, 0) as calls:
+        with UserCalls(context, self._for_calls) as calls:
             for number, row in given:
                 calls.start(number)
                 try:
-                    rows.append(detach(self._call(row, self._random and own.rng(number))))
+                    rows.append(detach(self.fn(row, rng=own.rng(number)) if self._random else self.fn(row)))
+                    if rows[-1] is None:
+                        raise ConfigurationError(_NO_RESULT)
                 except Exception as error:
                     origin = self.row_origin(number)
                     error.add_note(f"While reading row {number}{f' ({origin})' if origin else ''}, in map.")
                     raise
         return rows
 
-    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+    def read_batch(self, ids: Ids, context: Context) -> Any:
         if not self._by_batch:
-            rows = self._each_row(ids, context)
-            return rows if as_rows else collate(rows)
+            return collate(self.read_rows(ids, context))
         batch = self.source.read_batch(ids, context)
-        leaves, _ = jax.tree_util.default_registry.flatten(batch)  # Held, so that no `id` of theirs is used again
-        with UserCalls(context, *self._child, 0):
-            result = self._call(batch, self._random and list(map(context.child(*self._child).rng, ids)))
-        if as_rows:
-            return as_list_of_rows(result, len(ids), _OTHER_ROWS)
-        return as_batch(result, len(ids), _OTHER_ROWS, set(map(id, leaves)))
+        leaves, _ = default_registry.flatten(batch)  # Held, so that no `id` of theirs is used again
+        return as_batch(self._of_batch(batch, ids, context), len(ids), _OTHER_ROWS, set(map(id, leaves)))
 
     def traits(self) -> Traits:
         return super().traits().but(hints={})

@@ -9,6 +9,8 @@ __all__ = ['random_split']
 import math
 import numbers
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -23,8 +25,10 @@ from ..ordering import Ids, Purpose, derive_key, permute
 from ..fields import Fields
 from ..source import Source, View, random_access
 from ..source.held import sources_in
+from ..source.values import sampled_values
+from ..trees import is_field
 from .filter import check_pass, one_per_row
-from ..utils import is_instance, resolve_seed
+from ..utils import asnumpy, is_instance, resolve_seed
 
 # %% ../../nbs/api/views/split.ipynb #fcdd149f
 def _part_sizes(fractions: Sequence[float], count: int) -> Ids:
@@ -112,8 +116,30 @@ def _layout(store: Source) -> tuple[Any, int, int, int]:
     leaves = jax.tree.leaves(traits.arrays)
     if spans := [_memory_of(leaf) for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.strides[0]]:
         return "memory", *max(spans, key=lambda span: (span[0] > abs(span[2]), span[0]))
-    holder = leaves[0] if leaves else store if traits.wrapped is None else traits.wrapped
-    return str(traits.version()) if traits.version else id(holder), 1, 0, 1
+    if traits.version:
+        return str(traits.version()), 1, 0, 1
+    # A frame that is given twice makes two sources, so it is known by its values
+    sample = tuple(sampled_values(store)) if (traits.fixed or traits.stored) and not traits.parts else ()
+    return sample or id(store if traits.wrapped is None else traits.wrapped), 1, 0, 1
+
+# %% ../../nbs/api/views/split.ipynb #7236f04e
+def _slices_in(row: Any, side: Any) -> Iterator[tuple[Any, ...]]:
+    "For each slice of an array in `row`: a place that sorts it next to those that it overlaps, `side`, and itself."
+    for field, leaf in enumerate(jax.tree.leaves(row, is_field)):
+        if getattr(leaf, "base", getattr(leaf, "_base", None)) is not None and np.ndim(leaf):
+            start = (array := asnumpy(leaf)).ctypes.data
+            yield (field, start % max(array.strides[0], 1), start, array.shape), side, array
+
+
+def _slices_leak(rows: Any, ids: Ids, sides: Ids) -> bool:
+    "Whether `rows` is a list in which the rows `ids` have overlapping slices on different `sides`."
+    if type(rows) not in (list, tuple) or not (rows and any(_slices_in(rows[0], 0))):
+        return False
+    found = [each for row, side in zip(ids, sides, strict=True) for each in _slices_in(rows[row], side)]
+    return any(
+        place != other_place and side != other_side and np.shares_memory(array, other)
+        for (place, side, array), (other_place, other_side, other) in pairwise(sorted(found, key=itemgetter(0)))
+    )
 
 # %% ../../nbs/api/views/split.ipynb #c906cfc1
 def _clash(spans: Ids) -> bool:
@@ -130,6 +156,8 @@ def _leaks(source: Source, sides: Ids | None, look_inside: bool = True) -> bool:
     count, found, inner = len(source), dict[Any, list[Ids]](), dict[int, Source]()
     ids = np.arange(count)
     for store, rows, own in _stored(source, ids, ids if sides is None else sides):
+        if _slices_leak(store.traits().wrapped, rows, own):
+            return True
         holder, size, first, step = _layout(store)
         inner |= {id(each): each for each in sources_in(store) if look_inside}
         if store is not source or size > abs(step):

@@ -35,7 +35,7 @@ def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:
     for path, (value,) in by_path([value_at(row, above)], above).items():
         if rows_in(value) is not None:
             known = known_lengths(source, path)
-            lengths = measured_lengths(source, [path])[0] if known is None else known
+            lengths: Ids = measured_lengths(source, [path])[0] if known is None else known
             if lengths[shortest := lengths.argmin()] < 0:
                 source[shortest]  # It says why it cannot be read
                 raise ConfigurationError(f"Episode {shortest} has no array in {field_at(path)!r}. Filter it out.")
@@ -62,7 +62,7 @@ class Steps(View):
         first = int(np.argmax(self._lengths > 0))
         columns, self._structure = jax.tree.flatten(self._arrays(self.source[first], first))
         # A step with the number of its column in place of each value. `select` prunes it.
-        self._columns = self._structure.unflatten(range(len(columns)))
+        self._columns = jax.tree.unflatten(self._structure, range(len(columns)))
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -101,7 +101,7 @@ class Steps(View):
         for slots in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
             if (kept := found[slots[0]]).read_in != now:
                 self._open.keep(episode := int(episodes[slots[0]]), kept := load(episode))
-            piece = structure.unflatten([kept.columns[number][places[slots]] for number in numbers])
+            piece = jax.tree.unflatten(structure, [kept.columns[number][places[slots]] for number in numbers])
             pieces.append((split_rows(piece, len(slots)) if as_rows else piece, slots))
         return in_slots(pieces, as_rows)
 
