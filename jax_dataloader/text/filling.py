@@ -79,5 +79,6 @@ def fill_windows(
     opens = inputs == (-1 if eod_token_id is None else eod_token_id)
     opens[:, 0] = True
     fields = _numbered(len(inputs), inputs.shape[1], opens.ravel().nonzero()[0])[0].reshape(6, *inputs.shape)
-    fields[0], fields[1] = inputs, windows[:, 1:]
+    windows = windows.astype(np.int32, copy=False)  # So that these too are plain copies
+    fields[0], fields[1] = windows[:, :-1], windows[:, 1:]
     return LLMBatch(*fields)

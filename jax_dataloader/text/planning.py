@@ -34,7 +34,7 @@ class Packing(NamedTuple):
         return Packing(np.append(0, counts.cumsum()), documents[pieces], before[pieces])
 
 
-def _index_type(count: int) -> type:
+def _index_type(count: int) -> type[np.signedinteger[Any]]:
     return np.int32 if count < 2**31 else np.int64
 
 

@@ -8,7 +8,6 @@ __all__ = ['TokenStream']
 # %% ../../nbs/api/text/tokenstream.ipynb #b736e6b3
 import bisect
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -65,18 +64,22 @@ class TokenStream:
         sizes: Ids,
         blocks: Sequence[Mapping[int, Span]] = (),  # For each run, the cached spans that hold it, by their file
     ) -> NDArray[Any]:
-        "The runs of `sizes` tokens from each of `starts`, end to end, as int32."
+        "The runs of `sizes` tokens from each of `starts`, end to end."
         runs = map(self.parts, starts.tolist(), (starts + sizes).tolist())
-        parts = [(run, *part) for run, found in enumerate(runs) for part in found]
-        if self._is_remote and not blocks:
-            contents = iter(in_parallel(lambda part: self.storage.read(self.files[part[1]], *part[2:]), parts))
-        else:  # Each file or block is opened once
-            spans, wanted = [], defaultdict(list)
-            for run, number, start, stop in parts:
-                spans.append(span := (blocks[run] if blocks else self._whole)[number])
+        numbers, spans, wanted = [], [], defaultdict(list)
+        for run, within in zip(runs, blocks or itertools.repeat(self._whole), strict=False):
+            for number, start, stop in run:
+                span = Span(self.files[number], start, stop) if self._is_remote and not blocks else within[number]
+                numbers.append(number)
+                spans.append(span)
                 wanted[span].append((start - span.start, stop - span.start))
+        if self._is_remote and not blocks:
+            contents = iter(in_parallel(lambda span: self.storage.read(*span), spans))
+        else:  # Each file or block is opened once
             read = {span: iter(self.storage.read_parts(span, edges)) for span, edges in wanted.items()}
             contents = map(next, map(read.__getitem__, spans))
-        neighbours = itertools.groupby(parts, operator.itemgetter(1))
-        arrays = [self._ids(number, b"".join(next(contents) for _ in same)) for number, same in neighbours]
-        return np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
+        arrays = [
+            self._ids(number, b"".join(itertools.islice(contents, len(list(same)))))
+            for number, same in itertools.groupby(numbers)
+        ]
+        return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
