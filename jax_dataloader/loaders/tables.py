@@ -55,11 +55,7 @@ class TableLoader(FileLoader):
     _FORMAT: str
     _FEATURES = "feature_columns"  # The argument that names them
     _source: TableRows
-    _loaded: tuple[Any, ...] = (
-        None,
-        None,
-        None,
-    )  # The path and options that `load` was called with, and the schema kept
+    _loaded: tuple[Any, ...] = ()  # The path and options that `load` was called with, and the schema kept
 
     def _columns(self) -> tuple[Any, Any]:
         "The features and the label."
@@ -119,7 +115,7 @@ class TableLoader(FileLoader):
 
     @schema.setter
     def schema(self, schema: Any) -> None:
-        self._schema, self._loaded = schema, TableLoader._loaded
+        self._schema, self._loaded = schema, ()
 
     @property
     def feature_names(self) -> list[str]:
@@ -176,10 +172,21 @@ class CSVLoader(TableLoader):
     """Batches of `(features, labels)` on the device, from a file of separated values, plain or compressed.
 
     `target_column` names the label, and the other columns make one float32 matrix. Text labels become ids, whose names
-    are in `classes`. The separator, encoding and header are detected. It also takes the options of `DataLoader`.
+    are in `classes`.
 
         for features, labels in CSVLoader("pets.csv", "kind", batch_size=64):
             ...
+
+    `data_path` is a path, URL, list, glob or folder. The other arguments:
+
+    - Features: `feature_columns` chooses and orders them, and `dtype` is theirs. `categorical_columns` become ids, and
+      `fill_value` replaces a missing cell, which is otherwise NaN.
+    - Labels: `label_dtype` is theirs, and `classes` gives their names by id. A `target_column` of None gives no labels.
+    - `schema` is another loader's, to encode this table as that one. False ignores a training split beside it.
+    - How a file is parsed, where that is not to be detected: `encoding`, `delimiter`, `quote`, `decimal`, `thousands`,
+      `header`, `skip_rows` and `totals_row`.
+    - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
+    - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and all further options are `DataLoader`'s.
     """
 
     _FORMAT = "csv"
@@ -220,9 +227,19 @@ class CSVLoader(TableLoader):
 class ParquetLoader(TableLoader):
     """Batches of `(features, labels)` on the device, from Parquet files.
 
-    It works as `CSVLoader` does, and a column of lists counts as that many features.
+    `target_column` names the label, and the other columns make one float32 matrix. A column of lists counts as that
+    many features.
 
         loader = ParquetLoader("sales/", "price", feature_columns=["age", "embedding"])
+
+    `data_path` is a path, URL, list, glob or folder. The other arguments:
+
+    - Features: `feature_columns` chooses and orders them, and `dtype` is theirs. `categorical_columns` become ids, and
+      `fill_value` replaces a null, which is otherwise NaN.
+    - Labels: `label_dtype` is theirs, and `classes` gives their names by id. A `target_column` of None gives no labels.
+    - `schema` is another loader's, to encode this table as that one. False ignores a training split beside it.
+    - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
+    - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and all further options are `DataLoader`'s.
     """
 
     _FORMAT = "parquet"
@@ -256,9 +273,18 @@ class JSONLoader(TableLoader):
     """Batches of `(features, labels)` on the device, from JSON or JSON Lines.
 
     A JSON file holds an object of parallel arrays, or a list of records.
-    `data_key` names the features and `label_key` the label. In all else it works as `CSVLoader` does.
 
         loader = JSONLoader("pets.jsonl", data_key=["weight", "height"], label_key="kind")
+
+    `data_path` is a path, URL, list, glob or folder, and its `encoding` is detected unless given. The other arguments:
+
+    - Features: `data_key` is one key, whose values keep their shape, a list of keys, or None for all but the label.
+      `dtype` is theirs. `categorical_columns` become ids, and `fill_value` replaces a null, which is otherwise NaN.
+      `preprocess_fn` is applied to each batch's NumPy features.
+    - Labels: `label_key` names them, or is None. `label_dtype` is theirs, and `classes` gives their names by id.
+    - `schema` is another loader's, to encode this table as that one. False ignores a training split beside it.
+    - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
+    - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and all further options are `DataLoader`'s.
     """
 
     _FORMAT, _FEATURES = "json", "data_key"

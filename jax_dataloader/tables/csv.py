@@ -108,8 +108,8 @@ class CSVReader(TableReader):
             types[position] = "string" if column.shape else "double" if floats else None
         size = min(max(BLOCK_SIZE, 8192 * self.dialect.width), MAX_LINE)
         runs = self._syntax.runs(self._text.blocks(size, self.dialect.data_line))
-        filled: Any = (run for run in runs if re.search(rb"[^\s,;|]", run.data))
-        for run, more in itertools.pairwise(itertools.chain(filled, [None])):
+        filled: Any = itertools.chain((run for run in runs if re.search(rb"[^\s,;|]", run.data)), [None])
+        for run, more in itertools.pairwise(filled):
             run, errors = (run, []) if more else self._without_end(run)
             yield partial(self._parse, types, decimal, run, errors, more and more.line - run.line)
 

@@ -233,7 +233,10 @@ def fit_schema(
     "The schema of a table."
     schema = draft_schema(first := pieces.first, among)
     schema.decimal, schema.thousands = pieces.marks(first, schema)
-    tallies = [Tally(first, *located, kind) for located, kind in itertools.zip_longest(first.located(schema), kinds)]
+    tallies = [
+        Tally(first, position, column, kind)
+        for (position, column), kind in zip(first.located(schema), kinds or itertools.repeat(None), strict=False)
+    ]
     for number, piece in enumerate(pieces.read(schema)):
         for tally, cells in zip(tallies, piece.cells, strict=True):
             tally.add(cells.only(kept[number]) if kept and not kept[number].all() else cells)

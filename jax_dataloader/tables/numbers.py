@@ -203,7 +203,7 @@ def cast(values: Array, dtype: Any) -> tuple[Array, Array]:
         return result, result != values
 
 
-def merged_pairs(values: Array) -> Array:
+def merged_pairs(values: Array) -> Any:
     "Each two neighbours among the sorted, distinct `values` that float32 would make equal."
     rounded, unfit = cast(values, np.dtype("float32"))
-    return values[np.flatnonzero((rounded[1:] == rounded[:-1]) & ~unfit[1:])[:, None] + [0, 1]]
+    return np.column_stack([values[:-1], values[1:]])[(rounded[1:] == rounded[:-1]) & ~unfit[1:]]

@@ -162,7 +162,7 @@ def _by_column(check: Any, name: str, value: Any) -> ByColumn:
     return {check_column(name, column): check(name, each) for column, each in value.items() if each is not None}
 
 
-def check_categorical(name: str, value: Any) -> ByColumn:
+def check_categorical(name: str, value: Any) -> dict[Any, Any]:
     "`value`, some columns or a dict of their categories, as such a dict."
     named = value if isinstance(value, Mapping) else dict.fromkeys(as_fields(name, value))
     return {

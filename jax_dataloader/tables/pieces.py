@@ -27,7 +27,7 @@ from jax_dataloader.tables.json import JSONReader, RecordReader
 from jax_dataloader.tables.numbers import OTHER_MARK, Marks, marks_shown
 from jax_dataloader.tables.options import EmptyFile, TableError, TableOptions, listing
 from jax_dataloader.tables.parquet import FrameReader, ParquetReader
-from jax_dataloader.tables.reader import Parsed, TableReader
+from jax_dataloader.tables.reader import TableReader
 from jax_dataloader.tables.schema import ColumnSchema, Schema
 from jax_dataloader.tables.text import first_bytes
 from jax_dataloader.utils import get_cpu_count
@@ -71,7 +71,7 @@ def _jobs_of(reader: TableReader, schema: Schema, marks: Marks) -> Iterator[Call
     stored = sorted((each for each in located if each[0] < reader.stored), key=lambda each: each[1].kind != "number")
     wanted = dict(stored) or {0: ColumnSchema("")}
 
-    def read(parse: Callable[[], Parsed]) -> Piece:
+    def read(parse: Any) -> Piece:
         columns, *rest = parse()
         by_position, rows, cells = dict(zip(wanted, columns, strict=True)), len(columns[0]), []
         for (position, column), dtype in zip(located, dtypes, strict=True):
@@ -157,7 +157,7 @@ class Pieces:
             yield from map(work, items)
             return
         with ThreadPoolExecutor(threads := min(get_cpu_count(), 8), "jdl-table") as pool:
-            for result, _ in in_order(partial(pool.submit, work), items, threads + 1):
+            for result, _ in in_order(lambda item: pool.submit(work, item), items, threads + 1):
                 yield result
 
     def read(self, schema: Schema) -> Iterator[Piece]:

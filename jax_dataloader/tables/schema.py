@@ -101,6 +101,6 @@ def schema_from_json(saved: Any) -> Schema:
             np.dtype(str(field.dtype))
             for column in field.columns:
                 check_choice("kind", column.kind, ["number", "category", "text", "date", "time"])
-        return Schema(**dict(saved, fields=fields))
+        return Schema(**{**saved, "fields": fields})
     except (TypeError, LookupError, ValueError) as error:
         raise ConfigurationError(f"This schema is damaged ({error!r}). Save the table's schema again.") from None

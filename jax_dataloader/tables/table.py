@@ -112,7 +112,7 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
         return Table({field.key: _joined(parts, field.key) for field in used.fields}, used, meta)
 
     def build(writer: Writer) -> None:
-        texts = defaultdict(list)
+        texts: dict[str, list[str]] = defaultdict(list)
         with ProgressTracker(None, f"Converting {os.path.basename(pieces.path)}", "rows", leave=False) as bar:
             for part in itertools.chain(drained(parts), remaining):
                 for number, (name, rows) in enumerate(part.items()):
