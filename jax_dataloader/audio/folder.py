@@ -20,6 +20,7 @@ class AudioFolder(FileFolder):
 
     `paths` is a folder of class folders, a glob or a list of files, on disk or at URLs. `classes` gives the names by
     id. With a list of files, `labels` can give each one's label. `decode_audio` turns the bytes into samples.
+    For URLs, `storage_options` has the keys, and `cache_dir` keeps up to `cache_limit` of fetched files.
 
         clips = jdl.AudioFolder("train").map(jdl.decode_audio(16_000))
     """

@@ -24,6 +24,7 @@ class ImageFolder(FileFolder):
 
     `paths` is a folder of class folders, a glob or a list of files, on disk or at URLs. `classes` gives the names by
     id. With a list of files, `labels` can give each one's label. `decode_images` turns the bytes into pixels.
+    For URLs, `storage_options` has the keys, and `cache_dir` keeps up to `cache_limit` of fetched files.
 
         photos = jdl.ImageFolder("train").map(jdl.decode_images(224, resize="random"))
     """

@@ -105,7 +105,7 @@ def _resizer(channels: int, cubic: bool) -> Resize:
     def with_cykooz(pixels: Pixels, box: Box, size: tuple[int, int]) -> bytes:
         options.crop_box = simd.CropBox(*box)
         resizer.resize(simd.ImageData(*pixels.shape[1::-1], kind, pixels.tobytes()), target := target_of(size), options)
-        return target.get_buffer()
+        return bytes(target.get_buffer())
 
     return with_cykooz
 
