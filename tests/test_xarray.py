@@ -99,9 +99,11 @@ def test_shuffled_windows_read_each_chunk_about_once(tmp_path, monkeypatch, chun
     count = 200 * chunk
     xr.Dataset({"n": ("time", np.arange(count))}).to_zarr(tmp_path, encoding={"n": {"chunks": (chunk,)}})
     source = jdl.XarrayDataset(tmp_path)
-    windows = np.concatenate([batch["n"] for batch in jdl.DataLoader(source.windows(3), batch_size=4, shuffle=True)])
+    loader = jdl.DataLoader(source.windows(3), batch_size=4, shuffle=True)
+    assert len(list(loader)) == len(loader)  # The second epoch starts with chunks left from the first
+    windows = np.concatenate([batch["n"] for batch in loader])
     assert np.array_equal(np.sort(windows, axis=0), np.arange(count - 2)[:, None] + np.arange(3))
-    assert (np.diff(windows) == 1).all() and source.traits().counters["chunks_read"] <= 1.3 * 200
+    assert (np.diff(windows) == 1).all() and source.traits().counters["chunks_read"] <= 2 * 1.3 * 200
     assert source.traits().caches[0].room < 100
 
 

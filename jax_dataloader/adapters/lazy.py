@@ -174,7 +174,8 @@ class StoredArray(LazyArray):
     def read_ahead_rows(self) -> int:
         "How many rows early `read_ahead` should hear of a row."
         helps = not self._in_hdf5 and self.cache.room and self.cache.chunk_bytes <= _REQUEST_BYTES
-        return min(2 * _MOST_EARLY * self.cache.rows, 1 << 16) if helps and not self.cache.kept_bytes else 0
+        early = _MOST_EARLY // 2 if self._reach else 2 * _MOST_EARLY  # Under windows they push out chunks in use
+        return min(early * self.cache.rows, 1 << 16) if helps and not self.cache.kept_bytes else 0
 
     def read_ahead(self, ids: Ids) -> None:
         "Note the chunks of `ids` for a later read, so that a process that reads no rows decodes nothing."
