@@ -1,6 +1,7 @@
 """`XarrayDataset` against xarray itself, and packed arrays that are opened without it."""
 
 import gc
+import itertools
 import pickle
 
 import h5py
@@ -122,6 +123,17 @@ def test_a_small_array_is_read_by_shard_and_a_large_one_by_block(tmp_path, monke
     array, Counted.reads = zarr.open_array(Counted(zarr.storage.LocalStore(tmp_path)), mode="r"), 0
     rows = np.concatenate(list(jdl.DataLoader(array, batch_size=8, shuffle="blocks")))
     assert sorted(rows.ravel()) == list(range(1, 4001)) and 0 < Counted.reads <= most
+
+
+def test_early_reads_are_dropped_when_select_changes_the_blocks(monkeypatch):
+    monkeypatch.setattr(jdl.adapters.lazy, "_SMALL", 0)
+    monkeypatch.setattr(jdl.adapters.lazy, "_PLAIN_BLOCK_BYTES", 160)
+    source = jdl.XarrayDataset(xr.Dataset({"n": ("time", np.arange(4000)), "m": ("time", np.arange(4000))}))
+    options = {"batch_size": 8, "shuffle": "blocks", "shuffle_lanes": 4, "seed": 0}
+    for _ in range(3):
+        list(itertools.islice(jdl.DataLoader(source, **options), 12))
+    loader = jdl.DataLoader(source.select("n"), **options)
+    assert np.sort(np.concatenate([batch["n"] for batch in loader])).tolist() == list(range(4000))
 
 
 @pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])

@@ -128,8 +128,7 @@ class StoredArray(LazyArray):
         self._reader, self._address = array, self._in_hdf5 and address_of(array)
         self._shards = getattr(array, "shards", None)  # In Zarr 3, files of many chunks
         self.chunk_rows = min(array.chunks[0], len(self) or 1) if array.chunks else 0
-        self.cache, self._coming = _ChunkPool(self), OrderedDict[int, None]()
-        self._started: dict[range, Task] = {}
+        self.cache = _ChunkPool(self)
         self.chunks_read = self._reach = 0
         self._epoch, self._order = -1, (0, 0, 0)
         self.expect(Context(), 1)
@@ -168,6 +167,8 @@ class StoredArray(LazyArray):
         is_single = rows == 1 and not (reach and self.chunk_rows)
         by_row = is_single or size > _LARGEST_CHUNK or (self._in_hdf5 and self.dtype.hasobject)
         with self.cache.lock:
+            if rows != self.cache.rows:  # The chunks get other numbers
+                self._coming, self._started = OrderedDict[int, None](), dict[range, Task]()
             self.cache.lay_out(rows, 0 if by_row else min(room, count, _MOST_CHUNKS))
             self._order, self._reach = order, reach
 
