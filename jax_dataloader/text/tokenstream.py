@@ -34,7 +34,7 @@ class TokenStream:
         starts: Sequence[int],  # The byte of each file's first id
     ) -> None:
         self.storage, self.files, self.dtypes = storage, files, dtypes
-        self._whole = [Span(file, 0, file.size) for file in files]
+        self._whole = {number: Span(file, 0, file.size) for number, file in enumerate(files)}
         self._is_remote = any(file.is_remote for file in files)
         self.firsts = [0]  # The number of each file's first token, and then the total
         self._zeros = []  # The byte at which each file would hold token 0
@@ -67,7 +67,7 @@ class TokenStream:
         "The runs of `sizes` tokens from each of `starts`, end to end."
         runs = map(self.parts, starts.tolist(), (starts + sizes).tolist())
         numbers, spans, wanted = [], [], defaultdict(list)
-        for run, within in zip(runs, blocks or itertools.repeat(self._whole), strict=False):
+        for run, within in zip(runs, blocks or [self._whole] * len(starts), strict=True):
             for number, start, stop in run:
                 span = Span(self.files[number], start, stop) if self._is_remote and not blocks else within[number]
                 numbers.append(number)
