@@ -34,4 +34,5 @@ def run(paths: list[str], output: str, format: Any, **options: Any) -> str:
         raise ConfigurationError(f"Found no shards of a known name at {redact(paths[0])}. Check it, or give --format.")
     source = kind.source(paths, **options)
     source.save_index(output)
-    return f"Wrote {output}: {source!r}. {shard_facts(source)[0]}"
+    shards = f"{len(source.files):,} {source.format_name} shard(s)"
+    return f"Wrote {output}: {len(source):,} rows of {shards}. {shard_facts(source)[0]}"
