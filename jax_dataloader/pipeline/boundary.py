@@ -105,7 +105,10 @@ class Inlet(Stage):
     def draw(self, count: int | None = None) -> Any:
         "The same as `jax.Array`s, or as a callback while JAX is tracing."
         if not is_tracing():
-            return with_keys(self._placement.put(self.pop(count)))
+            leaves, structure = jax.tree.flatten(self.pop(count))
+            stays = not count and any(self._stack.shardings)  # One element goes back to where it came from
+            placed = jax.device_put(leaves, self._stack.shardings) if stays else self._placement.put(leaves)
+            return with_keys(structure.unflatten(placed))
         _check_cpu_backend()
         if self._like is None:
             self.reserve(1)

@@ -59,6 +59,7 @@ class Stacker:
 
     on_host: bool  # True stacks with NumPy alone, as a host callback must
     same_dtypes: bool = True  # False lets dtypes mix where no value changes
+    shardings: Any = ()  # Of each leaf of the first element, or None where it is not committed
     _first: Any = None
 
     def __call__(self, elements: Iterable[Any]) -> tuple[Any, int]:
@@ -72,15 +73,18 @@ class Stacker:
         return leaf if stays else np.array(asnumpy(leaf))
 
     def _checked_copy(self, element: Any) -> Any:
-        leaves, structure = jax.tree.flatten(row := jax.tree.map(self._own, _without_keys(element)))
+        given, structure = jax.tree.flatten(_without_keys(element))
+        leaves = list(map(self._own, given))
         found = structure, [(leaf.shape, leaf.dtype) if self.same_dtypes else leaf.shape for leaf in leaves]
-        self._first = self._first or found
+        if not self._first:
+            self._first = found
+            self.shardings = [leaf.sharding if getattr(leaf, "committed", False) else None for leaf in given]
         if found != self._first:
             raise ConfigurationError(
                 f"The elements of this dataset differ in structure, shape or dtype: the first had {self._first}, and a "
                 f"later one has {found}. Make them alike with a map before this step."
             )
-        return row
+        return structure.unflatten(leaves)
 
 
 def move_axis(tree: Any, source: int, destination: int) -> Any:
