@@ -108,7 +108,7 @@ class Inlet(Stage):
             leaves, structure = jax.tree.flatten(self.pop(count))
             stays = not count and any(self._stack.shardings)  # One element goes back to where it came from
             placed = jax.device_put(leaves, self._stack.shardings) if stays else self._placement.put(leaves)
-            return with_keys(structure.unflatten(placed))
+            return with_keys(jax.tree.unflatten(structure, placed))
         _check_cpu_backend()
         if self._like is None:
             self.reserve(1)

@@ -84,7 +84,7 @@ class Stacker:
                 f"The elements of this dataset differ in structure, shape or dtype: the first had {self._first}, and a "
                 f"later one has {found}. Make them alike with a map before this step."
             )
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def move_axis(tree: Any, source: int, destination: int) -> Any:
