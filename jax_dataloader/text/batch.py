@@ -100,8 +100,8 @@ class LLMBatch:
         if targets.shape != inputs.shape:
             raise ConfigurationError(f"inputs and targets must have one shape, got {inputs.shape} and {targets.shape}")
         # Each field gets its own buffer, so that the batch can be donated.
-        positions = [jnp.zeros_like(inputs) + jnp.arange(inputs.shape[1], dtype=jnp.int32) for _ in range(2)]
-        return cls(inputs, targets, positions[0], positions[1], jnp.ones_like(inputs), jnp.ones_like(inputs))
+        positions = jnp.zeros_like(inputs) + jnp.arange(inputs.shape[1], dtype=jnp.int32)
+        return cls(inputs, targets, positions, positions.copy(), jnp.ones_like(inputs), jnp.ones_like(inputs))
 
     @classmethod
     def get_dtype_struct(

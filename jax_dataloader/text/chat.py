@@ -6,7 +6,7 @@
 __all__ = ['ChatDataset']
 
 # %% ../../nbs/api/text/chat.ipynb #65f0e9ea
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..fields import Field
 from ..ordering import Ids
 from ..source import Traits
 from ..storage.access import Storage
-from ..storage.objects import Paths, StrPath
+from ..storage.objects import Paths, Settings, StrPath
 from .chatcache import Chats, TooLong
 from .chatrows import ChatRows
 from .conversations import read_conversation
@@ -62,18 +62,18 @@ class ChatDataset(TokenRows):
         pack: bool = True,  # False gives each conversation a row of its own
         too_long: TooLong = "raise",  # For a conversation that does not fit in a row
         chat_template: str | None = None,  # Jinja text, in place of the tokenizer's
-        template_variables: Mapping[str, Any] | None = None,  # For the template, such as {"enable_thinking": False}
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
+        template_variables: Settings | None = None,  # For the template, such as {"enable_thinking": False}
+        storage_options: Settings | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
         seed: int | None = None,  # Picks which conversations share a row; None is the global seed
     ) -> None:
         pack, seed = check_flag("pack", pack), resolve_seed(seed)
         check_choice("train_on", train_on, ["assistant", "last", "all"])
         rows = ChatRows(conversations, Storage(storage_options, cache_dir))
-        chats = Chats(
+        chats = self._chats = Chats(
             rows, tokenizer, length, too_long, chat_template, template_variables, _render_chat, field, train_on
         )
-        self._chats, long = chats, "drop" if too_long == "drop" else "truncate"
+        long = "drop" if too_long == "drop" else "truncate"
         super().__init__(chats.documents, length, 0, pack=pack, add_eod=False, long_documents=long, seed=seed)
         self.too_long, self.dropped = chats.too_long, chats.dropped
 

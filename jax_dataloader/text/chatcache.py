@@ -10,7 +10,7 @@ import functools
 import hashlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias
 
@@ -24,6 +24,7 @@ from ..read_ahead import in_order
 from ..source import Source, Traits, Work, stream_of
 from ..storage.diskcache import Writer, cached
 from ..storage.lines import Record
+from ..storage.objects import Settings
 from .chatrows import ChatRows
 from .ids import Chunk
 from .spans import encode_spans
@@ -60,7 +61,7 @@ def _build(rendered: Iterator[Record], tokenizer: Tokenizer, writer: Writer) -> 
 
     with ThreadPoolExecutor(1) as pool:
         bar = ProgressTracker(None, "Tokenising chats", " conversations")
-        write_documents(writer, chunks(), tokenizer.largest_id(), bar)
+        write_documents(writer, chunks(), tokenizer.largest_id, bar)
     if not labels:
         raise ConfigurationError("There are no conversations, so there is nothing to learn")
     writer.meta["checksum"] += of_masks.hexdigest()[:16]
@@ -89,7 +90,7 @@ class Chats(Source):
         length: int,
         too_long: TooLong,
         source: str | None,  # Of the template
-        variables: Mapping[str, Any] | None,
+        variables: Settings | None,
         render: Any,  # Gives the texts of one row with their spans, from the template, the row and `settings`
         *settings: object,
     ) -> None:
@@ -106,7 +107,7 @@ class Chats(Source):
         key = [_VERSION, rows.key, rows.tables, tokenizer.checksum, template.sources, repr(template.variables)]
         build = functools.partial(_build, rows.each(texts_of), tokenizer)
         entry = cached("chats", [*key, render.__name__, *settings], build, files=rows.files, folder=rows.cache_dir)
-        self.vocabulary, places = tokenizer.vocabulary(), entry.arrays["places"]
+        self.vocabulary, places = tokenizer.vocabulary, entry.arrays["places"]
         self.documents = stored_documents(entry, self.vocabulary)
         self.documents.origin = functools.partial(_origin, entry.meta["labels"], places)
         if isinstance(rows.data, Source) and stream_of(rows.data) is None:

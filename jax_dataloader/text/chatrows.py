@@ -87,10 +87,8 @@ class ChatRows:
 
     def __init__(self, data: Any, storage: Storage) -> None:
         self.data, self.cache_dir = data, storage.cache_dir
-        parts = all_sources(data) if isinstance(data, Source) else []
-        tables: Any = list(
-            filter(_is_columnar, [data, *(each for part in parts for each in [part, part.traits().wrapped])])
-        )
+        parts = list(all_sources(data)) if isinstance(data, Source) else []
+        tables: Any = list(filter(_is_columnar, [data, *parts, *(part.traits().wrapped for part in parts)]))
         self.tables: Any = [None] * bool(tables)  # The files that have typed columns. None is `data` itself
         features = repr([table.features for table in tables if hasattr(table, "with_format")])
         self._json_keys = re.findall(r"'([^']+)': (?:\w*List\()*Json\(", features)

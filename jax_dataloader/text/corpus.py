@@ -26,10 +26,10 @@ class Corpus(NamedTuple):
     "Documents that can be read in order."
 
     read: Callable[[], Iterable[Any]]  # Gives the documents: texts, or arrays of token ids
-    size: int | None  # How many documents, if that is known without reading them
+    size: int  # How many documents
     key: Any  # With `files`, tells whether a stored copy is still good
     files: list[str]
-    is_text: bool = True  # False if they are token ids already
+    is_text: bool  # False if they are token ids already
 
 # %% ../../nbs/api/text/corpus.ipynb #be40c95e
 def files_of(dataset: Any) -> list[str]:

@@ -19,7 +19,6 @@ from jax_dataloader.trees import object_array
 
 # %% ../../nbs/api/text/display.ipynb #317a61fc
 Decode: TypeAlias = Callable[[list[int]], str]
-_Stretch: TypeAlias = tuple[str, bool]  # Text, and whether it is learnt
 _LLM_FIELDS = ("inputs", "targets", "inputs_segmentation", "targets_segmentation")
 
 
@@ -29,7 +28,8 @@ def llm_batches_in(fields: Fields) -> list[str]:
     return [side for side in sides if all(side + name in fields for name in _LLM_FIELDS)]
 
 
-def _stretches(ids: list[int], learnt: list[bool], decode: Decode) -> Iterator[_Stretch]:
+def _stretches(ids: Any, learnt: Any, decode: Decode) -> Iterator[tuple[str, Any]]:
+    "The text of each run of `ids`, and whether it is learnt."
     before, end = "", 0
     for marked, run in itertools.groupby(learnt):
         start, end = end, end + len(list(run))
@@ -38,24 +38,23 @@ def _stretches(ids: list[int], learnt: list[bool], decode: Decode) -> Iterator[_
         yield (text if len(text) <= 400 else f"{text[:260]} … {text[-130:]}"), marked
 
 
-def _documents(fields: Fields, decode: Decode) -> Iterator[tuple[str, Iterator[_Stretch]]]:
+def _documents(fields: Fields) -> Iterator[tuple[str, Any, Any]]:
+    "The title of each document, its ids, and which of them are learnt."
     for side in llm_batches_in(fields):
         rows = zip(*(fields[side + name] for name in _LLM_FIELDS), strict=True)
         for row, (inputs, targets, segments, learnt) in enumerate(rows):
             for segment in np.unique(segments[segments > 0]):
                 own = segments == segment
                 ids, marks = np.append(inputs[own][0], targets[own]), np.append(False, learnt[own] > 0)
-                yield (
-                    f"Row {row}, {side[:-1] or f'document {segment}'}",
-                    _stretches(ids.tolist(), marks.tolist(), decode),
-                )
+                yield f"Row {row}, {side[:-1] or f'document {segment}'}", ids.tolist(), marks.tolist()
 
 # %% ../../nbs/api/text/display.ipynb #ae54fd4d
 def show_documents(fields: Fields, decode: Decode) -> None:
     "Show each document of an `LLMBatch`, with what is learnt highlighted, or between ⟦ and ⟧ in plain text."
     html, lines = in_notebook(), []
     marked, line = ("<mark>{}</mark>", "<p><b>{}</b><br>{}</p>") if html else ("⟦{}⟧", "{}: {}")
-    for title, stretches in _documents(fields, decode):
+    for title, ids, marks in _documents(fields):
+        stretches = _stretches(ids, marks, decode)
         texts = ((marked if learnt else "{}").format(safe_text(text, html=html)) for text, learnt in stretches)
         lines.append(line.format(safe_text(title, html=html), "".join(texts)))
     if html:

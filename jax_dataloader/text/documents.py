@@ -81,9 +81,9 @@ def as_documents(
     "`documents` as flat arrays. They are copied into memory, unless they are `Documents` already."
     if isinstance(documents, Documents):
         return documents
-    chunks = list(id_chunks(_each_of("documents", documents)))
-    tokens = np.concatenate([np.zeros(0, np.int32), *(ids for ids, _ in chunks)])
-    offsets = np.concatenate([[0], *(lengths for _, lengths in chunks)]).cumsum(dtype=np.int64)
+    start = np.zeros(0, np.int32), np.zeros(1, np.int64)  # No tokens, and the first offset
+    tokens, lengths = map(np.concatenate, zip(start, *id_chunks(_each_of("documents", documents)), strict=True))
+    offsets = lengths.cumsum()
     origin = functools.partial(origin_of, documents) if isinstance(documents, Source) else None
     return Documents(tokens, offsets, digest(tokens) + digest(offsets), origin=origin)
 

@@ -79,7 +79,7 @@ def _pack(sizes: NDArray[Any], length: int, seed: int) -> NDArray[Any]:
     order = np.empty(count, _index_type(count))
     for start in range(0, count, _BLOCK):
         order[start : start + _BLOCK] = permute(np.arange(start, min(start + _BLOCK, count)), count, key)
-    order = order[np.argsort(sizes[order], kind="stable")[::-1]]
+    order = order[sizes[order].argsort(kind="stable")[::-1]]
     rows = best_fit(np.bincount(sizes), length)
     firsts = np.full(rows.max() + 1, count, order.dtype)
     np.minimum.at(firsts, rows, order)
@@ -97,14 +97,14 @@ def plan_rows(
 ) -> Packing:
     "Rows that hold every document."
     counts = -(-lengths // length)
-    documents = np.repeat(np.arange(len(lengths), dtype=_index_type(len(lengths))), counts)
+    documents = np.arange(len(lengths), dtype=_index_type(len(lengths))).repeat(counts)
     before = (count_within(counts) * length).astype(_index_type(int(lengths.max(initial=0))))
     del counts
     if not (pack and len(before)):
         return Packing(np.arange(len(before) + 1), documents, before)
     sizes = np.minimum(lengths[documents] - before, length).astype(np.min_scalar_type(length))
     leaders = _pack(sizes, length, seed)
-    order = np.argsort(leaders, kind="stable")
+    order = leaders.argsort(kind="stable")
     bounds = np.append(np.flatnonzero(leaders[order] == order), len(order))
     return Packing(bounds, documents[order], before[order])
 

@@ -15,7 +15,7 @@ import numpy as np
 from ..ordering import Ids
 from ..source import Context
 from ..storage.access import Storage
-from ..storage.objects import Paths, StrPath
+from ..storage.objects import Paths, Settings, StrPath
 from .batch import LLMBatch
 from .chatcache import Chats, TooLong
 from .chatrows import ChatRows
@@ -67,8 +67,8 @@ class PreferenceDataset(Chats):
         *,
         too_long: TooLong = "raise",  # For a pair with a side that does not fit. "truncate" keeps its start
         chat_template: str | None = None,  # Jinja text, in place of the tokenizer's
-        template_variables: Mapping[str, Any] | None = None,  # For the template, such as {"enable_thinking": False}
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
+        template_variables: Settings | None = None,  # For the template, such as {"enable_thinking": False}
+        storage_options: Settings | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
     ) -> None:
         rows = ChatRows(pairs, Storage(storage_options, cache_dir))

@@ -6,7 +6,7 @@
 __all__ = ['PromptDataset']
 
 # %% ../../nbs/api/text/prompts.ipynb #9f50d674
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..fields import Field, Fields, as_fields, find_field, value_at
 from ..ordering import Ids
 from ..source import Context
 from ..storage.access import Storage
-from ..storage.objects import Paths, StrPath
+from ..storage.objects import Paths, Settings, StrPath
 from .chatcache import Chats, TooLong
 from .chatrows import ChatRows
 from .conversations import chat_in, conversation_of, read_messages
@@ -67,8 +67,8 @@ class PromptDataset(Chats):
         keep: Fields = (),  # Other fields to pass on, such as the right answer
         too_long: TooLong = "raise",  # For a prompt that does not fit. "truncate" keeps its end
         chat_template: str | None = None,  # Jinja text, in place of the tokenizer's
-        template_variables: Mapping[str, Any] | None = None,  # For the template, such as {"enable_thinking": False}
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for URLs
+        template_variables: Settings | None = None,  # For the template, such as {"enable_thinking": False}
+        storage_options: Settings | None = None,  # Keys and settings for URLs
         cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
     ) -> None:
         if taken := {"tokens", "mask", "positions"}.intersection(keep := as_fields("keep", keep)):
@@ -78,7 +78,7 @@ class PromptDataset(Chats):
         self._columns = {name: _column(rows, name) for name in keep}
 
     def read_batch(self, ids: Ids, context: Context) -> dict[Any, Any]:
-        rows, offsets = self.kept[ids], np.asarray(self.documents.offsets)
+        rows, offsets = self.kept[ids], self.documents.offsets
         places = offsets[rows + 1, None] + np.arange(-self.length, 0)
         mask = places >= offsets[rows, None]
         tokens = np.asarray(self.documents.tokens).take(places, mode="clip").astype(np.int32) * mask

@@ -28,7 +28,7 @@ def encode_spans(
 ) -> tuple[Chunk, NDArray[np.bool_]]:
     "The ids of `texts`, and for each id whether it is in a span."
     tokens, lengths = tokenizer.encode(texts)
-    marks, inside = tokenizer.marks(), np.zeros(len(tokens), bool)
+    marks, inside = tokenizer.marks, np.zeros(len(tokens), bool)
     is_mark = np.isin(tokens, list(marks))
     seen = set(tokens[is_mark].tolist())
     any_mark = re.compile("|".join(re.escape(marks[number]) for number in marks if number in seen) or "(?!)")

@@ -13,11 +13,12 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from ..checks import import_extra
 from ..exceptions import ArgumentError, ConfigurationError
+from ..storage.objects import Settings
 from .conversations import Conversation
 from .tokenizer import TOKEN_FILES, Tokenizer
 from .turns import STAND_IN, Message, Messages, Span, Turns, made_up_calls, say
@@ -109,10 +110,8 @@ class _Dialect:
     def _find_call_form(self, has_words: bool, count: int) -> Any:
         "What to add to a message with `count` calls, and what to make of each call."
         fillings: Any = [{}] if has_words else [{}, {"content": ""}, {"content": None}]
-        question, message = (
-            self._fit(say("user", "Hi")),
-            self._fit({"role": "assistant", "content": ["Hm"] * has_words}),
-        )
+        question = self._fit(say("user", "Hi"))
+        message = self._fit({"role": "assistant", "content": ["Hm"] * has_words})
         for filling, convert in itertools.product(fillings, [copy.copy, _with_json_arguments]):
             if self._writes(
                 [question, message | filling | {"tool_calls": [*map(convert, made_up_calls(count))]}], count
@@ -148,7 +147,7 @@ class ChatTemplate:
         self,
         tokenizer: Tokenizer,
         source: str | None = None,  # Jinja text; None is the tokenizer's own
-        variables: Mapping[str, Any] | None = None,  # Further values for the template
+        variables: Settings | None = None,  # Further values for the template
     ) -> None:
         if source is not None and not (isinstance(source, str) and "messages" in source and "{" in source):
             raise ArgumentError(f"chat_template must be the text of a Jinja template of `messages`, got {source!r:.80}")
@@ -161,7 +160,7 @@ class ChatTemplate:
 
     def render(self, chat: Conversation, prompt: bool = False) -> Rendered:
         "The text of `chat`, with the generation prompt if asked, and the parts of it that are to be learnt."
-        tools: dict[str, Any] = {"tools": chat.tools} if chat.tools else {}
+        tools: Any = {"tools": chat.tools} if chat.tools else {}
         key = repr((chat.variables, not tools))  # Chats that differ only in tools share a dialect
         if key not in self._dialects:
             variables = self.variables | chat.variables | tools
@@ -172,7 +171,7 @@ class ChatTemplate:
                 )
             if len(self._dialects) > 15:  # Each row may have variables of its own
                 self._dialects.clear()
-            self._dialects[key] = _Dialect(source, variables, self.tokenizer.marks().values())
+            self._dialects[key] = _Dialect(source, variables, self.tokenizer.marks.values())
         write: Any = functools.partial(self._dialects[key].write, **tools)
         try:
             text = "".join(parts := write(chat.messages, prompt, _TAG).split(_TAG))

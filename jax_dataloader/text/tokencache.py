@@ -34,7 +34,7 @@ def write_documents(writer: Writer, chunks: Iterable[Chunk], largest: int, bar: 
     with bar:
         for tokens, lengths in chunks:
             writer.append("tokens", tokens.astype(dtype, copy=False))
-            writer.append("offsets", total + np.cumsum(lengths))
+            writer.append("offsets", total + lengths.cumsum())
             of_tokens.update(np.ascontiguousarray(tokens, "<i4").data)
             of_lengths.update(np.ascontiguousarray(lengths, "<i8").data)
             total += len(tokens)
@@ -64,10 +64,10 @@ def store_tokens(
     encoder = tokenizer if corpus.is_text else None
 
     def build(writer: Writer) -> None:
-        largest = max(encoder.largest_id(), bos or 0, eos or 0) if encoder else MAX_ID
+        largest = max(encoder.largest_id, bos or 0, eos or 0) if encoder else MAX_ID
         chunks = encoder.encode_all(corpus.read()) if encoder else id_chunks(corpus.read())
         bar = ProgressTracker(corpus.size, f"{'Tokenising' if encoder else 'Storing'} {name}", " documents")
         write_documents(writer, (add_marks(chunk, bos, eos) for chunk in chunks), largest, bar)
 
     entry = cached("tokens", [VERSION, corpus.key, encoder and encoder.checksum, bos, eos], build, files=corpus.files)
-    return stored_documents(entry, tokenizer.vocabulary() if tokenizer else None)
+    return stored_documents(entry, tokenizer.vocabulary if tokenizer else None)

@@ -49,11 +49,11 @@ class TokenFolder:
         field: str,  # Where the texts were found
     ) -> None:
         self.folder, self._tokenizer = folder, tokenizer
-        self._dtype = "<u2" if max(tokenizer.largest_id(), eod_token_id) < 2**16 else "<i4"
+        self._dtype = "<u2" if max(tokenizer.largest_id, eod_token_id) < 2**16 else "<i4"
         self._settings: dict[str, Any] = {
             "version": RECORD_VERSION,
             "tokenizer": tokenizer.name,
-            "vocabulary": tokenizer.vocabulary().checksum,
+            "vocabulary": tokenizer.vocabulary.checksum,
             "eod_token_id": eod_token_id,
             "column": field,
         }

@@ -18,7 +18,7 @@ from ..source import Source
 from ..source.base import adapt
 from ..source.facts import known_length, stream_of
 from ..storage.access import Storage
-from ..storage.objects import StrPath, is_url
+from ..storage.objects import Settings, StrPath, is_url
 from .ids import check_token
 from .inputs import Input, file_input, find_text_files, output_names, source_input
 from .tokenfolder import TokenFolder
@@ -65,7 +65,7 @@ def tokenize(
     field: str = "text",  # The key or column of the text, or a path such as "page/body"
     part: str | Sequence[int] | None = None,  # "I/N" or (I, N) does only part I of N, numbered from 0 or from 1
     eod_token_id: int | None = None,  # What ends each document. None is the tokenizer's end token
-    storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store that holds the paths
+    storage_options: Settings | None = None,  # Keys and settings for the store that holds the paths
 ) -> Tokenized:
     """Write the text of `data` to `output` as Megatron token files, which `TokenDataset` opens.
 

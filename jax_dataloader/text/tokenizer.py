@@ -46,7 +46,7 @@ class _Compiled:
         added = self.backend.added_tokens if self.is_new else loaded.get_added_tokens_decoder()
         self.added = {number: token.content for number, token in added.items()}  # Never split or merged
         ids = self.backend.get_vocab()
-        self.checksum, self.largest_id = json_digest(sorted(ids.items()))[:16], int(max(ids.values()))
+        self.checksum, self.largest_id = json_digest(sorted(ids.items()))[:16], max(ids.values())
 
     def decode(self, ids: Iterable[Any]) -> str:
         return str(self.backend.decode(list(map(int, ids)), skip_special_tokens=False))
@@ -73,7 +73,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
             batch, size = [], 0
     yield batch
 
-# %% ../../nbs/api/text/tokenizer.ipynb #e53283e0
+# %% ../../nbs/api/text/tokenizer.ipynb #2af7c9e7
 _FIX = (
     "Give a folder that holds its files, or a name on the Hugging Face hub, with hf_access_token or HF_TOKEN if it is "
     "private or gated. If the hub is out of reach, try again."
@@ -81,7 +81,11 @@ _FIX = (
 
 
 class Tokenizer:
-    "Turns text into ids."
+    """Turns text into ids.
+
+    `vocabulary` tells its ids from another's, and `largest_id` is the largest that `encode` can give. `marks` has the
+    added tokens that are more than white space, by id, longest first.
+    """
 
     def __init__(
         self,
@@ -99,9 +103,13 @@ class Tokenizer:
         try:
             if set(map(int, added)) - _compile(text).added.keys():
                 text = _with_added_tokens(text, added)
+            compiled = _compile(text)
         except Exception as error:  # tokenizers 0.x raises the bare class
             raise ConfigurationError(f"The tokenizer.json of {self.name!r} cannot be loaded: {error!r}") from error
         self._text, self.checksum = text, hashlib.sha256(text).hexdigest()
+        self.vocabulary, self.largest_id = Vocabulary(self.name, compiled.checksum), compiled.largest_id
+        longest_first = sorted(compiled.added.items(), key=lambda pair: -len(pair[1]))
+        self.marks = {number: token for number, token in longest_first if token.strip()}
 
     @property
     def _compiled(self) -> _Compiled:
@@ -152,26 +160,13 @@ class Tokenizer:
         number = np.ravel(self.setting(f"{kind}_token_id", "config.json")).item(0)  # There may be a list of them
         if isinstance(number, int) and number >= 0:
             return number
-        found = [number for number, token in self._compiled.added.items() if token in _USUAL_MARKS[kind]]
+        found = [number for number, token in self.marks.items() if token in _USUAL_MARKS[kind]]
         return found[0] if len(found) == 1 else None
-
-    def marks(self) -> dict[int, str]:
-        "The added tokens that are more than white space, by id, longest first."
-        added = sorted(self._compiled.added.items(), key=lambda pair: -len(pair[1]))
-        return {number: text for number, text in added if text.strip()}
-
-    def vocabulary(self) -> Vocabulary:
-        "What tells this tokenizer's ids from another's."
-        return Vocabulary(self.name, self._compiled.checksum)
 
     @property
     def decode(self) -> Callable[[Iterable[Any]], str]:
         "Gives the text of some ids, with its special tokens. Equal tokenizers share it, so a mix of their sources can."
         return self._compiled.decode
-
-    def largest_id(self) -> int:
-        "The largest id that `encode` can give."
-        return self._compiled.largest_id
 
     def encode(self, texts: Sequence[str], end: int | None = None) -> Chunk:
         "The ids of `texts`, each followed by `end` if that is given, and how many each has. Runs on all cores."

@@ -40,4 +40,4 @@ def balanced_weights(source: Source) -> NDArray[np.float64]:
             "attribute `labels`. Set that, or give a weight for each row, such as 1 / np.bincount(labels)[labels]."
         )
     _, classes, counts = np.unique(labels.ravel(), return_inverse=True, return_counts=True)
-    return np.asarray(1 / counts[classes])
+    return 1 / counts[classes]

@@ -42,7 +42,7 @@ class CachedDataset(LightView):
         self._random = False  # Once rows are seen to draw random numbers, each seed has its own
 
     def _read_either(self, ids: Ids, outer: Context, as_rows: bool) -> Any:
-        def key(row: int) -> tuple[Any, ...]:
+        def key(row: int) -> Hashable:
             return (self._token, row, outer.seed) if self._random else (self._token, row)
 
         rows = {row: self.cache.get(key(row)) for row in dict.fromkeys(ids.tolist())}

@@ -47,13 +47,6 @@ def check_pass(source: Source) -> None:
             "that has too many rows for its weight."
         )
 
-
-def hint_ahead(source: Source, hinted: int, stop: int) -> int:
-    "Tell `source`, which has heard of the rows before `hinted`, what follows `stop`. Returns the new `hinted`."
-    if (early := notice_of(source)) and hinted < len(source):
-        source.read_ahead(np.arange(hinted, hinted := min(stop + early, len(source))))
-    return hinted
-
 # %% ../../nbs/api/views/filter.ipynb #f5c6f8ce
 def read_through(
     source: Source,  # With random access
@@ -69,7 +62,8 @@ def read_through(
         while start < count:
             ids = np.arange(start, min(start + size, count))
             start += len(ids)
-            announced = hint_ahead(source, announced, start)
+            if (early := notice_of(source)) and announced < count:
+                source.read_ahead(np.arange(announced, announced := min(start + early, count)))
             batch = read(ids, Context(on_random=on_random))
             row_bytes = tree_size(batch[0]) if by_row else tree_size(batch) // len(ids)
             size = max(1, min(4 * size, 2**23 // max(row_bytes, 1), 1024 if by_row else 65_536))
@@ -158,7 +152,8 @@ class FilteredStream(Stream):
     def traits(self) -> Traits:
         return Traits(parts=[self.source])
 
-    def _kept(self, rows: Iterator[Any]) -> Iterator[Any]:
+    def pull(self, context: Context) -> Iterator[Any]:
+        rows = stream_rows(self.source, context)
         if self.by_batch:
             while batch := list(itertools.islice(rows, _STREAM_BATCH)):
                 yield from itertools.compress(batch, _as_mask(self.keep(collate(batch)), len(batch)))
@@ -171,9 +166,6 @@ class FilteredStream(Stream):
                 if kept:
                     yield row
 
-    def pull(self, context: Context) -> Iterator[Any]:
-        return self._kept(stream_rows(self.source, context))
-
 
 def filter_source(source: Source, keep: Any, batched: bool) -> Source:
     "What `Source.filter` returns."
@@ -181,8 +173,7 @@ def filter_source(source: Source, keep: Any, batched: bool) -> Source:
         raise ConfigurationError("batched=True describes a function. Leave it out for a mask.")
     if stream := stream_of(source):
         return FilteredStream(source, stream, keep, batched)
-    mask = _run(keep, source, batched) if callable(keep) else _as_mask(keep, len(source), "The mask")
-    return Subset(source, mask)
+    return Subset(source, _run(keep, source, batched) if callable(keep) else _as_mask(keep, len(source), "The mask"))
 
 
 BUILDERS["filter"] = filter_source

@@ -45,7 +45,7 @@ class MixedDataset(Joined):
         super().__init__(np.arange(0) if dataset is None else dataset for dataset in given)
         _refuse_schedules(self.datasets)
         self._redraws = DrawReader(sum(len(list(all_sources(each))) for each in self.datasets) + 1)
-        self.schedule: dict[int, list[float]] = parse_weights(weights, self.names or len(given))
+        self.schedule = parse_weights(weights, self.names or len(given))
         self.weights = self.schedule[0]
         sizes = [None if each is None else len(source) for each, source in zip(given, self.datasets, strict=True)]
         self._mix = Mix(sizes, self.schedule, self.names)

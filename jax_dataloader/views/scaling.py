@@ -68,13 +68,9 @@ class _Tally:
 
     def result(self) -> dict[str, Any]:
         count, missing, mean, squares, low, high = self.figures
-        std = np.sqrt(squares / np.maximum(count, 1))
-        found = {
-            "mean": np.where(low == high, low, mean),
-            "std": np.where(low == high, 0, std),
-            "min": low,
-            "max": high,
-        }
+        mean = np.where(low == high, low, mean)
+        std = np.where(low == high, 0, np.sqrt(squares / np.maximum(count, 1)))
+        found = {"mean": mean, "std": std, "min": low, "max": high}
         if self.quantiles:
             found["quantiles"] = np.nanquantile(np.where(count, np.concatenate(self.sample), 0), self.quantiles, axis=0)
         plain = {"count": count.tolist(), "missing": missing.tolist()}
@@ -133,7 +129,8 @@ def statistics(
             if values.size and (values.dtype.kind in "biu" or jax.numpy.issubdtype(values.dtype, np.floating)):
                 kept = _kept_axes(axes, batch, path, values.ndim - 1)
                 count = kept if isinstance(kept, int) else len(kept)
-                values = values if isinstance(kept, int) else np.moveaxis(values, kept, range(-count, 0))
+                if isinstance(kept, list):
+                    values = np.moveaxis(values, kept, range(-count, 0))
                 shape = values.shape[max(values.ndim - count, 1) :]
                 tally = tallies[path] = tallies.get(path) or _Tally(shape, quantiles, kept)
                 while shape[len(shape) - len(tally.shape) :] != tally.shape:

@@ -56,14 +56,15 @@ def _by_class(classes: Ids, sizes: Ids, key: int) -> Ids:
         quotas[number, neediest] += 1
         short[neediest] -= 1
     parts = np.empty_like(classes)
-    parts[np.argsort(classes, kind="stable")] = np.tile(np.arange(len(sizes)), len(counts)).repeat(quotas.ravel())
+    parts[classes.argsort(kind="stable")] = np.tile(np.arange(len(sizes)), len(counts)).repeat(quotas.ravel())
     return parts
 
 # %% ../../nbs/api/views/split.ipynb #f86e2842
 def _commonest(classes: Ids, groups: Ids) -> Any:
     "The class that each group has most of."
-    pairs, counts = np.unique(groups * (classes.max() + 1) + classes, return_counts=True)
-    owners, values = np.divmod(pairs, classes.max() + 1)
+    kinds = classes.max() + 1
+    pairs, counts = np.unique(groups * kinds + classes, return_counts=True)
+    owners, values = np.divmod(pairs, kinds)
     ranked = np.lexsort((-counts, owners))
     return values[ranked][np.unique(owners[ranked], return_index=True)[1]]
 

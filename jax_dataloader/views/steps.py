@@ -35,7 +35,7 @@ def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:
     for path, (value,) in by_path([value_at(row, above)], above).items():
         if rows_in(value) is not None:
             known = known_lengths(source, path)
-            lengths: Ids = measured_lengths(source, [path])[0] if known is None else known
+            lengths = measured_lengths(source, [path])[0] if known is None else known
             if lengths[shortest := lengths.argmin()] < 0:
                 source[shortest]  # It says why it cannot be read
                 raise ConfigurationError(f"Episode {shortest} has no array in {field_at(path)!r}. Filter it out.")

@@ -42,7 +42,7 @@ def episodes_of(source: Source) -> Ids | None:
     inner = zip(starts, map(episodes_of, traits.parts), strict=False)
     if not (known := [start + bounds for start, bounds in inner if bounds is not None]):
         return None
-    bounds: Ids = np.unique(np.concatenate([starts, *known]))
+    bounds = np.unique(np.concatenate([starts, *known]))
     if not (isinstance(source, View | Joined) and traits.renumbers):
         return bounds
     episodes = bounds.searchsorted(rows := source._all_rows(), "right")
