@@ -71,10 +71,10 @@ def read(*contents, format="csv", target="y", features=None, **options):
         kind = {"csv": jdl.CSVLoader, "json": jdl.JSONLoader, "parquet": jdl.ParquetLoader}[format]
         columns = (features, target) if format == "json" else (target, features)
         loader, mapped = (kind(files, *columns, chunk_size=size, cache_dir=folder, **options) for size in [None, 1])
-        arrays, _, meta = loader.dataset.table
-        np.testing.assert_equal((arrays, loader.schema), (mapped.dataset.table.arrays, mapped.schema))
-        assert all(isinstance(array, np.memmap) for array in mapped.dataset.table.arrays.values())
-        meta = meta | {name: getattr(loader, name) for name in ["classes", "categories", "feature_names"]}
+        arrays = loader.dataset.by_key
+        np.testing.assert_equal((arrays, loader.schema), (mapped.dataset.by_key, mapped.schema))
+        assert all(isinstance(array, np.memmap) for array in mapped.dataset.by_key.values())
+        meta = {name: getattr(loader, name) for name in ["classes", "categories", "feature_names"]}
         both = arrays["features"], arrays.get("labels")
         return types.SimpleNamespace(features=both[0], labels=both[1], both=both, meta=meta, skipped=loader.skipped)
 

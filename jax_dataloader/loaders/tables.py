@@ -22,7 +22,7 @@ from ..engine.feed import check_precision, merged_on_device
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..tables.numbers import cast
 from ..tables.rows import TableRows, check_storing
-from ..tables.files import check_paths, find_files
+from ..storage.listing import path_list
 from jax_dataloader.tables.options import (
     Column,
     TableOptions,
@@ -89,13 +89,13 @@ class TableLoader(FileLoader):
         )
 
     def _check(self) -> None:
-        check_paths(self.data_path)
+        path_list(self.data_path)
         check_storing(self.chunk_size, self.cache_dir, self.storage_options)
         self._table_options()
 
     def _open(self) -> TableRows:
-        origin, options = check_storing(self.chunk_size, self.cache_dir, self.storage_options), self._table_options()
-        origin = origin._replace(paths=self.data_path, files=find_files(self.data_path, self._FORMAT, origin.storage))
+        origin = check_storing(self.chunk_size, self.cache_dir, self.storage_options).at(self.data_path, self._FORMAT)
+        options = self._table_options()
         if origin.room is None and self._options.memory is not None:
             origin = origin._replace(room=self._options.memory.get_usage()["available"])
         schema = self._loaded[2] if self._loaded[:2] == (self.data_path, options) else self._schema
@@ -148,7 +148,7 @@ class TableLoader(FileLoader):
         except BaseException:
             self._loaded = before
             raise
-        features = self._source.table.arrays["features"]
+        features = self._source.by_key["features"]
         if isinstance(features, np.memmap):
             return features
         check_precision(merged_on_device(self._source), features)
@@ -164,7 +164,7 @@ class TableLoader(FileLoader):
 
     def get_metadata(self) -> dict[str, Any]:
         "The main options, `num_samples`, `classes`, `num_features` and `feature_names`."
-        width = self._source.table.arrays["features"][0].size
+        width = self._source.by_key["features"][0].size
         return super().get_metadata() | {"num_features": width, "feature_names": self.feature_names}
 
 # %% ../../nbs/api/loaders/tables.ipynb #921a523b

@@ -86,9 +86,8 @@ class Encoded:
                 absent, lambda cell: f"the label is missing: {shorten(cell)}{advice}" if cell else "the label is empty"
             )
         elif ANSWER < sort < ABSENT or unfit.any():
-            fault = "is not a number" if sort > ANSWER else f"does not fit {dtype}"
-            cause = f"{dtype} has no NaN. Pass fill=." if sort >= ABSENT else f"its fill, {column.fill!r}, {fault}"
-            self._refuse(absent, lambda _: f"the value is missing, and {cause}")
+            cause = f"the value is missing, and its fill, {column.fill!r}, is not a number or does not fit {dtype}."
+            self._refuse(absent, lambda _: f"{cause} Pass a fill= that does.")
         return np.where(absent, filler, result)
 
     def _number(self, numbers: Numbers | None = None) -> Any:
@@ -116,10 +115,8 @@ class Encoded:
     def _date(self) -> Any:
         column, unit = self._column, self.schema.dates
         values, zones = read_times(self._cells, column.kind, column.date_format)
-        gaps, fix = (
-            np.isnat(values),
-            "Pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y', or list the column in categorical=.",
-        )
+        gaps = np.isnat(values)
+        fix = "Pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y', or list the column in categorical=."
         example = "08:30:00." if column.kind == "time" else f"{column.date_format or '2024-01-31'}. {fix}"
         self._refuse(
             gaps & (self._cells.sorts < ABSENT),
@@ -153,8 +150,7 @@ class Encoded:
 
         def why(cell: Any) -> str:
             known = f"{'classes' if column.is_label else 'the categories given'}: {listing(ids.names, 20)}"
-            fix = "Pass unknown='extra' to give such values the id after the last." if is_kept else "List all names."
-            fix += " A missing value may take a fill=." * (ids[cell] == GAP)
+            fix = "Pass unknown='extra' for an id after the last, or fill= for a gap." if is_kept else "List all names."
             return f"{'a missing value' if cell in (None, '') else shorten(cell)} is not in {known}. {fix}"
 
         if self.schema.unknown != "extra":

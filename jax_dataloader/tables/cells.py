@@ -65,8 +65,8 @@ class Cells(NamedTuple):
 def _plain(value: Any) -> Any:
     if value is None or type(value) in (str, int, bool, Unfit):
         return value
-    if is_list(value) or isinstance(value, dict):
-        return Unfit(f"{shorten(value)} is not shaped like the other rows, or is an object and not a value")
+    if is_list(value):
+        return Unfit(f"{shorten(value)} is not shaped like the other rows")
     if type(value).__name__ == "NAType" or value != value:
         return None
     if isinstance(value, datetime.date | datetime.time | np.datetime64 | str):
@@ -77,7 +77,7 @@ def _plain(value: Any) -> Any:
         return int(text) if (text := str(value)).lstrip("-").isdecimal() else float(text)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
-    return Unfit(f"{shorten(value)} is of type {type(value).__name__}, which is neither numbers nor text")
+    return Unfit(f"{shorten(value)} is an object of type {type(value).__name__}, which is neither numbers nor text")
 
 
 def is_list(value: Any) -> bool:

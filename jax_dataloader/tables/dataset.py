@@ -23,7 +23,7 @@ from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import check_fields
 from ..source import Source, View
 from ..storage.objects import StrPath, redact
-from .files import SUFFIXES, TableFile, find_files
+from .files import SUFFIXES, TableFile
 from .options import ByColumn, Column, check_column, check_columns, table_options
 from .pieces import format_of
 from .rows import TableRows, check_storing, training_paths
@@ -123,9 +123,9 @@ class TableDataset(View):
         skips = check_int("max_errors", max_errors) * (check_choice("on_error", on_error, ["raise", "skip"]) == "skip")
         data = [data] if schema and isinstance(data, Mapping) else data
         if isinstance(data[0] if isinstance(data, list | tuple) and data else data, str | os.PathLike):
-            origin = check_storing(chunk_size, cache_dir, storage_options)
-            files = find_files(data, check_choice("format", format, [None, *SUFFIXES]), origin.storage)
-            kind, origin = format or format_of(files), origin._replace(paths=data, files=files)
+            check_choice("format", format, [None, *SUFFIXES])
+            origin = check_storing(chunk_size, cache_dir, storage_options).at(data, format)
+            kind = format or format_of(origin.files)
         else:
             kind, held = _in_memory(data)
             origin = Origin(files=[held])
@@ -168,18 +168,15 @@ class TableDataset(View):
     @functools.cached_property
     def labels(self) -> Any:
         "What `weights='balanced'` evens out: the field named label, labels, target or y. Set it to choose another."
-        arrays = self.source.table.arrays
+        arrays = self.source.by_key
         return next((np.asarray(arrays[key]) for key in ["label", "labels", "target", "y"] if key in arrays), None)
-
-    def row_labels(self) -> Any:
-        return self.labels
 
     def column(
         self,
         name: str,  # A column's name, whether a field has it or not, or a field's key
     ) -> NDArray[Any]:
         "One whole column, with the values that a batch would have."
-        (arrays, schema, _), options = self.source.table, self._options
+        arrays, schema, options = self.source.by_key, self.source.whole_schema, self._options
         for field in schema.fields:
             for place, column in enumerate(field.columns):
                 if column.name == name and field.layout != "flat":
@@ -190,7 +187,7 @@ class TableDataset(View):
         rows = TableRows(self._origin, options, False if self._schema is False else None)
         if self.skipped:  # The other fields decide which rows are left out
             rows = TableRows(self._origin, options, replace(schema, fields=[*schema.fields, *rows.schema.fields]))
-        return np.array(rows.table.arrays[""])
+        return np.array(rows.by_key[""])
 
     def select(self, *fields: Hashable) -> Source:
         "These fields alone. The other columns are not parsed, unless the table has been read already."

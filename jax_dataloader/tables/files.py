@@ -10,11 +10,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_dataloader.exceptions import ArgumentError
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.compression import COMPRESSED_ENDING
 from jax_dataloader.storage.hive import hive_keys
-from jax_dataloader.storage.listing import FileKind, in_parallel
+from jax_dataloader.storage.listing import FileKind, in_parallel, path_list
 from jax_dataloader.storage.objects import is_url, redact
 
 # %% ../../nbs/api/tables/files.ipynb #af8bb03a
@@ -35,14 +34,6 @@ def file_kind(format: str | None) -> FileKind:
     endings = SUFFIXES[format] if format else "|".join(SUFFIXES.values())
     return FileKind("table", rf"\.({endings})({COMPRESSED_ENDING}|\.snappy)?$", or_any=True)
 
-
-def check_paths(data_path: Any) -> list[str]:
-    "`data_path`, a path or a list of them, as a list of strings."
-    paths = data_path if isinstance(data_path, list | tuple) else [data_path]
-    if not (paths and all(isinstance(path, str | os.PathLike) and path for path in paths)):
-        raise ArgumentError(f"data_path must be a path, a glob or a list of them, and not empty. Got {data_path!r:.80}")
-    return list(map(os.path.expanduser, paths))
-
 # %% ../../nbs/api/tables/files.ipynb #43891b4f
 def find_files(
     data_path: Any,  # A path, URL, glob, brace range or folder, or a list of them
@@ -51,7 +42,7 @@ def find_files(
 ) -> list[TableFile]:
     "The files that `data_path` means."
     storage, files = storage or Storage(), []
-    for path in (paths := check_paths(data_path)):
+    for path in map(os.path.expanduser, paths := path_list(data_path)):
         found = storage.list_objects(path, file_kind(format))
         given = redact(path) if is_url(path) else os.path.abspath(path)
         is_folder = found[0].path.startswith(given.rstrip("/") + "/")

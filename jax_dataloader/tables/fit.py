@@ -54,18 +54,16 @@ _VOTERS = {
 class Tally:
     "What the cells of one column have shown. `kind` is the column's, if an earlier count has settled that."
 
+    taken_for = quoted = dtypes = zoned = frozenset[Any]()  # Kinds that pieces seemed to be, and what they held
+    binary, fractions, padded_width, least_unpadded = True, False, 0, math.inf
+    large = np.zeros(0)  # A sample of the values that float32 may not tell apart
+
     def __init__(self, reader: TableReader, position: int, column: ColumnSchema, kind: Any) -> None:
-        self.column, self.options = column, reader.options
+        self.column, self.options, self.names = column, reader.options, set[Any]()
+        self.votes = np.zeros(len(SORTS))  # How many cells there are of each sort
         self.declared = reader.declared(position) if position < reader.stored else []
         self.allows_twins = not column.tidy or (column.kind and not self.options.matrix)  # Such as Paris and PARIS
         column.kind = kind or column.kind or ("category" if str in map(type, self.declared) else None)
-        self.votes = np.zeros(len(SORTS))  # How many cells there are of each sort
-        self.taken_for = set[str]()  # The kind that each piece seemed to be
-        self.quoted = set[bool]()  # Whether cells were stored as text
-        self.names, self.dtypes, self.zoned = set[Any](), set[Any](), set[Any]()
-        self.binary, self.fractions = True, False
-        self.padded_width, self.least_unpadded = 0, math.inf
-        self.large = np.zeros(0)  # A sample of the values that float32 may not tell apart
 
     def kind(self, votes: Array) -> Any:
         "The kind of a column with these `votes`."
@@ -84,14 +82,14 @@ class Tally:
         kind = self.column.kind
         if cells.are_small_floats:
             self.votes[FLOAT] += len(cells.values)
-            self.taken_for.add("number")
+            self.taken_for |= {"number"}
             self.fractions = True
             return
         if kind not in ("category", "text"):
             votes = np.bincount(cells.sorts, None if cells.which is None else np.bincount(cells.which), len(SORTS))
             self.votes += votes
             if votes[:EMPTY].any():
-                self.taken_for.add(kind := self.kind(votes))
+                self.taken_for |= {kind := self.kind(votes)}
         if kind in ("category", None):
             self.names.update(cells.listed().values)
         elif kind == "number":
@@ -104,12 +102,12 @@ class Tally:
             if self.options.dates:
                 self._add_numbers(*as_numbers(times, self.options.dates), 0)
             elif votes[:ABSENT].any():
-                self.dtypes.add(times.dtype)
+                self.dtypes |= {times.dtype}
 
     def _add_numbers(self, sorts: Array, values: Array, large: int) -> None:
         self.fractions |= FLOAT in sorts
         if len(whole := values[sorts < FLOAT]):
-            self.dtypes.add(whole.dtype if whole.dtype.kind in "iu" else "uint64" if whole.max() >= 2**63 else "int64")
+            self.dtypes |= {whole.dtype if whole.dtype.kind in "iu" else "uint64" if whole.max() >= 2**63 else "int64"}
             self.binary &= whole.min() >= 0 and whole.max() <= 1
         values = values.astype(float)
         self.least_unpadded = abs(values[sorts == INTEGER]).min(initial=self.least_unpadded)

@@ -54,8 +54,7 @@ def _reading(path: str) -> Iterator[None]:
     except (PermissionError, FileNotFoundError, MemoryError):
         raise
     except (pa.ArrowException, OSError) as error:
-        cause = "the file is empty" if "size is 0" in str(error) else f"this is not sound Parquet: {error}".strip()
-        raise TableError(cause, file=path) from None
+        raise TableError(f"this is not sound Parquet, or is empty: {error}".strip(), file=path) from None
 
 
 class ParquetReader(ArrowReader):

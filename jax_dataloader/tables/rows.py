@@ -66,20 +66,21 @@ class TableRows(TreeDataset):
                 schema = training_schema(paths, origin, options)
             elif not (schema is False or isinstance(schema, Schema | None)):
                 schema = adopt_schema(schema, options)
-            self.table = arrays, self.schema, meta = read_table(origin, options, schema or None)
+            arrays, self.whole_schema, self._meta = read_table(origin, options, schema or None)
         except DataLoaderError as error:
             if paths:
                 error.add_note(
                     f"The schema is that of {self.training}. To fit one on this split alone, pass schema=False."
                 )
             raise
-        self.labels, self.skipped = arrays.get("labels"), [TableError(**each) for each in meta["skipped"]]
+        self.by_key, self.schema = arrays, self.whole_schema  # `only` narrows the schema, and keeps all arrays
+        self.labels, self.skipped = arrays.get("labels"), [TableError(**each) for each in self._meta["skipped"]]
         super().__init__(
             arrays if not options.matrix else tuple(arrays.values()) if "labels" in arrays else arrays["features"]
         )
 
     def __repr__(self) -> str:
-        return str(self.table.meta["detected"]) + f", schema: from {self.training!r}" * bool(self.training)
+        return f"{self._meta['detected']}" + f", schema: from {self.training!r}" * bool(self.training)
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -113,7 +114,7 @@ class TableRows(TreeDataset):
         pairs = []
         for field in self.schema.fields:
             if field.dtype == "float64":
-                values = np.unique(self.table.arrays[field.key].flat[:1_000_000])
+                values = np.unique(self.by_key[field.key].flat[:1_000_000])
                 has_dates = any(column.kind == "date" for column in field.columns)
                 pairs.append(merged_pairs(values if has_dates else values[abs(values) >= WHOLE_FLOAT32]).ravel())
         return pairs
@@ -121,18 +122,18 @@ class TableRows(TreeDataset):
     def only(self, keys: Sequence[str]) -> "TableRows":
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."
         other = copy.copy(self)
-        other.schema, other.tree = self.schema.only(keys), {key: self.table.arrays[key] for key in keys}
+        other.schema, other.tree = self.schema.only(keys), {key: self.by_key[key] for key in keys}
         return other
 
     def _renamed(self, names: ByColumn) -> "TableRows":
-        schema = copy.deepcopy(self.table.schema)
+        schema = copy.deepcopy(self.whole_schema)
         for column in schema.columns:
             column.categories = names.get(_names_key(column), column.categories)
         other = TableRows(self.origin, self.options, schema)
         return other if self.options.matrix else other.only(list(self.tree))
 
     def row_origin(self, row: int) -> str | None:
-        for path, count in self.table.meta["rows"]:
+        for path, count in self._meta["rows"]:
             if row < count:
                 return str(path) if self.skipped else f"{path}, row {row}"
             row -= count
@@ -143,7 +144,7 @@ class TableRows(TreeDataset):
             _names_key(column): column.categories for column in self.schema.columns if column.kind == "category"
         }
         hints = {"classes": names["classes"]} if self.options.matrix and "classes" in names else {}
-        is_mapped = np.memmap in map(type, self.table.arrays.values())
+        is_mapped = np.memmap in map(type, self.by_key.values())
         return (
             super()
             .traits()

@@ -11,7 +11,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -38,18 +38,17 @@ class Origin(NamedTuple):
     paths: Any = None  # As they were given, unless the table is in memory
     files: Any = None
 
+    def at(self, paths: Any, format: str | None) -> "Origin":
+        "This origin with the files that `paths` means."
+        return self._replace(paths=paths, files=find_files(paths, format, self.storage))
+
     def entry(self, *facts: Any) -> dict[str, Any]:
         "The disk cache's keywords for what is made from these files and `facts`."
         key = repr([LAYOUT, [file[3:] for file in self.files], facts])
         return {"key": key, "files": [file.local for file in self.files], "folder": self.storage.cache_dir}
 
 
-class Table(NamedTuple):
-    "A table that has been read."
-
-    arrays: dict[str, Array]  # By key
-    schema: Schema
-    meta: dict[str, Any]  # The `skipped` rows, what was `detected`, and each file's `rows`
+Table: TypeAlias = tuple[Any, Schema, Any]  # The arrays by key, their schema, and the metadata
 
 # %% ../../nbs/api/tables/table.ipynb #0109cc6e
 def _arrays(pieces: Pieces, schema: Schema, meta: dict[str, Any]) -> Iterator[dict[str, Array]]:
@@ -88,7 +87,7 @@ def _stored(entry: Any) -> Table:
         field.key: np.array(texts[field.key], object) if field.key in texts else entry.arrays[f"a{number}"]
         for number, field in enumerate(schema.fields)
     }
-    return Table(arrays, schema, entry.meta)
+    return arrays, schema, entry.meta
 
 # %% ../../nbs/api/tables/table.ipynb #fcb40097
 def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> Table:
@@ -109,7 +108,7 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
         if (room := room - sum(rows.nbytes for rows in part.values())) < 0:
             break
     else:
-        return Table({field.key: _joined(parts, field.key) for field in used.fields}, used, meta)
+        return {field.key: _joined(parts, field.key) for field in used.fields}, used, meta
 
     def build(writer: Writer) -> None:
         texts: dict[str, list[str]] = defaultdict(list)
@@ -126,7 +125,7 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
 def training_schema(paths: list[str], origin: Origin, options: TableOptions) -> Schema:
     "The schema of the training split at `paths`, for the split at `origin`. It is cached if that is."
     among = Pieces(origin.files, options).first if options.takes_every_column else None
-    training = origin._replace(files=find_files(paths, options.format, origin.storage))
+    training = origin.at(paths, options.format)
     if origin.room != 0:
         return fit_schema(Pieces(training.files, options), among)
 

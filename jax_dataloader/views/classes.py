@@ -15,7 +15,7 @@ from .map import Mapped
 from .select import Selected
 
 # %% ../../nbs/api/views/classes.ipynb #7bc561c4
-_Shared: TypeAlias = dict[Hashable, dict[str, Any]]  # For each kind of id, the names in order, by their text
+_Shared: TypeAlias = dict[Hashable, dict[Any, Any]]  # For each kind of id, the names in order, by their text
 
 
 def _check_columns(source: Source, names: dict[Any, list[Any]], seen: dict[Any, Any]) -> None:
