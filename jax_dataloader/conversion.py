@@ -23,24 +23,22 @@ from .utils import asnumpy, is_instance
 # %% ../nbs/api/conversion.ipynb #e7157863
 def is_table(value: Any) -> bool:
     "Whether `value` is a pandas, Polars or Arrow table."
-    frame = is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame")
-    return frame or is_instance(value, "pyarrow", "Table", "RecordBatch")
+    return is_instance(value, "pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
 
 
 def is_arrow_column(value: Any) -> bool:
     "Whether `value` is an Arrow array or a Polars series."
-    return is_instance(value, "pyarrow", "Array", "ChunkedArray") or is_instance(value, "polars", "Series")
+    return is_instance(value, "pyarrow.Array", "pyarrow.ChunkedArray", "polars.Series")
 
 
 def is_stored(value: Any) -> bool:
     "Whether `value` is an HDF5, Zarr or xarray array."
-    kinds = [("h5py", "Dataset"), ("zarr", "Array"), ("xarray", "DataArray", "Variable")]
-    return any(is_instance(value, *kind) for kind in kinds)
+    return is_instance(value, "h5py.Dataset", "zarr.Array", "xarray.DataArray", "xarray.Variable")
 
 
 def is_sparse(value: Any) -> bool:
     "Whether `value` is a SciPy sparse matrix or array."
-    return is_instance(value, "scipy.sparse", "spmatrix", "sparray")
+    return is_instance(value, "scipy.sparse.spmatrix", "scipy.sparse.sparray")
 
 # %% ../nbs/api/conversion.ipynb #03ad9294
 def rows_in(value: Any) -> int | None:
@@ -50,7 +48,7 @@ def rows_in(value: Any) -> int | None:
             return len(value) if isinstance(value, Sized) else None
         return int(value.shape[0]) if value.shape is not None and len(value.shape) else None
     known = isinstance(value, list | range | deque | array.array | memoryview)
-    return len(value) if known or is_instance(value, "datasets", "Column") else None
+    return len(value) if known or is_instance(value, "datasets.Column") else None
 
 
 def is_dataset(value: Any) -> bool:
@@ -65,7 +63,7 @@ def as_arrow(value: Any) -> Any:
     "An Arrow or Polars table as a `pyarrow.Table`, or a column as a `pyarrow.ChunkedArray`."
     import pyarrow as pa
 
-    if is_instance(value, "polars", "DataFrame", "Series"):
+    if is_instance(value, "polars.DataFrame", "polars.Series"):
         import polars as pl
 
         for column in [value] if isinstance(value, pl.Series) else value.get_columns():
@@ -167,19 +165,19 @@ def to_numpy(
         return value
     if isinstance(value, np.ndarray | np.generic | int | float | str | bytes):
         return asnumpy(value)
-    if isinstance(value, Sequence) and not is_instance(value, "pyarrow", "Scalar"):
+    if isinstance(value, Sequence) and not is_instance(value, "pyarrow.Scalar"):
         return _exact(np.asarray(value), lambda: np.array(value, object), name)
-    if is_instance(value, "torch", "Tensor"):
+    if is_instance(value, "torch.Tensor"):
         return asnumpy(value.to_dense())
     if isinstance(value, Mapping):
         return {key: to_numpy(item, f"{name}[{key!r}]") for key, item in value.items()}
-    if is_instance(value, "pandas", "DataFrame", "Series", "Index"):
+    if is_instance(value, "pandas.DataFrame", "pandas.Series", "pandas.Index"):
         return _exact(np.asarray(value), lambda: value.astype(object), name)
     if is_table(value):
         return _matrix(value, name)
     if is_arrow_column(value):
         return arrow_to_numpy(as_arrow(value).combine_chunks(), name)
-    if is_instance(value, "pyarrow", "Scalar"):
+    if is_instance(value, "pyarrow.Scalar"):
         import pyarrow as pa
 
         return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[1:]), arrow_to_numpy(pa.repeat(value, 1), name))

@@ -45,7 +45,7 @@ def parse_size(
 def _size(value: Any, parents: tuple[int, ...]) -> int:
     if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
         value = value.ravel().tolist()
-    elif is_instance(value, "torch", "Tensor"):  # A sparse one has no `nbytes`
+    elif is_instance(value, "torch.Tensor"):  # A sparse one has no `nbytes`
         return int(value.numel() * value.element_size())
     elif isinstance(size := getattr(value, "nbytes", None), int):
         return size
@@ -59,13 +59,13 @@ def _size(value: Any, parents: tuple[int, ...]) -> int:
         parts: Any = value
     elif isinstance(value, Mapping):
         parts = value.values()
-    elif is_instance(value, "PIL.Image", "Image"):
+    elif is_instance(value, "PIL.Image.Image"):
         return int(value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4))
-    elif is_instance(value, "tensorflow", "Tensor"):
+    elif is_instance(value, "tensorflow.Tensor"):
         parts = [value.numpy()]
     elif not jax.tree_util.all_leaves([value]):
         parts = jax.tree.leaves(value)
-    elif hasattr(value, "__dict__") and not callable(value) and not is_instance(value, "pandas", "DataFrame"):
+    elif hasattr(value, "__dict__") and not callable(value) and not is_instance(value, "pandas.DataFrame"):
         parts = vars(value).values()
     else:
         return sys.getsizeof(value)

@@ -84,7 +84,7 @@ def _as_array(value: Any, name: str) -> Any:
 
 def _names_in(value: Any) -> list[Any] | None:
     "What a table calls its columns, or a pandas series its cells if they have names."
-    if is_instance(value, "pandas", "Series"):
+    if is_instance(value, "pandas.Series"):
         return None if value.index.dtype.kind in "iufMm" else list(value.index)
     return list(getattr(value, "column_names", value.columns)) if is_table(value) else None
 
@@ -215,7 +215,7 @@ def copy_leaf(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, list | np.ndarray | bytearray | ArrayType | deque | UserDict):
         return copy.copy(leaf)
-    return leaf.detach().clone() if is_instance(leaf, "torch", "Tensor") else leaf
+    return leaf.detach().clone() if is_instance(leaf, "torch.Tensor") else leaf
 
 
 def detach(row: Any) -> Any:

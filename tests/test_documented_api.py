@@ -7,10 +7,12 @@ member, `jdl.Cache.get(key)`. A line changes only together with an upgrade step 
 import inspect
 import pkgutil
 from pathlib import Path
+from typing import Unpack
 
 import pytest
 
 import jax_dataloader as jdl
+from jax_dataloader.shards.base import ShardedSource, ShardOptions
 
 SAMPLE = Path(__file__).parent / "samples" / "documented-0.1.0.txt"
 IMPORT_PATHS, MEMBERS = (part.splitlines() for part in SAMPLE.read_text().split("\n\n"))
@@ -50,6 +52,9 @@ def breaks(documented, present):
     """How a call that fits the parameters `documented`, as text, could fail or change its meaning with `present`."""
     before = inspect.signature(eval(f"lambda {documented}: None")).parameters
     now = {name: each for name, each in inspect.signature(present).parameters.items() if name != "self"}
+    if "options" in now and now["options"].annotation == Unpack[ShardOptions]:  # They go on to the base class
+        shared = inspect.signature(ShardedSource).parameters
+        now |= {name: shared[name] for name in ShardOptions.__annotations__}
     for position, (name, old) in enumerate(before.items()):
         if (new := now.get(name)) is None:
             yield f"{name} is gone"

@@ -63,7 +63,7 @@ def as_dicts(tree: Any) -> Any:
             raise ArgumentError("A sparse JAX array has no rows to gather. Pass .todense(), or a SciPy sparse matrix.")
         if isinstance(leaf, Mapping):
             return as_dicts(dict(leaf))
-        return as_dicts(dict(leaf.members())) if is_instance(leaf, "zarr", "Group") else leaf
+        return as_dicts(dict(leaf.members())) if is_instance(leaf, "zarr.Group") else leaf
 
     return jax.tree.map(convert, tree, is_leaf=lambda leaf: _is_list(leaf) or is_jax_sparse(leaf))
 
@@ -75,7 +75,7 @@ def _as_columns(tree: Any) -> Any:
         if isinstance(leaf := as_lazy(leaf), np.memmap | LazyArray | None):
             return leaf
         try:
-            if (_is_list(leaf) or is_instance(leaf, "datasets", "Column")) and len(leaf):
+            if (_is_list(leaf) or is_instance(leaf, "datasets.Column")) and len(leaf):
                 return collate(list(leaf), field_name(path))
             return to_numpy(leaf, field_name(path))
         except ConfigurationError as error:

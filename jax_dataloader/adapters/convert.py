@@ -31,14 +31,9 @@ from ..trees import detach, is_field
 from ..utils import asnumpy, is_instance
 
 # %% ../../nbs/api/adapters/convert.ipynb #02e06653
-def _among(value: Any, classes: Iterable[str]) -> list[str]:
-    "Those of `classes` that `value` is an instance of. No library is imported."
-    return [name for name in classes if is_instance(value, *name.rsplit(".", 1))]
-
-
 def _is_array(value: Any) -> bool:
     known = isinstance(value, np.ndarray | jax.Array | array.array | memoryview) or is_stored(value) or is_sparse(value)
-    return known or any(_among(value, ["torch.Tensor", "tensorflow.Tensor", "pandas.Series"]))
+    return known or is_instance(value, "torch.Tensor", "tensorflow.Tensor", "pandas.Series")
 
 
 def _is_columns(value: Any) -> bool:
@@ -46,7 +41,7 @@ def _is_columns(value: Any) -> bool:
     if isinstance(value, Mapping) and any(isinstance(key, str) for key in value):
         return True
     if not jax.tree_util.is_tree_node(type(value)):
-        return _is_array(value) or is_instance(value, "zarr", "Group")
+        return _is_array(value) or is_instance(value, "zarr.Group")
     if isinstance(value, list):  # Arrays of one length that could not be stacked as rows
         if len(value) > MOST_FIELDS or any(isinstance(item, list) or rows_in(item) is None for item in value):
             return False
@@ -72,7 +67,7 @@ def _from_columns(columns: Any) -> Source:
 
 
 def _from_column(column: Any) -> Source:
-    if isinstance(column, list) or is_instance(column, "datasets", "Column"):
+    if isinstance(column, list) or is_instance(column, "datasets.Column"):
         return UserDataset(column)
     return ArrowValues(as_arrow(column)) if is_arrow_column(column) else _from_columns(column)
 
@@ -128,12 +123,13 @@ def _refuse_misreadings(data: Any) -> None:
             f"{data!r:.200} looks like a path. Use CSVLoader, JSONLoader, ParquetLoader or ImageLoader, or a source "
             "such as TableDataset, ImageFolder or TarDataset."
         )
-    for name in _among(data, _NOT_ROWS):
-        raise ArgumentError(f"A {type(data).__name__} {_NOT_ROWS[name]}.")
+    for name, fault in _NOT_ROWS.items():
+        if is_instance(data, name):
+            raise ArgumentError(f"A {type(data).__name__} {fault}.")
     if isinstance(data, tuple | list | dict):
         for item in itertools.islice(data.values() if isinstance(data, dict) else data, MOST_FIELDS):
-            own = isinstance(data, tuple) and is_dataset(item) and not is_instance(item, "zarr", "Group")
-            if own or isinstance(item, Dataset | HoldsSource | Iterator) or _among(item, _FOREIGN_DATASETS):
+            own = isinstance(data, tuple) and is_dataset(item) and not is_instance(item, "zarr.Group")
+            if own or isinstance(item, Dataset | HoldsSource | Iterator) or is_instance(item, *_FOREIGN_DATASETS):
                 raise ArgumentError(
                     f"This is a {type(data).__name__} of datasets: it holds a {type(item).__name__}. Join them with "
                     "ZipDataset, ConcatDataset or MixedDataset."
@@ -162,17 +158,18 @@ def to_jax_dataset(
         return dataset
     if isinstance(dataset, HoldsSource):
         return dataset.dataset
-    if is_instance(dataset, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if is_instance(dataset, "datasets.DatasetDict", "datasets.IterableDatasetDict"):
         if len(dataset) != 1:
             splits = list(map(str, dataset))
             raise ConfigurationError(f"This has the splits {splits}. Choose one, as in dataset[{[*splits, ''][0]!r}].")
         return to_jax_dataset(*dataset.values())
     _refuse_misreadings(dataset)
-    for name in _among(dataset, _ADAPTERS):
-        return _ADAPTERS[name](dataset)
-    if is_instance(dataset, "torch.utils.data", "TensorDataset") and type(dataset).__name__ == "TensorDataset":
+    for name, adapter in _ADAPTERS.items():
+        if is_instance(dataset, name):
+            return adapter(dataset)
+    if is_instance(dataset, "torch.utils.data.TensorDataset") and type(dataset).__name__ == "TensorDataset":
         return _Tensors(dataset)
-    if is_instance(dataset, "xarray", "Dataset") and len({each.dims[:1] for each in dataset.values()}) > 1:
+    if is_instance(dataset, "xarray.Dataset") and len({each.dims[:1] for each in dataset.values()}) > 1:
         return XarrayDataset(dataset)
     if is_table(dataset):
         return ArrowDataset(as_arrow(dataset))

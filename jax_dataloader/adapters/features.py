@@ -18,7 +18,7 @@ from ..source.streams import StreamDataset
 from ..exceptions import RecordError
 from ..ordering import Ids
 from ..fields import check_fields
-from ..source import Context, Source, View, Work
+from ..source import Context, Source, View
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/features.ipynb #ca59903a
@@ -33,7 +33,7 @@ def stored_file(entry: dict[str, Any] | None, name: str) -> bytes | str:
 # %% ../../nbs/api/adapters/features.ipynb #4dfa7f5e
 def _as_declared(feature: Any, value: Any) -> Any:
     "`value` in the dtype of `feature`, if Python's own would give another and an array can hold it."
-    while is_instance(feature, "datasets", "List", "LargeList"):
+    while is_instance(feature, "datasets.List", "datasets.LargeList"):
         feature = feature.feature
     dtype = getattr(feature, "dtype", "")
     if dtype.startswith(("int", "uint", "float")) and dtype != "int64":
@@ -51,7 +51,7 @@ class FeatureReader:
     "Turns the values of one column into what a batch is made of."
 
     # Makes the reader of a column's pictures from its name. Images are a layer above this one, and set it themselves.
-    picture_reader: ClassVar[Callable[[str], Callable[[Any, Any], Any]]]
+    read_picture: ClassVar[Callable[[str, Any, Any], Any]]
 
     feature: Any  # None if it is not known
     name: str  # What messages call the column
@@ -63,8 +63,8 @@ class FeatureReader:
 
     def _read(self, feature: Any, value: Any) -> Any:
         decodes = hasattr(feature, "decode_example") and getattr(feature, "decode", True)
-        if (decodes and is_instance(feature, "datasets", "Image")) or is_instance(value, "PIL.Image", "Image"):
-            return FeatureReader.picture_reader(self.name)(feature, value)
+        if (decodes and is_instance(feature, "datasets.Image")) or is_instance(value, "PIL.Image.Image"):
+            return FeatureReader.read_picture(self.name, feature, value)
         if decodes:
             return feature.decode_example(value) if self.stored and value is not None else value
         if isinstance(feature, dict) and isinstance(value, dict):
@@ -90,6 +90,7 @@ class _Rows(StreamDataset):
 class HuggingFaceStream(View):
     "A `datasets.IterableDataset`."
 
+    _preferred_work = "thread"
     source: _Rows
 
     def __init__(
@@ -110,9 +111,6 @@ class HuggingFaceStream(View):
         rows = self.source.read_rows(ids, context)
         return [{key: self._read(key, row[key]) for key in row} if type(row) is dict else row for row in rows]
 
-    def worker_preference(self) -> Work:
-        return "thread"
-
     def select(self, *fields: Hashable) -> Source:
         if not self._features or any("/" in str(field) and field not in self._features for field in fields):
             return Source.select(self, *fields)
@@ -120,7 +118,7 @@ class HuggingFaceStream(View):
         return HuggingFaceStream(self.source.source, chosen, self._undecoded)
 
     def with_undecoded(self, field: Hashable) -> Source:
-        if not is_instance(self._features.get(field), "datasets", "Image", "Audio"):
+        if not is_instance(self._features.get(field), "datasets.Image", "datasets.Audio"):
             return self
         files = self.source.stream.cast_column(field, dataclasses.replace(self._features[field], decode=False))
         return HuggingFaceStream(self.source.source, files, self._undecoded | {field})

@@ -29,6 +29,7 @@ from ..utils import is_instance
 class ArrowDataset(Source):
     "An Arrow table. A batch is a dict with an entry for each column."
 
+    _preferred_work = "none"
     _kinds: dict[Any, str | None] = {}  # Of the columns that are read value by value: "file", "image" or None
 
     def __init__(
@@ -82,9 +83,6 @@ class ArrowDataset(Source):
         own, column = super().row_labels(), label_field(self._columns)
         is_plain = type(column) is ArrowColumn and not column.column.null_count and column.lengths() is None
         return self._for_each_row(as_labels(column.column.to_numpy())) if own is None and is_plain else own
-
-    def worker_preference(self) -> Work:
-        return "none"
 
     def traits(self) -> Traits:
         return Traits(fixed=self.worker_preference() == "none")
@@ -147,7 +145,7 @@ class HuggingFaceDataset(ArrowDataset):
         self.dataset, self._undecoded, form = copy.copy(dataset), undecoded, dataset.format
         self.keys = [name for name in dataset.column_names if form["output_all_columns"] or name in form["columns"]]
         self._kinds = {
-            name: "file" if name in undecoded else "image" if is_instance(feature, "datasets", "Image") else None
+            name: "file" if name in undecoded else "image" if is_instance(feature, "datasets.Image") else None
             for name, feature in dataset.features.items()
             if name in self.keys and (name in undecoded or require_decoding(feature))
         }
@@ -173,7 +171,7 @@ class HuggingFaceDataset(ArrowDataset):
         return (Source if self._transformed else ArrowDataset).select(self, *fields)
 
     def with_undecoded(self, field: Hashable) -> Source:
-        is_file = field in self.keys and is_instance(self.dataset.features[field], "datasets", "Image", "Audio")
+        is_file = field in self.keys and is_instance(self.dataset.features[field], "datasets.Image", "datasets.Audio")
         if not is_file or self._transformed:
             return self
         return HuggingFaceDataset(self.dataset, undecoded=self._undecoded | {field})

@@ -124,7 +124,7 @@ class StoredArray(LazyArray):
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)
-        self._in_hdf5 = is_instance(array, "h5py", "Dataset")
+        self._in_hdf5 = is_instance(array, "h5py.Dataset")
         self._reader, self._address = array, self._in_hdf5 and address_of(array)
         self._shards = getattr(array, "shards", None)  # In Zarr 3, files of many chunks
         self.chunk_rows = min(array.chunks[0], len(self) or 1) if array.chunks else 0
@@ -290,14 +290,14 @@ def _refuse_packed(array: Any, attributes: Any) -> None:
 # %% ../../nbs/api/adapters/lazy.ipynb #5b13ac8f
 def as_lazy(value: Any) -> Any:
     "`value` as a `LazyArray` if it is an array to be read lazily, and else as it is."
-    if is_instance(value, "xarray", "DataArray", "Variable"):
+    if is_instance(value, "xarray.DataArray", "xarray.Variable"):
         return StoredArray(AlongDimension(value, value.dims[0])) if value.dims else value
-    if is_instance(value, "netCDF4", "Variable"):
+    if is_instance(value, "netCDF4.Variable"):
         _refuse_packed(value, value.__dict__)
     if not is_stored(value):
         return SparseArray(value) if is_sparse(value) else value
     _refuse_packed(value, dict(value.attrs))
-    is_in_memory = is_instance(value, "h5py", "Dataset") and value.file.driver == "core"
+    is_in_memory = is_instance(value, "h5py.Dataset") and value.file.driver == "core"
     return StoredArray(value) if value.shape and not is_in_memory else value
 
 # %% ../../nbs/api/adapters/lazy.ipynb #5b9c0e3d

@@ -79,11 +79,11 @@ class XarrayDataset(TreeDataset):
             raise ConfigurationError("storage_options is for a URL. Give the URL as data, or leave the options out.")
         if isinstance(data, str | os.PathLike):
             data = _open(os.fspath(data), self._storage)
-        if not is_instance(data, "xarray", "Dataset", "DataArray"):
+        if not is_instance(data, "xarray.Dataset", "xarray.DataArray"):
             raise ArgumentError(
                 f"data must be an xarray Dataset or DataArray, a path or a URL, got {type(data).__name__}"
             )
-        named = is_instance(data, "xarray", "Dataset")
+        named = is_instance(data, "xarray.Dataset")
         variables = data.data_vars if named else {None: data}
         arrays = {name: StoredArray(AlongDimension(each, dim)) for name, each in variables.items() if dim in each.dims}
         if not arrays:

@@ -27,16 +27,16 @@ from jax_dataloader.audio.formats import (
 )
 from ..checks import check_flag, check_int, import_extra
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import Field, KeyPath, find_field, replace_at
+from ..fields import Field, KeyPath, field_at, find_field, replace_at
 from ..folders.decoding import DecodingView, content_of, each, name_of, values_at
 from ..folders.urls import UrlFiles
 from ..ordering import Ids
 from ..source import Context, HostStep, Source, Traits, View, stream_of
 from ..storage.access import Storage
-from ..storage.objects import StrPath
-from ..trees import detach
+from ..storage.objects import Settings, StrPath
+from ..trees import collate, detach
 from ..views.lengths import measured_lengths
-from ..views.ragged import field_at, forms_of, sample_rows, varies
+from ..views.ragged import forms_of, sample_rows, varies
 
 # %% ../../nbs/api/audio/decode_audio.ipynb #4f3a14ec
 def _given_samples(value: Any) -> tuple[Samples, int] | None:
@@ -133,12 +133,12 @@ class DecodedAudio(DecodingView):
             decode = functools.partial(self.step.sound, is_silent=is_silent)
             return rows, path, each(decode, self.step.urls.fetched(values), starts, durations)
 
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        if not len(ids):
-            return []
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         distinct, places = np.unique(ids, return_inverse=True)  # The filler rows of a batch repeat its real ones
         rows, path, sounds = self.read_sounds(distinct, context, False)
         rows = [replace_at(rows[place], path, sounds[place]) for place in places]
+        if not as_rows:
+            return collate(rows)
         return rows if len(distinct) == len(ids) else list(map(detach, rows))
 
     def row_lengths(self, field: Field = None) -> Any:
@@ -161,7 +161,7 @@ def decode_audio(
     mono: bool = True,  # Whether to mix the channels, to shape (length,). Otherwise it is (length, channels)
     start_field: Field = None,  # Where each row says at which second its sound starts. A missing value is 0
     duration_field: Field = None,  # Where it says how many seconds to decode. A missing value is up to the end
-    storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store that URLs point to
+    storage_options: Settings | None = None,  # Keys and settings for the store that URLs point to
     cache_dir: StrPath | None = None,  # A cache folder for their files, to use instead of the usual one
 ) -> HostStep:
     """A step for `map` that puts float32 samples from -1 to 1 in `field`. It needs the extra `audio`.

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import jax
 
 from .budget import Budget, Reservation
-from .hostfields import check_out_of_reach, put_back, set_aside
+from .hostfields import check_out_of_reach, set_aside
 from .hosts import StepCheck
 from .options import Options
 from .placement import Placement
@@ -27,7 +27,7 @@ from .supply import too_late
 from .workers.pool import Workers
 from .workers.threads import in_our_thread
 from ..exceptions import ConfigurationError, DataLoaderError, RecordError, WorkerError
-from ..fields import KeyPath
+from ..fields import KeyPath, replace_each
 from ..memory import tree_size
 from ..ordering import row_key_data
 from ..read_ahead import Inline, Task, in_order
@@ -211,7 +211,7 @@ class Feed:
             if self.placement is not None:
                 batch = self.placement.keep(batch)
             self.meter.stages["device_transform"] += perf_counter() - started
-        batch = put_back(batch, ready.aside)
+        batch = replace_each(batch, ready.aside.items())
         return batch if ready.mask is None else (batch, ready.mask)
 
     def note_skipped(self, errors: Mapping[Any, RecordError], fate: str) -> None:

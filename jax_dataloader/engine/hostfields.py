@@ -8,7 +8,7 @@ __all__ = ['local_rows']
 # %% ../../nbs/api/engine/hostfields.ipynb #097e71e3
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 
 from .placement import Placement
 from ..exceptions import ConfigurationError, FieldError
-from ..fields import Field, KeyPath, find_field, replace_at, value_at
+from ..fields import Field, KeyPath, find_field, is_within, replace_at, value_at
 from ..transforms.core import Transform
 from ..transforms.fields import paths_of
 from ..trees import as_arrays
@@ -40,18 +40,11 @@ def set_aside(batch: Any, fields: Sequence[Field]) -> tuple[Any, dict[KeyPath, A
     "`batch` with None in place of `fields`, and their values by path."
     aside: dict[KeyPath, Any] = {}
     for path in sorted((find_field(batch, field, "host_fields") for field in fields), key=len):
-        if not any(path[: len(outer)] == outer for outer in aside):
+        if not is_within(path, aside):
             value = value_at(batch, path)
             aside[path] = value if type(value) is np.ndarray else jax.tree.map(np.asarray, as_arrays(value))
             batch = replace_at(batch, path, None)
     return batch, aside
-
-
-def put_back(batch: Any, aside: Mapping[KeyPath, Any]) -> Any:
-    "`batch` with the fields that were set aside."
-    for path, value in aside.items():
-        batch = replace_at(batch, path, value)
-    return batch
 
 # %% ../../nbs/api/engine/hostfields.ipynb #06ef4153
 def check_out_of_reach(transform: Transform, batch: Any, aside: Iterable[KeyPath]) -> None:

@@ -13,7 +13,15 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 
-from ..checks import check_callable, check_choice, check_flag, check_int, check_keywords, check_number
+from jax_dataloader.checks import (
+    check_callable,
+    check_choice,
+    check_flag,
+    check_int,
+    check_keywords,
+    check_number,
+    check_type,
+)
 from ..views.buckets import Buckets
 from .placement import as_sharding
 from ..exceptions import ArgumentError, ConfigurationError
@@ -45,21 +53,15 @@ def _single_rows(options: dict[str, Any]) -> Callable[[list[Any]], Any]:
     return partial(_only_row, convert and check_callable("collate_fn", convert))
 
 # %% ../../nbs/api/engine/options.ipynb #1d5f5c59
-def _check_kind(kind: Any, name: str, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise ArgumentError(f"{name} must be of type {kind.__name__}, got {value!r:.80}")
-    return value
-
-
 # Each check, and the options that must pass it unless they have their default or one of their `_WORDS`.
 _CHECKS: dict[Any, list[str]] = {
     check_flag: ["drop_last", "progress", "pad_last", "shuffle"],
     check_int: ["max_errors", "num_workers"],
     partial(check_int, minimum=1): ["shuffle_lanes", "prefetch_factor", "shuffle_buffer"],
     check_callable: ["transform", "collate_fn", "worker_init_fn"],
-    partial(_check_kind, Iterable): ["sampler", "batch_sampler"],
-    partial(_check_kind, str): ["dataset_id"],
-    partial(_check_kind, Buckets): ["buckets"],
+    partial(check_type, kind=Iterable): ["sampler", "batch_sampler"],
+    partial(check_type, kind=str): ["dataset_id"],
+    partial(check_type, kind=Buckets): ["buckets"],
 }
 _WORDS = {"pad_last": ["zeros"], "shuffle": ["full", "blocks"], "num_workers": ["auto"]}
 

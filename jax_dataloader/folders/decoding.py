@@ -19,9 +19,8 @@ from ..fields import Field, KeyPath, find_field, value_at
 from .listing import read_file
 from .source import FileFolder
 from ..ordering import Ids
-from ..source import Context, Source, Traits, View, Work, notice_of, slowest_work
+from ..source import Context, Source, Traits, View, notice_of
 from ..storage.objects import is_url, redact
-from ..trees import collate, take_rows
 
 # %% ../../nbs/api/folders/decoding.ipynb #4493211b
 @dataclasses.dataclass(slots=True)
@@ -36,6 +35,7 @@ class ListedFile:
 class _Unopened(View):
     "A folder with a `ListedFile` in place of each file's bytes. Files whose stamps are `cached` are not fetched."
 
+    _preferred_work = "thread"
     source: FileFolder
 
     def __init__(self, folder: FileFolder, cached: Container[int]) -> None:
@@ -53,9 +53,6 @@ class _Unopened(View):
         folder = self.source
         rows = zip(ids.tolist(), folder.listing.stamps[ids].tolist(), folder.read_labels(ids), strict=True)
         return [{folder.field: ListedFile(folder, row, stamp), "label": label} for row, stamp, label in rows]
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def traits(self) -> Traits:
         # The number of sources below a `map` seeds its random numbers, so saved states depend on it.
@@ -124,6 +121,7 @@ def values_at(rows: Sequence[Any], path: KeyPath) -> list[Any]:
 class DecodingView(View):
     "Base of the views that decode a field of files. Give it `read_rows`."
 
+    _preferred_work = "thread"
     usual_field: str  # With this name, a row that is no container is itself the file
 
     def __init__(
@@ -154,15 +152,6 @@ class DecodingView(View):
             error.column = None if field is None or isinstance(value, ListedFile) else str(field)
             raise
 
-    def stack_rows(self, ids: Ids, context: Context) -> Any:
-        "The batch of one or more rows."
-        return collate(self.read_rows(ids, context))
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if len(ids):
-            return self.stack_rows(ids, context)
-        return take_rows(self.stack_rows(np.zeros(1, np.int64), context), slice(0))
-
     def select(self, *fields: Hashable) -> Source:
         if all(isinstance(field, str) and field in fields for field in self.fields):
             return self.with_source(self.source.select(*fields))
@@ -170,6 +159,3 @@ class DecodingView(View):
 
     def with_undecoded(self, field: Hashable) -> Source:
         return self if field in self.fields else self.with_source(self.source.with_undecoded(field))
-
-    def worker_preference(self) -> Work:
-        return slowest_work("thread", self.source.worker_preference())

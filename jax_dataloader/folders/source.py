@@ -51,6 +51,7 @@ class _Labels(View):
 class FileFolder(Source):
     "Base of the sources that have one file for each row."
 
+    _preferred_work = "thread"
     field: ClassVar[str]  # The key of a row that holds the file's bytes
     kind: ClassVar[FileKind]
 
@@ -170,9 +171,6 @@ class FileFolder(Source):
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {f"{self.kind.noun} names and sizes": self.listing.digest}
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def row_origin(self, row: int) -> str:
         return self.listing.path(row)

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/images/cache.ipynb #37f0315d
 import contextlib
 import mmap
-import os
 import shutil
 import struct
 import warnings
@@ -29,6 +28,7 @@ from ..storage.cachefolder import lock_file
 from ..storage.diskcache import cached
 from ..video.decoder import ffmpeg_name
 from ..video.frames import Frame
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/images/cache.ipynb #d37597d8
 class Kept(NamedTuple):
@@ -174,7 +174,7 @@ class DiskStore:
             )
 
 # %% ../../nbs/api/images/cache.ipynb #ab464c15
-def open_store(source: Source, settings: str, folder: str | os.PathLike[str] | None) -> DiskStore:
+def open_store(source: Source, settings: str, folder: StrPath | None) -> DiskStore:
     "The store of the images in `source`."
     bottom = [part for part in all_sources(source) if not part.traits().parts]
     data = [part.listing.real_root if isinstance(part, FileFolder) else part.data_fingerprint() for part in bottom]

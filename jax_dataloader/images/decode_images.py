@@ -8,8 +8,7 @@ __all__ = ['decode_images']
 # %% ../../nbs/api/images/decode_images.ipynb #d6a70cfb
 import inspect
 import math
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,10 @@ from ..folders.urls import UrlFiles
 from ..storage.access import Storage
 from .crops import RESIZES, Framing
 from ..source import HostStep
-from ..transforms.operations import check_range, check_size
+from ..transforms.operations import check_positive_range, check_size
+from ..storage.objects import Settings, StrPath
 
 # %% ../../nbs/api/images/decode_images.ipynb #285a1270
-def _check_range(name: str, value: Any, most: float) -> tuple[float, float]:
-    low, high = check_range(name, value, 0, most)
-    if not low:
-        raise ConfigurationError(f"{name} must be a range (lo, hi) with 0 < lo, got {value!r}")
-    return low, high
-
-
 def _refuse_idle(given: dict[str, Any]) -> None:
     "Refuse any of the arguments `given` that would have no effect."
     parameters = inspect.signature(decode_images).parameters
@@ -76,8 +69,8 @@ def decode_images(
     interpolation: str = "bilinear",  # Or "bicubic"
     cache: str | None = None,  # "memory" or "disk" keeps pixels, before the random crop
     cache_size: int | None = None,  # The most that the shorter side of a cached picture may be
-    cache_dir: str | os.PathLike[str] | None = None,  # For cache="disk" and for URLs, if not the usual folder
-    storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store, if `field` holds URLs
+    cache_dir: StrPath | None = None,  # For cache="disk" and for URLs, if not the usual folder
+    storage_options: Settings | None = None,  # Keys and settings for the store, if `field` holds URLs
 ) -> HostStep:
     """A step for `map` that puts uint8 images of one `size`, channels last, in `field`.
 
@@ -97,8 +90,8 @@ def decode_images(
     framing = Framing(
         check_size(1 if size is None else size),
         check_choice("resize", resize, RESIZES),
-        _check_range("area", area, 1),
-        _check_range("ratio", ratio, math.inf),
+        check_positive_range("area", area, 1),
+        check_positive_range("ratio", ratio, math.inf),
         float(crop_fraction),
     )
     options = DecodeImages(

@@ -18,40 +18,36 @@ from .formats import from_pillow
 from .painting import decode_image
 
 # %% ../../nbs/api/images/huggingface.ipynb #98eb5263
-class PictureReader:
-    "Turns the values of the column `name` into pixels."
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def _check_mode(self, mode: str) -> None:
-        if mode[0] in "PIF":
-            raise ConfigurationError(
-                f"{self.name} has images of mode {mode!r}. If they hold class numbers or measurements, cast the column "
-                f"to datasets.Image(mode={mode[0]!r}) to get them as stored. If they are pictures, cast it to "
-                "datasets.Image(mode='RGB'), or read it with decode_images."
-            )
-
-    def __call__(self, feature: Any, value: Any) -> Any:
-        from PIL import Image
-
-        mode = getattr(feature, "mode", None)
-        if value is None:
-            raise RecordError("the image is missing", column=self.name)
-        if mode not in (None, "RGB"):
-            return np.array(feature.decode_example(value) if isinstance(value, dict) else value)
-        if not isinstance(value, dict):
-            self._check_mode(mode or value.mode)
-            return from_pillow(value).pixels().copy()
-        data = content_of(stored_file(value, self.name))
-        try:
-            pixels = decode_image(data)
-        except RecordError as error:
-            error.file = value["path"]
-            raise
-        if mode is None and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
-            self._check_mode(Image.open(io.BytesIO(data)).mode)
-        return pixels
+def _check_mode(name: str, mode: str) -> None:
+    if mode[0] in "PIF":
+        raise ConfigurationError(
+            f"{name} has images of mode {mode!r}. If they hold class numbers or measurements, cast the column "
+            f"to datasets.Image(mode={mode[0]!r}) to get them as stored. If they are pictures, cast it to "
+            "datasets.Image(mode='RGB'), or read it with decode_images."
+        )
 
 
-FeatureReader.picture_reader = PictureReader
+def read_picture(name: str, feature: Any, value: Any) -> Any:
+    "The pixels of one value of the column `name`."
+    from PIL import Image
+
+    mode = getattr(feature, "mode", None)
+    if value is None:
+        raise RecordError("the image is missing", column=name)
+    if mode not in (None, "RGB"):
+        return np.array(feature.decode_example(value) if isinstance(value, dict) else value)
+    if not isinstance(value, dict):
+        _check_mode(name, mode or value.mode)
+        return from_pillow(value).pixels().copy()
+    data = content_of(stored_file(value, name))
+    try:
+        pixels = decode_image(data)
+    except RecordError as error:
+        error.file = value["path"]
+        raise
+    if mode is None and not data.startswith(b"\xff\xd8"):  # A JPEG has none of those modes
+        _check_mode(name, Image.open(io.BytesIO(data)).mode)
+    return pixels
+
+
+FeatureReader.read_picture = read_picture

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..exceptions import ConfigurationError, RecordError
-from ..fields import Field, check_fields, find_field, replace_at
+from ..fields import Field, check_fields, find_field, is_within, replace_at, replace_each
 from ..folders.decoding import DecodingView, content_of, each, values_at
 from .clips import pictures_in
 from ..folders.urls import UrlFiles
@@ -33,6 +32,7 @@ from ..transforms.fields import refuse_left_behind
 from ..trees import collate, join_arrays
 from ..utils import get_available_memory
 from ..video.frames import Frame
+from ..storage.objects import StrPath
 
 # %% ../../nbs/api/images/view.ipynb #3b583602
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class DecodeImages(HostStep):
     interpolation: str
     cache: str | None
     cache_size: int | None
-    cache_dir: str | os.PathLike[str] | None
+    cache_dir: StrPath | None
     urls: UrlFiles = dataclasses.field(repr=False, compare=False)
 
     def view_of(self, source: Source) -> Source:
@@ -233,8 +233,7 @@ class DecodedImages(DecodingView):
         context = context.child(Purpose.VIEW, self.depth, *[number] * bool(number))
         return crop_draws(context.keys(ids), self.step.views)
 
-    def _decode(self, ids: Ids, context: Context, stack: bool) -> Any:
-        "The rows `ids`, as a batch if `stack`."
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         step, rows, batches = self.step, self.source.read_rows(ids, context), {}
         first, paths = rows[0], {field: self.path_in(rows[0], field) for field in self.fields}
         for field in [field for field in step.fields if field in self.fields]:
@@ -249,22 +248,13 @@ class DecodedImages(DecodingView):
                 with self.naming_errors(follower, ids, values := step.urls.fetched(values_at(rows, paths[follower]))):
                     moved = each(functools.partial(self._moved, option), values, draws, [shapes[at] for at in starts])
                 rows = [replace_at(row, paths[follower], value) for row, value in zip(rows, moved, strict=True)]
-            if stack and len(set(axes)) == 1:
+            if not as_rows and len(set(axes)) == 1:
                 batches[path] = _part(images, slice(None), (len(ids), *axes[0]), field)
                 rows = [replace_at(row, path, None) for row in rows]
             else:
                 parts = zip(rows, map(slice, starts, starts + counts), axes, strict=True)
                 rows = [replace_at(row, path, _part(images, run, own, field)) for row, run, own in parts]
-        result = collate(rows) if stack else rows
-        for path, batch in batches.items():
-            result = replace_at(result, path, batch)
-        return result
-
-    def stack_rows(self, ids: Ids, context: Context) -> Any:
-        return self._decode(ids, context, stack=True)
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(self._decode(ids, context, stack=False)) if len(ids) else []
+        return rows if as_rows else replace_each(collate(rows), batches.items())
 
     def select(self, *fields: Hashable) -> Source:
         if set(fields) >= set(self.fields) or stream_of(self) is not None or not len(self):
@@ -276,7 +266,7 @@ class DecodedImages(DecodingView):
             return super().select(*fields)
         chosen = [find_field(row, field, "select") for field in check_fields(fields)]
         paths = {field: self.path_in(row, field) for field in self.fields}
-        other.fields = [field for field, path in paths.items() if any(path[: len(each)] == each for each in chosen)]
+        other.fields = [field for field, path in paths.items() if is_within(path, chosen)]
         if not other.fields:
             return self.source.select(*fields)
         return DecodingView.select(self if self.followers else other, *fields)

@@ -19,13 +19,21 @@ from typing import Any, Literal, Self, get_args
 from numpy.typing import DTypeLike
 
 from ..ordering.batches import BatchSchedule
-from ..checks import check_choice, check_flag, check_int, check_keywords, check_number
+from jax_dataloader.checks import (
+    check_choice,
+    check_flag,
+    check_int,
+    check_keywords,
+    check_number,
+    check_path,
+    check_type,
+)
 from ..text.ids import check_id_dtype, check_token
 from ..exceptions import ArgumentError, ConfigurationError
 from ..text.huggingface import is_saved_dataset
 from ..printing import hide_url_secrets
 from ..storage.listing import expand_braces, path_list
-from ..storage.objects import Paths, StrPath
+from ..storage.objects import Paths, Settings, StrPath
 from ..utils import check_seed
 
 # %% ../../nbs/api/lm/configs.ipynb #c5ffe089
@@ -55,25 +63,15 @@ def _hide(secret: Any) -> Any:
 _SECRETS = ("hf_access_token", "storage_options")
 
 
-def _check_path(name: str, value: Any) -> None:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ArgumentError(f"{name} must be a name or a path, got {value!r}")
-
-
-def _check_text(name: str, value: Any) -> None:
-    if not isinstance(value, str):
-        raise ArgumentError(f"{name} must be text, got {value!r}")
-
-
 _COUNTS = ["global_batch_size", "max_target_length", "num_batches", "max_steps_per_epoch", "worker_buffer_size"]
 _FLAGS = ["shuffle_data", "drop_remainder", "add_bos", "add_eos", "add_eod", "grain_packing", "tokenize_data"]
 _CHECKS: dict[str, Callable[[str, Any], object]] = {  # By field, in whichever config has it
     **dict.fromkeys([*_COUNTS, "hf_num_data_processes"], functools.partial(check_int, minimum=1)),
     **dict.fromkeys(_FLAGS, check_flag),
-    **dict.fromkeys(["data_column", "split", "hf_name", "hf_revision"], _check_text),
+    **dict.fromkeys(["data_column", "split", "hf_name", "hf_revision"], functools.partial(check_type, kind=str)),
     "worker_count": check_int,
     "eod_token_id": lambda name, value: value is False or check_token(name, value),
-    "tokenizer_path": _check_path,
+    "tokenizer_path": check_path,
 }
 
 # %% ../../nbs/api/lm/configs.ipynb #9776b33a
@@ -206,7 +204,7 @@ class TokenFilesDataConfig(EpochConfig):
     data_path: Paths  # Files, Megatron prefixes, folders, globs or brace ranges: local, or URLs
     dtype: DTypeLike | None = None  # Of the ids in raw files
     eod_token_id: int | None = None  # It starts each segment. None is the one that `tokenize` recorded; False is none
-    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
+    storage_options: Settings | None = dataclasses.field(default=None, repr=False)  # Never printed or saved
     cache_dir: StrPath | None = None  # A cache folder to use instead of the usual one
     cache_limit: float | str = "8GB"  # The most that fetched blocks may take there
     block_size: float | str | None = None  # Bytes that are fetched and shuffled together. None is about 1 MB
@@ -283,7 +281,7 @@ class HFHubDataConfig(TextConfig):
     def _check(self) -> None:
         super()._check()
         if self.hf_dataset is None:
-            _check_path("hf_path", self.hf_path)
+            check_path("hf_path", self.hf_path)
         else:
             loading = ["hf_path", "hf_name", "hf_revision", "hf_data_dir", "hf_data_files", "hf_num_data_processes"]
             if given := [name for name in loading if getattr(self, name) is not None]:
@@ -309,6 +307,6 @@ class GrainArrayRecordsDataConfig(TextConfig):
 
     def _check(self) -> None:
         super()._check()
-        _check_path("data_path", self.data_path)
+        check_path("data_path", self.data_path)
         if self.tokenize_data and self.tokenizer_path is None:
             raise ConfigurationError("Text needs a tokenizer_path. If the records hold ids, set tokenize_data=False.")

@@ -31,7 +31,7 @@ from jax_dataloader.lm.configs import (
     TokenFilesDataConfig,
 )
 from ..ordering import Ids
-from ..source import Context, Source, Traits, Work
+from ..source import Context, Source, Traits
 
 # %% ../../nbs/api/lm/rows.ipynb #3eb49de0
 LOGGER = logging.getLogger("jax_dataloader.sharding")
@@ -39,14 +39,12 @@ LOGGER = logging.getLogger("jax_dataloader.sharding")
 
 @dataclasses.dataclass(eq=False)
 class _ConstantRows(Source):
+    _preferred_work = "none"
     count: int
     length: int
 
     def __len__(self) -> int:
         return self.count
-
-    def worker_preference(self) -> Work:
-        return "none"
 
     def traits(self) -> Traits:
         return Traits(fixed=True)

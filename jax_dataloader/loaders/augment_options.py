@@ -73,7 +73,7 @@ class Augmentation:
         key: Any = None,  # A JAX key. Without one, each call takes the next of a sequence that follows from the seed
     ) -> Any:
         "`data` augmented, in its own shape and dtype."
-        if isinstance(data, str | os.PathLike) or is_instance(data, "PIL.Image", "Image"):
+        if isinstance(data, str | os.PathLike) or is_instance(data, "PIL.Image.Image"):
             content = content_of(data)
             data = decode_image(content) if isinstance(content, bytes) else as_picture(content).pixels()
         if key is None:

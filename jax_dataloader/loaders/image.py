@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..adapters.convert import as_source
-from ..checks import check_flag
+from ..checks import check_flag, check_path
 from ..engine.core import Engine
 from ..exceptions import ArgumentError, ConfigurationError
 from ..images.decode_images import decode_images
@@ -28,8 +28,8 @@ from ..images.folder import ImageFolder
 from .files import FileLoader, on_features
 from .keywords import FileOptions, Shuffle, Workers
 from ..ordering import Ids
-from ..source import Context, HostStep, Source, View, Work
-from ..storage.objects import StrPath
+from ..source import Context, HostStep, Source, View
+from ..storage.objects import Settings, StrPath
 from ..tables.options import check_dtype
 from ..transforms.core import Transform
 from ..transforms.operations import Operation, check_size
@@ -52,6 +52,7 @@ def _normalising(transform: Transform, dtype: np.dtype[Any]) -> Transform:
 class _Pairs(View):
     "A decoded `ImageFolder` with rows of `(image, label)`."
 
+    _preferred_work = "thread"
     source: Source
     label_dtype: str
     dtype: np.dtype[Any] | None = None
@@ -64,9 +65,6 @@ class _Pairs(View):
             with jax.set_mesh(None):  # These rows are this host's own
                 images = np.array(self.augment.on_batch(images, context.key_data(ids), None))
         return _to_unit(images, self.dtype), batch["label"].astype(self.label_dtype, copy=False)
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
 # %% ../../nbs/api/loaders/image.ipynb #6ea28b82
 def _each_image(fn: Callable[[Any], Any], images: Any) -> Any:
@@ -117,7 +115,7 @@ class ImageLoader(FileLoader):
         classes: Iterable[Any] | None = None,  # The folder names by id, such as another split's `classes`
         dtype: DTypeLike | None = None,  # Of normalised images. None is float32
         label_dtype: DTypeLike | None = None,  # None is int32
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for a store. Never printed or saved
         **options: Unpack[FileOptions],
     ) -> None:
         self._augments = augment
@@ -170,9 +168,9 @@ class ImageLoader(FileLoader):
         return facts | {"num_classes": len(facts["classes"])}
 
     def _check(self) -> None:
-        for name in ["data_path"] + ["cache_dir"] * (self.cache_dir is not None):
-            if not isinstance(path := getattr(self, name), str | os.PathLike) or not os.fspath(path):
-                raise ArgumentError(f"{name} must be the path of a folder, got {path!r}")
+        check_path("data_path", self.data_path)
+        if self.cache_dir is not None:
+            check_path("cache_dir", self.cache_dir)
         self._decoding()
         self._unit_dtype()
         self._label_dtype()

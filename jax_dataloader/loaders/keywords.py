@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..engine.options import WorkerInit
 from ..fields import Fields
-from ..storage.objects import StrPath
+from ..storage.objects import Settings, StrPath
 from ..views.buckets import Buckets
 from ..memory import MemoryManager
 from ..utils import Generator
@@ -112,7 +112,7 @@ class ConfigOptions(SharedOptions, total=False):
     augment_options: Mapping[str, Any] | None
     resize: str
     cache: Literal["memory", "disk"] | None
-    storage_options: Mapping[str, Any] | None
+    storage_options: Settings | None
 
 # %% ../../nbs/api/loaders/keywords.ipynb #14983a98
 class DisplayOptions(TypedDict, total=False):

@@ -17,7 +17,7 @@ from jax_dataloader.adapters.arrays import count_rows, row_taker
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.ordering import Ids
 from jax_dataloader.trees import copy_leaf, field_name, is_field, join_arrays, map_fields, narrow
-from jax_dataloader.utils import asnumpy
+from jax_dataloader.utils import asnumpy, is_key
 
 # %% ../../nbs/api/pipeline/elements.ipynb #15fec50d
 @jax.tree_util.register_dataclass
@@ -27,13 +27,9 @@ class _KeyData:
     impl: Any = dataclasses.field(metadata={"static": True})
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _without_keys(tree: Any) -> Any:
     def unwrap(leaf: Any) -> Any:
-        return _KeyData(np.asarray(jax.random.key_data(leaf)), jax.random.key_impl(leaf)) if _is_key(leaf) else leaf
+        return _KeyData(np.asarray(jax.random.key_data(leaf)), jax.random.key_impl(leaf)) if is_key(leaf) else leaf
 
     return jax.tree.map(unwrap, tree)
 
@@ -104,10 +100,10 @@ class Slices:
 
     def __init__(self, tree: Any, axis: int = 0) -> None:
         def as_array(leaf: Any) -> Any:
-            return leaf if leaf is None or _is_key(leaf) else asnumpy(leaf)
+            return leaf if leaf is None or is_key(leaf) else asnumpy(leaf)
 
         tree = move_axis(jax.tree.map(as_array, tree, is_leaf=is_field), axis, 0)
-        self.has_keys, self._length = any(map(_is_key, jax.tree.leaves(tree))), count_rows(tree)
+        self.has_keys, self._length = any(map(is_key, jax.tree.leaves(tree))), count_rows(tree)
         self.leaves, self._structure = jax.tree.flatten(_without_keys(tree))
 
     def __len__(self) -> int:

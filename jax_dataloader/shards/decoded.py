@@ -23,7 +23,7 @@ from ..exceptions import RecordError, StorageError
 from ..memory import tree_size
 from ..ordering import Blocks, Ids
 from .base import ShardedSource
-from ..source import Context, Work
+from ..source import Context
 from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
 from ..trees import collate, detach, object_array, take_rows
 
@@ -119,6 +119,8 @@ def per_process(make: Callable[[Any], Any]) -> Any:
 class DecodingSource(ShardedSource):
     "Base of sharded sources that decode a block once and then read rows from it. Give it `open_block`."
 
+    _preferred_work = "thread"  # They share the open blocks
+
     def open_block(self, block: int) -> Any:
         "The content of `block`: a `DecodedBlock`, or `Uneven` with its `size`."
         raise NotImplementedError(f"{type(self).__name__} must define open_block")
@@ -210,9 +212,6 @@ class DecodingSource(ShardedSource):
         if contents[0].layout and len({content.layout for content in contents}) == 1:
             return gather(contents, places)
         return collate(self._rows(ids, contents, places))
-
-    def worker_preference(self) -> Work:
-        return "thread"  # They share the open blocks
 
     def with_changes(self, **attributes: Any) -> Self:
         "A copy with other `attributes`, and open blocks and counters of its own."

@@ -12,7 +12,7 @@ import io
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, Rec
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
 from .parquetcolumns import common_types, decoded_size, key_column, open_parquet, repeated_size
-from .base import check_expanded_size, check_record_size
+from .base import ShardOptions, check_expanded_size, check_record_size
 from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
@@ -34,7 +34,7 @@ from ..storage.fetcher import Fetcher
 from ..storage.hive import hive_keys
 from ..storage.listing import in_parallel
 from ..storage.listing import FileKind, expand_braces
-from ..storage.objects import Paths, Settings, Span, SpanFile, StoredObject, StrPath
+from ..storage.objects import Paths, Span, SpanFile, StoredObject
 
 # %% ../../nbs/api/shards/parquet.ipynb #9eb861df
 def _decode(array: Any, name: str) -> Any:
@@ -128,12 +128,9 @@ class ParquetDataset(DecodingSource):
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
-        *,
-        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
-        block_size: float | str | None = None,  # Joins row groups into blocks of this many bytes. None joins none
-        index: StrPath | None = None,  # The path or URL of what `save_index` wrote
+        **options: Unpack[
+            ShardOptions
+        ],  # As in `TarDataset`, but row groups are joined only up to a given `block_size`
     ) -> None:
         import pyarrow as pa
 
@@ -141,14 +138,7 @@ class ParquetDataset(DecodingSource):
             raise ArgumentError(f"columns must be a list of names, got {columns!r}")
         self.columns = asked = [] if columns is None else list(columns)
         paths = list(paths) if isinstance(paths, Iterator) else paths
-        super().__init__(
-            paths,
-            storage_options=storage_options,
-            cache_dir=cache_dir,
-            cache_limit=cache_limit,
-            block_size=block_size,
-            index=index,
-        )
+        super().__init__(paths, **options)
         keys = [hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files]
         if not asked and len(keys) == 1 and expand_braces(paths) == [self.files[0].address]:
             keys = [{}]  # One file that is named outright has only the keys that are asked for

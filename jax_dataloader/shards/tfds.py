@@ -14,7 +14,7 @@ import re
 from functools import partial
 import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import jax
 import numpy as np
@@ -26,10 +26,11 @@ from .arrayrecord import ArrayRecordDataset
 from .examples import parse_example
 from .tfds_features import StoredFeature, read_features
 from .tfrecord import TFRecordDataset
-from ..source import Context, Source, Traits, View, Work, pick_fields
+from ..source import Context, Source, Traits, View, pick_fields
 from ..storage.access import Storage
-from ..storage.objects import MissingObjectError, Settings, StrPath, redact
-from ..trees import collate, take_rows
+from ..storage.objects import MissingObjectError, StrPath, redact
+from ..trees import collate
+from .base import ShardOptions
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")
@@ -84,32 +85,21 @@ class TFDSDataset(View):
         crops = train.select("image", "label").map(jdl.decode_images(224, resize="random"))
     """
 
+    _preferred_work = "thread"
     _new_ids: Any = None  # Of each stored class, after a join with other classes
 
     def __init__(
         self,
         path: StrPath,  # The folder or URL that has `dataset_info.json`
         split: str,  # Such as "train", "train[:80%]", "train+test" or "all"
-        *,
-        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
-        block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: StrPath | None = None,  # The path or URL of what `jax-dataloader index` wrote for the shards
+        **options: Unpack[ShardOptions],  # `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index`
     ) -> None:
         self._folder, self.split = os.fspath(path).rstrip("/"), split
-        self._storage = Storage(storage_options, cache_dir, cache_limit)
+        self._storage = Storage(options.get("storage_options"))
         info, self._features = self._description()
         shards = self._choose_shards(info)
         kind = ArrayRecordDataset if info["fileFormat"] == "array_record" else partial(TFRecordDataset, features=False)
-        records = kind(
-            [f"{self._folder}/{name}" for name in shards],
-            storage_options=storage_options,
-            cache_dir=cache_dir,
-            cache_limit=cache_limit,
-            block_size=block_size,
-            index=index,
-        )
+        records = kind([f"{self._folder}/{name}" for name in shards], **options)
         counts = np.diff(records.first_rows)
         for file, count, stated in zip(records.files, counts, shards.values(), strict=True):
             if count != stated:
@@ -194,13 +184,9 @@ class TFDSDataset(View):
             cause = f"The record does not fit features.json ({error!r:.200}). Copy or prepare the dataset again."
             raise RecordError(cause, file=self.row_origin(number), row=number) from None
 
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        return list(map(self._parse, ids.tolist(), self.source.read_rows(self.source_rows(ids), context)))
-
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not len(ids):
-            return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
-        return collate(self.read_rows(ids, context))
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
+        rows = list(map(self._parse, ids.tolist(), self.source.read_rows(self.source_rows(ids), context)))
+        return rows if as_rows else collate(rows)
 
     def select(self, *fields: Hashable) -> Source:
         chosen = copy.copy(self)
@@ -212,9 +198,6 @@ class TFDSDataset(View):
         firsts, stops = self._before[:-1, None], self._before[1:, None]
         cuts = (blocks.bounds - self._starts[:, None] + firsts).clip(firsts, stops)
         return Blocks(np.unique(cuts), blocks.block_bytes)
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def traits(self) -> Traits:
         # Boxes in another form get a path that names no field, so that `decode_images` asks what they hold

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +19,14 @@ from ..checks import check_int, import_extra
 from ..exceptions import ArgumentError, RecordError
 from .decoded import DecodedBlock, Uneven, cut_rows
 from .examples import Feature, parse_alike, parse_example
-from .base import check_record_size
+from .base import ShardOptions, check_record_size
 from .sequential import SequentialSource, Window
 from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
 from ..storage.listing import FileKind
-from ..storage.objects import Paths, Settings, Span, StrPath
+from ..storage.objects import Paths, Span
 from ..trees import object_array
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #453fdcfb
@@ -118,22 +118,10 @@ class TFRecordDataset(SequentialSource):
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         features: Sequence[str] | Mapping[str, Sequence[int]] | Literal[False] | None = None,  # None is all
-        *,
-        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
-        block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: StrPath | None = None,  # The path or URL of what `save_index` wrote
+        **options: Unpack[ShardOptions],  # `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index`
     ) -> None:
         asked = {} if features is None or features is False else _shapes(features)
-        super().__init__(
-            paths,
-            storage_options=storage_options,
-            cache_dir=cache_dir,
-            cache_limit=cache_limit,
-            block_size=block_size,
-            index=index,
-        )
+        super().__init__(paths, **options)
         self._raw, self._all = features is False, features is None
         found: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}

@@ -125,6 +125,8 @@ class Source(Dataset):
                 return {"x": ids, "y": ids**2}
     """
 
+    _preferred_work: Work = "process"  # What `worker_preference` answers, for our sources whose answer is fixed
+
     def read_batch(
         self,
         ids: Ids,  # Row numbers, in range, in any order and perhaps repeated
@@ -147,7 +149,7 @@ class Source(Dataset):
 
     def worker_preference(self) -> Work:
         "What speeds reading up: nothing (a plain gather), threads (code that frees the GIL) or processes (Python)."
-        return "process"
+        return self._preferred_work
 
     def row_blocks(self) -> Blocks | None:
         "The runs of rows that are cheap to fetch together, if that matters."
@@ -280,6 +282,7 @@ class Stream(Source):
                 yield from [3, 2, 1]
     """
 
+    _preferred_work = "thread"
     one_shot = False  # True if `pull` goes on where it stopped, instead of starting again
 
     def pull(self, context: Context) -> Iterator[Any]:
@@ -298,9 +301,6 @@ class Stream(Source):
 
     def _stream_beneath(self) -> "Stream":
         return self
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"stream": True}

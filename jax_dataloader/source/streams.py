@@ -49,7 +49,7 @@ class StreamDataset(Stream):
 
     def _iterable(self) -> Any:
         "What one epoch iterates over."
-        is_tensorflow = is_instance(self.source, "tensorflow.data", "Dataset")
+        is_tensorflow = is_instance(self.source, "tensorflow.data.Dataset")
         return self.source.as_numpy_iterator() if is_tensorflow else self.source
 
     def pull(self, context: Context) -> Iterator[Any]:

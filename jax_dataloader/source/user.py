@@ -99,7 +99,7 @@ def _lengths(rows: Sequence[Any], path: KeyPath) -> Ids | None:
 # %% ../../nbs/api/source/user.ipynb #02cb4592
 def _has_getitems(dataset: Any) -> bool:
     "Whether the class has `__getitems__`. One that a wrapper only forwards would bypass its own `__getitem__`."
-    if type(dataset).__module__.startswith("torch.") and is_instance(dataset, "torch.utils.data", "Subset"):
+    if type(dataset).__module__.startswith("torch.") and is_instance(dataset, "torch.utils.data.Subset"):
         return _has_getitems(dataset.dataset)
     return callable(getattr(type(dataset), "__getitems__", None))
 

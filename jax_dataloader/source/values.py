@@ -43,15 +43,15 @@ def _spaced_rows(count: int) -> Ids:
 
 
 def _portable(leaf: Any) -> Any:
-    if is_instance(leaf, "pandas", "Series"):
+    if is_instance(leaf, "pandas.Series"):
         return list(map(_portable, leaf))
     return os.path.basename(leaf) if isinstance(leaf, str | os.PathLike) else leaf
 
 
 def _is_column(data: Any) -> bool:
     "Whether `data` has entries that can be read without running the user's code."
-    is_array = isinstance(data, np.ndarray | jax.Array) or is_instance(data, "torch", "Tensor")
-    is_frame = is_instance(data, "pandas", "DataFrame", "Series")
+    is_array = isinstance(data, np.ndarray | jax.Array) or is_instance(data, "torch.Tensor")
+    is_frame = is_instance(data, "pandas.DataFrame", "pandas.Series")
     return type(data) in (list, tuple) or is_frame or (is_array and data.ndim > 0)
 
 

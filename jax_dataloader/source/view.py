@@ -15,10 +15,20 @@ import jax
 import numpy as np
 
 from ..ordering import Blocks, Ids, earlier_equals
-from .base import Source, Stream, Traits, Work, adapt, all_sources, rows_of, written_later
+from jax_dataloader.source.base import (
+    Source,
+    Stream,
+    Traits,
+    Work,
+    adapt,
+    all_sources,
+    rows_of,
+    slowest_work,
+    written_later,
+)
 from .context import Context
 from .draws import DrawReader
-from ..trees import collate
+from ..trees import collate, take_rows
 
 # %% ../../nbs/api/source/view.ipynb #e50e2353
 class View(Source):
@@ -55,11 +65,15 @@ class View(Source):
         return self.source_rows(ids)[:, None]
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
+        if not len(ids) and not self.keeps_values and self:  # Only a row shows the fields of an empty batch
+            return take_rows(View.read_batch(self, np.zeros(1, np.int64), context), ids)
         if written_later(type(self), "read_rows", "read_batch"):
             return collate(self.read_rows(ids, context))
         return self._read_either(ids, context, False)
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
+        if not len(ids):
+            return []
         if written_later(type(self), "read_batch", "read_rows"):
             return super().read_rows(ids, context)
         rows: list[Any] = self._read_either(ids, context, True)
@@ -125,7 +139,7 @@ class View(Source):
         return self.source.data_fingerprint()
 
     def worker_preference(self) -> Work:
-        return self.source.worker_preference() if self._is_light else "process"
+        return slowest_work("none" if self._is_light else self._preferred_work, self.source.worker_preference())
 
     def row_blocks(self) -> Blocks | None:
         blocks = self.source.row_blocks()

@@ -52,7 +52,7 @@ def _fields(fields: Any) -> ByColumn:
 def _in_memory(data: Any) -> tuple[str, TableFile]:
     "The format of `data`, and a copy that shares its memory."
     if is_table(data):
-        frame = data.copy(deep=False) if is_instance(data, "pandas", "DataFrame") else data[:]
+        frame = data.copy(deep=False) if is_instance(data, "pandas.DataFrame") else data[:]
         return "frame", TableFile(f"the {type(data).__name__}", frame, 0, {})
     if isinstance(data, list | tuple):
         return "records", TableFile("the records", list(data), 0, {})

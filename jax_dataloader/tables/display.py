@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from jax_dataloader.printing import in_notebook, safe_text, write, write_html
 from jax_dataloader.trees import is_field, object_array
-from jax_dataloader.utils import asnumpy
+from jax_dataloader.utils import asnumpy, is_key
 
 # %% ../../nbs/api/tables/display.ipynb #251ff217
 Names: TypeAlias = Sequence[Any] | NDArray[Any]
@@ -39,7 +39,7 @@ def _local_rows(array: jax.Array) -> NDArray[Any]:
 def _first_rows(leaf: Any, count: int) -> NDArray[Any]:
     if isinstance(leaf, list):
         return object_array(leaf[:count])
-    if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         leaf = jax.random.key_data(leaf)
     spans_hosts = isinstance(leaf, jax.Array) and leaf.ndim and not leaf.is_fully_addressable
     rows = np.atleast_1d(_local_rows(leaf) if spans_hosts else asnumpy(leaf))[:count]

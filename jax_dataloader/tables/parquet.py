@@ -96,12 +96,12 @@ class FrameReader(ArrowReader):
     "A pandas, Polars or Arrow table."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        if is_instance(frame := file.local, "pandas", "DataFrame"):
+        if is_instance(frame := file.local, "pandas.DataFrame"):
             levels = [name for name in frame.index.names if name is not None and name not in frame]
             self._labels = [*frame, *levels]
             self._columns = [*(column for _, column in frame.items()), *map(frame.index.get_level_values, levels)]
             self.unlisted, self.categoricals = range(frame.shape[1], len(self._labels)), set(map(str, self._labels))
-        elif is_instance(frame, "polars", "DataFrame"):
+        elif is_instance(frame, "polars.DataFrame"):
             self._labels, self._columns = frame.columns, frame.get_columns()
         else:
             self._labels, self._columns = frame.schema.names, frame.columns

@@ -21,7 +21,7 @@ from ..exceptions import ConfigurationError, RecordError
 from ..ordering import Ids
 from ..progress import ProgressTracker
 from ..read_ahead import in_order
-from ..source import Source, Traits, Work, stream_of
+from ..source import Source, Traits, stream_of
 from ..storage.diskcache import Writer, cached
 from ..storage.lines import Record
 from ..storage.objects import Settings
@@ -81,6 +81,7 @@ class Chats(Source):
     `documents` has the tokens of all rows, and `kept` the numbers of those that fit.
     """
 
+    _preferred_work = "none"
     _learns = True  # A text is then inputs and targets, which are one token shorter than it
 
     def __init__(
@@ -145,9 +146,6 @@ class Chats(Source):
 
     def row_origin(self, row: int) -> str:
         return self.documents.row_origin(int(self.kept[row]))
-
-    def worker_preference(self) -> Work:
-        return "none"
 
     def traits(self) -> Traits:
         return Traits(fixed=True, hints={"decode": self.tokenizer.decode})

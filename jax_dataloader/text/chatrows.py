@@ -38,9 +38,9 @@ _FREE_FORM = ("tool_calls", "tools", "chat_template_kwargs")
 
 def _is_columnar(data: Any) -> bool:
     "Whether `data` itself keeps its rows in typed columns."
-    if is_instance(data, "pandas", "DataFrame"):  # Arrow's lists become arrays there
+    if is_instance(data, "pandas.DataFrame"):  # Arrow's lists become arrays there
         return any(isinstance(cell, np.ndarray) for cell in data.to_numpy().flat)
-    is_dataset = is_instance(data, "datasets", "Dataset", "IterableDataset")
+    is_dataset = is_instance(data, "datasets.Dataset", "datasets.IterableDataset")
     return is_dataset or is_table(data) or is_arrow_column(data) or isinstance(data, ArrowDataset | ParquetDataset)
 
 
@@ -67,7 +67,7 @@ def _plain(value: Any, key: Any = None) -> Any:
 
 
 def _rows(data: Any) -> Any:
-    if is_instance(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas.DataFrame"):
         return data.to_dict("records")
     if is_table(data) or is_arrow_column(data):
         return as_arrow(data).to_pylist()
@@ -92,14 +92,14 @@ class ChatRows:
         self.tables: Any = [None] * bool(tables)  # The files that have typed columns. None is `data` itself
         features = repr([table.features for table in tables if hasattr(table, "with_format")])
         self._json_keys = re.findall(r"'([^']+)': (?:\w*List\()*Json\(", features)
-        self._sees_all = is_instance(data, "pyarrow", "Table")  # Whether the rows show all that their columns hold
+        self._sees_all = is_instance(data, "pyarrow.Table")  # Whether the rows show all that their columns hold
         paths = data if isinstance(data, list | tuple) else [data]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             found = storage.list_objects(paths, FileKind("JSON or Parquet file", r"\.(json|ndjson|parquet|pq)"))
             self._rows, self.key = functools.partial(records_in, storage, found), "files"
             self.files, self._sees_all = [str(storage.local_file(file)) for file in found], True
             self.tables = [file.path for file in found if "json" not in split_name(file.path)[1]]
-        elif is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        elif is_instance(data, "datasets.Dataset") and data.format["type"] != "custom":
             self._rows, self.key, self.files = data.with_format(None), dataset_fingerprint(data), files_of(data)
         else:
             self._rows, self.files, content = list(map(_plain, _rows(data))), [], hashlib.sha256()

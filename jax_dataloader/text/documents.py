@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..exceptions import ArgumentError, RecordError
 from ..ordering import Ids, digest
-from ..source import Context, Source, Work
+from ..source import Context, Source
 from .ids import id_chunks, plain_array
 from .tokenstream import TokenStream
 from ..trees import collate
@@ -30,6 +30,7 @@ from ..views.vocabulary import Vocabulary
 class Documents(Source):
     "A source whose row `n` is the int32 ids from `offsets[n]` up to `offsets[n + 1]`."
 
+    _preferred_work = "thread"
     tokens: NDArray[Any] | TokenStream
     offsets: Ids
     checksum: str  # Tells these documents from others, wherever they are stored
@@ -60,9 +61,6 @@ class Documents(Source):
 
     def row_origin(self, row: int) -> str:
         return (self.origin and self.origin(row)) or f"document {row}"
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {"tokens": self.checksum}

@@ -24,7 +24,7 @@ def choose_split(data: Any, split: str) -> Any:
         if split not in data:
             raise ConfigurationError(f"There is no split {split!r}. Set split to one of {list(data)}.")
         data = data[split]
-    if not is_instance(data, "datasets", "Dataset"):
+    if not is_instance(data, "datasets.Dataset"):
         raise ArgumentError(
             f"hf_dataset must be a datasets.Dataset or DatasetDict, got {type(data).__name__}. Text is tokenised in "
             "full before training, so load it without streaming."

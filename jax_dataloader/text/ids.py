@@ -55,7 +55,7 @@ def add_marks(chunk: Chunk, bos: int | None, eos: int | None) -> Chunk:
 # %% ../../nbs/api/text/ids.ipynb #dfdfaf86
 def plain_array(value: Any) -> NDArray[Any]:
     "A list, a tensor or a cell of an Arrow column of lists as a NumPy array."
-    return asnumpy(value.values if is_instance(value, "pyarrow", "ListScalar") else value)
+    return asnumpy(value.values if is_instance(value, "pyarrow.ListScalar") else value)
 
 
 def _ids_of(document: Any, row: int) -> Ids:

@@ -10,8 +10,7 @@ import bisect
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,7 +22,7 @@ from .filling import fill_windows
 from .ids import check_id_dtype, check_token
 from ..views.vocabulary import Vocabulary, one_vocabulary
 from ..exceptions import ConfigurationError
-from ..shards.base import ShardedSource
+from ..shards.base import ShardOptions, ShardedSource
 from ..shards.decoded import per_process
 from ..shards.indexfile import ShardIndex, Survey, join_surveys
 from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layout
@@ -31,9 +30,9 @@ from .megatron import document_ends
 from .origins import FileOrigins
 from .tokenstream import TokenStream
 from ..ordering import Blocks, Ids
-from ..source import Context, Traits, Work
+from ..source import Context, Traits
 from ..storage.diskcache import Writer
-from ..storage.objects import Paths, Span, StoredObject, StrPath
+from ..storage.objects import Paths, Span, StoredObject
 from ..utils import json_digest
 
 # %% ../../nbs/api/text/tokens.ipynb #a934046e
@@ -51,6 +50,7 @@ class TokenDataset(ShardedSource):
         loader = jdl.DataLoader(rows, batch_size=32, shuffle=True)
     """
 
+    _preferred_work = "thread"
     format_name = "token"
 
     def __init__(
@@ -60,23 +60,12 @@ class TokenDataset(ShardedSource):
         *,
         dtype: DTypeLike | None = None,  # Of the ids in raw files. The other kinds name their own
         eod_token_id: int | Literal[False] | None = None,  # Starts a segment. None is as `tokenize` recorded
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched blocks may take there
-        block_size: float | str | None = None,  # Bytes that are fetched and shuffled together. None is about 1 MB
-        index: StrPath | None = None,  # What `save_index` wrote, which saves reading each header
+        **options: Unpack[ShardOptions],  # `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index`
     ) -> None:
         self.length, self._dtype = check_int("length", length, minimum=1), check_id_dtype(dtype)
         if eod_token_id is not None and eod_token_id is not False:
             eod_token_id = check_token("eod_token_id", eod_token_id)
-        super().__init__(
-            paths,
-            storage_options=storage_options,
-            cache_dir=cache_dir,
-            cache_limit=cache_limit,
-            block_size=block_size,
-            index=index,
-        )
+        super().__init__(paths, **options)
         self.layouts = [Layout(**facts) for facts in self.shard_index.facts]
         dtypes = [dtype_of(file, layout, self._dtype) for file, layout in zip(self.files, self.layouts, strict=True)]
         self._tokens = TokenStream(self.storage, self.files, dtypes, [layout.start for layout in self.layouts])
@@ -161,9 +150,6 @@ class TokenDataset(ShardedSource):
         firsts = [0, *itertools.accumulate(each.documents or 0 for each in self.layouts)]
         number = bisect.bisect(firsts, document) - 1
         return str(self._origins(number).of(document - firsts[number]))
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         blocks = []

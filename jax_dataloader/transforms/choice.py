@@ -16,13 +16,13 @@ import numpy as np
 from jax import Array, tree
 from numpy.typing import NDArray
 
-from ..checks import check_number
 from ..exceptions import ArgumentError, ConfigurationError
 from .core import Transform, ready_made
 from .cpu import choose_by_row
 from .labels import soft_labels
 from .operations import Operation, Steps, as_float, step_keys, uniform
 from .scenes import Scene, run_operation
+from ..ordering import check_weights
 
 # %% ../../nbs/api/transforms/choice.ipynb #188bbb1f
 def _one_of(step: Operation, scene: Scene, keys: Array, real: Any, branches: Sequence[Steps], bounds: Any) -> Any:
@@ -50,17 +50,6 @@ def _branch(step: Any) -> Any:
         raise ConfigurationError("Name the fields around one_of, not within it: Transform(field=...).add(one_of(...))")
     return step.operations
 
-
-def _shares(weights: Any, count: int) -> list[float]:
-    if weights is None:
-        return [1.0] * count
-    if np.ndim(weights) != 1 or len(weights) != count:
-        raise ConfigurationError(f"weights must have a number for each of the {count} steps, got {weights!r}")
-    shares = [check_number("weights", weight, 0) for weight in np.asarray(weights).tolist()]
-    if not any(shares):
-        raise ConfigurationError(f"weights must not all be 0, got {weights!r}")
-    return shares
-
 # %% ../../nbs/api/transforms/choice.ipynb #48145fb9
 def one_of(
     *steps: Transform,  # Ready-made steps or chains of them. An empty `Transform()` leaves a row as it is
@@ -74,7 +63,10 @@ def one_of(
     """
     if not steps:
         raise ArgumentError("one_of needs at least one step")
-    branches, totals = tuple(map(_branch, steps)), np.cumsum(_shares(weights, len(steps)))
+    branches, totals = (
+        tuple(map(_branch, steps)),
+        np.cumsum(check_weights([1] * len(steps) if weights is None else weights, len(steps), "steps")),
+    )
     inner = [step for branch in branches for step in branch]
     labelled = {(step.classes, step.label_field) for step in inner if step.classes is not None}
     if len(labelled) > 1:

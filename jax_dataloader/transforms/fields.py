@@ -16,7 +16,7 @@ import numpy as np
 from jax import tree
 
 from jax_dataloader.exceptions import ConfigurationError
-from jax_dataloader.fields import KeyPath, find_field, leaves_in, value_at
+from jax_dataloader.fields import KeyPath, field_at, find_field, is_within, leaves_in, value_at
 from jax_dataloader.transforms.operations import Named, Operation
 from jax_dataloader.transforms.scenes import Scene
 from jax_dataloader.utils import is_instance
@@ -89,7 +89,7 @@ def _is_lossless_picture(value: Any) -> bool:
     if isinstance(value, bytes):
         return value.startswith((b"\x89PNG", b"II*\0", b"MM\0*"))
     is_path = isinstance(value, str | os.PathLike) and str(value).lower().endswith((".png", ".tif", ".tiff"))
-    return is_path or is_instance(value, "PIL.Image", "Image")
+    return is_path or is_instance(value, "PIL.Image.Image")
 
 
 def _option_for(path: KeyPath, value: Any, size: Any, batched: bool) -> str | None:
@@ -107,7 +107,7 @@ def _option_for(path: KeyPath, value: Any, size: Any, batched: bool) -> str | No
 
 
 def _refusal(what: str, path: KeyPath, option: str, owner: str) -> ConfigurationError:
-    name = path[0] if len(path) == 1 else "/".join(map(str, path))
+    name = field_at(path)
     return ConfigurationError(
         f"{what} {name!r}, which looks like {'a mask' if option == 'mask_field' else 'boxes'}. "
         f"If it is, name it with {owner}({option}={name!r}). If not, say so with {owner}(other_fields={name!r})."
@@ -124,7 +124,7 @@ def refuse_left_behind(
 ) -> None:
     "Refuse `data` if it may have masks or boxes that are not among those `moved`."
     for path, value in leaves_in(data):
-        is_named = any(path[: len(each)] == each for each in moved) or _is_other(path, other_fields)
+        is_named = is_within(path, moved) or _is_other(path, other_fields)
         if not is_named and (option := _option_for(path, value, size, batched)):
             raise _refusal("The images would be moved or resized without", path, option, owner)
 

@@ -18,7 +18,17 @@ from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
 from .annotations import Move, turning
 from .core import Transform, image_step
-from .operations import Ends, Range, Sides, Size, check_range, check_size, integers, uniform
+from jax_dataloader.transforms.operations import (
+    Ends,
+    Range,
+    Sides,
+    Size,
+    check_positive_range,
+    check_range,
+    check_size,
+    integers,
+    uniform,
+)
 from .resample import enlarge_windows, resize_images, rotate_images
 
 # %% ../../nbs/api/transforms/geometry.ipynb #d03427c2
@@ -112,10 +122,7 @@ def random_resized_crop(
 
         augment = jdl.Transform().add(jdl.random_resized_crop((0.5, 1.0)))
     """
-    area = check_range("area", area, 0, 1)
-    if area[0] == 0:
-        raise ConfigurationError(f"area must be above 0, got {area}")
-    return image_step(_random_resized_crop, area, resamples=True, moves=True)
+    return image_step(_random_resized_crop, check_positive_range("area", area, 1), resamples=True, moves=True)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #e5612cae
 def _random_flip(images: Array, keys: Array, probability: float) -> Moved:

@@ -71,6 +71,14 @@ def check_range(name: str, value: Any, low: float = -math.inf, high: float = mat
         raise ConfigurationError(f"{name} must be a range (lo, hi) with lo <= hi, got {value!r}")
     return first, last
 
+
+def check_positive_range(name: str, value: Any, high: float) -> Ends:
+    "As `check_range`, for a range that lies above 0."
+    ends = check_range(name, value, 0, high)
+    if not ends[0]:
+        raise ConfigurationError(f"{name} must be above 0, as a range (lo, hi) with 0 < lo, got {value!r}")
+    return ends
+
 # %% ../../nbs/api/transforms/operations.ipynb #8067211a
 def _scramble(word: Array) -> Array:
     "The MurmurHash3 finaliser, a bijection of 32-bit words."

@@ -21,7 +21,7 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError
-from jax_dataloader.fields import KeyPath, replace_at, value_at
+from jax_dataloader.fields import KeyPath, name_at, replace_at, value_at
 from jax_dataloader.transforms.cpu import group_size, in_groups, is_large, is_on_one_cpu, jit_into_huge_pages
 from jax_dataloader.transforms.fields import check_annotations, paths_of
 from jax_dataloader.transforms.operations import Function, Operation, Steps, step_keys
@@ -119,7 +119,7 @@ def is_numeric(value: Any) -> bool:
 
 def _narrow_at(value: Any, path: KeyPath) -> Any:
     "`value` made safe for a device, or an error that names its `path`."
-    return value if isinstance(value, Array) else narrow(value, "batch" + "".join(f"[{key!r}]" for key in path))
+    return value if isinstance(value, Array) else narrow(value, name_at(path))
 
 
 def _keep_place(result: Any, original: Any, path: KeyPath) -> Any:

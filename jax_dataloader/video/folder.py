@@ -6,8 +6,8 @@
 __all__ = ['VideoFolder']
 
 # %% ../../nbs/api/video/folder.ipynb #95678c78
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..folders.source import FileFolder, FilePaths
 from ..ordering import Ids, Purpose
 from ..source import Context, Traits
 from ..storage.listing import FileKind
-from ..storage.objects import Span, StrPath
+from ..storage.objects import Span, StorageOptions
 from ..trees import take_rows
 from .decoder import BLOCK_BYTES, block_at, ffmpeg_name
 from .frames import Frame, Video
@@ -54,22 +54,13 @@ class VideoFolder(FileFolder):
         start: str = "center",  # The clip is the file's middle, or is at a "random" place in each epoch
         labels: object = None,  # An array or a pytree of arrays with a row for each path. None is the class folder
         classes: Iterable[Any] | None = None,  # The names by id, such as another split's `classes`
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
-        cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
-        cache_limit: float | str = "8GB",  # The most that they may take there
+        **options: Unpack[StorageOptions],  # `storage_options`, `cache_dir` and `cache_limit`
     ) -> None:
         self.frames, self.start = check_int("frames", frames, 1), check_choice("start", start, ["center", "random"])
         self.fps = None if fps is None else check_number("fps", fps, 0)
         if self.fps == 0:
             raise ConfigurationError("fps must be above 0. None takes the file's own frames.")
-        super().__init__(
-            paths,
-            labels=labels,
-            classes=classes,
-            storage_options=storage_options,
-            cache_dir=cache_dir,
-            cache_limit=cache_limit,
-        )
+        super().__init__(paths, labels=labels, classes=classes, **options)
 
     def _clip(self, row: int, share: float) -> list[Frame]:
         "The clip that lies `share` of the way from the first that fits in the file to the last."

@@ -9,7 +9,7 @@ __all__ = ['LeRobotDataset']
 import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import check_fields, some_fields
 from ..ordering import Blocks, Ids, digest
 from ..shards.parquet import ParquetDataset
-from ..source import Context, Source, Traits, View, Work
+from ..source import Context, Source, Traits, View
 from ..storage.access import Storage
 from ..storage.listing import expand_braces
-from ..storage.objects import StrPath, redact
+from ..storage.objects import StorageOptions, StrPath, redact
 from ..trees import object_array
 from .decoder import ffmpeg_name
 from .frames import Frame
@@ -79,26 +79,22 @@ class LeRobotDataset(View):
         rows = rows.map(jdl.decode_images(96, field=robot.cameras))
     """
 
+    _preferred_work = "thread"
+
     def __init__(
         self,
         path: StrPath,  # The path or URL of the folder that holds `meta` and `data`
         *,
         episodes: Iterable[Any] | None = None,  # The numbers of the episodes to read, in order. None is all
         fields: Sequence[str] | None = None,  # The features to read, and "task". None is all
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a store. Never printed or saved
-        cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
-        cache_limit: float | str = "8GB",  # The most that they may take there
+        **options: Unpack[StorageOptions],  # `storage_options`, `cache_dir` and `cache_limit`
     ) -> None:
-        self._meta = meta = Metadata(
-            expand_braces(path)[0].rstrip("/"), Storage(storage_options, cache_dir, cache_limit)
-        )
+        self._meta = meta = Metadata(expand_braces(path)[0].rstrip("/"), Storage(**options))
         stored, self.fps, self._tasks = meta.episodes(), meta.fps, meta.tasks()
         self._numbers = np.array(_chosen(episodes, stored))
         self._episodes = [stored[number] for number in self._numbers]
         paths = list(dict.fromkeys(episode.data for episode in self._episodes))
-        self._table = table = ParquetDataset(
-            paths, storage_options=storage_options, cache_dir=cache_dir, cache_limit=cache_limit
-        )
+        self._table = table = ParquetDataset(paths, **options)
         starts = _file_starts(table, paths, meta)
         self._firsts = np.array([starts[episode.data] + episode.first for episode in self._episodes])
         self._bounds = np.cumsum([0, *(episode.length for episode in self._episodes)])
@@ -177,9 +173,6 @@ class LeRobotDataset(View):
 
     def row_blocks(self) -> Blocks:
         return Blocks(self._bounds, self._table.open_bytes() // len(self._numbers) + 1)
-
-    def worker_preference(self) -> Work:
-        return "thread"
 
     def data_fingerprint(self) -> dict[str, Any]:
         return self._table.data_fingerprint() | {"episodes": digest(self._numbers)}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..exceptions import ConfigurationError
-from ..fields import Field, KeyPath, find_field
+from ..fields import Field, KeyPath, field_at, find_field
 from ..ordering import Ids
 from ..source import Source, all_sources
 from ..storage.diskcache import cached, find_cached
@@ -22,7 +22,6 @@ from jax_dataloader.views.ragged import (
     Forgiving,
     by_path,
     check_ragged,
-    field_at,
     forms_of,
     known_lengths,
     lengths_of,

@@ -20,18 +20,17 @@ from ..adapters.frames import ArrowDataset
 from ..checks import check_choice, check_int
 from ..conversion import to_numpy
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import KeyPath, replace_at
+from ..fields import KeyPath, field_at, name_at, replace_each
 from ..ordering import Ids
-from ..source import Context, HostStep, Source, Traits, View, Work, beneath, slowest_work, stream_of
+from ..source import Context, HostStep, Source, Traits, View, beneath, stream_of
 from ..source.user import UserDataset
-from ..trees import collate, join_arrays, object_array, take_rows
+from ..trees import collate, join_arrays, object_array
 from jax_dataloader.views.ragged import (
     ByPath,
     Forms,
     as_sequence,
     by_path,
     check_ragged,
-    field_at,
     forms_of,
     has_length,
     known_lengths,
@@ -103,28 +102,19 @@ class Layout(NamedTuple):
     measures: bool = True  # Whether sequences that are not padded get a length too
 
 # %% ../../nbs/api/views/padding.ipynb #fa9f98b7
-def _with_values(row: Any, values: Iterable[tuple[KeyPath, Any]]) -> Any:
-    for path, value in values:
-        row = replace_at(row, path, value)
-    return row
-
-
-def _name(path: KeyPath) -> str:
-    return "".join(["batch", *(f"[{key!r}]" for key in path)])
-
-
 def _stacked(values: Any, path: KeyPath, forms: Forms) -> Any:
     if isinstance(values, np.ndarray):
         return values
     if path not in forms and any(map(has_length, values)):
         return object_array(values)  # Words or messages, which stay as they are
     # `collate` would take a list of arrays for several fields.
-    return collate([to_numpy(each) if type(each) is list else each for each in values], _name(path))
+    return collate([to_numpy(each) if type(each) is list else each for each in values], name_at(path))
 
 # %% ../../nbs/api/views/padding.ipynb #5d66ab54
 class PaddingView(View):
     "Base of the views that pad."
 
+    _preferred_work = "thread"
     _too_long: str  # What to tell the user about a row of `length` and a smaller `width`
     _truncated, _warns = 0, False
 
@@ -139,7 +129,7 @@ class PaddingView(View):
     def _pad_field(self, values: Any, ids: Ids, path: KeyPath, layout: Layout, cut: set[int]) -> Any:
         "`values` as one array, and their lengths before. Rows that are truncated are added to `cut`."
         width, like, side = layout.widths[path], layout.forms[path].example, self.padding.side
-        value, name = layout.fills.get(path, self.padding.fill), _name(path)
+        value, name = layout.fills.get(path, self.padding.fill), name_at(path)
         with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):  # The way below takes any rows
             is_arrow = isinstance(values[0], memoryview) and isinstance(beneath(self.source, ids[:0])[0], ArrowDataset)
             if width <= _SHORT and like.ndim == 1:
@@ -192,28 +182,22 @@ class PaddingView(View):
             warnings.warn(f"Row {min(cut)} was truncated. stats() counts such rows as 'rows_truncated'.", stacklevel=2)
         self._truncated += len(cut)
 
-    def read_batch(self, ids: Ids, context: Context) -> Any:
-        if not len(ids):
-            return take_rows(self.read_batch(np.zeros(1, np.int64), context), slice(0))
+    def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         stored, own = beneath(self.source, ids)
-        if isinstance(stored, ArrowDataset | UserDataset) and (found := stored.read_columns(own, context)):
+        if (
+            not as_rows
+            and isinstance(stored, ArrowDataset | UserDataset)
+            and (found := stored.read_columns(own, context))
+        ):
             rows = [found]
             columns: ByPath = {() if key is None else (key,): values for key, values in found.items()}
         else:
             columns = by_path(rows := self.source.read_rows(ids, context))
         self._pad(columns, ids, layout := self._layout(ids, rows))
-        return _with_values(rows[0], ((path, _stacked(each, path, layout.forms)) for path, each in columns.items()))
-
-    def read_rows(self, ids: Ids, context: Context) -> list[Any]:
-        if not len(ids):
-            return []
-        columns = by_path(rows := self.source.read_rows(ids, context))
-        self._pad(columns, ids, self._layout(ids, rows))
-        by_row = zip(*columns.values(), strict=True)
-        return [_with_values(rows[0], zip(columns, values, strict=True)) for values in by_row]
-
-    def worker_preference(self) -> Work:
-        return slowest_work("thread", self.source.worker_preference())
+        if as_rows:
+            by_row = zip(*columns.values(), strict=True)
+            return [replace_each(rows[0], zip(columns, values, strict=True)) for values in by_row]
+        return replace_each(rows[0], ((path, _stacked(each, path, layout.forms)) for path, each in columns.items()))
 
     def traits(self) -> Traits:
         return super().traits().but(fixed=True, counters={"rows_truncated": self._truncated})

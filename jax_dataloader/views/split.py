@@ -87,9 +87,9 @@ def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
 def _stored(source: Source, rows: Ids, sides: Ids) -> Iterator[Any]:
     "Follow `rows` down as far as their numbers are known. Gives each source there, its rows and their `sides`."
     wrapped = source.traits().wrapped
-    if is_instance(wrapped, "torch.utils.data", "Subset"):
+    if is_instance(wrapped, "torch.utils.data.Subset"):
         source = Subset(wrapped.dataset, wrapped.indices)
-    elif is_instance(wrapped, "torch.utils.data", "ConcatDataset"):
+    elif is_instance(wrapped, "torch.utils.data.ConcatDataset"):
         source = ConcatDataset(wrapped.datasets)
     if isinstance(source, Joined):
         for number, own, slots in source._groups(rows):

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..conversion import rows_in, to_numpy
 from ..exceptions import ConfigurationError, RecordError
-from ..fields import Field, KeyPath, check_fields, find_field, value_at
+from ..fields import Field, KeyPath, check_fields, field_at, find_field, value_at
 from ..memory import tree_size
 from ..ordering import Blocks, Ids, digest
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
@@ -25,9 +25,9 @@ from ..source.facts import notice_of
 from ..source.picking import pick_fields
 from ..source.view import View
 from ..storage.openblocks import OpenBlocks
-from ..trees import collate, in_slots, split_rows, take_rows
+from ..trees import collate, in_slots, split_rows
 from .lengths import measured_lengths
-from .ragged import by_path, field_at, known_lengths
+from .ragged import by_path, known_lengths
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
 def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:
@@ -79,8 +79,6 @@ class Steps(View):
         return jax.tree.map(as_array, value_at(row, self._path), is_leaf=lambda value: isinstance(value, list))
 
     def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
-        if not len(ids):
-            return [] if as_rows else take_rows(self[:1], ids)
         now = None if self._never_changes else (context.seed, context.epoch)
 
         def load(episode: int) -> Any:

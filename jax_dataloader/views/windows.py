@@ -15,7 +15,7 @@ import numpy as np
 
 from ..checks import check_choice, check_int
 from ..exceptions import ConfigurationError
-from ..fields import KeyPath, _parts, find_field, replace_at, value_at
+from ..fields import KeyPath, _parts, field_at, find_field, replace_at, value_at
 from ..ordering import Blocks, Ids, digest
 from ..source.base import BUILDERS, Source, Traits, all_sources, random_access
 from ..source.context import Context
@@ -24,7 +24,6 @@ from ..source.view import View
 from ..trees import collate, is_field, object_array, split_rows, take_rows
 from .combine import Joined
 from .filter import one_per_row
-from .ragged import field_at
 from .select import Selected
 
 # %% ../../nbs/api/views/windows.ipynb #22ae292f
@@ -167,8 +166,6 @@ class Windows(View):
 
     def _read_either(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         "For `as_rows`, each row's own values are listed and not stacked, since they may differ in shape."
-        if not len(ids):
-            return [] if as_rows else take_rows(self[:1], ids)
         own, batch = self.source_rows(ids), self._skeleton
         context = context._replace(lanes=context.lanes * self._joined, reach=context.reach + self._reach)
         if self._whole_rows:

@@ -146,9 +146,7 @@ class Processes:
             return NotImplemented
 
         dataset = users_object(reader.source)  # For PyTorch's `get_worker_info()`
-        if stream_of(reader.source) and not (
-            initialise and is_instance(dataset, "torch.utils.data", "IterableDataset")
-        ):
+        if stream_of(reader.source) and not (initialise and is_instance(dataset, "torch.utils.data.IterableDataset")):
             dataset = None
         try:
             pickled, buffers = dumps((reader, initialise, self._count, dataset, pytrees), substitute)

@@ -119,7 +119,7 @@ def dumps(
     def reduce(item: Any) -> Any:
         if (reduced := substitute(item)) is not NotImplemented:
             return reduced
-        if is_instance(item, "h5py", "Dataset", "Group"):
+        if is_instance(item, "h5py.Dataset", "h5py.Group"):
             return reduce_hdf5(item)
         if isinstance(item, BaseException):
             return _reduce_error(item)
