@@ -42,8 +42,14 @@ def parse_size(
     return int(float(found[1]) * 1024 ** " KMGTP".index(found[2] or " "))
 
 
-def _size(value: Any, parents: tuple[int, ...]) -> int:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
+def tree_size(
+    value: Any,  # An array, text, a number, or any nesting of them
+    parents: tuple[int, ...] = (),  # The ids of what holds `value`, so that a cycle counts once
+) -> int:
+    "The bytes of data in `value`. Python's own overhead for each object is left out."
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "OT":
+            return value.nbytes
         value = value.ravel().tolist()
     elif is_instance(value, "torch.Tensor"):  # A sparse one has no `nbytes`
         return int(value.numel() * value.element_size())
@@ -51,11 +57,11 @@ def _size(value: Any, parents: tuple[int, ...]) -> int:
         return size
     if value is None or id(value) in parents:
         return 0
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):  # Quicker than a union
         return 8
-    if isinstance(value, str | bytes | bytearray):
+    if isinstance(value, (str, bytes, bytearray)):
         return len(value.encode(errors="replace") if isinstance(value, str) else value)
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, (tuple, list, set, frozenset)):
         parts: Any = value
     elif isinstance(value, Mapping):
         parts = value.values()
@@ -70,14 +76,7 @@ def _size(value: Any, parents: tuple[int, ...]) -> int:
     else:
         return sys.getsizeof(value)
     parents += (id(value),)
-    return sum([_size(part, parents) for part in parts])
-
-
-def tree_size(
-    value: Any,  # An array, text, a number, or any nesting of them
-) -> int:
-    "The bytes of data in `value`. Python's own overhead for each object is left out."
-    return _size(value, ())
+    return sum([tree_size(part, parents) for part in parts])
 
 # %% ../nbs/api/memory.ipynb #fb1a4ca0
 class MemoryManager:

@@ -262,7 +262,8 @@ def step_ms(hosts: int) -> float:
 
     mix = MixedDataset([PackedDataset(documents(), LENGTH, END, seed=seed) for seed in range(3)], [3, 1, 4e-4])
     options = Options(batch_size=BATCH * hosts, shuffle=True, drop_last=True)
-    plan = IndexedPlan(mix.epoch_order(OrderRequest(options.seed, True)), options, MiddleHost())
+    plan = IndexedPlan(mix.epoch_order(OrderRequest(options.seed, True)), options)
+    plan.placement = MiddleHost()
     reader = Reader(mix, plan.order, options)
 
     def run() -> None:

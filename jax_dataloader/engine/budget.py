@@ -45,16 +45,18 @@ class Budget:
 class Reservation:
     "Room for one iterator's batches."
 
+    _batch = 0  # The bytes that are held for each of them
+
     def __init__(self, budget: Budget, wanted: int) -> None:
-        self._budget, self._wanted, self._batch, self._held = budget, wanted, 0, 0
-        self.ahead = wanted if budget.limit is None else 0  # How many batches may be held now
+        self._budget, self._wanted = budget, wanted
+        self.ahead = 0 if budget.limit else wanted  # How many batches may be held now
 
     def fit(self, size: int) -> None:
         "Account for a batch of `size` bytes."
         if size <= self._batch:
             return
         budget, manager = self._budget, self._budget.manager
-        if budget.limit is not None and size > manager.max_memory:
+        if budget.limit and size > manager.max_memory:
             raise MemoryError(
                 f"One batch takes {format_size(size)}, above the memory_limit of {format_size(manager.max_memory)}. "
                 "Lower batch_size or raise memory_limit."
@@ -63,10 +65,9 @@ class Reservation:
         count = min(self._wanted, manager.max_memory // (2 if budget.caches else 1) // size)
         while count and not budget.take(count * size):
             count -= 1
-        self._batch, self._held, self.ahead = size, count * size, count
+        self._batch, self.ahead = size, count
 
     def close(self) -> None:
         "Give the room back."
-        if self._held:
-            self._budget.manager.deallocate(self._held)
-            self._held = 0
+        self._budget.manager.deallocate(self.ahead * self._batch)
+        self._batch = 0

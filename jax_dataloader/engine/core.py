@@ -53,22 +53,21 @@ def _choose_order(source: Source, options: Options) -> Order:
 # %% ../../nbs/api/engine/core.ipynb #a85a0bec
 def _make_plan(source: Source, options: Options) -> tuple[Source, Plan]:
     "The plan that `options` mean, and the source that its steps are read from."
-    placement = Placement(options.sharding)
     if (stream := stream_of(source)) is not None:
-        return source, StreamPlan(stream, options, placement)
+        return source, StreamPlan(stream, options)
     if options.sampler is not None or options.batch_sampler is not None:
-        return source, SamplerPlan(source, options, placement)
+        return source, SamplerPlan(source, options)
     order = _choose_order(source, options)
-    if options.buckets is not None:
+    if options.buckets:
         view = Bucketed(source, options.buckets)
-        return view, BucketPlan(view, order, options, placement)
-    return source, IndexedPlan(order, options, placement)
+        return view, BucketPlan(view, order, options)
+    return source, IndexedPlan(order, options)
 
 # %% ../../nbs/api/engine/core.ipynb #370f4792
 def _settings(source: Source, plan: Plan) -> list[Any]:
     "What a resume may change, although it decides which rows a step has."
     options, mixes = plan.options, [(mix.names, mix.schedule) for mix in mixes_in(source)]
-    batches = plan.count(0) if plan.order is None else options.schedule.epoch_steps
+    batches = options.schedule.epoch_steps if plan.order else plan.count(0)
     return [
         options.schedule,
         options.drop_last,
@@ -98,16 +97,16 @@ class Engine:
             device_steps = [*device_steps, options.transform]
         elif options.transform is not None:
             host_steps = [*host_steps, options.transform]
-        if options.buckets is not None and not options.drop_last:
+        if options.buckets and not options.drop_last:
             options = dataclasses.replace(options, pad_last=True, memory_limit=options.memory)
         self.dataset, self.options = dataset, options
         source, self.plan = _make_plan(dataset, options)
         self.history = History(self.plan, fact_hash(_settings(source, self.plan)))
-        self.cursor = Cursor(self.plan, self.history.follow)
-        self.feed = Feed(source, self.plan, options, on_device, host_steps, device_steps)
+        self.cursor = Cursor((self.plan, Bookmark(0)), self.history.follow)
+        self.feed = Feed(source, self.plan, on_device, host_steps, device_steps)
         unparsed = {error: error for each in all_sources(source) for error in each.traits().skipped}
         self.feed.note_skipped(unparsed, "They are left out")
-        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._iterators = weakref.WeakSet[Batches]()
         self.feed.meter.counted.subtract(read_counters(source))
         self._lengths_before = self._lengths()
 
@@ -141,7 +140,7 @@ class Engine:
 
     def _lengths(self) -> list[int]:
         "Those of all the sources, if the order depends on them."
-        return [] if self.plan.order is None else list(map(len, all_sources(self.dataset)))
+        return list(map(len, all_sources(self.dataset))) if self.plan.order else []
 
     def _follow_changes(self) -> None:
         "Drop what was taken from the dataset, if that has changed since."
@@ -198,7 +197,7 @@ class Engine:
 
     def snapshot(self, upcoming: bool = False) -> Callable[[], dict[str, Any]]:
         "A function that gives the state as it is now, or with `upcoming` that at the start of the next iterator."
-        place, order, history = self.saved_place(*self.cursor.upcoming if upcoming else self.cursor.position())
+        place, order, history = self.saved_place(upcoming)
         return lambda: encode_state(place, self.fingerprint, order) | {"history": history, "values": dict(self._values)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -207,11 +206,12 @@ class Engine:
         check_values(state, self._values)
         self.restore(*saved)
 
-    def saved_place(self, plan: Plan, place: Bookmark) -> tuple[Any, ...]:
-        "The arguments with which another engine's `restore` goes on from `place`."
+    def saved_place(self, upcoming: bool) -> tuple[Any, ...]:
+        "The arguments with which another engine's `restore` goes on from here, or from the next iterator's start."
+        plan, place = self.cursor.upcoming if upcoming else self.cursor.position()
         return place, plan.save(place), self.history.save(plan, place)
 
-    def restore(self, place: Bookmark, saved: Mapping[str, Any], history: Any = None) -> None:
+    def restore(self, place: Bookmark, saved: Mapping[str, Any], history: Any) -> None:
         "Have the next iterator go on from `place`, given what the order saved there."
         plan = self.plan.restored(place, saved)
         self.history.restore(place, saved, history)

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
-from .feed import Feed, Items
+from .feed import Feed
 from .gather import items_of
-from .plans.base import Bookmark, Plan, Step
+from .plans.base import Bookmark, Items, Plan, Step
 from ..exceptions import DataLoaderError
 from ..progress import ProgressTracker
 from ..read_ahead import drawing_ahead
@@ -51,13 +51,13 @@ class Pass:
 _T = TypeVar("_T")
 
 
+@dataclass
 class Cursor:
     "Where the next iterator starts, and the newest one that has started."
 
-    def __init__(self, plan: Plan, on_claim: Callable[[Pass], object]) -> None:
-        self._on_claim = on_claim
-        self.upcoming: tuple[Plan, Bookmark] = plan, Bookmark(0)
-        self.current: Pass | None = None
+    upcoming: tuple[Plan, Bookmark]
+    on_claim: Callable[[Pass], object]
+    current: Pass | None = None
 
     def move(self, place: Bookmark, plan: Plan | None = None) -> None:
         "Have the next iterator start at `place`."
@@ -66,9 +66,9 @@ class Cursor:
 
     def claim(self, claimed: Pass) -> None:
         "Follow `claimed`, whose epoch is now used up."
-        self.move(Bookmark(claimed.start.epoch + 1), claimed.plan.afresh())
+        self.upcoming = claimed.plan.afresh(), Bookmark(claimed.start.epoch + 1)
         self.current = claimed
-        self._on_claim(claimed)
+        self.on_claim(claimed)
 
     def open(
         self,
@@ -89,22 +89,22 @@ class Cursor:
 
     def active(self) -> tuple[Plan, int]:
         "The epoch in progress or about to start, with its plan."
-        if (own := self.current) is not None and (own.iterator() or (own.repeats and not own.finished)):
+        if (own := self.current) and (own.iterator() or (own.repeats and not own.finished)):
             return own.plan, own.start.epoch
         return self.upcoming[0], self.upcoming[1].epoch
 
     def position(self) -> tuple[Plan, Bookmark]:
         "The place after the last batch handed over, with its plan."
-        return self.upcoming if self.current is None else (self.current.plan, self.current.place)
+        return (self.current.plan, self.current.place) if self.current else self.upcoming
 
     def progress(self) -> dict[str, Any]:
         "How far the newest epoch has come."
         newest = self.current or Pass(*self.upcoming)
         done, total = newest.start.step + newest.handed, newest.plan.count(newest.start.epoch)
-        if newest.finished:
-            return {"current_batch": done, "total_batches": total or done, "progress": 1.0, "eta": 0.0}
         pace = (newest.latest - newest.began) / newest.handed if newest.handed else math.inf
         share, eta = (min(done / total, 1.0), pace * max(total - done, 1)) if total else (0.0, math.inf)
+        if newest.finished:
+            total, share, eta = total or done, 1.0, 0.0
         return {"current_batch": done, "total_batches": total, "progress": share, "eta": eta}
 
 # %% ../../nbs/api/engine/cursor.ipynb #475552c4
@@ -152,7 +152,7 @@ class Batches(Iterator[Any]):
             own.latest = now
             if self.left:
                 self.left -= 1
-            if self._bar is not None:
+            if self._bar:
                 self._bar.update()
             return item
 
@@ -186,7 +186,7 @@ class Batches(Iterator[Any]):
         return own
 
     def _hide(self) -> None:
-        if self._bar is not None:
+        if self._bar:
             self._bar.close()
         self._bar = None
 

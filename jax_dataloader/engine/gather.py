@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .feed import Feed, Items
-from .plans.base import Step, users_object
+from .feed import Feed
+from .plans.base import Items, Step, users_object
 from .routes import GROUP, Route, choose_route
 from .supply import announced, pulled
 from ..source import Context, is_fixed, stream_of

@@ -6,7 +6,6 @@
 __all__ = ['local_rows']
 
 # %% ../../nbs/api/engine/hostfields.ipynb #097e71e3
-import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -50,9 +49,10 @@ def set_aside(batch: Any, fields: Sequence[Field]) -> tuple[Any, dict[KeyPath, A
 def check_out_of_reach(transform: Transform, batch: Any, aside: Iterable[KeyPath]) -> None:
     "Raise if a step of `transform` is for a field that is set aside from `batch`."
     for step, outer in itertools.product(transform.operations, aside):
-        paths: Iterable[KeyPath] = ()
-        with contextlib.suppress(ConfigurationError, FieldError):  # Running the step explains it
+        try:
             paths = itertools.chain(*paths_of(step, batch, in_loader=True))
+        except (ConfigurationError, FieldError):  # Running the step explains it
+            continue
         if any(path[: len(outer)] == outer for path in paths):
             raise ConfigurationError(
                 f"{step.name} runs on the device, but host_fields keeps {outer[-1]!r} on the host. "

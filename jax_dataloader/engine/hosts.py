@@ -12,14 +12,14 @@ import hashlib
 import itertools
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from .plans.base import Plan, Step
+from .plans.base import Items, Plan, Step
 from .workers.threads import in_our_thread
 from ..exceptions import ConfigurationError, DataLoaderError
 from ..trees import describe
@@ -110,7 +110,7 @@ class StepCheck:
             )
         self._usual = shapes
 
-    def checked(self, staged: Iterator[tuple[Any, Step]]) -> Iterator[tuple[Any, Step]]:
+    def checked(self, staged: Items) -> Items:
         "`staged`, whose items have a `batch`, with each checked before it is yielded."
         if not self.plan.placement.spans_hosts:
             yield from staged

@@ -181,7 +181,7 @@ class Placement:
     def sharding_of(self, name: str, leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
         "The sharding of `leaf`, which must divide its shape."
         sharding, shape = self.for_rank(leaf.ndim), shape or leaf.shape
-        if sharding is not None:
+        if sharding:
             try:
                 sharding.shard_shape(shape)
             except Exception as error:  # JAX's class for this is private

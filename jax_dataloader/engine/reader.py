@@ -28,6 +28,7 @@ from .plans.base import Bookmark, Step
 from .stats import read_counters
 from ..exceptions import DataLoaderError, RecordError, StorageError
 from ..ordering import Ids, Order, Purpose, derive_key
+from ..ordering.buckets import BucketOrder
 from ..source import Context, Source, StackedRows
 from ..trees import as_arrays, copy_leaf
 
@@ -96,7 +97,7 @@ class Reader:
     def __init__(
         self,
         source: Source,
-        order: Order | None,  # Where stand-ins come from
+        order: Order | BucketOrder | None,  # Where stand-ins come from
         options: Options,
         host_steps: Sequence[Callable[..., Any]] = (),  # Applied to each batch in turn
     ) -> None:
@@ -225,7 +226,7 @@ class Reader:
             if step.spares is not None:
                 other = int(step.spares[slot, key % step.spares.shape[1]])
             else:
-                assert self.order is not None
+                assert self.order
                 other = self.order.stand_in(row, key, attempt)
             if fault(other) is None:
                 return other

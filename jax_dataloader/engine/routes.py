@@ -24,15 +24,30 @@ class Route(enum.Enum):
     RESIDENT = "for `scan`: keep all rows on the device, and gather inside the loop"
 
 
-# The plan and the cursor see to these on every route.
-_ALWAYS = {"batch_size", "shuffle", "shuffle_lanes", "seed", "drop_last", "weights", "sampler", "batch_sampler"}
-_ALWAYS |= {"shuffle_buffer", "dataset_id", "progress"}
-# These matter only if there are workers, or once a row is bad.
-_IDLE = {"num_workers", "worker_type", "worker_init_fn", "prefetch_factor", "max_errors"}
+_ALWAYS = {
+    # The plan and the cursor see to these on every route.
+    "batch_size",
+    "shuffle",
+    "shuffle_lanes",
+    "seed",
+    "drop_last",
+    "weights",
+    "sampler",
+    "batch_sampler",
+    "shuffle_buffer",
+    "dataset_id",
+    "progress",
+    # These matter only if there are workers, or once a row is bad.
+    "num_workers",
+    "worker_type",
+    "worker_init_fn",
+    "prefetch_factor",
+    "max_errors",
+}
 _HONOURS = {
-    Route.GATHER: _ALWAYS | _IDLE | {"pad_last", "buckets"},
-    Route.GROUPS: _ALWAYS | _IDLE | {"sharding"},
-    Route.RESIDENT: _ALWAYS | _IDLE | {"sharding", "pad_last", "transform", "memory_limit", "on_error", "timeout"},
+    Route.GATHER: _ALWAYS | {"pad_last", "buckets"},
+    Route.GROUPS: _ALWAYS | {"sharding"},
+    Route.RESIDENT: _ALWAYS | {"sharding", "pad_last", "transform", "memory_limit", "on_error", "timeout"},
 }
 GROUP, _GROUP_BYTES = 16, 2**20
 

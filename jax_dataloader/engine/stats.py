@@ -31,13 +31,10 @@ class Stats(dict[str, Any]):
         counted = list(self.items())[list(self).index("slowest_stage") + 1 :]
         return "\n".join([*lines, *(f"{name}: {round(value, 3):,}" for name, value in counted)])
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
 # %% ../../nbs/api/engine/stats.ipynb #ac1f2361
 def read_counters(source: Source) -> Counter[str]:
     "The counters of `source` and of all that it reads from, in this process."
-    totals: Counter[str] = Counter()
+    totals = Counter[str]()
     for each in all_sources(source):
         totals.update(each.traits().counters)
     return totals
@@ -46,12 +43,13 @@ def read_counters(source: Source) -> Counter[str]:
 class Meter:
     "The running totals behind `Stats`. They are added to once per batch, never per row."
 
+    batches = rows = 0
+    seconds = waited = 0.0
+    plain = False  # Reading in the caller's thread is the only stage, so it is not timed apart from waiting
+
     def __init__(self) -> None:
-        self.batches = self.rows = 0
-        self.seconds = self.waited = 0.0
         self.stages = dict.fromkeys(["read", "transform", "transfer", "device_transform"], 0.0)
-        self.counted: Counter[str] = Counter()  # What worker processes have reported, less this one's earlier counts
-        self.plain = False  # Reading in the caller's thread is the only stage, so it is not timed apart from waiting
+        self.counted = Counter[str]()  # What worker processes have reported, less this one's earlier counts
 
     def report(self) -> Stats:
         "The totals so far."

@@ -106,7 +106,7 @@ class BaseDataLoader(Epochs):
 
     def __getstate__(self) -> dict[str, Any]:
         "A copy builds an engine of its own, and starts where the next iterator would."
-        place = self._place if self._built is None else self._built.saved_place(*self._built.cursor.upcoming)
+        place = self._place if self._built is None else self._built.saved_place(upcoming=True)
         return super().__getstate__() | {"_built": None, "_place": place}
 
     def __len__(self) -> int:

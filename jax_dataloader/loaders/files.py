@@ -85,9 +85,7 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._arguments or name == "preprocess":
             if (engine := self._built) is not None:
-                self._place = engine.saved_place(
-                    *engine.cursor.upcoming if self._stepping is None else engine.cursor.position()
-                )
+                self._place = engine.saved_place(upcoming=self._stepping is None)
                 engine.close()
             if name == "data_path":
                 self._place = None

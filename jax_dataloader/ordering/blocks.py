@@ -61,7 +61,7 @@ def join_blocks(parts: Sequence[Blocks]) -> Blocks:
         members = np.concatenate([rows + start for rows, start in zip(own, starts, strict=False)])
     size, preferred = max(part.block_bytes for part in parts), any(part.preferred for part in parts)
     joinable, ample = all(part.joinable for part in parts), max(part.ample_bytes for part in parts)
-    return Blocks(bounds, size, preferred, members, joinable=joinable, ample_bytes=ample)
+    return Blocks(bounds, size, preferred, members, joinable, ample)
 
 # %% ../../nbs/api/ordering/blocks.ipynb #964ccea5
 _OPEN_BYTES, _OPEN_BATCHES = 3 * 2**30, 16

@@ -71,7 +71,7 @@ class _Walk:
             queue = np.flatnonzero(queued & (buckets == bucket))
             if stop < self.end or order.drop_last:
                 queue = queue[: len(queue) // size * size]
-            queued[queue], dealt[queue] = False, order.members[bucket] > order.count >> 8
+            queued[queue], dealt[queue] = False, order.members[bucket] > inner.count >> 8
             cuts += [(at + size > len(queue), queue[at : at + size], bucket) for at in range(0, len(queue), size)]
         taken = positions.copy()
         if inner.places(epoch, positions[:1]) is not None:
@@ -106,8 +106,8 @@ BUCKETS_VERSION = 1
 _LOOK_BACK = 2 * _STRETCH
 
 
-class BucketOrder(Order):
-    "The batches that the rows of `inner` form in their buckets. Its positions count the rows that have left."
+class BucketOrder:
+    "The batches that the rows of `inner` form in their buckets. It is saved and restored as an `Order` is."
 
     def __init__(
         self,
@@ -116,7 +116,6 @@ class BucketOrder(Order):
         sizes: Sequence[int],  # Rows in a batch of each bucket
         drop_last: bool = False,  # Leave out the short batches
     ) -> None:
-        super().__init__(inner.count, inner.seed, inner.shuffle)
         self.inner, self.bucket_of, self.sizes, self.drop_last = inner, bucket_of, list(sizes), drop_last
         self.members: list[int] = np.bincount(bucket_of, minlength=len(sizes))[: len(sizes)].tolist()
         self.each_row_once = not inner.count or inner.draws(0, np.zeros(1, np.int64)) is None
@@ -127,7 +126,7 @@ class BucketOrder(Order):
         return vars(self) | {"_walks": Recent(), "_resumed": None}
 
     def _walk(self, epoch: int, row: int = 0) -> _Walk:
-        if self._resumed is not None and self._resumed.epoch == epoch and row >= self._resumed.marks[0].row:
+        if self._resumed and self._resumed.epoch == epoch and row >= self._resumed.marks[0].row:
             return self._resumed
         start = _Mark(0, 0, 0, np.zeros(0, np.int64), [0] * len(self.sizes))
         return self._walks.get_or_make(epoch, lambda epoch: _Walk(self, epoch, start))
@@ -137,27 +136,19 @@ class BucketOrder(Order):
         for mark, stretch, _ in self._walk(epoch, row).stretches(row, step):
             yield from (batch for batch in stretch.batches[max(step - mark.step, 0) :] if batch.before >= row)
 
-    def walked(self, epoch: int, row: int = 0) -> tuple[int, int]:
-        "The rows of `epoch`, and its batches from `row` on, which is 0 or where it was restored."
-        return next(self._walk(epoch, row).stretches(2**62))[2][:2]
+    def walked(self, epoch: int, row: int = 0) -> int:
+        "How many batches `epoch` has from `row` on, which is 0 or where it was restored."
+        return next(self._walk(epoch, row).stretches(2**62))[2].step
 
     def is_steady(self, epoch: int) -> bool:
         return self.each_row_once
 
-    def totals(self, epoch: int) -> tuple[int, int]:
-        "How many rows and batches `epoch` has. With weights or a mix, it takes a walk through the epoch to know."
+    def count(self, epoch: int) -> int:
+        "How many batches `epoch` has. With weights or a mix, it takes a walk through the epoch to know."
         if not self.each_row_once:
             return self.walked(epoch)
         full, left = np.divmod(self.members, self.sizes)
-        if self.drop_last:
-            return int(full @ self.sizes), int(full.sum())
-        return sum(self.members), int(full.sum() + np.count_nonzero(left))
-
-    def size(self, epoch: int) -> int:
-        return self.totals(epoch)[0]
-
-    def rows(self, epoch: int, positions: Ids) -> Ids:
-        raise NotImplementedError("Buckets give whole batches. Use `batches`.")
+        return int(full.sum() + (0 if self.drop_last else np.count_nonzero(left)))
 
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
         "The inner order's choice, but from the bucket of `row`, so that the batch keeps its shape."

@@ -6,26 +6,29 @@
 __all__ = ['Dealer']
 
 # %% ../../nbs/api/ordering/dealing.ipynb #2c5f75b6
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .recent import Recent
-from .keys import Ids, Purpose, derive_key, hash_each
+from .keys import BACKWARDS, Ids, Purpose, derive_key, hash_each
 from .orders import Order, earlier_equals
 
 # %% ../../nbs/api/ordering/dealing.ipynb #d3246850
 _WINDOW = 65_536
-_HANDS = np.array([int(f"{turn:05b}"[::-1], 2) for turn in range(32)])
+_HANDS = BACKWARDS[:32] >> 5
 
 
+@dataclass
 class Dealer:
     "Swaps the positions of one epoch of `order`, which is shuffled in blocks."
 
-    def __init__(self, order: Order, epoch: int, bucket_of: NDArray[np.unsignedinteger[Any]]) -> None:
-        self.order, self.epoch, self.bucket_of = order, epoch, bucket_of
-        self._dealt = Recent[Ids]()
+    order: Order
+    epoch: int
+    bucket_of: NDArray[np.unsignedinteger[Any]]
+    _dealt: Recent[Ids] = field(default_factory=Recent)
 
     def _deal(self, window: int) -> Ids:
         order, epoch, first = self.order, self.epoch, window * _WINDOW

@@ -8,6 +8,7 @@ __all__ = ['Mix', 'MixOrder']
 # %% ../../nbs/api/ordering/mix.ipynb #05eee524
 import itertools
 import copy
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from jax_dataloader.ordering.blocks import (
     too_few_lanes,
 )
 from .interleave import Interleave
-from .keys import Ids, Purpose, derive_key, hash_each
+from .keys import BACKWARDS, Ids, Purpose, derive_key, hash_each
 from .lanes import BlockShuffle
 from .orders import Order, OrderRequest
 from .permutation import permute
@@ -72,12 +73,9 @@ class Mix:
         return self._interleave.positions(source, rows)
 
 # %% ../../nbs/api/ordering/mix.ipynb #ffa48f01
-_BACKWARDS = np.array([int(f"{number:010b}"[::-1], 2) for number in range(1024)])
-
-
 def _spread(values: Ids) -> NDArray[np.float64]:
     "The low 20 bits of each of `values`, backwards, as a fraction: 0, 1/2, 1/4, 3/4, 1/8 and so on."
-    fractions: NDArray[np.float64] = (_BACKWARDS[values & 1023] * 1024 + _BACKWARDS[values >> 10 & 1023]) / 2**20
+    fractions: NDArray[np.float64] = (BACKWARDS[values & 1023] * 1024 + BACKWARDS[values >> 10 & 1023]) / 2**20
     return fractions
 
 
@@ -130,7 +128,7 @@ def _read_state(saved: Any, position: int) -> tuple[Stage, int | None, list[_Tra
     if sum(cursors) != position:
         raise damaged(f"'cursors' add up to {sum(cursors)}, and the state is at row {position}")
     interleave = Interleave(weights)
-    before = [cursor - turns for cursor, turns in zip(cursors, interleave.counts(position - since), strict=True)]
+    before = list(map(operator.sub, cursors, interleave.counts(position - since)))
     if min(before) < 0:
         raise damaged(f"the 'cursors' {cursors} cannot come from the 'weights' {weights}, used 'since' row {since}")
     stage = Stage(since, weights, before, interleave)
@@ -209,7 +207,7 @@ class MixOrder(Order):
         self._turns = Turns([track.size for track in tracks], schedule, self._counted)
 
     def size(self, epoch: int) -> int:
-        return self._turns.size(epoch)
+        return self._turns.epoch(epoch).size
 
     def is_steady(self, epoch: int) -> bool:
         return self._turns.start(epoch) >= max(self.mix.schedule)
@@ -223,7 +221,7 @@ class MixOrder(Order):
         for number in np.unique(numbers).tolist():
             track, slots = self._tracks[number], np.flatnonzero(numbers == number)
             key, (passes, rows) = derive_key(self.seed, epoch, Purpose.MIX, number), np.divmod(turns[slots], track.size)
-            if track.shuffle is not None and not track.flipped:
+            if track.shuffle and not track.flipped:
                 rows = track.shuffle.rows(key, turns[slots], self._stretches[number])
             elif self.shuffle != track.flipped:
                 rows = permute(rows, track.size, hash_each(key, passes))
@@ -269,7 +267,7 @@ class MixOrder(Order):
         return super().fingerprint() | {"rows": self.mix.sizes} | names
 
     def save(self, epoch: int, position: int) -> dict[str, Any]:
-        stage = self._turns.stage(epoch, position)
+        stage, _ = next(self._turns.stages(epoch, np.array([position])))
         saved = {"weights": stage.weights, "since": stage.since, "cursors": stage.cursors_at(position)}
         names, _, _, lanes, checksums, _, flipped, _ = map(list, zip(*self._tracks, strict=True))
         if any(flipped):

@@ -122,7 +122,7 @@ class WeightedOrder(Order):
         self._shares /= self._shares[-1]
 
     def _pick(self, hashes: NDArray[np.uint64]) -> Ids:
-        return np.searchsorted(self._shares, (hashes >> 11) * 2.0**-53, side="right").astype(np.int64)
+        return np.searchsorted(self._shares, (hashes >> 11) * 2.0**-53, side="right")
 
     def rows(self, epoch: int, positions: Ids) -> Ids:
         return self._pick(hash_each(derive_key(self.seed, epoch), positions))

@@ -72,7 +72,7 @@ def permute(
     keys = np.atleast_1d(np.asarray(key, np.uint64))
     if size <= _SORT_UP_TO:
         distinct, which = np.unique(keys, return_inverse=True)
-        tables = np.argsort(hash_each(distinct[:, None], np.arange(size)), axis=1).astype(np.int64)
+        tables = np.argsort(hash_each(distinct[:, None], np.arange(size)), axis=1)
         return np.asarray(tables[which, positions])
     round_keys = hash_each(keys, np.arange(8 if size <= _MORE_ROUNDS_UP_TO else 6)[:, None]).astype(np.uint32)
     items = _feistel(positions, size, round_keys)

@@ -12,11 +12,10 @@ import numpy as np
 
 from ...views.buckets import Bucketed
 from ..options import Options
-from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
 from ...ordering import Order
-from ...ordering.buckets import BucketBatch, BucketOrder
+from ...ordering.buckets import BucketOrder
 
 # %% ../../../nbs/api/engine/plans/buckets.ipynb #7ac30f94
 class BucketPlan(Plan):
@@ -24,9 +23,9 @@ class BucketPlan(Plan):
 
     order: BucketOrder
 
-    def __init__(self, view: Bucketed, inner: Order, options: Options, placement: Placement) -> None:
-        super().__init__(options, placement)
-        assert options.buckets is not None
+    def __init__(self, view: Bucketed, inner: Order, options: Options) -> None:
+        super().__init__(options)
+        assert options.buckets
         sizes = [options.buckets.batch_rows(width, options.schedule[0]) for width in view.widths]
         order = self.order = BucketOrder(inner, view.bucket_of, sizes, options.drop_last)
         self.counts = {"rows_dropped": len(view) - sum(order.members)}
@@ -37,19 +36,11 @@ class BucketPlan(Plan):
             if rows >= (size if fills_up else 1)
         ]
         for rows, width, *_ in self.shapes:
-            if rows % placement.parts:
+            if rows % (parts := self.placement.parts):
                 raise ConfigurationError(
-                    f"The {rows} rows of a batch of width {width} cannot be split {placement.parts} ways by this "
-                    f"sharding. Make batch_size, or multiple_of beside a budget, a multiple of {placement.parts}."
+                    f"The {rows} rows of a batch of width {width} cannot be split {parts} ways by this "
+                    f"sharding. Make batch_size, or multiple_of beside a budget, a multiple of {parts}."
                 )
-
-    def _step(self, batch: BucketBatch, epoch: int, after: Bookmark) -> Step:
-        slots, size, mask = self._slots(real := len(batch.rows), self.order.sizes[batch.bucket])
-        if batch.places is not None:
-            slots, rest = np.divmod(self.placement.local_rows(size) * real, size)
-            slots, mask = batch.places.argsort(kind="stable")[slots], None if mask is None else rest < real
-        draws = None if batch.draws is None else batch.draws[slots]
-        return Step(batch.rows[slots], size, real, epoch, after, mask, draws=draws, lanes=self.order.inner.lanes)
 
     def steps(self, place: Bookmark, skip: int = 0) -> Iterator[Step]:
         epoch, number = place.epoch, place.step + skip
@@ -57,16 +48,20 @@ class BucketPlan(Plan):
         following = next(batches, None)
         while batch := following:
             following, number = next(batches, None), number + 1
-            yield self._step(
-                batch, epoch, Bookmark(epoch, following.before, number) if following else Bookmark(epoch + 1)
-            )
+            after = Bookmark(epoch, following.before, number) if following else Bookmark(epoch + 1)
+            slots, size, mask = self._slots(real := len(batch.rows), self.order.sizes[batch.bucket])
+            if batch.places is not None:
+                slots, rest = np.divmod(self.placement.local_rows(size) * real, size)
+                slots, mask = batch.places.argsort(kind="stable")[slots], None if mask is None else rest < real
+            draws = None if batch.draws is None else batch.draws[slots]
+            yield Step(batch.rows[slots], size, real, epoch, after, mask, draws=draws, lanes=self.order.inner.lanes)
 
     def count(self, epoch: int) -> int:
-        return self.order.totals(epoch)[1]
+        return self.order.count(epoch)
 
     def locate(self, step: int, start: Bookmark) -> Step:
         if not start.row and self.order.each_row_once and step >= (count := self.count(start.epoch)):  # Saves a walk
             raise NoSuchStep(step, count)
         for found in self.steps(start, step - start.step):
             return found
-        raise NoSuchStep(step, start.step + self.order.walked(start.epoch, start.row)[1])
+        raise NoSuchStep(step, start.step + self.order.walked(start.epoch, start.row))

@@ -14,7 +14,6 @@ from typing import Any, Self
 import numpy as np
 
 from ..options import Options
-from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Plan, Step
 from ...exceptions import ConfigurationError
 from ...ordering import Order
@@ -30,12 +29,12 @@ class IndexedPlan(Plan):
 
     order: Order
 
-    def __init__(self, order: Order, options: Options, placement: Placement) -> None:
-        super().__init__(options, placement, order)
-        self._schedule = options.schedule
+    def __init__(self, order: Order, options: Options) -> None:
+        super().__init__(options)
+        self.order, self._schedule = order, options.schedule
         self._starts = {0: 0}  # For the epochs that have been counted: the steps of the run before each
         # Across hosts, `steps` checks the short last batch, once the hosts have compared their row counts.
-        placement.check(*self._schedule.values(), *([] if placement.spans_hosts else self.sizes(Bookmark(0))))
+        self.placement.check(*self._schedule.values(), *([] if self.placement.spans_hosts else self.sizes(Bookmark(0))))
 
     def _steps_before(self, epoch: int, enough: int = sys.maxsize) -> int:
         "The steps of all earlier epochs. Counting stops once there are `enough`."

@@ -6,7 +6,7 @@
 __all__ = ['ReplayPlan']
 
 # %% ../../../nbs/api/engine/plans/replay.ipynb #7ccb2fd0
-import dataclasses
+from dataclasses import dataclass, field
 import itertools
 import threading
 from collections import deque
@@ -17,13 +17,12 @@ import numpy as np
 
 from ...source import Stream, known_length
 from ..options import Options
-from ..placement import Placement
 from .base import Bookmark, Plan, Step, users_object
 from ...exceptions import ConfigurationError, DataLoaderError
 from ...source.values import checksum
 
 # %% ../../../nbs/api/engine/plans/replay.ipynb #a4cea04f
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class Entry:
     "One row of an epoch."
 
@@ -53,13 +52,16 @@ def _with_trail(entries: Iterator[Entry]) -> Iterator[Entry]:
     return map(marked, entries, itertools.count())
 
 # %% ../../../nbs/api/engine/plans/replay.ipynb #ef94cd53
+@dataclass
 class _Tape:
     "The entries of a one-shot iterator."
 
-    def __init__(self, entries: Iterator[Entry], epoch: int) -> None:
-        self.epoch, self._entries, self._held = epoch, entries, dict[int, Entry]()
-        self._kept = self._pulled = 0  # The positions of the first entry held, and of the next to be pulled
-        self._failed, self._turn = False, threading.Lock()
+    entries: Iterator[Entry]
+    epoch: int
+    _held: dict[int, Entry] = field(default_factory=dict)
+    _turn: Any = field(default_factory=threading.Lock)
+    _kept = _pulled = 0  # The positions of the first entry held, and of the next to be pulled
+    _failed = False
 
     def play(self, start: int) -> Iterator[Entry]:
         "The entries from position `start` on."
@@ -74,7 +76,7 @@ class _Tape:
 
     def _pull(self, keep: bool) -> bool:
         failed, self._failed = self._failed, True
-        entry = next(self._entries, None)
+        entry = next(self.entries, None)
         if entry is None and failed:
             raise DataLoaderError(
                 "An exception ended this one-shot iterator before its last row. Give a new one to a new loader, and "
@@ -100,24 +102,29 @@ _SPARES = 128
 class ReplayPlan(Plan):
     "Steps through a sequence of entries."
 
+    _rows = 0  # Entries with lower numbers are rows of a dataset. A step carries the values of the others
+    _tape: _Tape | None = None
+
     def __init__(
         self,
         stream: Stream,  # Of rows, of a sampler's keys, or of a batch sampler's lists
         options: Options,
-        placement: Placement,
     ) -> None:
-        super().__init__(options, placement)
+        super().__init__(options)
         self.stream, self.one_shot, self.name = stream, stream.one_shot, type(users_object(stream)).__name__
-        self._tape: _Tape | None = None
         self.reached: dict[int, Bookmark] = {}  # How far each epoch has been read
         self._spares = _SPARES if options.on_error == "skip" else 0
         self._size = options.schedule[0]
         if options.batch_sampler is None:
-            placement.check(*self.sizes(Bookmark(0)))
-            if not (options.drop_last or options.pad_last) and placement.parts > 1 and known_length(stream) is None:
+            self.placement.check(*self.sizes(Bookmark(0)))
+            if (
+                not (options.drop_last or options.pad_last)
+                and self.placement.parts > 1
+                and known_length(stream) is None
+            ):
                 raise ConfigurationError(
-                    f"A source of unknown length may end in a batch that cannot be split {placement.parts} ways. "
-                    "Give drop_last=True or pad_last=True."
+                    f"A source of unknown length may end in a batch that cannot be split {self.placement.parts} "
+                    "ways. Give drop_last=True or pad_last=True."
                 )
 
     def sizes(self, place: Bookmark) -> list[int]:
@@ -128,27 +135,18 @@ class ReplayPlan(Plan):
         "The entries of `epoch`, from its start."
         raise NotImplementedError
 
-    def _carried(self, entries: list[Entry]) -> dict[int, Any] | None:
-        "What a step must bring along for `entries` to be read."
-        raise NotImplementedError
-
     def count(self, epoch: int) -> int | None:
         rows, size = known_length(self.stream), self._size
         return None if rows is None else rows // size if self.options.drop_last else -(-rows // size)
 
-    def peek(self, epoch: int) -> Step | None:
-        if self.one_shot:
-            raise ConfigurationError("Showing a batch would use up this one-shot iterator. Pass it as a list.")
-        return super().peek(epoch)
-
     def handing_over(self, step: Step) -> None:
-        if self._tape is not None:
+        if self._tape:
             self._tape.forget(step.after.row - step.real - max(self._spares, 1))
 
     def _entries_from(self, epoch: int, position: int) -> Iterator[Entry]:
         if not self.one_shot:
             return itertools.islice(_with_trail(self._entries(epoch)), position, None)
-        if self._tape is None or self._tape.epoch != epoch:
+        if not self._tape or self._tape.epoch != epoch:
             self._tape = _Tape(_with_trail(self._entries(epoch)), epoch)
         return self._tape.play(position)
 
@@ -202,5 +200,5 @@ class ReplayPlan(Plan):
             spares = np.array([entry.number for entry in near], np.int64)[windows]
         ids, draws = np.array([(entry.number, entry.draw) for entry in own], np.int64).T.copy()
         shared = checksum([entry.value for entry in batch]) if self.placement.spans_hosts else None
-        carried = self._carried(near or own)
+        carried = {entry.number: entry.value for entry in near or own if entry.number >= self._rows} or None
         return Step(ids, size, len(batch), epoch, after, mask, spares, carried, draws if draws.any() else None, shared)

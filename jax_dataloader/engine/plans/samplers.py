@@ -17,7 +17,6 @@ import numpy as np
 
 from ...source.streams import StreamDataset
 from ..options import Options
-from ..placement import Placement
 from .base import Bookmark, NoSuchStep, Step
 from .replay import Entry, ReplayPlan
 from ...exceptions import ConfigurationError
@@ -36,12 +35,12 @@ def _counted_down(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
 class SamplerPlan(ReplayPlan):
     "Steps through the keys of a `sampler` or `batch_sampler`."
 
-    def __init__(self, source: Source, options: Options, placement: Placement) -> None:
+    def __init__(self, source: Source, options: Options) -> None:
         sampler: Any = options.sampler if options.batch_sampler is None else options.batch_sampler
         self._sampler, self._owner = sampler, source.traits().wrapped
         self._epoch: int | None = 0  # What the sampler was last told
         self._rows = len(source) if self._owner is None or isinstance(self._owner, Sized) else 0
-        super().__init__(StreamDataset(sampler), options, placement)
+        super().__init__(StreamDataset(sampler), options)
 
     def _set_epoch(self, epoch: int) -> None:
         sampler = self._sampler
@@ -81,9 +80,6 @@ class SamplerPlan(ReplayPlan):
 
         keys = zip(given, itertools.repeat(0)) if self.options.batch_sampler is None else _counted_down(given)
         return map(entry, itertools.count(), keys)
-
-    def _carried(self, entries: list[Entry]) -> dict[int, Any] | None:
-        return {entry.number: entry.value for entry in entries if entry.number >= self._rows} or None
 
     @contextlib.contextmanager
     def _on_a_copy(self) -> Iterator[Self]:

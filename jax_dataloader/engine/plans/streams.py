@@ -13,7 +13,6 @@ from typing import Any
 from ...private_apis.torch import as_worker
 from ...source.streams import shuffled
 from ..options import Options
-from ..placement import Placement
 from .base import Bookmark, Step, users_object
 from .replay import Entry, ReplayPlan
 from ...exceptions import ConfigurationError
@@ -35,13 +34,13 @@ _NEED_RANDOM_ACCESS = {
 class StreamPlan(ReplayPlan):
     "Steps through a stream."
 
-    def __init__(self, stream: Stream, options: Options, placement: Placement) -> None:
+    def __init__(self, stream: Stream, options: Options) -> None:
         if refused := sorted(options.features() & _NEED_RANDOM_ACCESS):
             raise ConfigurationError(
                 f"{refused[0]} needs random access, and this is a stream. Read it into a list first. To shuffle it "
                 "through a buffer, pass shuffle=True."
             )
-        super().__init__(stream, options, placement)
+        super().__init__(stream, options)
 
     def _pull(self, epoch: int) -> Iterator[Any]:
         options = self.options
@@ -59,9 +58,6 @@ class StreamPlan(ReplayPlan):
             shuffled(entries, options.shuffle_buffer, derive_key(options.seed, epoch)) if options.shuffle else entries
         )
 
-    def _carried(self, entries: list[Entry]) -> dict[int, Any]:
-        return {entry.number: entry.value for entry in entries}
-
     def locate(self, step: int, start: Bookmark) -> Step:
         raise ConfigurationError(
             "batch_at, indices_at and origins_at need random access, and this is a stream. Iterate instead."
@@ -69,10 +65,9 @@ class StreamPlan(ReplayPlan):
 
     def fingerprint(self) -> dict[str, Any]:
         options = self.options
-        buffer = options.shuffle_buffer if options.shuffle else 0
         return {
             "seed": options.seed,
             "shuffle": options.shuffle,
             "rows": known_length(self.stream),
-            "shuffle_buffer": buffer,
+            "shuffle_buffer": options.shuffle_buffer if options.shuffle else 0,
         }

@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_dataloader.engine.feed import Feed, Items
+from jax_dataloader.engine.feed import Feed
 from jax_dataloader.engine.gather import supplied
 from jax_dataloader.engine.options import Options
 from jax_dataloader.engine.placement import Placement
-from jax_dataloader.engine.plans.base import Bookmark, Plan, Step
+from jax_dataloader.engine.plans.base import Bookmark, Items, Plan, Step
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.memory import tree_size
 from jax_dataloader.trees import narrow
@@ -42,7 +42,7 @@ def with_spec(sharding: Any, *spec: Any) -> Any:
     sharding = in_device_memory(sharding)
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=PartitionSpec(*spec))
-    if sharding is not None and sharding.num_devices > 1:
+    if sharding and sharding.num_devices > 1:
         raise ConfigurationError(f"scan needs a device, a Mesh or a NamedSharding as sharding, got {sharding}")
     return sharding
 
@@ -91,7 +91,7 @@ def batch_stretches(feed: Feed, placement: Placement, plan: Plan, place: Bookmar
     budget, one_by_one = feed.budget, feed.device_steps or plan.placement.spans_hosts  # Or a stretch is one transfer
     steps = supplied(feed, plan.steps(place))
     items = _like_the_first(feed.items(steps, feed.placement if one_by_one else None, in_scan=True), feed.options)
-    share = 0 if budget.limit is None else min(budget.limit.max_memory // 2, 3 * _STRETCH_BYTES)
+    share = min(budget.limit.max_memory // 2, 3 * _STRETCH_BYTES) if budget.limit else 0
     held = share if share and budget.take(share) else 0  # Before reading ahead takes the room
     try:
         if not (chunk := list(itertools.islice(items, 1))):

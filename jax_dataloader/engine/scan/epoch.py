@@ -20,15 +20,11 @@ from ..feed import Feed
 from ..routes import Route, choose_route
 from .data import batch_stretches, check_sizes, stretch_placement, with_spec
 from .loop import Loops
-from .resident import Gather, Resident, is_out_of_memory, row_stretches
+from .resident import Gather, Resident, row_stretches
 from ...exceptions import ConfigurationError
 
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #056e98a9
 ScanStep: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]  # From a carry and an item to the next carry and an out
-
-
-def _join(*parts: Any) -> Any:
-    return parts[0] if len(parts) == 1 else jax.numpy.concatenate(parts)
 
 # %% ../../../nbs/api/engine/scan/epoch.ipynb #196af9f9
 class Scanner:
@@ -66,7 +62,7 @@ class Scanner:
                 if (data := self.resident.data(self._feed)) is not None:
                     return self._epoch(fn, carry, data, began)
             except (RuntimeError, ValueError) as error:
-                if not is_out_of_memory(error):
+                if "RESOURCE_EXHAUSTED" not in str(error):  # JAX raises several types for a full device
                     raise
                 data = None
                 self.resident.give_up()
@@ -91,7 +87,8 @@ class Scanner:
                     own.place, asked = steps[-1].after, perf_counter()
                     own.handed += len(steps)
                     rows += sum(step.real for step in steps)
-                result: tuple[Any, Any] = jax.block_until_ready((carry, jax.tree.map(_join, *outs or [None])))
+                stacked = jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *outs or [None])
+                jax.block_until_ready((carry, stacked))
         finally:
             del stretches  # Ends the reading ahead now, even if a traceback keeps this frame
         if outs:
@@ -101,4 +98,4 @@ class Scanner:
             meter.rows += rows
             meter.waited += waited
             meter.seconds += own.latest - began
-        return result
+        return carry, stacked

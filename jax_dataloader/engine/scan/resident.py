@@ -9,6 +9,7 @@ __all__ = []
 import contextlib
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -45,11 +46,6 @@ def _room(device: Any, copies: int) -> int:
         return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0)) // 2
     return get_available_memory() // 4 // copies if device.platform == "cpu" else 0
 
-
-def is_out_of_memory(error: Exception) -> bool:
-    "Whether `error` says that a device has run out of memory. JAX raises several types for that."
-    return "RESOURCE_EXHAUSTED" in str(error)
-
 # %% ../../../nbs/api/engine/scan/resident.ipynb #844f4b6c
 def _mark(array: Any) -> Hashable:
     "What tells `array` from another, or from itself once it has changed."
@@ -64,10 +60,11 @@ def _mark(array: Any) -> Hashable:
 class Resident(Cache):
     "A dataset's rows on the devices of a loader."
 
+    _ran_out = False
+
     def __init__(self, sharding: Any) -> None:
         super().__init__(sys.maxsize)
-        self._sharding, self._copies = with_spec(sharding), 1 if sharding is None else sharding.num_devices
-        self._ran_out = False
+        self._sharding, self._copies = with_spec(sharding), sharding.num_devices if sharding else 1
 
     def _estimate_size(self, value: Any) -> int:
         return tree_size(value[0]) * self._copies
@@ -95,7 +92,7 @@ class Resident(Cache):
             self.clear()
             if not self._fits(empty, count, feed.budget):
                 return None
-            check_precision(merged_on_device(feed.source), whole)
+            check_precision(merged_on_device(source), whole)
             check_for_device(feed.device_steps, whole)
             data = jax.block_until_ready(jax.device_put(narrow(whole), self._sharding))
             if self not in feed.budget.caches:
@@ -113,7 +110,7 @@ class Resident(Cache):
             for leaf in fields
             if not (isinstance(leaf, jax.Array) and leaf.is_fully_replicated and devices <= leaf.devices())
         ]
-        size = count * sum(leaf.dtype.itemsize * int(np.prod(leaf.shape[1:])) for leaf in moved)
+        size = count * sum(leaf.dtype.itemsize * math.prod(leaf.shape[1:]) for leaf in moved)
         allowed = size * self._copies <= budget.manager.get_usage()["available"]
         return allowed and all(size <= _room(device, self._copies) for device in devices)
 
@@ -123,19 +120,18 @@ _ROWS_IN_A_STRETCH = 2**20
 
 def row_stretches(feed: Feed, placement: Placement, plan: Plan, place: Bookmark) -> Iterator[Stretch]:
     "The row numbers, keys and masks of the steps from `place` on."
-    steps, options = plan.steps(place), feed.options
-    chunk = list(itertools.islice(steps, 1))
-    size = chunk[0].size if chunk else 1
-    length = max(min(plan.count(place.epoch) or 256, _ROWS_IN_A_STRETCH // max(size, 16)), 1)
-    while chunk := chunk + list(itertools.islice(steps, length - len(chunk))):
-        check_sizes([size, *(step.size for step in chunk)], options)
+    steps, options, sizes = plan.steps(place), feed.options, set[int]()
+    for first in steps:
+        length = max(min(plan.count(place.epoch) or 256, _ROWS_IN_A_STRETCH // max(first.size, 16)), 1)
+        chunk = [first, *itertools.islice(steps, length - 1)]
+        sizes |= {step.size for step in chunk}
+        check_sizes(sizes, options)
         whole, keys = filled(chunk, length), None
         ids = np.array([step.ids for step in whole])
         if feed.device_steps:
             draws = [step.ids * 0 if step.draws is None else step.draws for step in whole]
             keys = row_key_data(options.seed, place.epoch, ids, draws)
         yield placement.put((ids, keys, np.array([step.mask for step in whole]) if options.pad_last else None)), chunk
-        chunk = []
 
 # %% ../../../nbs/api/engine/scan/resident.ipynb #02e4cf7a
 def _on_axes(sharding: NamedSharding, kept: Iterable[str]) -> NamedSharding:

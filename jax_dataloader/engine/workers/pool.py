@@ -95,7 +95,7 @@ class Workers:
 
     def close(self, wait: bool = True) -> None:
         "Stop the workers. A thread that is stuck in a read ends when that returns."
-        if self._pool is not None and not self.inherited:
+        if self._pool and not self.inherited:
             self._pool.close(wait=False)
             if self._processes:
                 self._kill()

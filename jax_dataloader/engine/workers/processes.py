@@ -99,6 +99,8 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 class Processes:
     "What the worker processes of one loader share. Each starts from a pickle in shared memory."
 
+    _closed = False
+
     def __init__(
         self,
         reader: Reader,
@@ -109,7 +111,7 @@ class Processes:
             raise ConfigurationError('Worker processes need Linux or macOS. Pass worker_type="thread".')
         self.caches: dict[int, Cache] = {}
         self.fatal: dict[int, RecordError] = {}  # Rows that kill a worker, kept for later epochs
-        self.skip, self._count, self._parent, self._closed = reader.skip, count, os.getpid(), False
+        self.skip, self._count, self._parent = reader.skip, count, os.getpid()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._mapped: dict[str, int] = {}  # Held open, so that a later worker gets the data that the run began with
         self._open, self._environment = contextlib.ExitStack(), _environment()
