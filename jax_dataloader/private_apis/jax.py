@@ -16,11 +16,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from ..utils import is_instance
 
 # %% ../../nbs/api/private_apis/jax.ipynb #c4661b7a
 def is_jax_sparse(value: Any) -> bool:
     "Whether `value` is a sparse array of JAX's."
-    return isinstance(value, getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ()))
+    return is_instance(value, "jax.experimental.sparse.JAXSparse")
 
 
 def holds_jax_sparse(tree: Any) -> bool:

@@ -50,9 +50,8 @@ def _portable(leaf: Any) -> Any:
 
 def _is_column(data: Any) -> bool:
     "Whether `data` has entries that can be read without running the user's code."
-    is_array = isinstance(data, np.ndarray | jax.Array) or is_instance(data, "torch.Tensor")
-    is_frame = is_instance(data, "pandas.DataFrame", "pandas.Series")
-    return type(data) in (list, tuple) or is_frame or (is_array and data.ndim > 0)
+    is_array = is_instance(data, "numpy.ndarray", "jax.Array", "torch.Tensor", "pandas.DataFrame", "pandas.Series")
+    return type(data) in (list, tuple) or (is_array and data.ndim > 0)
 
 
 def _sampled_attributes(dataset: Any, name: str, depth: int) -> _Sums:
