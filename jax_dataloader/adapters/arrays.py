@@ -22,7 +22,7 @@ from ..exceptions import ArgumentError, ConfigurationError, LengthMismatchError
 from ..ordering import Blocks, Ids
 from ..fields import check_fields
 from ..source import Traits, pick_fields, Context, Source, Work, as_ids
-from ..trees import collate, describe, field_name, is_field
+from ..trees import collate, describe, field_name, is_field, map_fields, take_rows
 from ..utils import is_instance
 
 # %% ../../nbs/api/adapters/arrays.ipynb #026090ab
@@ -71,18 +71,18 @@ def as_dicts(tree: Any) -> Any:
 def _as_columns(tree: Any) -> Any:
     "`tree` with each field as a NumPy array, a memory map or a `LazyArray`."
 
-    def convert(path: Any, leaf: Any) -> Any:
+    def convert(name: str, leaf: Any) -> Any:
         if isinstance(leaf := as_lazy(leaf), np.memmap | LazyArray | None):
             return leaf
         try:
             if (_is_list(leaf) or is_instance(leaf, "datasets.Column")) and len(leaf):
-                return collate(list(leaf), field_name(path))
-            return to_numpy(leaf, field_name(path))
+                return collate(list(leaf), name)
+            return to_numpy(leaf, name)
         except ConfigurationError as error:
             raise UnevenColumn(str(error)) from None
 
     tree = as_dicts(tree)
-    return jax.tree_util.tree_map_with_path(convert, tree, is_leaf=_is_list if _lists_are_rows(tree) else is_field)
+    return map_fields(convert, tree, is_leaf=_is_list if _lists_are_rows(tree) else is_field)
 
 # %% ../../nbs/api/adapters/arrays.ipynb #deabe78a
 def count_rows(tree: Any) -> int:
@@ -242,5 +242,4 @@ class ArrayDataset(TreeDataset):
         if self._is_lazy or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.tree)):
             return super()._select(index)
         many = isinstance(index, slice) or np.ndim(index)
-        ids = as_ids(index, len(self)) if many else as_ids([index], len(self))[0]
-        return jax.tree.map(lambda leaf: leaf[ids], self.tree)
+        return take_rows(self.tree, as_ids(index, len(self)) if many else as_ids([index], len(self))[0])

@@ -13,14 +13,13 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from ..conversion import arrow_storage, arrow_to_numpy, is_arrow_list, list_values
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
-from ..trees import split_rows
+from ..trees import split_rows, take_rows
 
 # %% ../../nbs/api/adapters/columns.ipynb #4b849d74
 def _view(chunk: Any) -> NDArray[Any] | None:
@@ -35,8 +34,9 @@ def _view(chunk: Any) -> NDArray[Any] | None:
     if not is_arrow_list(chunk) or isinstance(chunk, pa.ListViewArray | pa.LargeListViewArray):
         return None
     values, shape = list_values(chunk)
-    inner = None if shape is None else _view(values)
-    return None if inner is None or shape is None else inner.reshape(len(chunk), *shape, *inner.shape[1:])
+    if shape is None or (inner := _view(values)) is None:
+        return None
+    return inner.reshape(len(chunk), *shape, *inner.shape[1:])
 
 # %% ../../nbs/api/adapters/columns.ipynb #273eb843
 def _gather_across(views: list[NDArray[Any]], starts: Ids) -> Callable[[Ids], NDArray[Any]] | None:
@@ -137,7 +137,7 @@ class ArrowColumn:
         selected, rows = self.select(ids), []
         for row in range(len(ids)):
             try:
-                rows.append(jax.tree.map(lambda leaf: leaf[0], arrow_to_numpy(selected.slice(row, 1), self.name)))
+                rows.append(take_rows(arrow_to_numpy(selected.slice(row, 1), self.name), 0))
             except ConfigurationError:
                 rows.append(selected[row].as_py())
         return rows

@@ -21,6 +21,7 @@ from .source import FileFolder
 from ..ordering import Ids
 from ..source import Context, Source, Traits, View, notice_of
 from ..storage.objects import is_url, redact
+from ..trees import split_rows, take_rows
 
 # %% ../../nbs/api/folders/decoding.ipynb #4493211b
 @dataclasses.dataclass(slots=True)
@@ -51,7 +52,8 @@ class _Unopened(View):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         self.read_ahead(ids)  # So that remote files arrive side by side
         folder = self.source
-        rows = zip(ids.tolist(), folder.listing.stamps[ids].tolist(), folder.read_labels(ids), strict=True)
+        labels = split_rows(take_rows(folder.labels, ids), len(ids))
+        rows = zip(ids.tolist(), folder.listing.stamps[ids].tolist(), labels, strict=True)
         return [{folder.field: ListedFile(folder, row, stamp), "label": label} for row, stamp, label in rows]
 
     def traits(self) -> Traits:
@@ -147,7 +149,7 @@ class DecodingView(View):
         try:
             yield
         except RecordError as error:
-            value, error.row = values[error.row or 0], int(ids[error.row or 0])
+            value, error.row = values[error.row or 0], ids.item(error.row or 0)
             error.file = error.file or name_of(value) or self.row_origin(error.row)
             error.column = None if field is None or isinstance(value, ListedFile) else str(field)
             raise

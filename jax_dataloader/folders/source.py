@@ -27,7 +27,7 @@ from ..storage.access import Storage
 from ..storage.listing import FileKind, path_list
 from ..storage.objects import Settings, Span, StrPath
 from ..storage.stores import is_http
-from ..trees import object_array, split_rows, take_rows
+from ..trees import object_array, take_rows
 
 # %% ../../nbs/api/folders/source.ipynb #b6f262da
 FilePaths: TypeAlias = StrPath | Iterable[Any]
@@ -144,10 +144,6 @@ class FileFolder(Source):
             error.row = row
             raise
 
-    def read_labels(self, ids: Ids) -> list[Any]:
-        "The label of each of the rows `ids`."
-        return split_rows(take_rows(self.labels, ids), len(ids))
-
     def read_batch(self, ids: Ids, context: Context) -> Any:
         FileFolder.read_ahead(self, ids, urgent=True)  # So that remote files arrive side by side
         return {self.field: object_array(list(map(self.read_one, ids.tolist()))), "label": take_rows(self.labels, ids)}
@@ -159,7 +155,7 @@ class FileFolder(Source):
         return super().select(*fields) if self.field in chosen else _Labels(self)
 
     def _whole(self, row: int) -> Span:
-        return Span(self._objects[row], 0, self._objects[row].size)
+        return Span(file := self._objects[row], 0, file.size)
 
     def _spans(self, ids: Ids) -> list[Span]:
         "What is fetched ahead of the remote files `ids`."

@@ -57,8 +57,10 @@ def damaged(path: str, what: str) -> RecordError:
 def check_record_size(size: int, path: str) -> None:
     "Refuse a record of `size` bytes in the shard `path`, if that is too many."
     if size > MAX_RECORD_BYTES:
-        limit = format_size(MAX_RECORD_BYTES)
-        raise RecordError(f"A record has {format_size(size)}, and the limit is {limit}. Split it up.", file=path)
+        raise RecordError(
+            f"A record has {format_size(size)}, and the limit is {format_size(MAX_RECORD_BYTES)}. Split it up.",
+            file=path,
+        )
 
 
 def check_expanded_size(size: int, path: str) -> None:
@@ -132,7 +134,7 @@ class ShardedSource(Source):
 
     def survey(self, file: StoredObject) -> Survey:
         "The blocks of `file`, of about `self.block_size` bytes. Many threads call it at once."
-        raise NotImplementedError(f"{type(self).__name__} must define survey")
+        raise NotImplementedError
 
     def _read_index(self, path: StrPath, block_size: int | None) -> ShardIndex:
         file, *others = self.storage.list_objects(path)

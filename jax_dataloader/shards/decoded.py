@@ -123,7 +123,7 @@ class DecodingSource(ShardedSource):
 
     def open_block(self, block: int) -> Any:
         "The content of `block`: a `DecodedBlock`, or `Uneven` with its `size`."
-        raise NotImplementedError(f"{type(self).__name__} must define open_block")
+        raise NotImplementedError
 
     def make_rows(self, stored: Iterator[Any]) -> Iterator[Any]:
         "The row for each of the things that blocks hold."
@@ -135,9 +135,8 @@ class DecodingSource(ShardedSource):
 
     def rows_in_file(self, block: int) -> Any:
         "The first row and the stop of `block` within its shard, and the rows of that shard."
-        number = self.file_number(block)
-        rows = np.append(self.bounds[block : block + 2], self.first_rows[number + 1])
-        return (rows - self.first_rows[number]).tolist()
+        start, stop = self.first_rows[self.file_number(block) :][:2]
+        return (np.append(self.bounds[block : block + 2], stop) - start).tolist()
 
     def stale(self, block: int) -> StorageError:
         "The error for a block that does not hold the rows that the index gives it."
@@ -182,10 +181,9 @@ class DecodingSource(ShardedSource):
         return opened.contents(blocks, places, self.open_block), places.tolist()
 
     def _rows(self, ids: Ids, contents: list[Any], places: list[int]) -> list[Any]:
-        rows = []
+        rows: list[Any] = []
         try:
-            for row in self.make_rows(map(operator.getitem, contents, places)):
-                rows.append(row)
+            rows += self.make_rows(map(operator.getitem, contents, places))  # Those before a fault are kept
         except RecordError as error:
             error.row = ids.item(len(rows))
             error.file = self.row_origin(error.row)

@@ -22,8 +22,7 @@ from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, Rec
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
 from .parquetcolumns import common_types, decoded_size, key_column, open_parquet, repeated_size
-from .base import ShardOptions, check_expanded_size, check_record_size
-from .base import damaged
+from .base import ShardOptions, check_expanded_size, check_record_size, damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source, select_within
@@ -128,9 +127,7 @@ class ParquetDataset(DecodingSource):
         self,
         paths: Paths,  # A path, URL, folder, glob or brace range, or a list of them
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
-        **options: Unpack[
-            ShardOptions
-        ],  # As in `TarDataset`, but row groups are joined only up to a given `block_size`
+        **options: Unpack[ShardOptions],  # Those of `TarDataset`. `block_size` joins row groups, and None joins none
     ) -> None:
         import pyarrow as pa
 
@@ -145,7 +142,7 @@ class ParquetDataset(DecodingSource):
         self._keys = {name: key_column([each.get(name) for each in keys]) for name in set().union(*keys)}
         kinds = [f"{mark}{list(names)}" for mark, names in zip(self.shard_index.facts, keys, strict=True)]
         firsts = sorted(np.unique(kinds, return_index=True)[1].tolist())  # One file stands for all of its kind
-        types = common_types([(self.files[n].path, self._types_in(n, keys[n])) for n in firsts])
+        types = common_types([(self.files[n].path, self._types_in(self.files[n], keys[n])) for n in firsts])
         self.columns = check_fields(asked or list(types))
         self.schema = pa.schema({name: types[name] for name in self.columns})  # With the one type that each has
 
@@ -154,9 +151,8 @@ class ParquetDataset(DecodingSource):
 
     @per_process
     def _footer(self) -> Any:
-        "Gives the metadata of a file by its number. A few hundred are kept."
-        storage, files = self.storage, self.files
-        return functools.lru_cache(512)(lambda number: _read_footer(storage, files[number]))
+        "Gives the metadata of a file. A few hundred are kept."
+        return functools.lru_cache(512)(functools.partial(_read_footer, self.storage))
 
     def survey(self, file: StoredObject) -> Survey:
         footer = _read_footer(self.storage, file)
@@ -171,16 +167,16 @@ class ParquetDataset(DecodingSource):
         schema = footer.schema.to_arrow_schema().to_string(show_field_metadata=False, show_schema_metadata=False)
         return Survey(blocks, json_digest(schema)[:8])
 
-    def _types_in(self, number: int, keys: Iterable[str]) -> dict[str, Any]:
+    def _types_in(self, file: StoredObject, keys: Iterable[str]) -> dict[str, Any]:
         "The types of one file's columns and Hive `keys`: those asked for, or else all but pandas' unnamed index."
-        schema = open_parquet(io.BytesIO(), metadata=self._footer(number)).schema_arrow
+        schema = open_parquet(io.BytesIO(), metadata=self._footer(file)).schema_arrow
         types = dict(zip(schema.names, schema.types, strict=True))
         types |= {key: self._keys[key].type for key in keys if key not in types}
         names = self.columns or [name for name in types if not _PANDAS_INDEX.match(name)]
-        if not number:
+        if file is self.files[0]:
             check_fields(names, types)
         if any(len(schema.get_all_field_indices(name)) > 1 for name in names):
-            raise ConfigurationError(f"{self.files[number].path} has two columns of one name. Leave them out.")
+            raise ConfigurationError(f"{file.path} has two columns of one name. Leave them out.")
         return {name: types.get(name) for name in names}
 
     def _column(self, table: Any, number: int, name: str) -> Any:
@@ -198,16 +194,16 @@ class ParquetDataset(DecodingSource):
         # The first file tells what the chosen columns expand to. Dictionary encoding hides their true size.
         if not len(self):
             return 0
-        footer = self._footer(number := self.file_number(0))
+        footer = self._footer(file := self.file_of(0))
         chunks = [chunk for group in _row_groups(footer).values() for chunk in _chunks(group, self.columns)]
         decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-        return int(decoded * self.total_bytes // self.files[number].size)
+        return int(decoded * self.total_bytes // file.size)
 
     def _chunks_in(self, block: int, columns: Sequence[str]) -> dict[int, list[Any]]:
         "The chunks of `columns` in each row group of `block`."
         first, stop, count = self.rows_in_file(block)
         groups, ends = {}, [0]
-        for number, group in _row_groups(self._footer(self.file_number(block))).items():
+        for number, group in _row_groups(self._footer(self.file_of(block))).items():
             if first <= ends[-1] < stop:
                 groups[number] = _chunks(group, columns)
             ends.append(ends[-1] + group.num_rows)
@@ -232,7 +228,7 @@ class ParquetDataset(DecodingSource):
             self._fetcher.add(blocks[: self.storage.cache_limit // 2 // self.block_bytes], urgent)
 
     def _read(self, block: int, columns: Sequence[str]) -> Any:
-        file, footer = self.file_of(block), self._footer(self.file_number(block))
+        footer = self._footer(file := self.file_of(block))
         groups = self._chunks_in(block, columns)
         chunks = [(group, chunk) for group in groups for chunk in groups[group]]
         check_expanded_size(size := sum(decoded_size(footer, chunk) for _, chunk in chunks), file.path)

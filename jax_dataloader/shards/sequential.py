@@ -9,6 +9,7 @@ __all__ = ['Window', 'SequentialSource']
 import array
 import base64
 import contextlib
+import dataclasses
 import functools
 import io
 from collections.abc import Callable, Iterator
@@ -43,29 +44,29 @@ def _expand(storage: Storage, file: StoredObject, codec: str) -> Iterator[bytes]
             yield data
 
 # %% ../../nbs/api/shards/sequential.ipynb #05588b42
+@dataclasses.dataclass
 class Window:
     "The content of a shard, read forwards."
 
-    def __init__(
-        self,
-        read_on: Callable[[int], bytes],  # Gives some bytes from that place on
-        jumps: bool = False,  # Whether it may be asked for another place than the next
-    ) -> None:
-        self._read_on, self._jumps, self._start, self._buffer = read_on, jumps, 0, bytearray()
+    read_on: Callable[[int], bytes]  # Gives some bytes from that place on
+    jumps: bool = False  # Whether it may be asked for another place than the next
+    held: bytearray = dataclasses.field(default_factory=bytearray)
+    start: int = 0  # Of what is held
 
     def read(self, start: int, size: int) -> bytes:
         "`size` bytes from `start`, or as many as there are."
-        if self._jumps and start > self._start + len(self._buffer):
+        if self.jumps and start > self.start + len(self.held):
             self.release(start)
-        while (stop := self._start + len(self._buffer)) < start + size and (more := self._read_on(stop)):
-            self._buffer += more
-        return bytes(self._buffer[start - self._start : start + size - self._start])
+        at = start - self.start
+        while len(self.held) < at + size and (more := self.read_on(self.start + len(self.held))):
+            self.held += more
+        return bytes(self.held[at : at + size])
 
     def release(self, stop: int) -> None:
         "Forget what lies before `stop`."
-        if stop > self._start:
-            del self._buffer[: stop - self._start]
-            self._start = stop
+        if stop > self.start:
+            del self.held[: stop - self.start]
+            self.start = stop
 
 
 def _runs(records: Iterator[Any], block_size: int) -> Iterator[list[int]]:
@@ -85,14 +86,14 @@ class SequentialSource(DecodingSource):
 
     def scan(self, window: Window, path: str, facts: Any) -> Iterator[Any]:
         "For each row of the shard `path`, a tuple that begins with its start and stop. It may add to `facts`."
-        raise NotImplementedError(f"{type(self).__name__} must define scan")
+        raise NotImplementedError
 
     def parse(self, data: bytes, span: Span, rows: int, is_lasting: bool) -> Any:
         """The content of the `rows` rows in `data`, or None if it does not hold just those.
 
         `is_lasting` says that `span` can be read again cheaply, so that `data` need not stay in memory.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define parse")
+        raise NotImplementedError
 
     def survey(self, file: StoredObject) -> Survey:
         def read_on(at: int) -> bytes:

@@ -89,9 +89,9 @@ def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int
         at += -size % 512 + size
         if kind not in b"xLK":
             first, extra = at, {}
-    if whole and not zeros:
-        raise damaged(path, "This tar archive is truncated: its end mark is missing")
     if whole:
+        if not zeros:
+            raise damaged(path, "This tar archive is truncated: its end mark is missing")
         _check_zeros(zeros, at - began, True, path)
 
 # %% ../../nbs/api/shards/tarheaders.ipynb #ae25b2e1
@@ -120,19 +120,20 @@ def find_samples(
             continue
         if "__/" in name and not with_metadata and re.match(r"(\./)?__[^/]*__/", name):
             continue
-        if name[:dot] != key:
+        stem, extension = name[:dot], name[dot + 1 :].lower()
+        if stem != key:
             if whole:
                 earlier[key] = tuple(field for field, _, _ in fields)
-                if name[:dot] in earlier and name[dot + 1 :].lower() not in earlier[name[:dot]]:
+                if stem in earlier and extension not in earlier[stem]:
                     raise RecordError(
-                        f"The files of the sample {name[:dot]!r} are not next to each other. Make the archive again "
+                        f"The files of the sample {stem!r} are not next to each other. Make the archive again "
                         "with `tar --sort=name`.",
                         file=path,
                     )
             if fields:
                 yield Sample(start, stop, key, fields)
-            key, start, fields = name[:dot], first, []
-        fields.append((name[dot + 1 :].lower(), at, at + size))
+            key, start, fields = stem, first, []
+        fields.append((extension, at, at + size))
         stop = at + -size % 512 + size
     if fields:
         yield Sample(start, stop, key, fields)

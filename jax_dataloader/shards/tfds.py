@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import re
-from functools import partial
 import zlib
 from collections.abc import Hashable, Mapping
 from typing import Any, Self, Unpack
@@ -23,14 +22,14 @@ from ..exceptions import ConfigurationError, RecordError, StorageError
 from ..fields import check_fields
 from ..ordering import Blocks, Ids, digest
 from .arrayrecord import ArrayRecordDataset
+from .base import ShardOptions
 from .examples import parse_example
-from .tfds_features import StoredFeature, read_features
+from .tfds_features import read_features
 from .tfrecord import TFRecordDataset
 from ..source import Context, Source, Traits, View, pick_fields
 from ..storage.access import Storage
 from ..storage.objects import MissingObjectError, StrPath, redact
 from ..trees import collate
-from .base import ShardOptions
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")
@@ -95,11 +94,12 @@ class TFDSDataset(View):
         **options: Unpack[ShardOptions],  # `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index`
     ) -> None:
         self._folder, self.split = os.fspath(path).rstrip("/"), split
-        self._storage = Storage(options.get("storage_options"))
+        self._storage = Storage(options.get("storage_options"), options.get("cache_dir"))
         info, self._features = self._description()
         shards = self._choose_shards(info)
-        kind = ArrayRecordDataset if info["fileFormat"] == "array_record" else partial(TFRecordDataset, features=False)
-        records = kind([f"{self._folder}/{name}" for name in shards], **options)
+        paths = [f"{self._folder}/{name}" for name in shards]
+        is_tfrecord = info["fileFormat"] == "tfrecord"
+        records = TFRecordDataset(paths, False, **options) if is_tfrecord else ArrayRecordDataset(paths, **options)
         counts = np.diff(records.first_rows)
         for file, count, stated in zip(records.files, counts, shards.values(), strict=True):
             if count != stated:
@@ -119,11 +119,11 @@ class TFDSDataset(View):
 
     def _description(self) -> tuple[Any, Any]:
         "The content of `dataset_info.json`, and the features."
-        texts, shown = [self._text("dataset_info.json"), self._text("features.json")], redact(self._folder)
+        texts = self._text("dataset_info.json"), self._text("features.json")
         if None in texts:
             raise MissingObjectError(
-                f"{shown} lacks dataset_info.json or features.json. Give the folder of one version, as in "
-                "~/tensorflow_datasets/mnist/3.0.1."
+                f"{redact(self._folder)} lacks dataset_info.json or features.json. Give the folder of one version, "
+                "as in ~/tensorflow_datasets/mnist/3.0.1."
             )
         try:
             info, spec = (json.loads(text or "") for text in texts)
@@ -136,8 +136,8 @@ class TFDSDataset(View):
             return info, read_features(spec)
         except (ValueError, KeyError) as error:
             raise ConfigurationError(
-                f"The dataset_info.json and features.json of {shown} cannot be used: {error}. TFRecordDataset and "
-                "ArrayRecordDataset read shards without them."
+                f"The dataset_info.json and features.json of {redact(self._folder)} cannot be used: {error}. "
+                "TFRecordDataset and ArrayRecordDataset read shards without them."
             ) from None
 
     def _choose_shards(self, info: Mapping[str, Any]) -> dict[str, int]:
@@ -201,7 +201,7 @@ class TFDSDataset(View):
 
     def traits(self) -> Traits:
         # Boxes in another form get a path that names no field, so that `decode_images` asks what they hold
-        features: list[StoredFeature] = jax.tree.leaves(self._features)
+        features = jax.tree.leaves(self._features)
         boxes = [each.key + "?" * (each.box_format != "REL_YXYX") for each in features if each.box_format]
         hints = {"classes": self.classes} if self.classes else {}
         has_ids = any(each.key == "label" and each.dtype == "int64" for each in features)

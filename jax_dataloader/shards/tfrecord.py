@@ -19,9 +19,8 @@ from ..checks import check_int, import_extra
 from ..exceptions import ArgumentError, RecordError
 from .decoded import DecodedBlock, Uneven, cut_rows
 from .examples import Feature, parse_alike, parse_example
-from .base import ShardOptions, check_record_size
+from .base import ShardOptions, check_record_size, damaged
 from .sequential import SequentialSource, Window
-from .base import damaged
 from ..ordering import Ids
 from ..fields import check_fields
 from ..source import Source
@@ -75,7 +74,8 @@ def _features_in(records: list[bytes]) -> Iterator[tuple[str, NDArray[Any], bool
             return
     for record in records:
         with contextlib.suppress(ValueError):  # The row says so when it is read
-            yield from ((name, values, len(values) != 1) for name, values in parse_example(record).items())
+            for name, values in parse_example(record).items():
+                yield name, values, len(values) != 1
 
 
 def _column(feature: Feature, shape: tuple[int, ...]) -> NDArray[Any] | Uneven:
@@ -120,9 +120,9 @@ class TFRecordDataset(SequentialSource):
         features: Sequence[str] | Mapping[str, Sequence[int]] | Literal[False] | None = None,  # None is all
         **options: Unpack[ShardOptions],  # `storage_options`, `cache_dir`, `cache_limit`, `block_size` and `index`
     ) -> None:
-        asked = {} if features is None or features is False else _shapes(features)
-        super().__init__(paths, **options)
         self._raw, self._all = features is False, features is None
+        asked = {} if self._raw or self._all else _shapes(features)
+        super().__init__(paths, **options)
         found: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
         for facts, _ in itertools.groupby(self.shard_index.facts):
@@ -187,8 +187,7 @@ class TFRecordDataset(SequentialSource):
                     continue
                 if shape[:1] != (-1,) or name not in self._dtypes:
                     fix = "Make the index again" if shape[:1] == (-1,) else "Give it the shape (-1,)"
-                    cause = f"The record lacks this feature. {fix}, or pass on_error='skip'."
-                    raise RecordError(cause, column=name)
+                    raise RecordError(f"The record lacks this feature. {fix}, or pass on_error='skip'.", column=name)
                 features[name] = np.empty(0, self._dtypes[name])  # Writers often leave an empty list out
             try:
                 row[name] = features[name].reshape(shape)[()]

@@ -14,7 +14,7 @@ import posixpath
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from .listing import ANY_FILE, FileKind, expand_braces, in_parallel, list_object
 from jax_dataloader.storage.objects import (
     MissingObjectError,
     NoRangesError,
+    Parts,
     Paths,
     RefusedError,
     Settings,
@@ -42,7 +43,7 @@ from .remote import Remote
 from .splits import training_names
 
 # %% ../../nbs/api/storage/access.ipynb #07371745
-def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]]) -> list[bytes]:
+def _read_local(file: StoredObject, offset: int, parts: Parts) -> list[bytes]:
     try:
         with open(file.address, "rb", buffering=512) as opened:
             found, descriptor = [], opened.fileno()
@@ -63,7 +64,6 @@ def _read_local(file: StoredObject, offset: int, parts: Sequence[Sequence[int]])
 
 # %% ../../nbs/api/storage/access.ipynb #24aa3b1e
 _REQUEST_BYTES, _MOST_REMEMBERED = 8 << 20, 1 << 18
-_block_name = functools.lru_cache(1 << 14)(block_name)
 
 # %% ../../nbs/api/storage/access.ipynb #4745de4d
 class Storage(Remote):
@@ -105,7 +105,7 @@ class Storage(Remote):
         return found
 
     def _name(self, span: Span) -> str:
-        return _block_name(Span(self._pinned(span.file), *span[1:]))
+        return block_name(Span(self._pinned(span.file), *span[1:]))
 
     def _download(self, file: StoredObject, start: int, stop: int) -> bytes | memoryview:
         read, starts = functools.partial(self.read_range, self._pinned(file)), range(start, stop, _REQUEST_BYTES)
@@ -138,7 +138,7 @@ class Storage(Remote):
             return b""
         return bytes(self._download(file, start, stop)) if file.is_remote else _read_local(file, 0, [(start, stop)])[0]
 
-    def read_parts(self, span: Span, parts: Sequence[Sequence[int]]) -> list[bytes]:
+    def read_parts(self, span: Span, parts: Parts) -> list[bytes]:
         "The bytes from each start to each stop in `parts`, counted from the start of `span`, through the cache."
         if not span.file.is_remote:
             return _read_local(span.file, span.start, parts)
@@ -181,9 +181,8 @@ class Storage(Remote):
                     self.keep(span, self._download(*span))
 
     def keep(self, span: Span, data: bytes | memoryview) -> None:
-        "Cache `data` as the content of `span`, so that it need not be fetched again."
-        if span.file.is_remote:
-            self._blocks.put(self._name(span), data, span.file.path)
+        "Cache `data` as the content of the remote `span`, so that it need not be fetched again."
+        self._blocks.put(self._name(span), data, span.file.path)
 
     def check_room(self, span: Span) -> None:
         "Refuse a `cache_limit` that cannot hold `span`."

@@ -7,16 +7,17 @@ __all__ = ['BlockCache', 'block_usage', 'clear_blocks']
 
 # %% ../../nbs/api/storage/blockcache.ipynb #15c5dd13
 import contextlib
+import functools
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from ..exceptions import StorageError
 from .cachefolder import cache_folder
-from .objects import Span, StrPath
+from .objects import Parts, Span, StrPath
 from ..utils import json_digest
 
 # %% ../../nbs/api/storage/blockcache.ipynb #d6e7a515
@@ -24,6 +25,7 @@ _PAGE, _HASH_BYTES, _COUNT_BYTES = 1 << 14, 8, 8
 _BLOCK = "[0-9a-f]" * 32
 
 
+@functools.lru_cache(1 << 14)
 def block_name(span: Span) -> str:
     "The name of the file for `span`."
     return json_digest([span.file.path, span.file.size, span.file.version, span.start, span.stop])[:32]
@@ -42,7 +44,7 @@ def _hashes(data: bytes | memoryview) -> bytes:
     return b"".join([xxh3_64_digest(view[at : at + _PAGE]) for at in range(0, len(view), _PAGE)])
 
 
-def _read_parts(file: BinaryIO, parts: Sequence[Sequence[int]]) -> Iterator[bytes]:
+def _read_parts(file: BinaryIO, parts: Parts) -> Iterator[bytes]:
     "The bytes of a block from each start to each stop. Raises `OSError` if they are damaged."
     room = file.seek(0, os.SEEK_END)
     file.seek(size := room + room // -(_PAGE + _HASH_BYTES) * _HASH_BYTES)
@@ -89,7 +91,7 @@ class BlockCache:
             return False
         return True
 
-    def get(self, name: str, parts: Sequence[Sequence[int]]) -> list[bytes] | None:
+    def get(self, name: str, parts: Parts) -> list[bytes] | None:
         "The bytes of the block `name` from each start to each stop in `parts`, or None if it is missing or damaged."
         try:
             with open(f"{self.folder}/{name}", "rb", buffering=512) as file:
@@ -100,13 +102,13 @@ class BlockCache:
         return found
 
     @contextlib.contextmanager
-    def _explaining(self, what: str = "") -> Iterator[None]:
+    def _explaining(self, what: str = "A block") -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StorageError(
-                f"{what or 'A block'} cannot be written to the cache in {self.folder} ({error.strerror}). If that "
-                "disk is full, free some space or lower cache_limit. Or set cache_dir to a folder on another disk."
+                f"{what} cannot be written to the cache in {self.folder} ({error.strerror}). If that disk is full, "
+                "free some space or lower cache_limit. Or set cache_dir to a folder on another disk."
             ) from error
 
     def _open(self, name: str) -> BinaryIO:
@@ -148,19 +150,19 @@ class BlockCache:
             file.seek(0)
             file.write((used + size).to_bytes(_COUNT_BYTES, "little"))
 
-    def put(self, name: str, data: bytes | memoryview, origin: str = "") -> None:
+    def put(self, name: str, data: bytes | memoryview, origin: str = "an object") -> None:
         "Keep `data` as the block `name`, if it fits. An error names the object `origin`."
         if not self.fits(len(data)):
             return
         part = self.folder / f"{os.urandom(16).hex()}.part"
-        with self._explaining(origin and f"A block of {origin}"), contextlib.ExitStack() as stack:
+        with self._explaining(f"A block of {origin}"), contextlib.ExitStack() as stack:
             stack.callback(part.unlink, missing_ok=True)
             with self.locked("sum") as held:
                 if not held:
                     return
-                self._make_room(room_for(len(data)))
+                self._make_room(room := room_for(len(data)))
                 file = stack.enter_context(open(part, "wb"))
-                file.truncate(room_for(len(data)))
+                file.truncate(room)
             file.writelines([data, _hashes(data)])
             file.close()
             with contextlib.suppress(FileNotFoundError):  # It may have made room for another

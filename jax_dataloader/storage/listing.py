@@ -176,12 +176,11 @@ def _one_dataset(files: Iterable[StoredObject], folder: str, kind: FileKind) -> 
     originals: dict[str, str] = {}
     for file in files:
         name = file.address[len(folder) :]
-        name = name.rpartition("/")[0] if kind.is_row else name  # The name of a row says nothing of a split
-        if (
-            other := originals.get(
-                original := name if kind.is_row else _COPY_MARK.sub("", name.replace(".tgz", ".tar"))
-            )
-        ) is None:
+        if kind.is_row:  # The name of a row says nothing of a split
+            original = name = name.rpartition("/")[0]
+        else:
+            original = _COPY_MARK.sub("", name.replace(".tgz", ".tar"))
+        if (other := originals.get(original)) is None:
             originals[original] = name
             part = next(filter(split_of, name.split("/")), None)
             if part and not kind.keeps_splits:
@@ -319,14 +318,6 @@ def _in_store(remote: Remote, url: str, kind: FileKind) -> list[StoredObject]:
     return files
 
 # %% ../../nbs/api/storage/listing.ipynb #99f2b015
-def _listed_together(remote: Remote, addresses: list[str]) -> dict[str, StoredObject]:
-    urls = [url for url in addresses if is_url(url) and not is_http(url) and not is_pattern(url)]
-    if len(urls) > 2 * CONNECTIONS and is_url(shared_folder(urls)):
-        with contextlib.suppress(OSError):
-            return remote.between(min(urls), max(urls))
-    return {}
-
-
 def plain_path(address: str) -> str:
     "`address` without secrets or escapes, and with forward slashes."
     path = redact(address)
@@ -363,7 +354,10 @@ def list_objects(
 ) -> list[StoredObject]:
     "The objects that `paths` names. Each entry must name at least one."
     addresses = expand_braces(paths)
-    known = _listed_together(remote, addresses)
+    known, urls = {}, [url for url in addresses if is_url(url) and not is_http(url) and not is_pattern(url)]
+    if len(urls) > 2 * CONNECTIONS and is_url(shared_folder(urls)):  # One listing stands for many requests
+        with contextlib.suppress(OSError):
+            known = remote.between(min(urls), max(urls))
 
     def find(address: str) -> list[StoredObject]:
         if address in known:

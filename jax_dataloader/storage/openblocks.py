@@ -8,7 +8,7 @@ __all__ = ['MOST_OPEN_BYTES', 'OpenBlocks']
 # %% ../../nbs/api/storage/openblocks.ipynb #063beb89
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class OpenBlocks(Cache):
         self.keep(block, content)
         if self._size > max(self._tidy_at, self.kept_bytes):
             oldest = self._clock - max(_IDLE_ROWS, 8 * self._widest, 3 * len(self._entries))
-            for other in np.array(self.keys(), np.int64).tolist():
+            for other in cast(list[int], self.keys()):
                 if self._size > self.kept_bytes and self._last_used[other] < oldest:
                     self.evict(other)
             self._tidy_at = self._size + self._size // 16  # So that the open blocks are seldom gone through

@@ -59,22 +59,6 @@ def endpoints(options: Settings) -> list[str]:
     settings = {**os.environ, **options.get("config", {}), **options}
     return [str(value) for name, value in settings.items() if re.match(names, name)]
 
-
-def _obstore(root: str, options: Settings) -> Any:
-    "obstore's client for `root`, which leaves retrying to us."
-    is_plain = any(end.lower().startswith("http://") for end in [root, *endpoints(options)])
-    client = {"timeout": "300s", "read_timeout": "15s", "allow_http": is_plain, **options.get("client_options", {})}
-    stores = import_extra("obstore.store", "cloud")
-    if is_http(root):
-        if unknown := options.keys() - {"client_options"}:
-            raise ConfigurationError(
-                f"For an http(s) URL, storage_options takes client_options and retry_config, not {sorted(unknown)}. "
-                "A token goes in client_options={'default_headers': {'Authorization': ...}}."
-            )
-        stores = stores.HTTPStore
-        root, client["default_headers"] = _login(root, options)
-    return stores.from_url(root, **{**options, "client_options": client}, retry_config={"max_retries": 0})
-
 # %% ../../nbs/api/storage/stores.ipynb #608bc01d
 def _found(url: str, size: int, e_tag: str | None, last_modified: datetime | None = None, **rest: Any) -> StoredObject:
     "The object at `url`, from what obstore says of it."
@@ -97,7 +81,19 @@ class CloudStore:
     "A bucket or a web server, through obstore."
 
     def __init__(self, root: str, options: Settings) -> None:
-        self.root, self.store = root, _obstore(root, options)
+        self.root, stores = root, import_extra("obstore.store", "cloud")
+        is_plain = any(end.lower().startswith("http://") for end in [root, *endpoints(options)])
+        client = {"timeout": "300s", "read_timeout": "15s", "allow_http": is_plain, **options.get("client_options", {})}
+        if is_http(root):
+            if unknown := options.keys() - {"client_options"}:
+                raise ConfigurationError(
+                    f"For an http(s) URL, storage_options takes client_options and retry_config, not {sorted(unknown)}."
+                    " A token goes in client_options={'default_headers': {'Authorization': ...}}."
+                )
+            stores = stores.HTTPStore
+            root, client["default_headers"] = _login(root, options)
+        # `Remote` does the retrying
+        self.store = stores.from_url(root, **{**options, "client_options": client}, retry_config={"max_retries": 0})
 
     def stat(self, url: str) -> StoredObject:
         key = split_url(url)[1]
@@ -150,10 +146,8 @@ class PlainWebStore:
             request.add_unredirected_header(name, value)  # A key is not for the server that this one points to
         reply = urlopen(request, timeout=15)
         size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "").rpartition("/")[2]
-        date = reply.headers["Last-Modified"]
-        return reply, _found(
-            url, int(size) if size.isdigit() else -1, reply.headers["ETag"], date and parsedate_to_datetime(date)
-        )
+        tag, date = reply.headers["ETag"], reply.headers["Last-Modified"]
+        return reply, _found(url, int(size) if size.isdigit() else -1, tag, date and parsedate_to_datetime(date))
 
     def stat(self, url: str) -> StoredObject:
         reply, file = self._get(url, 0, 1 << 62)

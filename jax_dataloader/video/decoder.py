@@ -42,12 +42,12 @@ class _VideoFile(SpanFile):
         self.file, self.storage = file, storage
 
     def read(self, size: int = BLOCK_BYTES) -> bytes:
-        if not 0 <= self._at < self.file.size:
+        if not 0 <= self.at < self.file.size:
             return b""
-        start = self._at % BLOCK_BYTES
-        block = block_at(self.file, self._at - start)
+        start = self.at % BLOCK_BYTES
+        block = block_at(self.file, self.at - start)
         (content,) = self.storage.read_parts(block, [(start, min(start + size, block.stop - block.start))])
-        self._at += len(content)
+        self.at += len(content)
         return content
 
 
