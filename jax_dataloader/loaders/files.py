@@ -90,7 +90,7 @@ class FileLoader(BaseDataLoader, BaseLoader, HoldsSource):
             if name == "data_path":
                 self._place = None
             elif name in self._ROW_ARGUMENTS and self._place is not None:
-                self._place = Bookmark(self._place[0].epoch), {}
+                self._place = Bookmark(self._place[0].epoch), {}, None
             self._built = self._stepping = None
             if name not in {"preprocess", *self._STEP_ARGUMENTS}:
                 vars(self).pop("_source", None)

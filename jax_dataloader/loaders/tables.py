@@ -89,7 +89,7 @@ class TableLoader(FileLoader):
         )
 
     def _check(self) -> None:
-        path_list(self.data_path)
+        path_list(self.data_path, "data_path")
         check_storing(self.chunk_size, self.cache_dir, self.storage_options)
         self._table_options()
 

@@ -82,20 +82,20 @@ def _unfold(text: str) -> list[str]:
     return names
 
 
-def path_list(paths: Any) -> list[str]:
+def path_list(paths: Any, name: str = "paths") -> list[str]:
     "A path, or a list or column of them, as a list of texts."
     if isinstance(paths, set | frozenset | Mapping):
-        raise ArgumentError(f"paths must be in an order, and a {type(paths).__name__} is not. Give sorted(...) of it.")
+        raise ArgumentError(f"{name} must be in an order, and a {type(paths).__name__} is not. Give sorted(...) of it.")
     if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
         paths = [paths]
     paths = np.ravel(paths).tolist() if hasattr(paths, "__array__") else list(paths)
     for row, path in enumerate(paths):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(
-                f"paths must be a path or URL, or a list of them, got {type(path).__name__} at row {row}"
+                f"{name} must be a path or URL, or a list of them, got {type(path).__name__} at row {row}"
             )
     if not paths or "" in paths:
-        raise ConfigurationError("paths is empty, or holds an empty string. Give a path or a URL.")
+        raise ConfigurationError(f"{name} is empty, or holds an empty string. Give a path or a URL.")
     return list(map(os.fspath, paths))
 
 
