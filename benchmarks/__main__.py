@@ -6,8 +6,18 @@ import signal
 import sys
 
 from benchmarks.page import RESULTS, as_text, write_page
-from benchmarks.race import areas, races_in
-from benchmarks.runner import describe_machine, run_race
+from benchmarks.race import Race, areas, races_in
+from benchmarks.runner import Result, describe_machine, run_race
+
+
+def save(result: Result, races: list[Race]) -> None:
+    """Put one race's result in results.json and on the page, so that a run which is stopped keeps what it measured."""
+    saved = json.loads(RESULTS.read_text())["races"] if RESULTS.exists() else []
+    latest = {each["name"]: each for each in [*saved, result]}
+    listed = [latest[race.name] | {"slow": race.slow, "job": race.job} for race in races if race.name in latest]
+    results = {"machine": describe_machine(), "races": listed}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    write_page(results)
 
 
 def main() -> int:
@@ -43,13 +53,8 @@ def main() -> int:
         if not args.only or set(args.only) & set(race.contestants):
             fresh[race.name] = run_race(area, race, args.only)
             print(as_text(fresh[race.name]), flush=True)
-    if args.save or not (args.names or args.only):
-        saved = json.loads(RESULTS.read_text())["races"] if RESULTS.exists() else []
-        latest = {result["name"]: result for result in saved} | fresh
-        listed = [latest[race.name] | {"slow": race.slow, "job": race.job} for _, race in races if race.name in latest]
-        results = {"machine": describe_machine(), "races": listed}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-        write_page(results)
+            if args.save or not (args.names or args.only):
+                save(fresh[race.name], [race for _, race in races])
     return any(each["error"] and each["role"] == "ours" for race in fresh.values() for each in race["contestants"])
 
 

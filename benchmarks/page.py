@@ -100,7 +100,7 @@ def summary(races: Sequence[Result]) -> str:
 def section(race: Result) -> list[str]:
     once = f" (one for {'; '.join(race['once'])})" if race.get("once") else ""
     rounds = f"Medians of {race['rounds']} processes each{once}. " if race["rounds"] > 1 else ""
-    apart = ", apart from the full run" if race.get("slow") else ""
+    apart = ", apart from the full run and perhaps on another machine" if race.get("slow") else ""
     return [
         f"## {race['title']} {{#{race['name']}}}",
         race["method"],
