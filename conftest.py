@@ -12,6 +12,7 @@ import types
 import pytest
 from beartype import BeartypeConf
 from beartype.claw import beartype_package
+from beartype.claw._ast.clawastmain import BeartypeNodeTransformer
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -34,6 +35,15 @@ class WrongType(UserWarning):
         self.seen.append(message)
 
 
+def without_closures(transformer, function, _visit=BeartypeNodeTransformer.visit_FunctionDef):
+    """Leave a function's inner functions to mypy. beartype would compile a check for them on every call."""
+    body, function.body = function.body, []
+    _visit(transformer, function)
+    function.body = body
+    return function
+
+
+BeartypeNodeTransformer.visit_FunctionDef = without_closures
 beartype_package(
     "jax_dataloader",
     conf=BeartypeConf(violation_type=WrongType, is_pep484_tower=True, claw_is_pep526=False, is_color=False),
