@@ -14,7 +14,7 @@ from concurrent import futures
 import numpy as np
 
 from .plans.base import Step
-from .workers.prefetch import Prefetcher
+from .workers.threads import ThreadPool
 from ..exceptions import BatchTimeoutError
 from ..read_ahead import Inline, in_order
 from ..source import Source, notice_of
@@ -35,12 +35,13 @@ def pulled(steps: Iterator[Step], iterable: object, in_thread: bool, timeout: fl
     if not in_thread:
         yield from steps
         return
-    ahead, rows = Prefetcher(steps, 1), "the stream's rows"
-    _pulling[id(iterable)] = ahead.coming[0]
-    while futures.wait(ahead.coming, timeout).done:
-        if (step := next(ahead, None)) is None:
+    pool, rows = ThreadPool(1), "the stream's rows"
+    _pulling[id(iterable)] = coming = pool.submit(next, steps, None)
+    while futures.wait([coming], timeout).done:
+        if (step := coming.result()) is None:
             return
-        _pulling[id(iterable)], rows = ahead.coming[0], f"the stream's rows from {step.after.row} on"
+        _pulling[id(iterable)] = coming = pool.submit(next, steps, None)
+        rows = f"the stream's rows from {step.after.row} on"
         yield step
     _pulling.pop(id(iterable), None)
     raise too_late(rows, timeout)

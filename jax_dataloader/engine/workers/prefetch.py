@@ -6,13 +6,21 @@
 __all__ = ['Prefetcher']
 
 # %% ../../../nbs/api/engine/workers/prefetch.ipynb #86e09597
-import functools
-from collections import deque
+import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from .threads import ThreadPool
+
+# %% ../../../nbs/api/engine/workers/prefetch.ipynb #d9389276
+def _fill(items: Iterator[Any], permits: SimpleQueue[None], ready: SimpleQueue[Any], consumer: Any) -> None:
+    "Make an item for each permit, until the finalizer of the `consumer` has run."
+    try:
+        while permits.get() is None and consumer.alive:
+            ready.put((next(items), None))
+    except BaseException as error:
+        ready.put((None, error))
 
 # %% ../../../nbs/api/engine/workers/prefetch.ipynb #3a50a99d
 _T = TypeVar("_T")
@@ -26,11 +34,24 @@ class Prefetcher(Iterator[_T]):
         items: Iterable[_T],  # An exception from it is raised in its turn, as itself, and ends the iteration
         size: int,  # How many items may be made before they are asked for
     ) -> None:
-        pool = ThreadPool(1)
-        self._pull, self.close = functools.partial(pool.submit, next, (item for item in items)), pool.close
-        self.coming: deque[Future[_T]] = deque(self._pull() for _ in range(size))
+        # Plain queues hand an item over much faster than a task for each would.
+        self._permits, self._ready, self._pool = SimpleQueue[None](), SimpleQueue[Any](), ThreadPool(1)
+        for _ in range(size):
+            self._permits.put(None)
+        self._stop = weakref.finalize(self, self._permits.put, None)
+        self._pool.submit(_fill, iter(items), self._permits, self._ready, self._stop)
 
     def __next__(self) -> _T:
-        self.coming[0].exception()  # Ctrl-C while waiting loses nothing
-        self.coming.append(self._pull())
-        return self.coming.popleft().result()
+        item: _T
+        item, error = self._ready.get()
+        if error is not None:
+            self._ready.put((None, StopIteration()))
+            raise error
+        self._permits.put(None)
+        return item
+
+    def close(self) -> None:
+        "End the thread, and give it a second to finish."
+        self._stop()
+        self._pool.close()
+        self._ready.put((None, StopIteration()))
