@@ -33,7 +33,7 @@ from ..read_ahead import Inline, Task, in_order
 from ..source import Source, all_sources
 from ..source.facts import has_spare_key
 from ..transforms.core import Transform
-from ..trees import without_keys
+from ..trees import field_name, without_keys
 
 # %% ../../nbs/api/engine/feed.ipynb #1550abaf
 DeviceStep: TypeAlias = Transform | Callable[[Any, Any, Any], Any]  # A function takes the batch, key data and mask
@@ -66,7 +66,7 @@ def check_precision(merged: list[Any], batch: Any) -> None:
                 places = pairs.searchsorted(leaf.ravel())
                 for place in places[pairs.take(places, mode="clip") == leaf.ravel()]:
                     raise ConfigurationError(
-                        f"{pairs[place]} in batch{jax.tree_util.keystr(path)} and {pairs[place ^ 1]} would be equal "
+                        f"{pairs[place]} in {field_name(path)} and {pairs[place ^ 1]} would be equal "
                         "as float32 on a device. Name the field in host_fields, rescale it with map, choose a unit in "
                         'dates= that makes it whole, or call jax.config.update("jax_enable_x64", True). To round it, '
                         "ask for float32."
