@@ -119,7 +119,7 @@ class DecodedImages(DecodingView):
         self.step, self.is_random = step, step.framing.resize == "random"
         self.cubic, self.decoder = step.interpolation == "bicubic", decoder_name()
         # This gives the step other random numbers than the steps below it.
-        self.depth = len(list(all_sources(source.with_undecoded(step.fields[0]))))
+        self.depth = len(all_sources(source.with_undecoded(step.fields[0])))
         self.caches_whole = self.is_random or step.keeps_size or step.cache_size is not None
         self.cache: MemoryStore | DiskStore | None = None
         if step.cache == "memory":

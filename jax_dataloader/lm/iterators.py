@@ -28,9 +28,8 @@ from jax_dataloader.lm.configs import (
 )
 from .rows import load_rows
 from ..loaders.base import BaseDataLoader
-from ..ordering import Order, OrderRequest, derive_key
+from ..ordering import derive_key
 from ..ordering.batches import BatchSchedule
-from ..ordering.mix import MixOrder
 from ..ordering.schedule import Weights, parse_weights
 from ..source import Source
 from ..views.mixed import MixedDataset
@@ -143,15 +142,9 @@ class _SteppedMix(MixedDataset):
     "A mix whose schedule of weights is in steps."
 
     def __init__(self, datasets: Any, weights: Any, config: DataConfig, flipped: list[int]) -> None:
-        self._flipped = flipped  # The sources whose `shuffle_data` is not that of `config`
+        self.flipped = flipped  # The sources whose `shuffle_data` is not that of `config`
         self._batches, self._drop_last = config._schedule(), config._epochs().drop_remainder
         super().__init__(datasets, {self._rows_before(step): shares for step, shares in weights.items()})
-
-    def epoch_order(self, request: OrderRequest) -> Order:
-        order = super().epoch_order(request)
-        assert isinstance(order, MixOrder)
-        order.flip(self._flipped)
-        return order
 
     def _rows_before(self, step: int) -> int:
         "The rows of the run's first `step` steps."

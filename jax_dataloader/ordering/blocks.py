@@ -16,7 +16,7 @@ import numpy as np
 
 from ..exceptions import ConfigurationError
 from .keys import Ids, Purpose, derive_key, digest
-from .lanes import BlockShuffle, in_lane_order
+from .lanes import BlockShuffle
 from .orders import Order, OrderRequest
 from .saved import check_version, saved_int
 
@@ -130,9 +130,6 @@ class BlockOrder(Order):
         if self._refusal:
             raise ConfigurationError(self._refusal)
         return self._shuffle.rows(derive_key(self.seed, epoch, Purpose.BLOCKS), positions, np.arange(self.lanes))
-
-    def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
-        return in_lane_order(starts, size, slots, self.lanes)
 
     def places(self, epoch: int, positions: Ids) -> Ids:
         return positions % self.lanes

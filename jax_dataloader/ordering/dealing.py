@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .recent import Recent
 from .keys import BACKWARDS, Ids, Purpose, derive_key, hash_each
-from .orders import Order, earlier_equals
+from .orders import Order, earlier_equals, slots_by
 
 # %% ../../nbs/api/ordering/dealing.ipynb #d3246850
 _WINDOW = 65_536
@@ -43,8 +43,7 @@ class Dealer:
 
     def swap(self, positions: Ids) -> Ids:
         "For each of `positions`, the position whose row comes there instead."
-        windows, swapped = positions // _WINDOW, np.empty_like(positions)
-        for window in np.unique(windows).tolist():
-            inside = windows == window
+        swapped = np.empty_like(positions)
+        for window, inside in slots_by(positions // _WINDOW):
             swapped[inside] = self._dealt.get_or_make(window, self._deal)[positions[inside] % _WINDOW]
         return swapped

@@ -7,7 +7,6 @@ __all__ = ['Interleave']
 
 # %% ../../nbs/api/ordering/interleave.ipynb #52d603cd
 import heapq
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +25,9 @@ class Interleave:
 
     def __init__(
         self,
-        weights: Sequence[float],  # A source of weight 0 gets no turn
+        weights: list[float],  # A source of weight 0 gets no turn
     ) -> None:
+        self.weights = weights
         # The way from the root to each source: at each pair, its light side's share and whether that side is taken.
         self._paths = [[] if weight else [(0.0, True)] for weight in weights]
         heap: list[tuple[float, list[int], Any]] = [(weight, [n], n) for n, weight in enumerate(weights) if weight]

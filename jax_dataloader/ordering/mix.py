@@ -29,7 +29,7 @@ from jax_dataloader.ordering.blocks import (
 from .interleave import Interleave
 from .keys import BACKWARDS, Ids, Purpose, derive_key, hash_each
 from .lanes import BlockShuffle
-from .orders import Order, OrderRequest
+from .orders import Order, OrderRequest, slots_by
 from .permutation import permute
 from .saved import check_version, damaged, saved_int, saved_list
 from .schedule import Stage, Turns
@@ -54,19 +54,14 @@ class Mix:
                     )
         self.shares: list[float] = np.mean(list(schedule.values()), axis=0).tolist()
         self._interleave, self._sizes = Interleave(self.shares), [size or 0 for size in sizes]
-        self.count = Stage(0, self.shares, [0] * len(sizes), self._interleave).end(self._sizes)
+        self.count = Stage(0, self._interleave, [0] * len(sizes)).end(self._sizes)
         self.stored = sum(size for size, share in zip(self._sizes, self.shares, strict=True) if share)
 
-    def locate(self, ids: Ids) -> tuple[Ids, Ids]:
-        "For each of `ids`, its source and its row there."
+    def locate(self, ids: Ids) -> tuple[Ids, Ids, Ids]:
+        "For each of `ids`: its source, its row there, and how often that row has come before."
         sources, turns = self._interleave.locate(ids)
-        return sources, turns % np.take(self._sizes, sources)
-
-    def passes(self, ids: Ids) -> Ids:
-        "For each of `ids`, how often its row has come before."
-        sources, turns = self._interleave.locate(ids)
-        passes: Ids = turns // np.take(self._sizes, sources)
-        return passes
+        passes, rows = np.divmod(turns, np.take(self._sizes, sources))
+        return sources, rows, passes
 
     def ids(self, source: int, rows: Ids) -> Ids:
         "The number at which each of `rows` of `source` first appears."
@@ -131,7 +126,7 @@ def _read_state(saved: Any, position: int) -> tuple[Stage, int | None, list[_Tra
     before = list(map(operator.sub, cursors, interleave.counts(position - since)))
     if min(before) < 0:
         raise damaged(f"the 'cursors' {cursors} cannot come from the 'weights' {weights}, used 'since' row {since}")
-    stage = Stage(since, weights, before, interleave)
+    stage = Stage(since, interleave, before)
     if not saved.keys() & {"version", "start"}:
         return stage, None, [_Track("")] * count
     check_version(saved, "a mix's order", MIX_VERSION)
@@ -185,16 +180,11 @@ class MixOrder(Order):
         blocks: Sequence[Blocks | None],  # Of each source
         request: OrderRequest,
         counted: Callable[[int, int], int] | None = None,  # See `MixedDataset.rows_counted`
+        flipped: Sequence[int] = (),  # The sources that are shuffled if the others are not, and the other way round
     ) -> None:
         super().__init__(mix.count, request.seed, bool(request.shuffle))
         self.mix, self._asked, self._counted = mix, request.lanes, counted
-        self._opened = _open_tracks(mix, blocks, request)
-        self._in_blocks = any(track.shuffle for track in self._opened)
-        self._use(self._opened)
-
-    def flip(self, sources: Sequence[int]) -> None:
-        "Before any use: shuffle `sources` if the others are not, and keep them in order if the others are."
-        self._opened = _flip(self._opened, sources)
+        self._opened = _flip(_open_tracks(mix, blocks, request), flipped)
         self._use(self._opened)
 
     def _use(self, tracks: list[_Track]) -> None:
@@ -203,7 +193,7 @@ class MixOrder(Order):
             for row, weights in self.mix.schedule.items()
         }
         self._tracks, self._stretches = tracks, [_stretches(track.lanes or 1) for track in tracks]
-        self.lanes = max(track.lanes for track in tracks)
+        self.lanes = max(track.lanes if track.shuffle else 0 for track in tracks)
         self._turns = Turns([track.size for track in tracks], schedule, self._counted)
 
     def size(self, epoch: int) -> int:
@@ -218,13 +208,14 @@ class MixOrder(Order):
                 raise ConfigurationError(track.refusal)
         numbers, turns = self._turns.locate(epoch, positions)
         ids = np.empty_like(positions)
-        for number in np.unique(numbers).tolist():
-            track, slots = self._tracks[number], np.flatnonzero(numbers == number)
-            key, (passes, rows) = derive_key(self.seed, epoch, Purpose.MIX, number), np.divmod(turns[slots], track.size)
+        for number, slots in slots_by(numbers):
+            track, key = self._tracks[number], derive_key(self.seed, epoch, Purpose.MIX, number)
+            passes, rows = np.divmod(turns[slots], track.size)
             if track.shuffle and not track.flipped:
                 rows = track.shuffle.rows(key, turns[slots], self._stretches[number])
             elif self.shuffle != track.flipped:
                 rows = permute(rows, track.size, hash_each(key, passes))
+            assert track.source is not None  # A source that is gone has no weight
             ids[slots] = self.mix.ids(track.source, rows)
         return ids
 
@@ -234,7 +225,7 @@ class MixOrder(Order):
         return passes
 
     def places(self, epoch: int, positions: Ids) -> NDArray[np.float64] | None:
-        if not self._in_blocks:
+        if not self.lanes:
             return None
         numbers, turns = self._turns.locate(epoch, positions)
         lanes = np.array([len(own) for own in self._stretches])
@@ -242,18 +233,13 @@ class MixOrder(Order):
         stretches = np.concatenate(self._stretches)[(lanes.cumsum() - lanes)[numbers] + lane]
         places: NDArray[np.float64] = (stretches + _spread(sweeps)) / lanes[numbers]
         for stage, inside in self._turns.stages(epoch, positions):
-            ranks = np.argsort(np.argsort(np.negative(stage.weights), kind="stable"))
+            ranks = np.argsort(np.argsort(np.negative(stage.interleave.weights), kind="stable"))
             opposite = inside[ranks[numbers[inside]] % 2 == 1]
             places[opposite] = 1 - 2.0**-41 - places[opposite]
         return places
 
-    def lay_out(self, starts: Ids, size: int, slots: Ids, epoch: int = 0) -> Ids:
-        places = self.places(epoch, (starts[:, None] + np.arange(size)).ravel()) if self._in_blocks else None
-        chosen = slots if places is None else np.argsort(places.reshape(-1, size), kind="stable")[:, slots]
-        return starts[:, None] + chosen
-
     def stand_in(self, row: int, key: int, attempt: int = 0) -> int:
-        source, own = (int(values[0]) for values in self.mix.locate(np.array([row])))
+        source, own, _ = (values.item() for values in self.mix.locate(np.array([row])))
         track = self._opened[source]
         near = track.shuffle.neighbour(own, key) if track.shuffle else None
         if near is None and len(self.mix.schedule) > 1:  # Another source may have no weight just now
@@ -268,7 +254,7 @@ class MixOrder(Order):
 
     def save(self, epoch: int, position: int) -> dict[str, Any]:
         stage, _ = next(self._turns.stages(epoch, np.array([position])))
-        saved = {"weights": stage.weights, "since": stage.since, "cursors": stage.cursors_at(position)}
+        saved = {"weights": stage.interleave.weights, "since": stage.since, "cursors": stage.cursors_at(position)}
         names, _, _, lanes, checksums, _, flipped, _ = map(list, zip(*self._tracks, strict=True))
         if any(flipped):
             saved["flipped"] = np.flatnonzero(flipped).tolist()
@@ -284,9 +270,11 @@ class MixOrder(Order):
         kept = [_continued(*each, self._asked) for each in zip(tracks, old, cursors, strict=False)]
         order._use([*kept, *tracks[len(old) :]])
         if start is None:  # The earlier epochs are taken to have had the saved weights
-            start = Turns([size or 1 for size in self.mix.sizes], {0: stage.weights}, self._counted).start(epoch)
+            start = Turns([size or 1 for size in self.mix.sizes], {0: stage.interleave.weights}, self._counted).start(
+                epoch
+            )
         now = order._turns.stage_at(start + position, position, cursors + added)
-        if now.weights == stage.weights + added:
+        if now.interleave.weights == stage.interleave.weights + added:
             now = now._replace(since=stage.since, cursors=stage.cursors + added)
         order._turns = order._turns.resumed(epoch, start, position, now)
         return order

@@ -60,9 +60,8 @@ class Stage(NamedTuple):
     "A part of an epoch in which the weights stay the same."
 
     since: int  # The position at which it begins
-    weights: list[float]
+    interleave: Interleave  # By those weights
     cursors: list[int]  # How many turns each source had before it
-    interleave: Interleave
 
     def cursors_at(self, position: int) -> list[int]:
         "How many turns each source has before `position`."
@@ -70,9 +69,12 @@ class Stage(NamedTuple):
 
     def end(self, sizes: Sequence[int]) -> int:
         "The position at which every source with weight would have been seen in full."
-        left = {source: size - self.cursors[source] for source, size in enumerate(sizes) if self.weights[source]}
-        ends = (self.interleave.positions(source, np.array([rows - 1])) for source, rows in left.items() if rows > 0)
-        return self.since + max((int(end[0]) + 1 for end in ends), default=0)
+        end = self.since
+        for source, size in enumerate(sizes):
+            if self.interleave.weights[source] and size > self.cursors[source]:
+                last = self.interleave.positions(source, np.array([size - self.cursors[source] - 1]))
+                end = max(end, self.since + last.item() + 1)
+        return end
 
 # %% ../../nbs/api/ordering/schedule.ipynb #425d67ae
 class Epoch(NamedTuple):
@@ -92,15 +94,14 @@ class Turns:
         counted: Callable[[int, int], int] | None = None,  # See `MixedDataset.rows_counted`; None counts every row
     ) -> None:
         self.sizes, self._counted = sizes, counted
-        self._changes, self._weights = list(schedule), [(each, Interleave(each)) for each in schedule.values()]
+        self._changes, self._interleaves = list(schedule), list(map(Interleave, schedule.values()))
         self._starts = {0: 0}
         self._resumed: dict[int, Epoch] = {}
         self._recent = Recent[Epoch]()
 
     def stage_at(self, row: int, since: int, cursors: list[int]) -> Stage:
         "A stage with the weights that the schedule has at `row` of the run."
-        weights, interleave = self._weights[bisect.bisect_right(self._changes, row) - 1]
-        return Stage(since, weights, cursors, interleave)
+        return Stage(since, self._interleaves[bisect.bisect_right(self._changes, row) - 1], cursors)
 
     def _from(self, start: int, first: Stage | None = None, row: int | None = None) -> Epoch:
         "The stages and length of an epoch that begins at row `start` of the run, and is in stage `first` at `row`."

@@ -9,9 +9,8 @@ __all__ = []
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..ordering import Ids, derive_key
+from ..ordering.orders import slots_by
 from .context import Context
 from ..trees import in_slots
 
@@ -43,8 +42,7 @@ class DrawReader:
         if not self.is_random or (draws := draws_of()) is None or not draws.any():
             return read(ids, context) if whole is None else whole
         pieces = []
-        for number in np.unique(draws).tolist():
+        for number, slots in slots_by(draws):
             draw = derive_key(context.draw, self._level, number) >> 1 if number and self._level else number
-            slots = np.flatnonzero(draws == number)
             pieces.append((read(ids[slots], context._replace(draw=draw or context.draw)), slots))
         return in_slots(pieces, as_rows)

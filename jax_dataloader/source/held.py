@@ -14,7 +14,7 @@ import gc
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ import numpy as np
 
 from ..exceptions import ConfigurationError
 from ..ordering import derive_key
-from .base import Source, all_sources
+from .base import Source, all_sources, reachable
 
 # %% ../../nbs/api/source/held.ipynb #a6385d84
 _PLAIN = {str, bytes, int, float, tuple, list, dict, np.ndarray, type(Path())}
@@ -49,7 +49,7 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code), *inner]
 
 
-def _inside(item: Any) -> Iterable[Any]:
+def _inside(item: Any) -> Sequence[Any]:
     kind = type(item)
     if kind is types.FunctionType:
         code = _instructions(item.__code__) if _is_users(item.__module__) else []
@@ -67,12 +67,7 @@ def _inside(item: Any) -> Iterable[Any]:
 
 def held_by(holder: object, *ends: Any) -> Iterator[Any]:
     "`holder` and all that it holds, however deeply. An instance of one of the classes `ends` is not entered."
-    waiting, seen = [holder], {}
-    while waiting:
-        if id(item := waiting.pop()) not in seen:
-            seen[id(item)] = item
-            yield item
-            waiting += () if issubclass(type(item), ends) else _inside(item)
+    return reachable(holder, lambda item: () if issubclass(type(item), ends) else _inside(item))
 
 
 def instances_in(holder: object, *kinds: Any) -> list[Any]:

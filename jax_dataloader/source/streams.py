@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..exceptions import DataLoaderError
-from ..ordering import derive_key, hash_each, permute
+from ..ordering import derive_key, hash_each
+from ..ordering.permutation import permutation
 from .base import Stream, Traits
 from .context import Context, UserCalls
 from ..trees import detach
@@ -81,5 +82,5 @@ def shuffled(
     for row, slot in zip(rows, itertools.chain.from_iterable(block.tolist() for block in blocks), strict=False):
         leaving, buffer[slot] = buffer[slot], row
         yield leaving
-    for slot in permute(np.arange(len(buffer)), len(buffer), derive_key(key)).tolist():
+    for slot in permutation(len(buffer), derive_key(key)).tolist():
         yield buffer[slot]

@@ -11,7 +11,6 @@ import functools
 from collections.abc import Hashable
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from ..ordering import Blocks, Ids, earlier_equals
@@ -88,7 +87,7 @@ class View(Source):
 
     @functools.cached_property
     def _redraws(self) -> DrawReader:
-        return DrawReader(len(list(all_sources(self))))
+        return DrawReader(len(all_sources(self)))
 
     _times_listed: Ids = np.arange(0)  # For each row, how many earlier ones are the same row of `source`
 
@@ -128,12 +127,9 @@ class View(Source):
 
     def _renumbered(self, values: Any) -> Any:
         "`values`, which has an entry for each row of the source, for this view's rows."
-        if values is None or self._keeps_numbers:
+        if self._keeps_numbers:
             return values
-        if not self._knows_rows:
-            return None
-        rows = self._all_rows()
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], values, is_leaf=lambda leaf: isinstance(leaf, list))
+        return np.asarray(values)[self._all_rows()] if self._knows_rows and np.ndim(values) else None
 
     def data_fingerprint(self) -> dict[str, Any] | None:
         return self.source.data_fingerprint()

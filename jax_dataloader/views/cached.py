@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..exceptions import ArgumentError
+from ..checks import check_type
 from ..memory import Cache
 from ..ordering import Ids
 from ..source import Context, Source, Traits, all_sources, random_access
@@ -34,10 +34,8 @@ class CachedDataset(LightView):
         dataset: object,  # Any dataset with random access
         cache: Cache,  # Several datasets may share one
     ) -> None:
-        if not isinstance(cache, Cache):
-            raise ArgumentError(f"cache must be a Cache, such as Cache('1GB'), got {cache!r}")
         super().__init__(random_access(dataset, "CachedDataset"))
-        self.dataset, self.cache = self.source, cache
+        self.cache: Cache = check_type("cache", cache, Cache)
         self._token = os.urandom(8)
         self._random = False  # Once rows are seen to draw random numbers, each seed has its own
 
@@ -48,7 +46,7 @@ class CachedDataset(LightView):
         rows = {row: self.cache.get(key(row)) for row in dict.fromkeys(ids.tolist())}
         if missing := [row for row, value in rows.items() if value is None]:
             context = Context(outer.seed, on_random=lambda: setattr(self, "_random", True), lanes=outer.lanes)
-            for row, value in zip(missing, self.dataset.read_rows(np.array(missing), context), strict=True):
+            for row, value in zip(missing, self.source.read_rows(np.array(missing), context), strict=True):
                 rows[row] = detach(value)  # A view would keep its whole batch alive
                 self.cache.put(key(row), rows[row])
         if self._random and outer.on_random is not None:
@@ -58,7 +56,7 @@ class CachedDataset(LightView):
 
     def with_source(self, source: Source) -> Self:
         other = super().with_source(source)
-        other.dataset, other._token = source, os.urandom(8)
+        other._token = os.urandom(8)
         return other
 
     def select(self, *fields: Hashable) -> Source:

@@ -16,6 +16,7 @@ from .vocabulary import check_vocabularies
 from ..exceptions import ConfigurationError
 from ..ordering import Blocks, Ids
 from ..ordering.blocks import join_blocks
+from ..ordering.orders import slots_by
 from ..source import Context, Source, Traits, Work, random_access, slowest_work
 from .classes import shared_ids
 from .filter import repeats_too_often
@@ -44,8 +45,8 @@ class Joined(Source):
     def _groups(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
         "For each dataset that has some of `ids`: its number, their rows there, and their slots in `ids`."
         numbers, rows = self._locate(ids)
-        for number in np.unique(numbers).tolist() or [0]:
-            yield number, rows[slots := np.flatnonzero(numbers == number)], slots
+        for number, slots in slots_by(numbers) or [(0, ids)]:  # The first gives an empty batch its fields
+            yield number, rows[slots], slots
 
     def _read_each(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         pieces = []

@@ -34,7 +34,7 @@ class Mapped(View):
         super().__init__(source)
         self.fn, self._by_batch, self._random = check_callable("fn", fn), check_flag("batched", batched), takes_rng(fn)
         # The depth keeps two steps of a chain from drawing the same numbers
-        self._child = int(Purpose.VIEW), len(list(all_sources(self.source)))
+        self._child = int(Purpose.VIEW), len(all_sources(self.source))
         self._for_calls = *self._child, 0
 
     def _of_batch(self, batch: Any, ids: Ids, context: Context) -> Any:
@@ -71,7 +71,10 @@ class Mapped(View):
             return collate(self.read_rows(ids, context))
         batch = self.source.read_batch(ids, context)
         leaves, _ = default_registry.flatten(batch)  # Held, so that no `id` of theirs is used again
-        return as_batch(self._of_batch(batch, ids, context), len(ids), _OTHER_ROWS, set(map(id, leaves)))
+        given, result = set(map(id, leaves)), self._of_batch(batch, ids, context)
+        if type(result) is dict and given.issuperset(map(id, result.values())):  # Renamed, dropped or changed in place
+            return dict(sorted(result.items()))  # In the order that JAX gives every other batch
+        return as_batch(result, len(ids), _OTHER_ROWS, given)
 
     def traits(self) -> Traits:
         return super().traits().but(hints={})

@@ -8,7 +8,7 @@ __all__ = ['MixedDataset', 'mixes_in', 'ordering_mix', 'epoch_order']
 # %% ../../nbs/api/views/mixed.ipynb #93015d6e
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..ordering import Ids, Order, OrderRequest, choose_order
 from ..ordering.mix import Mix, MixOrder
 from ..ordering.schedule import Weights, parse_weights
 from ..source import Context, Source, Traits, all_sources
+from ..source.base import reachable
 from ..source.draws import DrawReader
 from ..source.held import sources_in
 
@@ -33,6 +34,11 @@ class MixedDataset(Joined):
         mix = jdl.MixedDataset({"web": np.zeros(900), "code": np.ones(100)}, {"web": 3, "code": 1})
     """
 
+    # For a subclass whose epochs are cut short or filled up: how far an epoch moves the schedule on, given the rows
+    # of the run before it and its own. None counts each of its rows.
+    rows_counted: Any = None
+    flipped: Sequence[int] = ()  # The sources that are shuffled if the loader does not shuffle, and the other way round
+
     def __init__(
         self,
         datasets: Iterable[Any] | Mapping[str, Any],  # With random access and one row structure. None if weight is 0
@@ -44,7 +50,7 @@ class MixedDataset(Joined):
         given = list(datasets.values() if isinstance(datasets, Mapping) else datasets)
         super().__init__(np.arange(0) if dataset is None else dataset for dataset in given)
         _refuse_schedules(self.datasets)
-        self._redraws = DrawReader(sum(len(list(all_sources(each))) for each in self.datasets) + 1)
+        self._redraws = DrawReader(sum(len(all_sources(each)) for each in self.datasets) + 1)
         self.schedule = parse_weights(weights, self.names or len(given))
         self.weights = self.schedule[0]
         sizes = [None if each is None else len(source) for each, source in zip(given, self.datasets, strict=True)]
@@ -55,26 +61,17 @@ class MixedDataset(Joined):
         return self._mix.count
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
-        return self._mix.locate(ids)
+        return self._mix.locate(ids)[:2]
 
     def _read_each(self, ids: Ids, context: Context, as_rows: bool) -> Any:
         read = functools.partial(super()._read_each, as_rows=as_rows)
-        return self._redraws.read(read, ids, lambda: self._mix.passes(ids), context, as_rows)
-
-    def rows_counted(
-        self,
-        start: int,  # Rows of the run before the epoch
-        size: int,  # Rows in the epoch
-    ) -> int:
-        "How far an epoch moves the schedule on. Override it if epochs are cut short or filled up."
-        return size
+        return self._redraws.read(read, ids, lambda: self._mix.locate(ids)[2], context, as_rows)
 
     def epoch_order(self, request: OrderRequest) -> Order:
         "The interleaving, with each source shuffled within itself."
         shares = zip(self.datasets, self._mix.shares, strict=True)
         blocks = [dataset.row_blocks() if share and request.shuffle else None for dataset, share in shares]
-        overridden = type(self).rows_counted is not MixedDataset.rows_counted
-        return MixOrder(self._mix, blocks, request, self.rows_counted if overridden else None)
+        return MixOrder(self._mix, blocks, request, self.rows_counted, self.flipped)
 
     def data_fingerprint(self) -> dict[str, Any]:
         sizes = zip(self.datasets, self._mix.sizes, strict=True)
@@ -87,7 +84,7 @@ class MixedDataset(Joined):
 
 def mixes_in(*sources: Source) -> list[MixedDataset]:
     "The mixes among `sources` and all that they read from, also through the user's own datasets."
-    return [each for source in sources for each in all_sources(source, sources_in) if isinstance(each, MixedDataset)]
+    return [each for source in sources for each in reachable(source, sources_in) if isinstance(each, MixedDataset)]
 
 
 def _refuse_schedules(sources: Iterable[Source]) -> None:

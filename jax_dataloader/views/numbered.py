@@ -9,7 +9,8 @@ __all__ = []
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from ..exceptions import ArgumentError, ConfigurationError
+from ..checks import check_type
+from ..exceptions import ConfigurationError
 from ..ordering import Ids
 from ..source.base import BUILDERS, Source
 from ..source.view import LightView
@@ -20,9 +21,7 @@ class Numbered(LightView):
 
     def __init__(self, source: Source, field: str) -> None:
         super().__init__(source)
-        if not isinstance(field, str):
-            raise ArgumentError(f"field must be the name of a new key, got {field!r}")
-        self.field = field
+        self.field: str = check_type("field", field, str)
 
     def changed(self, row: Any, number: Any) -> Any:
         fields = row if isinstance(row, Mapping) else {"data": row}

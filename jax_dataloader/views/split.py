@@ -21,7 +21,8 @@ from ..checks import check_number
 from .combine import ConcatDataset, Joined
 from .subset import Subset
 from ..exceptions import ConfigurationError
-from ..ordering import Ids, Purpose, derive_key, permute
+from ..ordering import Ids, Purpose, derive_key
+from ..ordering.permutation import permutation
 from ..fields import Fields
 from ..source import Source, View, random_access
 from ..source.held import sources_in
@@ -30,7 +31,7 @@ from ..trees import is_field
 from .filter import check_pass, one_per_row
 from ..utils import asnumpy, is_instance, resolve_seed
 
-# %% ../../nbs/api/views/split.ipynb #fcdd149f
+# %% ../../nbs/api/views/split.ipynb #e08c4a89
 def _part_sizes(fractions: Sequence[float], count: int) -> Ids:
     shares = [check_number("Each of fractions", share, low=0) for share in fractions]
     if all(isinstance(share, numbers.Integral) for share in fractions) and sum(shares) == count:
@@ -42,16 +43,12 @@ def _part_sizes(fractions: Sequence[float], count: int) -> Ids:
     return np.asarray(np.diff(np.round(np.cumsum(shares) / sum(shares) * count), prepend=0), np.int64)
 
 
-def _shuffled(count: int, key: int) -> Ids:
-    return permute(np.arange(count), count, key)
-
-# %% ../../nbs/api/views/split.ipynb #e08c4a89
 def _by_class(classes: Ids, sizes: Ids, key: int) -> Ids:
     "The part of each row. Parts get exactly `sizes`, and each class is within one row of its share."
     counts = np.bincount(classes)
     quotas = counts[:, None] * sizes // len(classes)
     short, spare = sizes - quotas.sum(0), counts - quotas.sum(1)
-    for number in _shuffled(len(counts), key).tolist():
+    for number in permutation(len(counts), key).tolist():
         neediest = np.argsort(-short, kind="stable")[: spare[number]]
         quotas[number, neediest] += 1
         short[neediest] -= 1
@@ -74,7 +71,7 @@ def _by_group(groups: Ids, classes: Ids, sizes: Ids, key: int) -> Ids:
     rows, kinds = np.bincount(groups), _commonest(classes, groups)
     if len(rows) < np.count_nonzero(sizes):
         raise ConfigurationError(f"{len(rows)} groups cannot fill {np.count_nonzero(sizes)} parts")
-    line = np.lexsort((_shuffled(len(rows), key), kinds))
+    line = np.lexsort((permutation(len(rows), key), kinds))
     totals = np.bincount(kinds, rows)
     middles = rows[line].cumsum() - rows[line] / 2 - (totals.cumsum() - totals)[kinds[line]]
     parts = np.empty_like(line)
@@ -190,7 +187,7 @@ def random_split(
     dataset = random_access(ds, "random_split")
     check_pass(dataset)
     count, key = len(dataset), derive_key(resolve_seed(seed), 0, Purpose.SPLIT)
-    sizes, rows = _part_sizes(fractions, count), _shuffled(count, key)
+    sizes, rows = _part_sizes(fractions, count), permutation(count, key)
     classes = np.zeros(count, np.int64) if stratify is None else one_per_row("stratify", stratify, dataset)[rows]
     if groups is not None and count:
         parts = _by_group(one_per_row("groups", groups, dataset)[rows], classes, sizes, derive_key(key, 1))

@@ -19,6 +19,7 @@ from ..exceptions import ConfigurationError, RecordError
 from ..fields import Field, KeyPath, check_fields, field_at, find_field, value_at
 from ..memory import tree_size
 from ..ordering import Blocks, Ids, digest
+from ..ordering.orders import slots_by
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
 from ..source.context import Context
 from ..source.facts import notice_of
@@ -93,12 +94,12 @@ class Steps(View):
             return SimpleNamespace(columns=columns, size=tree_size(columns), read_in=now)
 
         episodes = self.source_rows(ids)
-        places, order = ids - self._bounds[episodes], episodes.argsort(kind="stable")
+        places = ids - self._bounds[episodes]
         found, (numbers, structure) = self._open.contents(episodes, places, load), jax.tree.flatten(self._columns)
         pieces = []
-        for slots in np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1):
+        for episode, slots in slots_by(episodes):
             if (kept := found[slots[0]]).read_in != now:
-                self._open.keep(episode := int(episodes[slots[0]]), kept := load(episode))
+                self._open.keep(episode, kept := load(episode))
             piece = jax.tree.unflatten(structure, [kept.columns[number][places[slots]] for number in numbers])
             pieces.append((split_rows(piece, len(slots)) if as_rows else piece, slots))
         return in_slots(pieces, as_rows)
