@@ -1,10 +1,12 @@
 """ChatDataset against transformers: the same ids, and masks that decode to the answers, in each style of template."""
 
 import itertools
+import json
 
 import pytest
 
 import jax_dataloader as jdl
+from tools.shard_server import ShardServer
 
 SMOL, END, SAID = "HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>", "{{ m.content }}"
 TEXTS = ["Say Yes", "Yes", "Yes<|im_end|>", "Déjà vu 🙂", "assistant", "user"]
@@ -82,3 +84,23 @@ def test_show_batch_decodes_pairs_and_prompts(capsys):
     jdl.DataLoader(jdl.PromptDataset(rows, "gpt2", 64), batch_size=1).show_batch()
     shown = capsys.readouterr().out
     assert f"⟦4{END}⟧" in shown and "Row 0, rejected" in shown and "<|endoftext|>2 + 2?" in shown and "!!" not in shown
+
+
+def test_pairs_and_prompts_take_the_template_options():
+    source = style("Q {{ mood }} " + SAID + END, f"A:{SAID}{END}", prompt="A:")
+    options = {"chat_template": source, "template_variables": {"mood": "glad"}}
+    rows = [{"prompt": "Hi", "chosen": "yes", "rejected": "no"}]
+    pairs, prompts = (kind(rows, SMOL, 16, **options) for kind in [jdl.PreferenceDataset, jdl.PromptDataset])
+    decode, rejected, prompt = pairs.traits().hints["decode"], pairs[0]["rejected"], prompts[0]
+    assert decode(rejected.targets[rejected.inputs_segmentation > 0]).endswith(f"glad Hi{END}A:no{END}")
+    assert decode(prompt["tokens"][prompt["mask"]]) == f"Q glad Hi{END}A:"
+
+
+@pytest.mark.parametrize("kind", [jdl.PreferenceDataset, jdl.PromptDataset])
+def test_pairs_and_prompts_are_sources_that_read_urls(tmp_path, kind):
+    rows = [{"prompt": f"{number} + 1?", "chosen": str(number + 1), "rejected": "0"} for number in range(5)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with ShardServer(tmp_path) as server:
+        source = kind(f"{server.url}/rows.jsonl", SMOL, 64, cache_dir=tmp_path / "cache")
+        jdl.test_source(source, in_process=False)
+        assert jdl.DataLoader(source).origins_at(7) == [f"{server.url}/rows.jsonl, line 3"]

@@ -93,9 +93,34 @@ def test_decode_images(naming):
     assert np.array_equal(images, np.full((1, 2, 2, 3), 9))
 
 
-def test_decode_audio(naming):
-    make, name, get = naming
+def wav_of(samples):
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(np.int16([2**14] * 3).tobytes())
-    assert get(rows_of(make, [file.getvalue()]).map(jdl.decode_audio(8000, field=name))[:]).tolist() == [[0.5] * 3]
+        sound.writeframes(np.int16(np.multiply(samples, 2**15)).tobytes())
+    return file.getvalue()
+
+
+def test_decode_audio(naming):
+    make, name, get = naming
+    assert get(rows_of(make, [wav_of([0.5] * 3)]).map(jdl.decode_audio(8000, field=name))[:]).tolist() == [[0.5] * 3]
+
+
+def test_decode_audio_takes_the_same_stretch_of_several_fields():
+    rows = [{"noisy": wav_of([0, 0.5, 0.25]), "target": {"clean": wav_of([0, -0.5])}, "start": 1 / 8000}]
+    step = jdl.decode_audio(8000, field=["noisy", "target/clean"], start_field="start")
+    pairs = jdl.as_source(rows).map(step)
+    assert pairs[0]["noisy"].tolist() == [0.5, 0.25] and pairs[:]["target"]["clean"].tolist() == [[-0.5]]
+    assert [pairs.row_lengths(field).tolist() for field in ["noisy", "target/clean"]] == [[2], [1]]
+    assert pairs.select("noisy")[0]["noisy"].tolist() == [0.5, 0.25]
+    with pytest.raises(jdl.ConfigurationError, match="at least one field"):
+        jdl.decode_audio(8000, field=[])
+
+
+def test_a_list_names_several_fields():
+    data = {"a": {"x": np.arange(8.0) % 2, "y": np.arange(8.0) // 4}, "z": np.arange(8.0)}
+    negated = jdl.Transform(field=["a/x", "z"]).add(np.negative)(data)
+    assert [leaf.sum() for leaf in jax.tree.leaves(negated)] == [-4, 4, -28]
+    scaled = jdl.standardize(jdl.statistics(data), ["a/x", "z"])(data)
+    assert [leaf.mean() for leaf in jax.tree.leaves(scaled)] == pytest.approx([0, 0.5, 0])
+    for part in jdl.random_split(data, [0.5, 0.5], stratify=["a/x", "a/y"]):
+        assert sorted((row["a"]["x"], row["a"]["y"]) for row in part) == [(0, 0), (0, 1), (1, 0), (1, 1)]

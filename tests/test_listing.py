@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -96,6 +97,28 @@ def test_class_folders_give_each_file_its_class(tmp_path, seed):
         assert [row["image"].decode() for row in source] == names and source.classes == classes
         assert source.labels.tolist() == [classes.index(name.split("/")[0]) for name in names]
     assert jdl.ImageFolder(held_out.parents[1]).labels.tolist() == [len(classes) - 1]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "source"),
+    [("png", jdl.ImageFolder), ("wav", jdl.AudioFolder), ("mp4", lambda path: jdl.VideoFolder(path, 2))],
+)
+def test_a_split_of_any_media_has_the_classes_of_its_training_split(tmp_path, suffix, source):
+    for folder in ["train/bird", "train/cat", "test/cat"]:
+        write(tmp_path / folder / f"0.{suffix}", b"")
+    test = source(tmp_path / "test")
+    assert test.labels.tolist() == [1] and f"classes from '{tmp_path / 'train'}'" in repr(test)
+
+
+def test_the_splits_of_an_llmc_or_tfds_folder_are_not_joined(tmp_path):
+    header = np.array([20240520, 1, 9, *[0] * 253], "<i4").tobytes()
+    for name in ["fineweb_train_000001.bin", "fineweb_val_000000.bin"]:
+        write(tmp_path / name, header + bytes(18))
+    with pytest.raises(jdl.ConfigurationError, match="several splits"):
+        jdl.TokenDataset(tmp_path, 8)
+    assert len(jdl.TokenDataset(tmp_path / "*.bin", 8)) == 2
+    with pytest.raises(jdl.ConfigurationError, match="several splits"):
+        jdl.TFRecordDataset(Path(__file__).parent / "samples/tfds/shapes/1.0.0")
 
 
 def test_cached_lengths_do_not_outlive_a_shard_of_the_same_size(tmp_path):

@@ -250,6 +250,14 @@ def test_buckets_fetch_one_parquet_column_for_the_lengths(tmp_path):
     assert server.bytes_sent < table.nbytes / 10
 
 
+def test_balanced_weights_read_the_labels_of_examples():
+    shapes = jdl.TFRecordDataset(SAMPLES.parent / "tfds/shapes/1.0.0/*-train.*").select("label")
+    counts = np.bincount(labels := shapes[:]["label"])
+    balanced, by_hand = (shuffled(shapes, weights=weights) for weights in ["balanced", 1 / counts[labels]])
+    assert len(set(counts)) > 1
+    np.testing.assert_equal(list(balanced), list(by_hand))
+
+
 def test_examples_are_what_tensorflow_parses(tmp_path):
     import tensorflow as tf
 

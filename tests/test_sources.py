@@ -69,6 +69,22 @@ def test_a_wrapper_keeps_the_randomness_and_a_view_the_order_too(options):
         assert epoch(wrapper, **options) == epoch(Noise(), **in_full)
 
 
+def test_a_hugging_face_stream_that_shuffles_itself_goes_on_only_in_the_same_order():
+    def loader(seed, epoch=0):
+        stream = datasets.Dataset.from_dict({"x": range(40)}).to_iterable_dataset(4).shuffle(seed, buffer_size=9)
+        stream.set_epoch(epoch)
+        return jdl.DataLoader(stream, batch_size=10)
+
+    first, second = loader(0), loader(0)
+    head = next(first)
+    second.set_state(first.get_state())
+    assert sorted(np.concatenate([batch["x"] for batch in [head, *second]])) == list(range(40))
+    for other in [loader(1), loader(0, epoch=1)]:
+        other.set_state(first.get_state())
+        with pytest.raises(jdl.ConfigurationError, match="other rows than before"):
+            next(other)
+
+
 def test_a_generator_around_a_source_keeps_the_randomness():
     assert epoch(Iterates(), seed=1) == epoch(Noise(), seed=1) != epoch(Iterates(), seed=2)
 

@@ -14,6 +14,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
+from PIL import Image
 
 import jax_dataloader as jdl
 
@@ -216,3 +218,19 @@ batch = jdl.TableDataset(table, categorical=["b"])[:]
 assert batch["a"][:2].astype(int).tolist() == [1, 2] and batch["b"].tolist() == [0, 1, 2]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_manifest_feeds_the_decoders(tmp_path, write):
+    Image.new("L", (4, 4), 9).save(tmp_path / "a.png")
+    soundfile.write(tmp_path / "a.wav", np.full(3, 0.5), 8000)
+    path = write(f"image,audio,says\n{tmp_path / 'a.png'},{tmp_path / 'a.wav'},NA\n")
+    table = jdl.TableDataset(path, text=["image", "audio", "says"], header=True)
+    row = table.map(jdl.decode_images(2)).map(jdl.decode_audio(8000))[0]
+    assert (row["image"] == 9).all() and row["audio"].tolist() == [0.5] * 3 and row["says"] == "NA"
+
+
+def test_the_last_day_that_spark_writes_is_kept(tmp_path):
+    last = datetime.datetime(9999, 12, 31)
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table({"until": [last]}), tmp_path / "a.parquet", **options)
+    assert jdl.TableDataset(tmp_path / "a.parquet")[0]["until"] == np.datetime64(last)

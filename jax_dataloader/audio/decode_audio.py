@@ -27,7 +27,7 @@ from jax_dataloader.audio.formats import (
 )
 from ..checks import check_flag, check_int, import_extra
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..fields import Field, KeyPath, field_at, find_field, replace_at
+from ..fields import Field, Fields, KeyPath, field_at, find_field, replace_at, some_fields
 from ..folders.decoding import DecodingView, content_of, each, name_of, values_at
 from ..folders.urls import UrlFiles
 from ..ordering import Ids
@@ -78,13 +78,15 @@ def _seconds(value: Any) -> float | None:
 class DecodeAudio(HostStep):
     "What `decode_audio` returns: its checked arguments."
 
-    fields: dict[str, Field]  # By the name of the argument
+    fields: dict[str, Any]  # By the name of the argument
     rate: int
     mono: bool
     urls: UrlFiles = dataclasses.field(repr=False)
 
     def view_of(self, source: Source) -> Source:
-        return DecodedAudio(source, self)
+        for field in some_fields("field", self.fields["field"]) or [None]:
+            source = DecodedAudio(source, dataclasses.replace(self, fields=self.fields | {"field": field}))
+        return source
 
     def sound(self, value: Any, start: Any, duration: Any, is_silent: bool) -> Samples:
         "That stretch of the sound in a field. A silent one is as long, takes no memory and needs only the header."
@@ -157,7 +159,7 @@ class DecodedAudio(DecodingView):
 def decode_audio(
     sample_rate: int,  # Samples a second of the result, whatever the files have
     *,
-    field: Field = "audio",  # The key, position or path of encoded bytes, paths, URLs or Hugging Face audio
+    field: Fields = "audio",  # The field, or a list of fields, of encoded bytes, paths, URLs or Hugging Face audio
     mono: bool = True,  # Whether to mix the channels, to shape (length,). Otherwise it is (length, channels)
     start_field: Field = None,  # Where each row says at which second its sound starts. A missing value is 0
     duration_field: Field = None,  # Where it says how many seconds to decode. A missing value is up to the end
@@ -172,11 +174,12 @@ def decode_audio(
 
         clips = jdl.AudioFolder("train").map(jdl.decode_audio(16_000))
     """
-    fields = {"field": field, "start_field": start_field, "duration_field": duration_field}
-    for option, value in fields.items():
+    some_fields("field", field)
+    times = {"start_field": start_field, "duration_field": duration_field}
+    for option, value in times.items():
         if not isinstance(value, str | int | None):
             raise ArgumentError(f"{option} must be one key, position or path, got {value!r}")
     rate, urls = check_int("sample_rate", sample_rate, 1), UrlFiles(Storage(storage_options, cache_dir))
     for module in ("soundfile", "soxr"):
         import_extra(module, "audio")
-    return DecodeAudio(fields, rate, check_flag("mono", mono), urls)
+    return DecodeAudio({"field": field, **times}, rate, check_flag("mono", mono), urls)
