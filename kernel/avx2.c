@@ -23,11 +23,8 @@ AVX2 static inline __m256i as_words(__m256i first, __m256i second) {
     return _mm256_packs_epi32(_mm256_srai_epi32(first, WEIGHT_BITS), _mm256_srai_epi32(second, WEIGHT_BITS));
 }
 
-AVX2 static void down_avx2(const uint8_t *const *rows, const int16_t *weights, int taps, size_t size, uint8_t *line) {
-    if (size < 32) {
-        plain_loops.down(rows, weights, taps, size, line);
-        return;
-    }
+AVX2 static inline void down_taps(const uint8_t *const *restrict rows, const int16_t *restrict weights, int taps,
+                                  size_t size, uint8_t *restrict line) {
     const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (WEIGHT_BITS - 1));
     for (size_t next = 0; next < size; next += 32) {
         size_t at = next + 32 <= size ? next : size - 32; /* The last stretch overlaps the one before */
@@ -46,6 +43,14 @@ AVX2 static void down_avx2(const uint8_t *const *rows, const int16_t *weights, i
     }
 }
 
+/* The compiler unrolls the loops for the usual numbers of taps, and keeps their weights in registers. */
+AVX2 static void down_avx2(const uint8_t *const *rows, const int16_t *weights, int taps, size_t size, uint8_t *line) {
+    if (size < 32) plain_loops.down(rows, weights, taps, size, line);
+    else if (taps == 2) down_taps(rows, weights, 2, size, line);
+    else if (taps == 4) down_taps(rows, weights, 4, size, line);
+    else down_taps(rows, weights, taps, size, line);
+}
+
 /* Two neighbouring pixels of each of two lines, as the words r r g g b b 0 0 in each half of a vector. */
 AVX2 static inline __m256i pixel_pairs(const uint8_t *first, const uint8_t *second) {
     const __m128i order = _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
@@ -57,11 +62,7 @@ AVX2 static inline __m256i pixel_pairs(const uint8_t *first, const uint8_t *seco
 /* The fourth byte is written over by the next pixel, or falls in the slack. */
 static inline void put_pixel(uint8_t *place, int32_t pixel) { memcpy(place, &pixel, sizeof pixel); }
 
-AVX2 static void along_avx2(uint8_t *const *lines, const Filter *filter, int channels, uint8_t *const *results) {
-    if (channels != 3) {
-        plain_loops.along(lines, filter, channels, results);
-        return;
-    }
+AVX2 static inline void along_taps(uint8_t *const *lines, const Filter *filter, int taps, uint8_t *const *results) {
     /* Local copies, which the compiler knows that no store changes. */
     const uint8_t *in0 = lines[0], *in1 = lines[1], *in2 = lines[2], *in3 = lines[3];
     uint8_t *out0 = results[0], *out1 = results[1], *out2 = results[2], *out3 = results[3];
@@ -70,7 +71,7 @@ AVX2 static void along_avx2(uint8_t *const *lines, const Filter *filter, int cha
     for (size_t x = 0; x < (size_t)own.count; x++) {
         __m256i upper = _mm256_set1_epi32(1 << (WEIGHT_BITS - 1)), lower = upper;
         size_t at = (size_t)own.first[x] * 3;
-        for (int k = 0; k < own.taps; k += 2, at += 6, weights += 2) {
+        for (int k = 0; k < taps; k += 2, at += 6, weights += 2) {
             __m256i pair = weight_pair(weights);
             upper = add_weighted(upper, pixel_pairs(in0 + at, in1 + at), pair);
             lower = add_weighted(lower, pixel_pairs(in2 + at, in3 + at), pair);
@@ -82,6 +83,14 @@ AVX2 static void along_avx2(uint8_t *const *lines, const Filter *filter, int cha
         put_pixel(out2 + 3 * x, _mm_extract_epi32(even, 1));
         put_pixel(out3 + 3 * x, _mm_extract_epi32(odd, 1));
     }
+}
+
+AVX2 static void along_avx2(uint8_t *const *lines, const Filter *filter, int channels, uint8_t *const *results) {
+    if (channels != 3) plain_loops.along(lines, filter, channels, results);
+    else if (filter->taps == 2) along_taps(lines, filter, 2, results);
+    else if (filter->taps == 4) along_taps(lines, filter, 4, results);
+    else if (filter->taps == 6) along_taps(lines, filter, 6, results);
+    else along_taps(lines, filter, filter->taps, results);
 }
 
 const Loops *fastest_loops(void) {

@@ -86,10 +86,12 @@ static bool decode(j_decompress_ptr decoder, const Request *request, Scratch *sc
     if (jpeg_has_multiple_scans(decoder) && !has_every_scan(decoder)) return false;
 
     columns = crop_columns(decoder, columns);
-    size_t stride = (size_t)(columns.stop - columns.start) * request->channels;
+    /* No row starts on a multiple of 16 bytes, because libjpeg-turbo writes such rows past the processor's caches. */
+    size_t stride = ((size_t)(columns.stop - columns.start) * request->channels + 15) / 16 * 16;
     int count = rows.stop - rows.start;
-    uint8_t *pixels = reserve(scratch, stride * (count + 1) + SLACK);
+    uint8_t *pixels = reserve(scratch, 1 + stride * (count + 1) + SLACK);
     if (!pixels) return false;
+    pixels += 1;
     jpeg_skip_scanlines(decoder, rows.start);
     read_rows(decoder, pixels, stride, count);
     check_the_rest(decoder, pixels + stride * count);

@@ -152,7 +152,9 @@ def stats_cost_ours() -> dict[str, float]:
                 raise AssertionError("Only `repeat` crosses epochs")
             own.place, own.drawn_ahead = step.after, drawing_ahead.get()
             own.handed += 1
-            if self._bar is not None:
+            if self.left:
+                self.left -= 1
+            if self._bar:
                 self._bar.update()
             return item
 

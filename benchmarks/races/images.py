@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -154,10 +155,17 @@ def decoding_alone(size: Size) -> float:
         return images_per_second(size, lambda: pool.map(decode, batches))
 
 
+def speeds(size: Size, build: Callable[[], Epoch]) -> dict[str, float]:
+    """The median first epoch of three new loaders, and the fastest later epoch of the last."""
+    firsts = []
+    for _ in range(3):
+        epoch = build()
+        firsts.append(images_per_second(size, epoch, 0))
+    return {FIRST.name: statistics.median(firsts), SPEED.name: images_per_second(size, epoch)}
+
+
 def score(size: Size, build: Callable[[Size], Epoch]) -> dict[str, float]:
-    epoch = build(size)
-    quality, first = worst_psnr(size, epoch), images_per_second(size, epoch := build(size), 0)
-    return {QUALITY.name: quality, FIRST.name: first, SPEED.name: images_per_second(size, epoch)}
+    return {QUALITY.name: worst_psnr(size, build(size))} | speeds(size, functools.partial(build, size))
 
 
 def without_kernel(measure: Callable[[], dict[str, float]]) -> Callable[[], dict[str, float]]:
@@ -187,8 +195,9 @@ small = Race(
     job="Decode and resize JPEGs",
     title="JPEG photos of 500 x 375",
     method="""64 cuts from the photos in Debian's mate-backgrounds, saved at quality 92 and linked 20 times each,
-    become shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The speed is that of the fastest epoch in 1.5
-    s, after the first of a new loader. Each library uses its own antialiased resize, bilinear where there is a
+    become shuffled uint8 batches of 64 x 224 x 224 x 3 with 2 workers. The first epoch is the median of three new
+    loaders, and the speed is that of the fastest later epoch in 1.5 s.
+    Each library uses its own antialiased resize, bilinear where there is a
     choice; torch and Grain use Pillow, and SPDL the system's FFmpeg (Debian's libavdevice59). PSNR is that of the
     worst photo against Pillow's full decode and bilinear resize, with 100 dB for identical. The cached loader reads
     what an earlier one left with `cache="disk"`. The limit reads and decodes on 2 threads, and does not resize.""",
@@ -226,7 +235,7 @@ cropped = Race(
     method="""From each photo of 500 x 375, a random window of 8% to 100% of the area and proportions from 3/4 to 4/3
     becomes uint8 224 x 224 x 3, in shuffled batches of 64 with 2 workers. mlx-data uses `image_random_area_crop`,
     tf.data `decode_and_crop_jpeg` and a resize that is not antialiased, as its ImageNet recipe does, and torch Pillow,
-    as torchvision does. The speed is that of the fastest epoch in 1.5 s after the first. This package makes pixels
+    as torchvision does. Epochs are timed as for the plain resize. This package makes pixels
     for the window alone, and parses the whole file to check it. The cached loader cuts a new window each
     epoch from what an earlier one left with `cache="disk"`. PSNR is that of the worst of 256 crops against Pillow's
     full decode, crop and bilinear resize of the same window.""",
@@ -280,8 +289,7 @@ def worst_crop_psnr(**options: Any) -> float:
 
 def first_and_best(build: Callable[[], Epoch]) -> dict[str, float]:
     images_per_second(SMALL, build(), 0)  # Imports are no part of the first epoch
-    epoch = build()
-    return {FIRST.name: images_per_second(SMALL, epoch, 0), SPEED.name: images_per_second(SMALL, epoch)}
+    return speeds(SMALL, build)
 
 
 @cropped.ours()

@@ -64,9 +64,10 @@ def check_precision(merged: list[Any], batch: Any) -> None:
         for path, leaf in jax.tree.leaves_with_path(batch):
             if getattr(leaf, "dtype", "") == "float64":
                 places = pairs.searchsorted(leaf.ravel())
-                for place in places[pairs.take(places, mode="clip") == leaf.ravel()]:
+                found = places[pairs.take(places, mode="clip") == leaf.ravel()]
+                if found.size:
                     raise ConfigurationError(
-                        f"{pairs[place]} in {field_name(path)} and {pairs[place ^ 1]} would be equal "
+                        f"{pairs[found[0]]} in {field_name(path)} and {pairs[found[0] ^ 1]} would be equal "
                         "as float32 on a device. Name the field in host_fields, rescale it with map, choose a unit in "
                         'dates= that makes it whole, or call jax.config.update("jax_enable_x64", True). To round it, '
                         "ask for float32."

@@ -12,15 +12,13 @@ import shutil
 import struct
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from ..folders import FileFolder
 from ..folders.decoding import ListedFile
-from .formats import Picture, Pixels
+from .formats import Picture
 from .painting import decoder_name
 from ..memory import Cache
 from ..source import Source, all_sources
@@ -132,24 +130,6 @@ class DiskStore:
             self._warned = True
             warnings.warn(f"{self.folder} is damaged. The affected images are decoded again.", stacklevel=2)
         return kept
-
-    def copy_mapped(self, stamps: Sequence[int], out: Pixels) -> dict[int, Any]:
-        "Copy the sound images that are mapped already into `out`. Returns the size of each original, by place."
-        from xxhash import xxh3_64_intdigest
-
-        pixels, copies, shapes = np.frombuffer(self._pixels, np.uint8), [], {}
-        for place, (stamp, target) in enumerate(zip(stamps, out.reshape(len(out), -1), strict=True)):
-            record = pixels[self._starts.get(stamp, len(pixels)) :][: _HEADER.size + len(target)]
-            if len(record) == _HEADER.size + len(target):
-                checksum, *sizes = _HEADER.unpack_from(record.data)
-                seed = xxh3_64_intdigest(_HEADER.pack(stamp, *sizes))
-                copies.append((place, record[_HEADER.size :], target, seed, checksum, sizes[3:]))
-        # Copying frees the GIL. With more Python between two copies, threads would keep taking it from each other.
-        for place, source, target, seed, checksum, shape in copies:
-            target[:] = source
-            if xxh3_64_intdigest(target.data, seed) == checksum:
-                shapes[place] = shape
-        return shapes
 
     def put(self, stamp: int, kept: Kept) -> None:
         "Add a picture, if there is room."

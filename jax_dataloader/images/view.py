@@ -71,7 +71,7 @@ def _empty_batch(shape: Sequence[int], spare: deque[Pixels]) -> Pixels:
     return batch.reshape(shape)
 
 # %% ../../nbs/api/images/view.ipynb #36706287
-_RUN_BYTES, _RUN_FILES = 32 << 20, 32
+_RUN_BYTES = 32 << 20
 
 
 def _open_run(opener: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
@@ -166,15 +166,9 @@ class DecodedImages(DecodingView):
 
     def _copy_kept(self, values: list[Any], draws: Numbers, out: Pixels) -> list[Any]:
         "The cache has finished images."
-        files, done = each(self._stamped, values[:_RUN_FILES]), {}
-        if isinstance(self.cache, DiskStore):
-            done = self.cache.copy_mapped(list(map(stamp_of, files)), out[: len(files)])
-
-        def copy(at: int) -> Any:
-            out[at].data.cast("B")[:] = (kept := self._kept(files[at])).raw
-            return kept[3:]
-
-        return each(lambda at: done.get(at) or copy(at), range(len(files)))
+        kept = _open_run(self._kept, values)
+        np.stack([Picture(*picture[:3]).stored() for picture in kept], out=out[: len(kept), 0])
+        return [picture[3:] for picture in kept]
 
     def _stamped(self, value: Any) -> Stamped:
         "`value` in a form that has a stamp, with as little work as that takes."
