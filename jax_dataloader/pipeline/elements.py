@@ -109,7 +109,7 @@ class Slices:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         row = jax.tree.unflatten(self._structure, [copy_leaf(leaf[index]) for leaf in self.leaves])
         return with_keys(row) if self.has_keys else row
 

@@ -67,6 +67,7 @@ class Stage:
     _iterator: Elements | None = None  # Of the present pass, once an element has been asked for
     _error: Exception | None = None
     _is_global: bool | None = None
+    made_at_once = 0  # How many elements it makes together, if it does so
     remembers = False  # Whether it replays its first pass from memory
     looped_from = math.inf  # In a source: its count when the first loop over any of its chains began
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_dataloader.engine.core import Engine
 from jax_dataloader.engine.placement import Placement
@@ -27,7 +26,7 @@ from jax_dataloader.pipeline.stages import Counters, Elements, Function, Place, 
 from jax_dataloader.read_ahead import Inline, Task, drawing_ahead, in_order
 from jax_dataloader.source.held import instances_in
 from jax_dataloader.source.streams import shuffled
-from jax_dataloader.trees import detach, narrow
+from jax_dataloader.trees import detach, narrow, take_rows
 from jax_dataloader.checks import check_callable
 
 # %% ../../nbs/api/pipeline/steps.ipynb #096e34b5
@@ -44,16 +43,24 @@ def never_ending(f: Function) -> Function:
     return call
 
 # %% ../../nbs/api/pipeline/steps.ipynb #97c283a7
-_GROUP, _GROUP_BYTES = 6, 1536 * 1024
+_GROUP, _GROUP_BYTES = 12, 1536 * 1024
 
 
-def _grouped_batches(order: RowNumbers, slices: Slices, size: int) -> Elements:
-    "Small batches of consecutive rows, several to a transfer. `order` moves only past those that are handed over."
-    placement, rows = Placement(), _GROUP * size
-    is_small = sum(leaf[:rows].nbytes for leaf in slices.leaves) <= _GROUP_BYTES
+def _group_size(parent: Stage, size: int) -> int:
+    "How many batches of `parent` go in one transfer. 0 unless they are small, and of consecutive rows."
+    if not isinstance(parent, Rows) or type(parent.parent) is not RowNumbers or parent.slices.has_keys:
+        return 0
+    batch_bytes: int = sum(leaf[:size].nbytes for leaf in parent.slices.leaves)
+    return min(_GROUP_BYTES // (batch_bytes or 1), _GROUP)
+
+
+def _grouped_batches(order: RowNumbers, slices: Slices, size: int, rows: int) -> Elements:
+    "Batches of `size`, with `rows` rows to a transfer. `order` moves only past those that are handed over."
+    placement = Placement()
     with contextlib.suppress(ConfigurationError):  # It is raised again, in its own batch's turn
-        while is_small and (start := order.at.count) + rows <= len(slices):
-            for batch in placement.put(list(map(slices.block, np.arange(start, start + rows).reshape(_GROUP, size)))):
+        while (start := order.at.count) + rows <= len(slices):
+            group = slices[start : start + rows]
+            for batch in placement.put([take_rows(group, slice(row, row + size)) for row in range(0, rows, size)]):
                 with order.lock:
                     if order.at.count != start:  # Another dataset has drawn on the same parent
                         return
@@ -64,14 +71,16 @@ def _grouped_batches(order: RowNumbers, slices: Slices, size: int) -> Elements:
 class Batched(Stage):
     "`size` elements at a time, stacked along `axis`, on the default device."
 
-    def __init__(self, parent: Stage, size: int, axis: int, drop_remainder: bool) -> None:
+    def __init__(self, parent: Any, size: int, axis: int, drop_remainder: bool) -> None:
+        group = self.made_at_once = 0 if axis else _group_size(parent, size)
+
         def blocks(on_host: bool) -> Elements:
             while (found := parent.block(size, Stacker(on_host, False)))[1] >= (size if drop_remainder else 1):
                 yield move_axis(with_keys(found[0]), 0, axis) if axis else found[0]
 
         def step(*_: Any) -> Elements:
-            if isinstance(parent, Rows) and type(parent.parent) is RowNumbers and not (axis or parent.slices.has_keys):
-                yield from _grouped_batches(parent.parent, parent.slices, size)
+            if group:
+                yield from _grouped_batches(parent.parent, parent.slices, size, group * size)
             yield from map(Placement().put, map(with_keys, blocks(False)))
 
         super().__init__(parent, step, f"batch({size})")
@@ -135,7 +144,8 @@ def prefetched(parent: Stage, at: Counters, size: int) -> Elements:
     pairs = _with_places(parent, at)
     first = list(itertools.islice(pairs, 1)) if loaders or jax.distributed.is_initialized() else []
     in_turn = parent.spans_hosts() or any(getattr(each, "_engine", each).feed.reader.drew for each in loaders)
-    return _handed_over(itertools.chain(first, pairs if in_turn else Prefetcher(pairs, size)), at)
+    rest = pairs if in_turn else Prefetcher(pairs, max(size, parent.made_at_once))
+    return _handed_over(itertools.chain(first, rest), at)
 
 
 def map_in_threads(parent: Stage, at: Counters, function: Function, workers: int) -> Elements:

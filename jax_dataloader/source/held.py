@@ -35,12 +35,13 @@ _CLOSED = {*sys.stdlib_module_names, "jaxlib"} - {
     "functools",
     "types",
 }
+_NOT_USERS = {*_CLOSED, "builtins", "jax_dataloader"}
 
 
 def _is_users(module: str | None) -> bool:
     "Whether `module` is part of the user's program, and not of a library."
     path = getattr(sys.modules.get(name := module or ""), "__file__", None) or ""
-    return name.partition(".")[0] not in {*_CLOSED, "builtins", "jax_dataloader"} and "-packages" not in path
+    return name.partition(".")[0] not in _NOT_USERS and "-packages" not in path
 
 
 @functools.lru_cache(maxsize=1024)
