@@ -113,7 +113,7 @@ def _check_count(samples: int) -> None:
 def read_sound(file: File, stretch: Stretch = WHOLE) -> tuple[Samples, int]:
     "The samples of a file, of shape (length, channels), as int16 or float32, and their rate."
     with _opened(file) as (sound, frames):
-        kind, subtype, rate, blocks = sound.format, sound.subtype, sound.samplerate, []
+        kind, subtype, rate = sound.format, sound.subtype, sound.samplerate
         wanted = stretch.within(frames, rate)
         if kind in ("WAV", "WAVEX", "RF64", "AIFF", "NIST"):
             if wanted.stop == frames:  # A cut cannot touch what lies before it
@@ -127,11 +127,10 @@ def read_sound(file: File, stretch: Stretch = WHOLE) -> tuple[Samples, int]:
             early = min(wanted.start, rate * (subtype in ("OPUS", "MPEG_LAYER_III")))  # These need what comes before
             sound.seek(wanted.start - early)
             sound.read(early)
-        for left in range(len(wanted), -1, -_BLOCK):
-            blocks.append(sound.read(min(left, _BLOCK), "int16" if subtype == "PCM_16" else "float32", always_2d=True))
-            if len(blocks[-1]) < min(left, _BLOCK):
-                raise RecordError(CUT_SHORT)
-    return np.concatenate(blocks) if blocks[1:] else blocks[0], rate
+        samples = sound.read(len(wanted), "int16" if subtype == "PCM_16" else "float32", always_2d=True)
+    if len(samples) < len(wanted):
+        raise RecordError(CUT_SHORT)
+    return samples, rate
 
 # %% ../../nbs/api/audio/formats.ipynb #198e25de
 def resampled_length(frames: int, rate: int, new_rate: int) -> int:
@@ -149,9 +148,7 @@ def converted(samples: Samples, rate: int, new_rate: int, mono: bool) -> Samples
     exact, channels = samples.dtype == np.int16, samples.shape[1]
     if not exact and not (peak := np.abs(samples).max(initial=0)) <= 16:
         raise RecordError(f"The samples reach {peak}, where they should lie from -1 to 1. Scale them and save again.")
-    values = samples.astype(np.float32)
-    if exact:
-        values *= 2.0**-15
+    values = np.multiply(samples, 2.0**-15 if exact else 1, dtype=np.float32)
     if mono:
         values = values[:, 0] if channels == 1 else sum(values.T) / channels
     if rate != new_rate:

@@ -15,6 +15,7 @@ from typing import Any
 
 from jax.sharding import Mesh, Sharding
 
+from ..checks import check_type
 from ..engine.core import Engine
 from ..engine.placement import Placement, as_sharding
 from ..engine.state import decode_state
@@ -36,8 +37,7 @@ from ..views.mixed import MixedDataset
 
 # %% ../../nbs/api/lm/iterators.ipynb #bc77c89a
 def _choose_sharding(mesh: Mesh, sharding: Sharding | None) -> Any:
-    if not isinstance(mesh, Mesh):
-        raise ArgumentError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
+    check_type("mesh", mesh, Mesh)
     return as_sharding(sharding or mesh)
 
 
@@ -228,6 +228,5 @@ def get_process_loading_data(
         if jax.process_index() in jdl.get_process_loading_data(config, mesh):
             batches = jdl.create_data_iterator(config, mesh)
     """
-    if not isinstance(config, DataConfig):
-        raise ArgumentError(f"config must be a DataConfig, got {type(config).__name__}")
+    check_type("config", config, DataConfig)
     return sorted({device.process_index for device in _choose_sharding(mesh, sharding).device_set})

@@ -69,6 +69,11 @@ class LLMBatch:
             return vars(self)[index]
         return jax.tree.map(lambda field: _index(field, index), self)
 
+    @property
+    def nbytes(self) -> int:
+        "The bytes in all six arrays."
+        return sum(field.nbytes for field in vars(self).values())
+
     def replace(
         self,
         **fields: Any,  # New arrays, by field name

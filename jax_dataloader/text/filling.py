@@ -23,7 +23,7 @@ def _numbered(rows: int, length: int, firsts: Ids) -> tuple[Any, Ids]:
     stride = -(-cells // 16) * 16  # A CPU device uses an array without a copy if it starts on a 64-byte boundary
     block = np.empty(6 * stride + 16, np.int32)
     fields = block[-block.ctypes.data % 64 // 4 :][: 6 * stride].reshape(6, stride)[:, :cells]
-    runs, columns = np.append(firsts, cells)[1:] - firsts, firsts % length
+    runs, columns = np.concatenate([firsts, [cells]])[1:] - firsts, firsts % length
     segments = np.arange(1, len(firsts) + 1) - firsts.searchsorted(firsts - columns)
     # The batch's memory is not in the processor's cache, and a plain copy is the quickest way to fill such memory.
     fields[4:] = segments.astype(np.int32).repeat(runs)
@@ -75,10 +75,10 @@ def fill_windows(
     eod_token_id: int | None,  # A segment starts at each input that is this
 ) -> LLMBatch:
     "Rows whose inputs are all but the last of each window, and whose targets are all but the first."
-    inputs = windows[:, :-1]
-    opens = inputs == (-1 if eod_token_id is None else eod_token_id)
+    opens = windows[:, :-1] == (-1 if eod_token_id is None else eod_token_id)
     opens[:, 0] = True
-    fields = _numbered(len(inputs), inputs.shape[1], opens.ravel().nonzero()[0])[0].reshape(6, *inputs.shape)
+    fields, _ = _numbered(*opens.shape, opens.ravel().nonzero()[0])
+    fields = fields.reshape(6, *opens.shape)
     windows = windows.astype(np.int32, copy=False)  # So that these too are plain copies
     fields[0], fields[1] = windows[:, :-1], windows[:, 1:]
     return LLMBatch(*fields)

@@ -181,8 +181,9 @@ class Tokenizer:
 
     def encode_all(self, texts: Iterable[str], end: int | None = None) -> Iterator[Chunk]:
         "`encode` for any number of `texts`, a chunk at a time. The cores work on the next chunks while Python reads."
-        with ThreadPoolExecutor(2) as pool:
-            for chunk, _ in in_order(lambda batch: pool.submit(self.encode, batch, end), _batches(texts), 2):
+        # Version 0 spends long on Python's integers, and a second thread keeps the cores busy meanwhile.
+        with ThreadPoolExecutor(1 if self._compiled.is_new else 2) as pool:
+            for chunk, _ in in_order(lambda batch: pool.submit(self.encode, batch, end), _batches(texts), 4):
                 yield chunk
 
 # %% ../../nbs/api/text/tokenizer.ipynb #e0312424

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_int
 from .batch import LLMBatch
-from .documents import Documents
+from .documents import Documents, append_for_lookups
 from .filling import fill_windows
 from .ids import check_id_dtype, check_token
 from ..views.vocabulary import Vocabulary, one_vocabulary
@@ -172,7 +172,8 @@ class TokenDataset(ShardedSource):
             checksum = hashlib.sha256()
             writer.append("offsets", np.zeros(1, np.int64))
             for file, index, first in zip(self.files, indexes, self._tokens.firsts, strict=False):
-                writer.append("offsets", ends := first + document_ends(self.storage, index, file.size))
+                ends = first + document_ends(self.storage, index, file.size)
+                append_for_lookups(writer, "offsets", ends)
                 checksum.update(ends.astype("<i8", copy=False).data)
             writer.meta["checksum"] = checksum.hexdigest()[:16]
 

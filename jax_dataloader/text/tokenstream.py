@@ -9,7 +9,7 @@ __all__ = ['TokenStream']
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class TokenStream:
             yield number, zero + start * width, zero + end * width
             start = end
 
-    def _ids(self, number: int, content: bytes) -> NDArray[Any]:
-        ids = np.frombuffer(content, self.dtypes[number])
+    def _ids(self, number: int, contents: Iterable[bytes]) -> NDArray[Any]:
+        ids = np.frombuffer(b"".join(contents), self.dtypes[number])
         if (ids.dtype.kind == "i" and (bad := ids.min()) < 0) or (ids.itemsize > 2 and (bad := ids.max()) > MAX_ID):
             cause = f"The token id {bad} is outside 0 to {MAX_ID}. Is {ids.dtype} the right dtype?"
             raise RecordError(cause, file=self.files[number].path)
@@ -65,10 +65,15 @@ class TokenStream:
         blocks: Sequence[Mapping[int, Span]] = (),  # For each run, the cached spans that hold it, by their file
     ) -> NDArray[Any]:
         "The runs of `sizes` tokens from each of `starts`, end to end."
-        runs = map(self.parts, starts.tolist(), (starts + sizes).tolist())
+        runs = np.array([starts, starts + sizes]).T
+        if not self._is_remote and sizes.any():
+            number = bisect.bisect(self.firsts, runs.min()) - 1
+            if runs.max() <= self.firsts[number + 1]:
+                edges = self._zeros[number] + runs * self.dtypes[number].itemsize
+                return self._ids(number, self.storage.read_parts(self._whole[number], edges.tolist()))
         numbers, spans, wanted = [], [], defaultdict(list)
-        for run, within in zip(runs, blocks or [self._whole] * len(starts), strict=True):
-            for number, start, stop in run:
+        for run, within in zip(runs.tolist(), blocks or [self._whole] * len(runs), strict=True):
+            for number, start, stop in self.parts(*run):
                 span = Span(self.files[number], start, stop) if self._is_remote and not blocks else within[number]
                 numbers.append(number)
                 spans.append(span)
@@ -78,8 +83,8 @@ class TokenStream:
         else:  # Each file or block is opened once
             read = {span: iter(self.storage.read_parts(span, edges)) for span, edges in wanted.items()}
             contents = map(next, map(read.__getitem__, spans))
-        arrays = [
-            self._ids(number, b"".join(itertools.islice(contents, len(list(same)))))
+        arrays = (
+            self._ids(number, itertools.islice(contents, len(list(same))))
             for number, same in itertools.groupby(numbers)
-        ]
-        return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)
+        )
+        return np.concatenate([np.zeros(0, np.int32), *arrays], dtype=np.int32)

@@ -47,12 +47,14 @@ PadValues: TypeAlias = PadValue | Mapping[Any, PadValue]
 Side: TypeAlias = Literal["right", "left"]
 
 
-def _blank(width: int, inner: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, name: str) -> NDArray[Any]:
+def _blank(width: int, inner: tuple[int, ...], dtype: np.dtype[Any], value: PadValue, path: KeyPath) -> NDArray[Any]:
     "A row of nothing but padding."
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if fill.item() != value if dtype.kind in "biu" else np.isfinite(value) and not np.isfinite(fill):
-        raise ConfigurationError(f"{name} holds {dtype}, which cannot hold the pad value {value}. Convert the field.")
+        raise ConfigurationError(
+            f"{name_at(path)} holds {dtype}, which cannot hold the pad value {value}. Convert the field."
+        )
     return np.broadcast_to(fill, (width, *inner))
 
 # %% ../../nbs/api/views/padding.ipynb #3b86da35
@@ -129,13 +131,13 @@ class PaddingView(View):
     def _pad_field(self, values: Any, ids: Ids, path: KeyPath, layout: Layout, cut: set[int]) -> Any:
         "`values` as one array, and their lengths before. Rows that are truncated are added to `cut`."
         width, like, side = layout.widths[path], layout.forms[path].example, self.padding.side
-        value, name = layout.fills.get(path, self.padding.fill), name_at(path)
+        value = layout.fills.get(path, self.padding.fill)
         with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):  # The way below takes any rows
             is_arrow = isinstance(values[0], memoryview) and isinstance(beneath(self.source, ids[:0])[0], ArrowDataset)
             if width <= _SHORT and like.ndim == 1:
                 dtype = np.result_type(like)  # In this machine's byte order
                 flat = values if is_arrow else _flat_arrays(values, dtype)
-                lengths, gaps = list(map(len, flat)), _gaps(width, dtype, value, name)
+                lengths, gaps = list(map(len, flat)), _gaps(width, dtype, value, path)
                 content = bytearray().join(_with_gaps(values, map(gaps.__getitem__, lengths), side))
                 return np.ndarray((len(ids), width), dtype, content), lengths
         arrays: Any = list(map(as_sequence, values))
@@ -149,9 +151,9 @@ class PaddingView(View):
                     raise self._blame(TooLongError, self._too_long.format(length=len(array), width=width), row, path)
                 cut.add(row)
         like = next(filter(len, arrays), np.array([value])) if like is None else like
-        blank = _blank(width, like.shape[1:], like.dtype, value, name)
+        blank = _blank(width, like.shape[1:], like.dtype, value, path)
         parts = _with_gaps([array[:width] for array in arrays], [blank[len(array) :] for array in arrays], side)
-        joined = join_arrays([blank[:0], *filter(len, parts)], name, stack=False)
+        joined = join_arrays([blank[:0], *filter(len, parts)], name_at(path), stack=False)
         return joined.reshape(len(ids), *blank.shape), list(map(len, arrays))
 
     def _blame(self, kind: type[RecordError], cause: str, row: int, path: KeyPath) -> RecordError:
