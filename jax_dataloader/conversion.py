@@ -106,7 +106,10 @@ def arrow_storage(array: Any) -> Any:
             values = values.take((np.arange(0, len(values), meant.size)[:, None] + meant.ravel()).ravel())
         for length in reversed(meant.shape):
             values = pa.FixedSizeListArray.from_arrays(values, length)
-        return array.storage if array.null_count else values
+        if not array.null_count:
+            return values
+        is_null = np.array(array.is_null())
+        return values.take(pa.array(np.cumsum(~is_null) - 1, mask=is_null))  # `flatten` left those out
     if isinstance(array, pa.ExtensionArray):
         return array.storage
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array

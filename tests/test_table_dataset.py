@@ -319,3 +319,18 @@ def test_a_whole_job(tmp_path, write, on_disk):
     if on_disk:
         with jdl.DataLoader(scaled, num_workers=1, worker_type="process", **options) as loader:
             jax.tree.map(np.testing.assert_array_equal, list(loader), batches)
+
+
+def test_a_table_that_outgrows_the_memory_is_parsed_once(tmp_path, write, monkeypatch):
+    path = write("a\n" + "1.5\n" * 100)
+    monkeypatch.setattr("jax_dataloader.tables.table.get_available_memory", lambda: 100)
+    first = jdl.TableDataset(path, cache_dir=tmp_path)[:]
+    monkeypatch.delattr(csv.CSVReader, "_parse")
+    assert_same(jdl.TableDataset(path, cache_dir=tmp_path)[:], first)
+
+
+def test_a_null_among_permuted_tensors():
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 2], permutation=[1, 0])
+    stored = pa.array([[9] * 4, None, [0, 1, 2, 3], None, [4, 5, 6, 7]], kind.storage_type)
+    table = jdl.TableDataset(pa.table({"t": pa.ExtensionArray.from_storage(kind, stored)[1:]}), fill=-1)
+    assert table[:]["t"].reshape(4, 4).tolist() == [[-1] * 4, [0, 2, 1, 3], [-1] * 4, [4, 6, 5, 7]]

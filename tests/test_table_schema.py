@@ -234,3 +234,15 @@ def test_the_last_day_that_spark_writes_is_kept(tmp_path):
     options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
     pq.write_table(pa.table({"until": [last]}), tmp_path / "a.parquet", **options)
     assert jdl.TableDataset(tmp_path / "a.parquet")[0]["until"] == np.datetime64(last)
+
+
+def test_ids_that_a_join_or_a_new_name_adds_must_fit_the_dtype():
+    first, second = (
+        jdl.TableDataset([{"a": f"{prefix}{n}"} for n in range(257)], categorical="a", dtypes={"a": "bfloat16"})
+        for prefix in "xy"
+    )
+    assert first[:]["a"].astype(int).max() == 256
+    with pytest.raises(ValueError, match="column 'a': bfloat16 cannot hold 514 ids"):
+        jdl.ConcatDataset([first, second])
+    with pytest.raises(ValueError, match="column 'a': bfloat16 cannot hold 258 ids"):
+        jdl.TableDataset({"a": "new"}, schema=first.schema, unknown="extra")

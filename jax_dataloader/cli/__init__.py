@@ -7,13 +7,12 @@ __all__ = ['main']
 
 # %% ../../nbs/api/cli/index.ipynb #0203b67c
 import argparse
-import io
 import os
 import sys
 from collections.abc import Sequence
 
 from . import cache, indexing, inspect, tokenize
-from ..printing import safe_text
+from ..printing import safe_message, safe_text, write
 from ..exceptions import DataLoaderError
 
 # %% ../../nbs/api/cli/index.ipynb #aa954e91
@@ -32,11 +31,9 @@ def main(
         command.set_defaults(run=module.run)
         module.add_arguments(command.add_argument)
     given = vars(parser.parse_args(argv))
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be able to show every name
     try:
-        report = given.pop("run")(**given)
-        print(*map(safe_text, report.split("\n")), sep="\n", flush=True)
+        write(safe_message(given.pop("run")(**given)))
+        sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (DataLoaderError, OSError, ImportError) as error:

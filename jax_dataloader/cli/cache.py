@@ -24,7 +24,8 @@ def add_arguments(add: Any) -> None:
 
 def run(clear: bool, verify: bool, cache_dir: str | None) -> str:
     "Show, check or clear the disk cache."
-    folder, report = cache_folder(cache_dir), ""
+    folder = cache_folder(cache_dir)
+    report = ""
     if verify:
         if damaged := [path.name for path in verify_cache(folder)]:
             raise DataLoaderError(f"These entries of {folder} were damaged, and will be built when needed: {damaged}")
@@ -32,7 +33,8 @@ def run(clear: bool, verify: bool, cache_dir: str | None) -> str:
     if clear:
         freed = clear_cache(folder) + clear_blocks(folder)
         report += f"Freed {format_size(freed)}. Anything that is left is in use, or cannot be deleted.\n"
-    entries, (blocks, size) = entry_folders(folder), block_usage(folder)
+    entries = entry_folders(folder)
+    (blocks, size) = block_usage(folder)
     return (
         f"{report}{folder}: {format_size(sum(map(folder_size, entries)))} in {len(entries)} entries, and "
         f"{format_size(size)} in {blocks} blocks of remote files"

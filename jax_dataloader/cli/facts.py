@@ -20,14 +20,11 @@ from jax_dataloader.exceptions import RecordError
 from jax_dataloader.images.decode_images import decode_images
 from jax_dataloader.ordering import permute
 from jax_dataloader.storage.listing import in_parallel
+from jax_dataloader.tables.options import first_few
 from jax_dataloader.utils import format_size, get_cpu_count
 
 # %% ../../nbs/api/cli/facts.ipynb #1b42e258
 Facts: TypeAlias = list[str]
-
-
-def _first_few(items: Facts, most: int = 20) -> Facts:
-    return [*items[:most], f"and {len(items) - most:,} more"] if items[most:] else items
 
 
 def attributes(*names: str) -> Callable[[Any], Facts]:
@@ -37,20 +34,23 @@ def attributes(*names: str) -> Callable[[Any], Facts]:
 
 def _counts(names: Sequence[Any], ids: NDArray[Any], most: int) -> str:
     counts = np.bincount(ids.ravel(), minlength=len(names))
-    return ", ".join(_first_few([f"{name!r} ({count:,})" for name, count in zip(names, counts, strict=True)], most))
+    return ", ".join(first_few([f"{name!r} ({count:,})" for name, count in zip(names, counts, strict=True)], most))
 
 # %% ../../nbs/api/cli/facts.ipynb #055fb8dc
 def table_facts(table: Any) -> Facts:
     "How the files were read, the range and gaps or the categories of each column, and the rows that were skipped."
-    lines, categories = [repr(table)], table.categories
+    lines = [repr(table)]
+    categories = table.categories
     for name in itertools.islice(table[:0], 50):
         values = table.column(name)
         if name in categories:
             lines.append(f"{name}: {_counts(categories[name], values, 8)}")
         elif values.size:
-            low, high, gaps = np.fmin.reduce(values, None), np.fmax.reduce(values, None), np.sum(values != values)
+            low = np.fmin.reduce(values, None)
+            high = np.fmax.reduce(values, None)
+            gaps = np.sum(values != values)
             lines.append(f"{name}: {low!s} to {high!s}, {gaps:,} missing")
-    return lines + _first_few([f"Skipped: {error}" for error in table.skipped])
+    return lines + first_few(table.skipped, show="Skipped: {}".format)
 
 
 def shard_facts(shards: Any) -> Facts:
@@ -78,7 +78,9 @@ def image_facts(folder: Any) -> Facts:
     "The classes, the sizes, the speed of decoding and the files that cannot be read."
     from PIL import Image
 
-    decoded, sizes, errors = folder.map(decode_images(224)), [], []
+    decoded = folder.map(decode_images(224))
+    sizes = []
+    errors = []
 
     def look(row: int) -> None:
         try:
@@ -97,5 +99,5 @@ def image_facts(folder: Any) -> Facts:
         f"Decoded: {len(rows) + 1:,} files, {len(rows) / (time.perf_counter() - started):,.0f} a second",
         *([f"Height and width: from {sizes[0]} to {sizes[-1]}, median {sizes[len(sizes) // 2]}"] if sizes else []),
         f"Unreadable files: {len(errors) or 'none'}",
-        *_first_few(sorted(errors)),
+        *first_few(sorted(errors)),
     ]

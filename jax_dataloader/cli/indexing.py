@@ -30,7 +30,8 @@ def add_arguments(add: Any) -> None:
 def run(paths: list[str], output: str, format: Any, **options: Any) -> str:
     "Scan shards once, and write the file that index= takes."
     index_path(output)  # Before a scan that may take hours
-    if (kind := _SHARDS.get(format) or kind_of(list_files(paths), _SHARDS.values())) is None:
+    kind = _SHARDS.get(format) or kind_of(list_files(paths), _SHARDS.values())
+    if not kind:
         raise ConfigurationError(f"Found no shards of a known name at {redact(paths[0])}. Check it, or give --format.")
     source = kind.source(paths, **options)
     source.save_index(output)

@@ -63,9 +63,12 @@ def run(paths: list[str], kind: Any, rows: int, **options: Any) -> str:
     kind = kind_of(files, kinds) or kinds[-1]  # A table is told by its content too
     files = [file for file in files if kind.has(file.path) or kind.votes == math.inf] or files
     size = sum(file.size for file in files)
-    if in_part := kind.scans and size > _MOST_SCANNED:
+    note = ""
+    if kind.scans and size > _MOST_SCANNED:
         paths = [files[0].address]
-    data, options = hide_url_secrets(paths if paths[1:] else paths[0]), kind.required | options
+        note = ". Only the first was opened."
+    data = hide_url_secrets(paths if paths[1:] else paths[0])
+    options = kind.required | options
 
     started = time.perf_counter()
     source = kind.source(data, **options)
@@ -73,7 +76,7 @@ def run(paths: list[str], kind: Any, rows: int, **options: Any) -> str:
     return "\n".join(
         [
             f"jdl.{kind.source.__name__}({data!r}{keywords})\n",
-            f"Files: {len(files):,}, {format_size(size)}" + ". Only the first was opened." * in_part,
+            f"Files: {len(files):,}, {format_size(size)}{note}",
             f"Rows: {len(source):,}, opened in {time.perf_counter() - started:.2f} s",
             *kind.facts(source),
             f"\n{_first_rows(source, rows)}",

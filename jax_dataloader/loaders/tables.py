@@ -20,7 +20,6 @@ from numpy.typing import DTypeLike
 from ..checks import check_callable, check_int
 from ..engine.feed import check_precision, merged_on_device
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
-from ..tables.numbers import cast
 from ..tables.rows import TableRows, check_storing
 from ..storage.listing import path_list
 from jax_dataloader.tables.options import (
@@ -34,7 +33,7 @@ from jax_dataloader.tables.options import (
 )
 from .files import FileLoader, on_features
 from .keywords import BatchSize, FileOptions, Shuffle, Workers
-from ..storage.objects import Paths, StrPath
+from ..storage.objects import Paths, Settings, StrPath
 from ..trees import narrow
 
 # %% ../../nbs/api/loaders/tables.ipynb #424b9a33
@@ -59,14 +58,16 @@ class TableLoader(FileLoader):
 
     def _columns(self) -> tuple[Any, Any]:
         "The features and the label."
-        target, features = self.target_column, self.feature_columns
+        target = self.target_column
+        features = self.feature_columns
         return (
             None if features is None else check_columns("feature_columns", features),
             None if target is None else check_column("target_column", target),
         )
 
     def _table_options(self) -> TableOptions:
-        (features, target), fill = self._columns(), self.fill_value
+        features, target = self._columns()
+        fill = self.fill_value
         if target is None and (self._classes is not None or self.label_dtype is not None):
             raise ConfigurationError("classes and label_dtype describe labels, but no label column is named")
         names = {"features": "dtype", "labels": "label_dtype"}
@@ -75,8 +76,6 @@ class TableLoader(FileLoader):
         }
         if not isinstance(fill, numbers.Real | None):
             raise ArgumentError(f"fill_value must be a number, got {fill!r}")
-        if fill is not None and cast(np.array([fill]), dtype := np.dtype(dtypes.get("features", "float32")))[1]:
-            raise ConfigurationError(f"fill_value={fill!r} does not fit dtype {dtype}")
         return table_options(
             {name: getattr(self, name) for name in self._arguments & {*TableOptions._fields}} | {"fill": fill},
             format=self._FORMAT,
@@ -115,7 +114,8 @@ class TableLoader(FileLoader):
 
     @schema.setter
     def schema(self, schema: Any) -> None:
-        self._schema, self._loaded = schema, ()
+        self._schema = schema
+        self._loaded = ()
 
     @property
     def feature_names(self) -> list[str]:
@@ -218,7 +218,7 @@ class CSVLoader(TableLoader):
         totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        storage_options: Settings | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(locals())
@@ -263,7 +263,7 @@ class ParquetLoader(TableLoader):
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        storage_options: Settings | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(locals())
@@ -287,7 +287,8 @@ class JSONLoader(TableLoader):
     - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and all further options are `DataLoader`'s.
     """
 
-    _FORMAT, _FEATURES = "json", "data_key"
+    _FORMAT = "json"
+    _FEATURES = "data_key"
 
     def __init__(
         self,
@@ -310,7 +311,7 @@ class JSONLoader(TableLoader):
         encoding: str | None = None,  # None detects it
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store
+        storage_options: Settings | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
         super().__init__(locals())

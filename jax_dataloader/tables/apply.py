@@ -27,7 +27,7 @@ from jax_dataloader.tables.numbers import (
     read_cell,
     why_not_a_number,
 )
-from jax_dataloader.tables.options import listing, shorten
+from jax_dataloader.tables.options import TableError, listing, shorten
 from jax_dataloader.tables.pieces import Piece, Pieces
 from jax_dataloader.tables.schema import Schema
 from jax_dataloader.tables.times import as_numbers, read_times
@@ -37,17 +37,21 @@ class Encoded:
     "A `piece` as `arrays` of its good rows. `kept` says which those are, and `errors` tell of the first few others."
 
     def __init__(self, schema: Schema, ids: list[Any], piece: Piece) -> None:
-        self.schema, self.piece, self.kept, self.errors = schema, piece, np.ones(piece.rows, bool), list(piece.errors)
-        self.arrays, inputs = {}, zip(piece.cells, ids, strict=True)
+        self.schema = schema
+        self.piece = piece
+        self.kept = np.ones(piece.rows, bool)
+        self.errors = list(piece.errors)
+        self.arrays = {}
+        inputs = zip(piece.cells, ids, strict=True)
         for field in schema.fields:
-            parts, self._dtype = [], np.dtype(field.dtype)
+            parts = []
+            self._dtype = np.dtype(field.dtype)
             for column in field.columns:
-                self._column, (self._cells, self._ids) = column, next(inputs)
+                self._column = column
+                self._cells, self._ids = next(inputs)
                 values = getattr(self, f"_{column.kind}")()
-                shape = {"flat": [math.prod(column.shape)], "stacked": [*column.shape, 1]}.get(
-                    field.layout, column.shape
-                )
-                parts.append(self._cells.spread(values).reshape(piece.rows, *shape).T)
+                shapes = {"single": column.shape, "stacked": [*column.shape, 1], "flat": [math.prod(column.shape)]}
+                parts.append(self._cells.spread(values).reshape(piece.rows, *shapes[field.layout]).T)
             # Joining whole columns and turning the result takes half the time of writing across rows.
             self.arrays[field.key] = np.ascontiguousarray(np.concatenate(parts).T)
         if self.errors:
@@ -77,7 +81,8 @@ class Encoded:
         "`result`, with NaN or the column's fill where it is `absent`."
         if not absent.any():
             return result
-        column, dtype = self._column, self._dtype
+        column = self._column
+        dtype = self._dtype
         sort, fill = read_cell(column.fill, Spelling(missing=()))
         filler, unfit = cast(np.array([math.nan if sort >= ABSENT else fill]), dtype)
         if column.is_label:
@@ -91,11 +96,12 @@ class Encoded:
         return np.where(absent, filler, result)
 
     def _number(self, numbers: Numbers | None = None) -> Any:
-        column, cells = self._column, self._cells
+        column = self._column
+        cells = self._cells
         if cells.are_small_floats:
             return cells.values
         sorts, values = numbers or cells[3:]
-        last = ANSWER if column.booleans or column.shape or getattr(cells.values, "type", "") == "bool" else FLOAT
+        last = ANSWER if column.booleans or column.shape or cells.stored_as == "bool" else FLOAT
         if sorts.max(initial=0) > last:
             self._refuse(
                 (sorts > last) & (sorts < ABSENT), partial(why_not_a_number, column.spelling(self.piece.marks))
@@ -113,7 +119,8 @@ class Encoded:
         return self._filled(result, sorts >= ABSENT)
 
     def _date(self) -> Any:
-        column, unit = self._column, self.schema.dates
+        column = self._column
+        unit = self.schema.dates
         values, zones = read_times(self._cells, column.kind, column.date_format)
         gaps = np.isnat(values)
         fix = "Pass date_format=, such as '%d/%m/%Y' or '%m/%d/%Y', or list the column in categorical=."
@@ -143,9 +150,11 @@ class Encoded:
         return self._cells.values
 
     def _category(self) -> Array:
-        column, ids = self._column, self._ids
+        column = self._column
+        ids = self._ids
         found = np.fromiter(map(ids.__getitem__, self._listed()), int)
-        if is_kept := column.if_missing == "kept":
+        is_kept = column.if_missing == "kept"
+        if is_kept:
             found[found == GAP] = ids.listed.get(None, UNKNOWN) if ids[column.fill] == GAP else ids[column.fill]
 
         def why(cell: Any) -> str:
@@ -153,11 +162,14 @@ class Encoded:
             fix = "Pass unknown='extra' for an id after the last, or fill= for a gap." if is_kept else "List all names."
             return f"{'a missing value' if cell in (None, '') else shorten(cell)} is not in {known}. {fix}"
 
-        if self.schema.unknown != "extra":
-            self._refuse(found == UNKNOWN, why)
-        return self._filled(
-            self._cast(np.where(found == UNKNOWN, len(ids.names), np.maximum(found, 0)), self._dtype), found == GAP
-        )
+        if self.schema.unknown == "extra":
+            found[found == UNKNOWN] = len(ids.names)
+        self._refuse(found == UNKNOWN, why)
+        result = found.astype(self._dtype)
+        if (result.astype(int) != found)[found > 0].any():
+            cause = f"{self._dtype} cannot hold {max(len(ids.names), found.max() + 1):,} ids. Give it a wider dtype."
+            raise TableError(cause, file=self.piece.reader.path, column=column.name)
+        return self._filled(result, found == GAP)
 
     def _text(self) -> Array:
         return np.array([name_of(cell) or name_of(self._column.fill) or "" for cell in self._listed()], object)
@@ -165,5 +177,6 @@ class Encoded:
 # %% ../../nbs/api/tables/apply.ipynb #27c1283e
 def encode(pieces: Pieces, schema: Schema) -> Iterator[Encoded]:
     "Each piece of a table, encoded by `schema`."
-    ids = [column.kind == "category" and Ids(column, pieces.options.format == "csv") for column in schema.columns]
+    is_csv = pieces.options.format == "csv"
+    ids = [Ids(column, is_csv) if column.kind == "category" else None for column in schema.columns]
     return pieces.map(partial(Encoded, schema, ids), pieces.read(schema))

@@ -37,7 +37,8 @@ def _as_numbers(names: Iterable[str]) -> set[Any]:
     numbers = set()
     for name in names:
         sort, value = read_cell(name)
-        numbers.add(number := int(value) if value % 1 == 0 else value)
+        number = int(value) if value % 1 == 0 else value
+        numbers.add(number)
         if sort > FLOAT or not (name in (str(number), f"{number}.0") or re.fullmatch(r"-?\d(\.\d+)?e[+-]\d+", name)):
             return set()
     return numbers
@@ -50,10 +51,12 @@ def fit_categories(
     may_be_numbers: bool,
 ) -> list[Any]:
     "The names of a column by id."
-    found, is_kept = {name_of(cell) for cell in cells if not isinstance(cell, Unfit)}, column.if_missing == "kept"
+    found = {name_of(cell) for cell in cells if not isinstance(cell, Unfit)}
+    is_kept = column.if_missing == "kept"
     if column.tidy or not is_kept:
         found = {(clean(name) if name and column.tidy else name) or None for name in found}
-    gaps, words = found & {None, *(column.missing or ())}, found & GAP_WORDS
+    gaps = found & {None, *(column.missing or ())}
+    words = found & GAP_WORDS
     may_be_gaps = column.tidy and column.missing is None and column.if_missing != "number"
     if may_be_gaps and (column.is_label or len(words | gaps) == 1):
         gaps |= words
@@ -62,7 +65,8 @@ def fit_categories(
     return [*declared, *sorted((may_be_numbers and _as_numbers(found)) or found), *filled & {None}]
 
 # %% ../../nbs/api/tables/categories.ipynb #a2242b72
-GAP, UNKNOWN = -1, -2
+GAP = -1
+UNKNOWN = -2
 
 
 def _meaning(cell: Any) -> Any:
@@ -87,7 +91,9 @@ class Ids(dict[Any, int]):
     "The id of each cell of a column, or `GAP` or `UNKNOWN`. It is worked out when it is first asked for."
 
     def __init__(self, column: ColumnSchema, tidy: bool) -> None:
-        self.column, self.tidy, self.names = column, tidy or column.tidy, tuple(column.categories or ())
+        self.column = column
+        self.tidy = tidy or column.tidy
+        self.names = tuple(column.categories or ())
         self._index = functools.cache(functools.partial(_index, id(column.categories), self.names))
         self.listed = self._index(None)
 
@@ -97,7 +103,8 @@ class Ids(dict[Any, int]):
 
     def _match(self, cell: Any) -> Any:
         name = name_of(cell)
-        name = clean(name) if name and self.tidy else name
+        if name and self.tidy:
+            name = clean(name)
         if name and name in self.listed:
             return self.listed[name]
         if not name or name in (GAP_WORDS if self.column.missing is None else self.column.missing):

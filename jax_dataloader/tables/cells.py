@@ -23,7 +23,7 @@ from jax_dataloader.tables.schema import ColumnSchema
 
 # %% ../../nbs/api/tables/cells.ipynb #c42dce26
 class Unfit(Exception):
-    "Stands for a cell that no column can take, and says why."
+    "Stands for a cell that no column can take, or for a row that no table can, and says why."
 
 
 class Cells(NamedTuple):
@@ -39,6 +39,11 @@ class Cells(NamedTuple):
     def are_small_floats(self) -> bool:
         "Whether `values` are float32 already, with nothing missing and nothing to check."
         return isinstance(self.values, np.ndarray)
+
+    @property
+    def stored_as(self) -> str:
+        "The name of the Arrow type of `values`, if they have one."
+        return str(getattr(self.values, "type", ""))
 
     def spread(self, results: Array) -> Array:
         "`results`, which has an entry for each of `values`, for each cell."
@@ -62,7 +67,8 @@ class Cells(NamedTuple):
         return Cells(values, which, self.quoted, *(each[used] for each in self[3:] if each is not None))
 
 # %% ../../nbs/api/tables/cells.ipynb #ee2376b6
-def _plain(value: Any) -> Any:
+def plain_cell(value: Any) -> Any:
+    "`value` as one of the few types that a list of cells holds."
     if value is None or type(value) in (str, int, bool, Unfit):
         return value
     if is_list(value):
@@ -74,7 +80,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return np.timedelta64(value)
     if isinstance(value, float | np.floating | decimal.Decimal):  # By its text, so that a float32 0.1 is 0.1
-        return int(text) if (text := str(value)).lstrip("-").isdecimal() else float(text)
+        text = str(value)
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     return Unfit(f"{shorten(value)} is an object of type {type(value).__name__}, which is neither numbers nor text")
@@ -93,7 +100,7 @@ def _items(value: Any, length: int) -> Any:
         if len(value) == length:
             return value
         value = Unfit(f"its list has length {len(value)}, but other rows have {length}")
-    elif not isinstance(value := _plain(value), Unfit | None):
+    elif not isinstance(value := plain_cell(value), Unfit | None):
         value = Unfit(f"{shorten(value)} is not shaped like the other rows")
     return [value] * length
 
@@ -105,12 +112,8 @@ def python_cells(values: Any) -> list[Any]:
     if isinstance(values, list):
         return values
     if pa.types.is_floating(values.type) or pa.types.is_temporal(values.type):
-        return list(map(_plain, values.to_numpy(False)))
-    present: list[Any] = arrow_storage(values.drop_null()).to_pylist()
-    if values.null_count:
-        remaining = iter(present)
-        return [next(remaining) if valid else None for valid in values.is_valid().to_pylist()]
-    return present
+        return list(map(plain_cell, values.to_numpy(False)))
+    return list(arrow_storage(values).to_pylist())
 
 # %% ../../nbs/api/tables/cells.ipynb #7aa01b7a
 def distinct(array: Any) -> Cells:
@@ -127,7 +130,7 @@ def _from_list(values: list[Any], shape: Sequence[int] = ()) -> Cells:
     if len(values) > 64 and set(map(type, values)) - {type(None)} in ({int}, {float}, {int, float}, {str}):
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return cells_of(pa.array(values, from_pandas=True))
-    values = list(map(_plain, values))
+    values = list(map(plain_cell, values))
     return Cells(values, None, {isinstance(value, str) for value in values if value is not None})
 
 
@@ -144,7 +147,8 @@ def cells_of(column: Any, shape: Sequence[int] = ()) -> Cells:
         array = arrow_storage(array.flatten())
     if array.null_count == len(array):
         return Cells([None] * len(array))
-    if "string" in str(kind := array.type) and not kind.num_fields:
+    kind = array.type
+    if "string" in str(kind) and not kind.num_fields:
         return distinct(array.cast("large_string"))._replace(quoted={True})
     if not pa.types.is_primitive(kind):
         return _from_list(array.to_pylist())
@@ -157,7 +161,7 @@ def read_cells(cells: Cells, column: ColumnSchema, dtype: str | None, marks: Mar
     "The `cells` of `column`, with their meaning. `dtype` is its field's, if that is known."
     if column.kind in ("category", "text"):
         return cells
-    are_floats = str(getattr(cells.values, "type", "")) in ("float", "double")
+    are_floats = cells.stored_as in ("float", "double")
     if are_floats and dtype in (None, "float32") and column.kind in (None, "number") and not column.missing:
         floats = cells.values.cast("float32").to_numpy(False)
         if abs(floats).max(initial=0) < WHOLE_FLOAT32:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader.tables.cells import Cells, cells_of, distinct
+from jax_dataloader.tables.cells import Cells, Unfit, cells_of, distinct
 from jax_dataloader.tables.dialect import detect_dialect, first_rows
 from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.numbers import FLOAT, Spelling, read_cell
@@ -26,15 +26,18 @@ from jax_dataloader.tables.records import RowRun, Syntax
 from jax_dataloader.tables.text import TextFile, count_lines
 
 # %% ../../nbs/api/tables/csv.ipynb #a5cab0dc
-BLOCK_SIZE = 4 << 20
+BLOCK_SIZE = 8 << 20
 _TOTAL = re.compile(rb'(?i)[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]')
 
 
 def _has_stray_quotes(text: TextFile, first: int) -> bool:
     "Whether `text` is tab-separated from the line `first` on, and has no quoting."
-    tabs, is_sound, stray = 0, Syntax("\t").row.match, False
+    tabs = 0
+    is_sound = Syntax("\t").row.match
+    stray = False
     for _, data in text.blocks(1 << 18, first):
-        if not (tabs := tabs or data.partition(b"\n")[0].count(b"\t")):
+        tabs = tabs or data.partition(b"\n")[0].count(b"\t")
+        if not tabs:
             break
         for line in io.BytesIO(data) if b'"' in data else ():
             if line.count(b"\t") != tabs and line.strip():
@@ -55,18 +58,20 @@ class CSVReader(TableReader):
     "One file of separated values."
 
     unit = "line"
+    advice = " No header was found. Name columns by position, such as -1 for the last, or pass header=True."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        self._text, first = TextFile(file, options.encoding), (options.skip_rows or 0) + 1
+        self._text = TextFile(file, options.encoding)
+        first = (options.skip_rows or 0) + 1
         if options.quote is None and options.delimiter in (None, "\t") and _has_stray_quotes(self._text, first):
             options = options._replace(quote=False, delimiter="\t")
+        head = self._text.head(first)
         try:
-            self.dialect = delimiter, names, width, header, start = detect_dialect(
-                head := self._text.head(first), first, options, file.keys
-            )
+            self.dialect = detect_dialect(head, first, options, file.keys)
         except TableError as error:
             error.file = file.path
             raise
+        delimiter, names, width, header, start = self.dialect
         self._syntax = Syntax(delimiter, options.quote)
         most = 2000 if b"," in head and (delimiter != "," or b'"' in head) else 100  # A decimal comma may show late
         self._rows = [
@@ -78,18 +83,15 @@ class CSVReader(TableReader):
         self._empty = {*self.unlisted, *range(len(names), width)} - {0}  # A value in one of these is an error
         super().__init__(file, options, [name or position or "" for position, name in enumerate(names)])
         self.has_header = bool(header)
-        self.detected = (
-            f"format: CSV, {self._text}, delimiter: {delimiter!r}"
-            + ", quote: none" * (options.quote is False)
-            + (f", header: line {header}" if header else ", header: none")
-            + ", index: the unnamed column 0" * (not names[0])
-        )
-        self.advice = (
-            f" The header was taken to be line {header}, separated by {delimiter!r}. "
-            "If that is wrong, pass skip_rows= or delimiter=."
-            if header
-            else " No header was found. Name columns by position, such as -1 for the last, or pass header=True."
-        )
+        quote = ", quote: none" if options.quote is False else ""
+        where = f"line {header}" if header else "none"
+        index = "" if names[0] else ", index: the unnamed column 0"
+        self.detected = f"format: CSV, {self._text}, delimiter: {delimiter!r}{quote}, header: {where}{index}"
+        if header:
+            self.advice = (
+                f" The header was taken to be {where}, separated by {delimiter!r}. "
+                "If that is wrong, pass skip_rows= or delimiter=."
+            )
 
     def sample(self, position: int) -> list[Any]:
         return [row[position] for row in self._rows]
@@ -100,12 +102,13 @@ class CSVReader(TableReader):
         return cells._replace(quoted=set())  # All is text in a CSV, so that says nothing
 
     def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
-        types, spelling = {}, Spelling(decimal)
+        types = dict.fromkeys(wanted)  # Arrow's name for each column's type. None is text, as its distinct cells
         for position, column in wanted.items():
-            floats = column.kind in ("number", None) and any(
-                read_cell(row[position], spelling)[0] == FLOAT for row in self._rows[:20]
-            )
-            types[position] = "string" if column.shape else "double" if floats else None
+            sorts = (read_cell(row[position], Spelling(decimal))[0] for row in self._rows[:20])
+            if column.shape:
+                types[position] = "string"
+            elif column.kind in ("number", None) and FLOAT in sorts:
+                types[position] = "double"
         size = min(max(BLOCK_SIZE, 8192 * self.dialect.width), MAX_LINE)
         runs = self._syntax.runs(self._text.blocks(size, self.dialect.data_line))
         filled: Any = itertools.chain((run for run in runs if re.search(rb"[^\s,;|]", run.data)), [None])
@@ -115,17 +118,21 @@ class CSVReader(TableReader):
 
     def _without_end(self, run: RowRun) -> tuple[RowRun, list[TableError]]:
         "The last `run` without the blank rows and the totals at its end, and an error if there may be totals."
-        data, told, errors = run.data, self.options.totals_row, []
+        data = run.data
+        told = self.options.totals_row
+        errors = []
         end = data.index(b"\n", len(data.rstrip(b"\n ,;|\t"))) + 1
         start = data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1
         if data.count(self._syntax.quote, start) % 2 == 0:
-            if told is None and (total := _TOTAL.match(data, start)) and total[1] not in data[:start]:
+            total = _TOTAL.match(data, start)
+            if told is None and total and total[1] not in data[:start]:
                 cause = (
                     f"the last row starts with {total[1].decode()!r}, so it may be a sum and not data. "
                     "Pass totals_row=True to leave it out, or totals_row=False to keep it."
                 )
                 errors.append(TableError(cause, file=self.path, line=run.line + count_lines(data[:start])))
-            end = start if told or errors else end
+            if told or errors:
+                end = start
         return run._replace(data=data[:end]), errors
 
     def _parse(self, types: dict[int, Any], decimal: str, run: RowRun, errors: Any, lines: int | None) -> Parsed:
@@ -142,18 +149,19 @@ class CSVReader(TableReader):
         import pyarrow as pa
         from pyarrow import csv as arrow_csv
 
-        quote, text = self._syntax.quote, pa.dictionary("int32", "string")
+        text = pa.dictionary("int32", "string")
         by_name = {
             str(position): kind or text for position, kind in (types | dict.fromkeys(self._empty, "null")).items()
         }
-        names, has_quotes = list(map(str, range(self.dialect.width))), quote in data
+        names = list(map(str, range(self.dialect.width)))
+        has_quotes = self._syntax.quote in data
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(data),
                 arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
                 arrow_csv.ParseOptions(
                     delimiter=self.dialect.delimiter,
-                    quote_char=has_quotes and quote.decode(),
+                    quote_char=has_quotes and self._syntax.quote.decode(),
                     newlines_in_values=has_quotes,
                     ignore_empty_lines=len(names) > 1,
                 ),
@@ -166,7 +174,8 @@ class CSVReader(TableReader):
                 ),
             )
         except pa.ArrowInvalid as error:
-            if not (found := re.search(r"^In CSV column #(\d+).*?conversion error to double", str(error))):
+            found = re.match(r"In CSV column #(\d+).*?conversion error to double", str(error))
+            if not found:
                 return None
             types[int(found[1])] = None  # For later blocks too
             return self._by_arrow(types, decimal, data)
@@ -177,30 +186,41 @@ class CSVReader(TableReader):
 
     def _by_python(self, positions: list[int], run: RowRun, errors: Any) -> Parsed:
         "The sound rows of `run`, and an error for each other row beside the `errors` that are known."
-        rows, lines, errors, line, width = [], [], list(errors), run.line, self.dialect.width
+        rows = []
+        lines = []
+        errors = list(errors)
+        line = run.line
         for text, sound in self._syntax.rows(run.data):
-            cells, cause = self._syntax.cells(text) if sound else [], ""
-            whole = cells + [""] * (width - len(cells))
-            is_blank = not "".join(cells).strip() and not (width == 1 and (self.options.fill or text.strip() == b'""'))
-            if not sound:
-                cause = (
-                    f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
-                    "Inside a quoted field, write a quote as two. If the file has no quoting, pass quote=False."
-                )
-            elif is_blank:
-                cause = (width == 1) * (
+            try:
+                if cells := self._row(text, sound):
+                    rows.append(cells)
+                    lines.append(line)
+            except Unfit as cause:
+                errors.append(TableError(str(cause), file=self.path, line=line))
+            line += text.count(b"\n")
+        return Parsed([[row[position] for row in rows] for position in positions], lines.__getitem__, errors)
+
+    def _row(self, text: bytes, sound: bool) -> list[str]:
+        "A cell for each column, or none if the row is blank."
+        if not sound:
+            raise Unfit(
+                f"a quote is never closed within a row's limit of {MAX_LINE >> 20} MB, or has text after it. "
+                "Inside a quoted field, write a quote as two. If the file has no quoting, pass quote=False."
+            )
+        cells = self._syntax.cells(text)
+        width = self.dialect.width
+        if not "".join(cells).strip():
+            if width > 1:
+                return []
+            if not self.options.fill and text.strip() != b'""':
+                raise Unfit(
                     "the row is blank, which in a table of one column may be a missing value. "
                     "Pass fill= (which may be NaN) to keep such rows, or on_error='skip' to leave them out."
                 )
-            elif len(cells) in (self.stored, width) and not any(whole[position].strip() for position in self._empty):
-                rows.append(whole)
-                lines.append(line)
-            else:
-                cause = (
-                    f"the table has {self.stored} columns, but {shorten(text.decode().strip())} has {len(cells)}. "
-                    f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
-                )
-            if cause:
-                errors.append(TableError(cause, file=self.path, line=line))
-            line += text.count(b"\n")
-        return Parsed([[row[position] for row in rows] for position in positions], lines.__getitem__, errors)
+        whole = cells + [""] * (width - len(cells))
+        if len(cells) not in (self.stored, width) or any(whole[position].strip() for position in self._empty):
+            raise Unfit(
+                f"the table has {self.stored} columns, but {shorten(text.decode().strip())} has {len(cells)}. "
+                f"Check the row, and delimiter=. A field that holds {self.dialect.delimiter!r} needs quotes."
+            )
+        return whole

@@ -22,7 +22,7 @@ from ..conversion import is_table
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import check_fields
 from ..source import Source, View
-from ..storage.objects import StrPath, redact
+from ..storage.objects import Settings, StrPath, redact
 from .files import SUFFIXES, TableFile
 from .options import ByColumn, Column, check_column, check_columns, table_options
 from .pieces import format_of
@@ -56,9 +56,10 @@ def _in_memory(data: Any) -> tuple[str, TableFile]:
         return "frame", TableFile(f"the {type(data).__name__}", frame, 0, {})
     if isinstance(data, list | tuple):
         return "records", TableFile("the records", list(data), 0, {})
+    fix = " Call its collect() first." if hasattr(data, "collect") else ""
     raise ArgumentError(
         "data must be paths, a pandas, Polars or Arrow table, a list of dicts, or one dict with schema=. "
-        f"Got {type(data).__name__}.{' Call its collect() first.' * hasattr(data, 'collect')}"
+        f"Got {type(data).__name__}.{fix}"
     )
 
 # %% ../../nbs/api/tables/dataset.ipynb #f42cd235
@@ -95,12 +96,8 @@ class TableDataset(View):
         text: Iterable[Column] = (),  # Columns that stay strings
         categorical: Iterable[Column] | Mapping[Any, Iterable[Any] | None] | None = None,  # Or another's `categories`
         fill: Any = None,  # For missing cells: a dict by column, a number for all numbers, or a text for all categories
-        missing: Iterable[Any]
-        | Mapping[Any, Any]
-        | None = None,  # Spellings of a missing cell, or a dict of them by column
-        unknown: Literal[
-            "raise", "extra"
-        ] = "raise",  # "extra" gives a value outside given categories the id after the last
+        missing: Iterable[Any] | None = None,  # Spellings of a missing cell, or a dict of them by column
+        unknown: Literal["raise", "extra"] = "raise",  # "extra" gives a new name the id after the last
         dtypes: Mapping[str, DTypeLike] | None = None,  # By key
         dates: str | None = None,  # A unit, from "days" to "nanoseconds": dates become numbers of it since 1970
         date_format: str | Mapping[Any, str] | None = None,  # For dates that are not ISO 8601, such as "%d/%m/%Y"
@@ -117,11 +114,14 @@ class TableDataset(View):
         max_errors: int = 100,  # The most rows to skip
         chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Mapping[str, Any] | None = None,  # Keys and settings for a URL's store. Never printed or saved
+        storage_options: Settings | None = None,  # Keys and settings for a URL's store. Never printed or saved
     ) -> None:
         given = dict(locals())
-        skips = check_int("max_errors", max_errors) * (check_choice("on_error", on_error, ["raise", "skip"]) == "skip")
-        data = [data] if schema and isinstance(data, Mapping) else data
+        skips = check_int("max_errors", max_errors)
+        if check_choice("on_error", on_error, ["raise", "skip"]) == "raise":
+            skips = 0
+        if schema and isinstance(data, Mapping):
+            data = [data]
         if isinstance(data[0] if isinstance(data, list | tuple) and data else data, str | os.PathLike):
             check_choice("format", format, [None, *SUFFIXES])
             origin = check_storing(chunk_size, cache_dir, storage_options).at(data, format)
@@ -132,7 +132,8 @@ class TableDataset(View):
         for name, kinds in _ONLY_FOR.items():
             if given[name] is not None and kind not in kinds:
                 raise ConfigurationError(f"{name} does not apply to a {kind} table")
-        self._origin, self._schema = origin, schema
+        self._origin = origin
+        self._schema = schema
         self._options = table_options(
             given, format=kind, max_errors=skips, fields={} if fields is None else _fields(fields)
         )
@@ -176,7 +177,9 @@ class TableDataset(View):
         name: str,  # A column's name, whether a field has it or not, or a field's key
     ) -> NDArray[Any]:
         "One whole column, with the values that a batch would have."
-        arrays, schema, options = self.source.by_key, self.source.whole_schema, self._options
+        arrays = self.source.by_key
+        schema = self.source.whole_schema
+        options = self._options
         for field in schema.fields:
             for place, column in enumerate(field.columns):
                 if column.name == name and field.layout != "flat":
@@ -191,7 +194,8 @@ class TableDataset(View):
 
     def select(self, *fields: Hashable) -> Source:
         "These fields alone. The other columns are not parsed, unless the table has been read already."
-        other, keys = copy.copy(self), list(map(str, check_fields(fields, self._options.selected or None)))
+        other = copy.copy(self)
+        keys = list(map(str, check_fields(fields, self._options.selected or None)))
         other._options = self._options._replace(selected=keys)
         if "source" in vars(self) or self._options.max_errors:  # Rows that any field loses stay lost
             other.source = self.source.only(keys)

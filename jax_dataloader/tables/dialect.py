@@ -27,11 +27,14 @@ class Row:
     "A row near the top of a file."
 
     def __init__(self, line: int, cells: list[str]) -> None:
-        self.line, self.end = line, line + 1 + "".join(cells).count("\n")
+        self.line = line
+        self.end = line + 1 + "".join(cells).count("\n")
         self.cells = cells = [cell.strip() for cell in cells[: MAX_COLUMNS + 1]]
-        self.width, self.filled = len(cells), len(cells) - cells.count("")
+        self.width = len(cells)
+        self.filled = len(cells) - cells.count("")
         self.numbers = {position: cell for position, cell in enumerate(cells) if _NUMERIC.fullmatch(cell)}
-        self.is_numbers, self.is_comment = len(self.numbers) == self.filled, cells[0].startswith("#")
+        self.is_numbers = len(self.numbers) == self.filled
+        self.is_comment = cells[0].startswith("#")
 
     def has(self, wanted: set[str]) -> bool:
         "Whether it has the names that were asked for. NumPy writes them after `# `."
@@ -40,14 +43,17 @@ class Row:
 
 def first_rows(data: bytes, line: int, syntax: Syntax, most: int = 100) -> list[Row]:
     "The first rows of `data` that are not blank."
-    rows, count = list[Row](), 0
+    rows = list[Row]()
+    count = 0
     for text, sound in syntax.rows(data):
         cells = syntax.cells(text) if sound else [text[:-1].decode()]
         if syntax.delimiter == " " and cells[0] == "#":
             cells[:2] = [" ".join(cells[:2])]
-        if (row := Row(line, cells)).filled:
+        row = Row(line, cells)
+        if row.filled:
             rows.append(row)
-        line, count = row.end, count + row.width
+        line = row.end
+        count += row.width
         if len(rows) >= most or (count > 500 * most and len(rows) > 4):
             break
     return rows
@@ -63,10 +69,15 @@ def _is_word(cell: str) -> bool:
 
 
 def _merit(delimiter: str, rows: list[Row], wanted: set[str]) -> Any:
-    width, named = _usual_width(rows), any(not row.is_numbers and row.has(wanted) for row in rows)
+    "How well `delimiter` explains the `rows` that it gave. The greatest wins."
+    width = _usual_width(rows)
+    named = any(not row.is_numbers and row.has(wanted) for row in rows)
     numeric = sum(len(row.numbers) for row in rows[-10:]) / sum(row.filled for row in rows[-10:])
-    splits = 0 if width == 1 else 2 if delimiter != " " else 1 if named or numeric >= 0.5 else -1
-    return named and delimiter != " ", splits, sum(row.width == width for row in rows) / len(rows), numeric
+    even = sum(row.width == width for row in rows) / len(rows)
+    splits = 2
+    if delimiter == " ":  # Spaces also split plain words, so they need numbers or names to beat a single column
+        splits = 1 if named or numeric >= 0.5 else -1
+    return named and delimiter != " ", splits if width > 1 else 0, even, numeric
 
 
 def _doubt(row: Row, mark: str, cause: str) -> TableError:
@@ -80,7 +91,8 @@ def _is_one_column(rows: list[Row], options: TableOptions) -> bool:
         return any(0 in row.numbers for row in rows)
     if any(row.has(options.wanted) for row in rows) or any(read_cell(" ".join(row.cells))[0] > FLOAT for row in split):
         return False
-    if (padded := any(row.cells[1].startswith("0") for row in split)) or "labels" in options.fields:
+    padded = any(row.cells[1].startswith("0") for row in split)
+    if padded or "labels" in options.fields:
         return padded
     raise _doubt(
         split[0], " ", "could be one number or several. Pass delimiter=',' for one, or delimiter=' ' for several."
@@ -152,9 +164,12 @@ def _is_header(row: Row, below: list[Row], wanted: set[str]) -> bool | None:
 # %% ../../nbs/api/tables/dialect.ipynb #35ac81c2
 def detect_dialect(data: bytes, line: int, options: TableOptions, elsewhere: Iterable[str] = ()) -> Dialect:
     "The dialect of a file that goes on from `line` with `data`. The columns `elsewhere` need not be in its header."
-    wanted, mark = options.wanted - set(map(fold, elsewhere)), options.delimiter
+    wanted = options.wanted - set(map(fold, elsewhere))
+    mark = options.delimiter
     if told := re.match(rb'(?i)"?sep=([ -~\t])"?[,;\t]*\n', data):
-        mark, data, line = mark or told[1].decode(), data[told.end() :], line + 1
+        mark = mark or told[1].decode()
+        data = data[told.end() :]
+        line += 1
     if not mark and re.match(rb'\s*(\[\s*[{\[]|{\s*")', data):
         raise TableError(
             "this looks like JSON. Read it with JSONLoader or format='json', or pass delimiter= if it is CSV."
@@ -165,14 +180,19 @@ def detect_dialect(data: bytes, line: int, options: TableOptions, elsewhere: Ite
         raise EmptyFile
     if not mark:
         mark = max(samples, key=lambda each: _merit(each, samples[each], wanted))
-        mark = "," if mark == " " and _is_one_column(samples[mark], options) else mark
-    rows, header, first = samples[mark], options.header, 0
+        if mark == " " and _is_one_column(samples[mark], options):
+            mark = ","
+    rows = samples[mark]
+    header = options.header
+    first = 0
     if options.skip_rows is None:
         if header is None and not rows[0].has(wanted) and _starts_with_counts(rows[0], rows[1:], data):
             del rows[0]
         first = _first_row(rows, wanted)
     row, *below = rows[first:]
-    if header is None and (header := _is_header(row, below, wanted)) is None:
+    if header is None:
+        header = _is_header(row, below, wanted)
+    if header is None:
         raise _doubt(row, mark, "could be column names or data. Pass header=True or header=False.")
     if not header:
         if above := [each for each in rows[:first] if not each.is_comment]:

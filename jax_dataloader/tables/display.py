@@ -136,4 +136,7 @@ def text_table(columns: Columns) -> str:
 
 def show_table(columns: Columns) -> None:
     "Show `columns` in the notebook or the terminal."
-    write_html(_html_table(columns)) if in_notebook() else write(text_table(columns))
+    if in_notebook():
+        write_html(_html_table(columns))
+    else:
+        write(text_table(columns))

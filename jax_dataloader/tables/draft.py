@@ -63,7 +63,9 @@ def _sign(cells: list[Any]) -> str:
 
 
 def _columns_by_key(reader: TableReader, among: TableReader | None) -> dict[str, Any]:
-    options, names, fields = reader.options, reader.names, dict(reader.options.fields)
+    options = reader.options
+    names = reader.names
+    fields = dict(reader.options.fields)
     listed = [
         position for position in reader.listed if not among or "labels" in fields or among.matches(names[position])
     ]
@@ -84,21 +86,26 @@ def draft_schema(
     among: TableReader | None = None,  # Of another split. "Every column" then means those that it has too
 ) -> Schema:
     "The schema as far as it is known before the table is read."
-    options, fields = reader.options, _columns_by_key(reader, among)
+    options = reader.options
+    fields = _columns_by_key(reader, among)
     present = {
         column: names
         for column, names in options.categorical.items()
         if names is None or reader.matches(column) or reader.near(column) - options.categorical.keys()
     }
-    told, drafts = _told(options._replace(categorical=present), reader.find), []
-    for key in options.dtypes.keys() - fields:
-        raise FieldError(f"dtypes has {key!r}, but the fields of {reader.path} are {listing(list(fields))}")
+    told = _told(options._replace(categorical=present), reader.find)
+    drafts = []
+    if absent := options.dtypes.keys() - fields:
+        raise FieldError(f"dtypes has {absent.pop()!r}, but the fields of {reader.path} are {listing(list(fields))}")
 
     def column_schema(key: str, column: Column) -> ColumnSchema:
-        position, letter = reader.find(column), np.dtype(options.dtypes.get(key, int)).kind
-        name, is_stored = column if isinstance(column, str) else reader.names[position], position < reader.stored
+        position = reader.find(column)
+        letter = np.dtype(options.dtypes.get(key, int)).kind
+        name = column if isinstance(column, str) else reader.names[position]
+        is_stored = position < reader.stored
         sample = reader.sample(position) if is_stored else []
-        shape, is_feature = statistics.mode(map(_shape_of, sample or [0])), options.matrix and key == "features"
+        shape = statistics.mode(map(_shape_of, sample or [0]))
+        is_feature = options.matrix and key == "features"
         is_number = shape or is_feature or not (letter in "iu" or options.dates or options.matrix)
         draft = ColumnSchema(
             name,
@@ -135,7 +142,8 @@ def _check_same(entry: str, asked: Any, *saved: Any) -> None:
 
 def adopt_schema(saved: Any, options: TableOptions) -> Schema:
     "The `saved` schema, for a table that was opened with `options`."
-    schema, told = schema_from_json(saved), _told(options, fold)
+    schema = schema_from_json(saved)
+    told = _told(options, fold)
     if keys := options.selected or list(options.fields):
         schema = schema.only(keys)
     if options.unknown == "extra":

@@ -41,7 +41,8 @@ def find_files(
     storage: Storage | None = None,  # None has the default options
 ) -> list[TableFile]:
     "The files that `data_path` means."
-    storage, files = storage or Storage(), []
+    storage = storage or Storage()
+    files = []
     for path in map(os.path.expanduser, paths := path_list(data_path)):
         found = storage.list_objects(path, file_kind(format))
         given = redact(path) if is_url(path) else os.path.abspath(path)

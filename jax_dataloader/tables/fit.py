@@ -55,13 +55,20 @@ class Tally:
     "What the cells of one column have shown. `kind` is the column's, if an earlier count has settled that."
 
     taken_for = quoted = dtypes = zoned = frozenset[Any]()  # Kinds that pieces seemed to be, and what they held
-    binary, fractions, padded_width, least_unpadded = True, False, 0, math.inf
+    binary = True  # Whether every whole number is 0 or 1
+    fractions = False
+    padded_width = 0  # The most digits in a number such as 007
+    least_unpadded = math.inf
     large = np.zeros(0)  # A sample of the values that float32 may not tell apart
 
-    def __init__(self, reader: TableReader, position: int, column: ColumnSchema, kind: Any) -> None:
-        self.column, self.options, self.names = column, reader.options, set[Any]()
+    def __init__(self, pieces: Pieces, schema: Schema, position: int, column: ColumnSchema, kind: Any) -> None:
+        self.pieces = pieces
+        self.schema = schema
+        self.column = column
+        self.options = pieces.options
+        self.names = set[Any]()
         self.votes = np.zeros(len(SORTS))  # How many cells there are of each sort
-        self.declared = reader.declared(position) if position < reader.stored else []
+        self.declared = pieces.first.declared(position) if position < pieces.first.stored else []
         self.allows_twins = not column.tidy or (column.kind and not self.options.matrix)  # Such as Paris and PARIS
         column.kind = kind or column.kind or ("category" if str in map(type, self.declared) else None)
 
@@ -89,7 +96,8 @@ class Tally:
             votes = np.bincount(cells.sorts, None if cells.which is None else np.bincount(cells.which), len(SORTS))
             self.votes += votes
             if votes[:EMPTY].any():
-                self.taken_for |= {kind := self.kind(votes)}
+                kind = self.kind(votes)
+                self.taken_for |= {kind}
         if kind in ("category", None):
             self.names.update(cells.listed().values)
         elif kind == "number":
@@ -106,7 +114,8 @@ class Tally:
 
     def _add_numbers(self, sorts: Array, values: Array, large: int) -> None:
         self.fractions |= FLOAT in sorts
-        if len(whole := values[sorts < FLOAT]):
+        whole = values[sorts < FLOAT]
+        if len(whole):
             self.dtypes |= {whole.dtype if whole.dtype.kind in "iu" else "uint64" if whole.max() >= 2**63 else "int64"}
             self.binary &= whole.min() >= 0 and whole.max() <= 1
         values = values.astype(float)
@@ -114,35 +123,47 @@ class Tally:
         if len(self.large) < 50_000:
             self.large = np.union1d(self.large, values[(sorts <= FLOAT) & (abs(values) >= large)])
 
+    def error(self, cause: str, culprit: Any = None) -> TableError:
+        "An error for this column, at the first row that holds the name or number `culprit`."
+        if culprit is not None:
+            for piece in self.pieces.read(self.schema):
+                cells = piece.cells[self.schema.columns.index(self.column)]
+                if isinstance(culprit, str):
+                    found = np.array([clean(str(cell)) == culprit for cell in python_cells(cells.values)])
+                else:
+                    found = np.equal(cells.numbers, culprit)
+                if found.any():
+                    return piece.error(cause, self.column, int(found[cells.by_row(piece.rows)].any(1).argmax()))
+        return TableError(cause, file=self.pieces.path, column=self.column.name)
+
 # %% ../../nbs/api/tables/fit.ipynb #c1d0288f
-class _Doubt(Exception):
-    "A column cannot be fitted. The arguments are its tally, the cause, and any name or number that shows it."
-
-
 def _fit_column(tally: Tally, has_dtype: bool) -> None:
-    options, column = tally.options, tally.column
+    options = tally.options
+    column = tally.column
     column.kind = tally.kind(tally.votes)
     column.booleans = bool(column.kind == "number" and tally.binary and not tally.fractions)
     column.exact = not (has_dtype or options.matrix or tally.fractions)
     column.zoned = max(tally.zoned, default=None)
     share_fill(column, options, options.dates)
     if column.kind == "category" and column.categories is None:
-        may_be_numbers, spellings = not options.matrix and True not in tally.quoted, dict[Any, Any]()
+        may_be_numbers = not options.matrix and True not in tally.quoted
+        spellings = dict[Any, Any]()
         column.categories = fit_categories(column, tally.names, tally.declared, may_be_numbers)
         for name in () if tally.allows_twins else column.categories:
-            if (other := spellings.setdefault(likeness(name), name)) != name:
+            other = spellings.setdefault(likeness(name), name)
+            if other != name:
                 argument = "classes=" if column.is_label else "categorical=, as a dict by column,"
                 cause = (
                     f"it has both {other!r} and {name!r}, which could be one name or two. List the names in {argument} "
                     "with one of these spellings to give them one id, or with both to keep them apart."
                 )
-                raise _Doubt(tally, cause, other)
+                raise tally.error(cause, other)
     if not has_dtype and tally.padded_width and tally.least_unpadded < 10 ** (tally.padded_width - 1):
         cause = (
             f"it has {tally.least_unpadded:.0f}, and numbers padded with zeros to {tally.padded_width} digits. "
             "If they are codes, list the column in categorical=. If they are numbers, give it a dtype in dtypes=."
         )
-        raise _Doubt(tally, cause, tally.least_unpadded)
+        raise tally.error(cause, tally.least_unpadded)
 
 
 def _number_dtype(tallies: list[Tally]) -> Any:
@@ -150,7 +171,8 @@ def _number_dtype(tallies: list[Tally]) -> Any:
     real = "float32" if any(tally.column.kind == "number" for tally in tallies) else "float64"
     needs: list[Any] = [bool]
     for tally in tallies:
-        column, fill = tally.column, tally.column.fill
+        column = tally.column
+        fill = tally.column.fill
         if tally.fractions or not tally.votes[:ABSENT].any():
             return real
         if column.is_label:
@@ -160,7 +182,8 @@ def _number_dtype(tallies: list[Tally]) -> Any:
                 return real
             needs.append(bool if fill in (0, 1) else np.min_scalar_type(int(fill)))
         needs += tally.dtypes
-    return "uint64" if (common := np.result_type(*needs)).kind == "f" else common
+    common = np.result_type(*needs)
+    return "uint64" if common.kind == "f" else common
 
 
 def _holds(tally: Tally) -> str:
@@ -180,7 +203,7 @@ def _default_dtype(key: str, tallies: list[Tally]) -> Any:
                 f"it holds {_holds(tally)}, but is listed in {key!r} with {usual}. Give it a field of its own. "
                 "categorical= makes categories of any column, and dates= numbers of dates."
             )
-            raise _Doubt(tally, cause)
+            raise tally.error(cause)
     if least := {"categories": "int32", "texts": "object", "dates": "M8[D]", "times": "m8[s]"}.get(usual):
         return np.result_type(least, *(dtype for tally in tallies for dtype in tally.dtypes))
     return _number_dtype(tallies)
@@ -193,10 +216,7 @@ def _fit_field(field: FieldSchema, tallies: list[Tally]) -> None:
     dtype = np.dtype(field.dtype or default)
     for tally in tallies:
         if dtype.kind != default.kind and {dtype.kind, default.kind} & set("MmO"):
-            raise _Doubt(tally, f"it holds {_holds(tally)}, not {dtype}. dates= makes numbers of dates and times.")
-        ids = np.arange(len(tally.column.categories or ()))
-        if (ids.astype(dtype).astype(int) != ids).any():
-            raise _Doubt(tally, f"{dtype} cannot hold {len(ids):,} ids. Pass another dtypes=.")
+            raise tally.error(f"it holds {_holds(tally)}, not {dtype}. dates= makes numbers of dates and times.")
         is_rounded = not field.dtype and dtype == np.float32 and not tally.column.exact
         if is_rounded and len(pairs := merged_pairs(tally.large)) > 0.01 * len(tally.large):
             cause = (
@@ -204,24 +224,10 @@ def _fit_field(field: FieldSchema, tallies: list[Tally]) -> None:
                 "dtypes= an integer (or float64, with JAX's x64 on), or list ids in categorical=. "
                 "To round them, give it float32."
             )
-            raise _Doubt(tally, cause, pairs[0, 1])
+            raise tally.error(cause, pairs[0, 1])
     field.dtype = str(dtype)
 
 # %% ../../nbs/api/tables/fit.ipynb #3cdc1ebc
-def _placed(pieces: Pieces, schema: Schema, number: int, cause: str, culprit: Any = None) -> TableError:
-    "An error for the column `number`, at the first row that holds the `culprit`."
-    column = schema.columns[number]
-    for piece in () if culprit is None else pieces.read(schema):
-        cells = piece.cells[number]
-        if isinstance(culprit, str):
-            found = np.array([clean(str(cell)) == culprit for cell in python_cells(cells.values)])
-        else:
-            found = np.equal(cells.numbers, culprit)
-        if found.any():
-            return piece.error(cause, column, int(found[cells.by_row(piece.rows)].any(1).argmax()))
-    return TableError(cause, file=pieces.path, column=column.name)
-
-
 def fit_schema(
     pieces: Pieces,
     among: TableReader | None = None,  # The reader of another split, if only the columns that it has are wanted
@@ -229,10 +235,11 @@ def fit_schema(
     kept: Sequence[Array] = (),  # And which rows of each piece are good
 ) -> Schema:
     "The schema of a table."
-    schema = draft_schema(first := pieces.first, among)
+    first = pieces.first
+    schema = draft_schema(first, among)
     schema.decimal, schema.thousands = pieces.marks(first, schema)
     tallies = [
-        Tally(first, position, column, kind)
+        Tally(pieces, schema, position, column, kind)
         for (position, column), kind in zip(first.located(schema), kinds or itertools.repeat(None), strict=False)
     ]
     for number, piece in enumerate(pieces.read(schema)):
@@ -243,11 +250,8 @@ def fit_schema(
         pieces.kept = []  # Text may have been parsed as floats
         return fit_schema(pieces, among, kinds)
     remaining = iter(tallies)
-    try:
-        for field in schema.fields:
-            _fit_field(field, [next(remaining) for _ in field.columns])
-    except _Doubt as doubt:
-        raise _placed(pieces, schema, tallies.index(doubt.args[0]), *doubt.args[1:]) from None
+    for field in schema.fields:
+        _fit_field(field, [next(remaining) for _ in field.columns])
     if pieces.options.max_errors and not kept:
         kept = [each.kept for each in encode(pieces, schema)]
         if not all(map(np.all, kept)) and any(map(np.any, kept)):

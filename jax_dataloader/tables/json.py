@@ -10,6 +10,7 @@ import contextlib
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -57,7 +58,8 @@ class RecordReader(TableReader):
         super().__init__(file, options, self._keys)
 
     def column(self, position: int) -> Any:
-        document, key = self.file.local, self._keys[position]
+        document = self.file.local
+        key = self._keys[position]
         if isinstance(document, list):
             return _values_of(key, document)
         if position in self.unlisted:
@@ -112,10 +114,12 @@ def _is_lines(text: TextFile) -> bool:
 
 def _whole(text: TextFile) -> Any:
     "The one value in `text`, if there is room to parse it."
-    file, limit = text.file, get_available_memory() // 4
-    if (sum(map(len, read_chunks(file, 1 << 20, whole=True))) if compression_of(file) else file.size) <= limit:
+    file = text.file
+    limit = get_available_memory() // 4
+    size = sum(map(len, read_chunks(file, 1 << 20, whole=True))) if compression_of(file) else file.size
+    if size <= limit:
         with contextlib.suppress(MemoryError):
-            value = _decode(b"".join(data for _, data in text.blocks(MAX_LINE, whole=True)), file.path)
+            value = _decode(b"".join(data for _, data in text.blocks(MAX_LINE, longest=sys.maxsize)), file.path)
             if isinstance(value, TableError):
                 raise value
             return value
@@ -125,19 +129,21 @@ def _whole(text: TextFile) -> Any:
 
 def _survey(text: TextFile, options: TableOptions) -> list[Any]:
     "The first records, and the first with each later key or value. So the order of rows does not decide the columns."
-    records, seen, valued = list[Any](), set[str](), set[str]()
+    records = list[Any]()
+    seen = set[str]()
+    valued = set[str]()  # The keys that have had more than a null
+    wanted = not options.takes_every_column and options.wanted
     for _, data in text.blocks(1 << 16):
-        for record in (_decode(line, "") for line in data.splitlines() if line.strip()):
-            if isinstance(record, dict) and (len(records) < 100 or not valued.issuperset(record)):
-                present = {key for key, value in record.items() if value is not None}
-                if len(records) < 100 or present - valued or not seen.issuperset(record):
+        for line in filter(bytes.strip, data.splitlines()):
+            record = _decode(line, "")
+            if isinstance(record, dict):
+                open_keys = record.keys() - valued
+                present = {key for key in open_keys if record[key] is not None}
+                if len(records) < 100 or present or open_keys - seen:
                     records.append(record)
-                seen.update(record)
+                seen |= open_keys
                 valued |= present
-        is_enough = not options.takes_every_column and set() < options.wanted <= set(
-            map(fold, [*valued, *text.file.keys])
-        )
-        if is_enough or len(seen) > MAX_COLUMNS:
+        if len(seen) > MAX_COLUMNS or (wanted and wanted.issubset(map(fold, [*valued, *text.file.keys]))):
             break
     return records or [None]
 
@@ -151,17 +157,16 @@ class JSONReader(RecordReader):
         document = _survey(text, options) if self.unit == "line" else _whole(text)
         super().__init__(file._replace(local=document), options)
         self.detected = f"format: {'JSON Lines' if self.unit == 'line' else 'JSON'}, {text}"
-        self.advice = (
-            options.matrix
-            * " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
-        )
+        if options.matrix:
+            self.advice = " Name them in data_key= and label_key=. data_key may be a list, or None for every other key."
 
     def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
         import pyarrow as pa
 
         if self.unit == "row":
             return super().jobs(wanted, decimal)
-        keys, types = [self.names[position] for position in wanted], None
+        keys = [self.names[position] for position in wanted]
+        types = None
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):  # The first rows mix types
             types = pa.schema({self.names[n]: pa.array(self.sample(n), from_pandas=True).type for n in wanted})
         return (partial(self._parse, keys, types, *block) for block in self._text.blocks(BLOCK_SIZE))

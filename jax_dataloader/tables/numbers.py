@@ -23,7 +23,8 @@ from jax_dataloader.tables.options import shorten
 # %% ../../nbs/api/tables/numbers.ipynb #2c524220
 SORTS = INTEGER, PADDED, FLOAT, BOOLEAN, ANSWER, AMOUNT, DATE, TIME, WORD, UNFIT, ABSENT, EMPTY = range(12)
 GAP_WORDS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N", "?"}
-WHOLE_FLOAT32, EXACT = 2**24, 2**53  # From here on, float32 and float64 skip integers
+WHOLE_FLOAT32 = 2**24  # From here on, float32 skips integers
+EXACT = 2**53  # And float64 does
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 
 _GAPS = {word.casefold() for word in GAP_WORDS} | {"nat"}
@@ -73,7 +74,8 @@ def read_cell(cell: Any, spelling: Spelling = PLAIN) -> tuple[int, Any]:
     if not isinstance(cell, str):
         sort = _TYPES.get(type(cell), UNFIT)
         return sort, cell if sort <= BOOLEAN else 0
-    (decimal, thousands, sign, missing), text = spelling, clean(cell)
+    decimal, thousands, sign, missing = spelling
+    text = clean(cell)
     word = text.casefold()
     if not text or word.lstrip("+-") == "nan" or (word in _GAPS if missing is None else text in missing):
         return ABSENT if text else EMPTY, 0
@@ -101,7 +103,8 @@ OTHER_MARK = {".": ",", ",": "."}
 
 def marks_shown(cells: Iterable[str]) -> Marks | None:
     "The marks that `cells` show beyond doubt, if any."
-    votes, grouped = Counter[str](), set()
+    votes = Counter[str]()
+    grouped = set()
     for cell in cells:
         if ("," in cell or ("." in cell and votes["."] < 50)) and votes[","] < 200:
             sign = sign_of(cell)
@@ -109,28 +112,30 @@ def marks_shown(cells: Iterable[str]) -> Marks | None:
             if len(marks) == 1 or (marks and sign in ("$", "£", "¥")):
                 votes[marks[0]] += 1
                 grouped |= {OTHER_MARK[marks[0]]} & set(cell)
-    other = OTHER_MARK[decimal := max(".,", key=votes.__getitem__)]
+    decimal = max(".,", key=votes.__getitem__)
+    other = OTHER_MARK[decimal]
     return (decimal, other if other in grouped else None) if votes else None
 
 
 def why_not_a_number(spelling: Spelling, cell: Any) -> str:
     "The cause and the fix, for a cell that a column of numbers cannot take."
-    text, mark, other = str(cell).strip(), spelling.decimal, OTHER_MARK[spelling.decimal]
+    text = str(cell).strip()
+    mark = spelling.decimal
+    other = OTHER_MARK[spelling.decimal]
     if _NUMBER.fullmatch(text) and math.isinf(float(text)):
         return f"{shorten(text)} is too large for any dtype"
     readings = {f"decimal={other!r}": (other, mark), f"thousands={other!r}": (mark, other)}
     values = {option: read_cell(text, Spelling(*marks, spelling.sign)) for option, marks in readings.items()}
     if fixes := [f"{option} to read it as {value:.15g}" for option, (sort, value) in values.items() if sort <= FLOAT]:
         return f"{shorten(text)} is not a number if the decimal mark is {mark!r}. Pass {', or '.join(fixes)}."
-    unit = " Write the column without units, or with one sign throughout." * (read_cell(text, spelling)[0] == AMOUNT)
     fix = "If the column is text, list it in categorical= or leave it out of fields=."
-    return f"{shorten(text)} is not a number.{unit} {fix}"
+    if read_cell(text, spelling)[0] == AMOUNT:
+        fix = f"Write the column without units, or with one sign throughout. {fix}"
+    return f"{shorten(text)} is not a number. {fix}"
 
 # %% ../../nbs/api/tables/numbers.ipynb #044505f9
 Array: TypeAlias = NDArray[Any]
-Numbers: TypeAlias = tuple[
-    Array, Array
-]  # Sorts and values. These are Python's integers if one is too large for float64
+Numbers: TypeAlias = tuple[Array, Array]  # Sorts and values, which are Python's if float64 would round an integer
 
 
 def _read_list(cells: list[Any], spelling: Spelling) -> Numbers:
@@ -142,15 +147,17 @@ def _read_texts(texts: Any, spelling: Spelling) -> Numbers:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    sorts, values, whole = np.full(len(texts), WORD, np.uint8), np.zeros(len(texts)), r"-?(0|[1-9]\d{0,14})"
     with contextlib.suppress(pa.ArrowInvalid):
         texts[:8].cast("int64")  # Arrow is slow to refuse a whole column
-        if (integers := texts.cast("int64")).cast(texts.type).equals(texts):
+        integers = texts.cast("int64")
+        if integers.cast(texts.type).equals(texts):
             return read_numbers(integers, spelling)
+    sorts = np.full(len(texts), WORD, np.uint8)
+    values = np.zeros(len(texts))
+    whole = r"-?(0|[1-9]\d{0,14})"
+    # Whatever is not plainly a word is marked as unfit. What the other patterns leave of that goes to `read_cell`.
     patterns = {
-        UNFIT: ".*"
-        if spelling.missing
-        else rf"(?i)([^a-z]|$|true|false|yes|n[aou/]|inf|{MONTHS}).*",  # Not plainly words
+        UNFIT: ".*" if spelling.missing else rf"(?i)([^a-z]|$|true|false|yes|n[aou/]|inf|{MONTHS}).*",
         FLOAT: rf"{whole}[{spelling.decimal}]\d+([eE][+-]?\d\d?)?",
         INTEGER: whole,
         DATE: r"\d{4}-\d\d-\d\d([ T]\d.*)?",
@@ -198,7 +205,9 @@ def cast(values: Array, dtype: Any) -> tuple[Array, Array]:
             return result, np.isfinite(wide) & ~np.isfinite(result)
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if values.dtype.kind == "f":
-            values, low, high = values.astype(float), max(low, 1 - EXACT), min(high, EXACT - 1)
+            values = values.astype(float)
+            low = max(low, 1 - EXACT)
+            high = min(high, EXACT - 1)
         result = np.where((values >= low) & (values <= high), values, 0).astype(dtype)
         return result, result != values
 

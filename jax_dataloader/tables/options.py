@@ -25,7 +25,10 @@ from jax_dataloader.exceptions import ArgumentError, ConfigurationError, RecordE
 from jax_dataloader.fields import as_fields
 
 # %% ../../nbs/api/tables/options.ipynb #1f44f661
-MAX_LINE, MAX_COLUMNS, MAX_NESTING, MAX_RANK = 16 << 20, 100_000, 512, 16
+MAX_LINE = 16 << 20
+MAX_COLUMNS = 100_000
+MAX_NESTING = 512
+MAX_RANK = 16
 
 
 class TableError(RecordError, ValueError):
@@ -42,9 +45,15 @@ def shorten(cell: object) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
+def first_few(items: Sequence[Any], most: int = 20, show: Any = str) -> list[str]:
+    "What `show` makes of the first `most` of `items`, and how many more there are."
+    shown = list(map(show, items[:most]))
+    return [*shown, f"and {len(items) - most:,} more"] if items[most:] else shown
+
+
 def listing(names: Sequence[Any], most: int = 100) -> str:
     "The first `most` of `names`, for a message."
-    return ", ".join(map(shorten, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(first_few(names, most, shorten))
 
 
 @functools.lru_cache(1024, typed=True)  # A server asks for the same names again and again
@@ -108,7 +117,8 @@ def check_column(name: str, value: Any) -> Column:
 
 def check_columns(name: str, values: Any) -> tuple[Column, ...]:
     "`values`, one column or several, as a tuple."
-    if isinstance(values, set | frozenset) or not (columns := as_list(values)):
+    columns = as_list(values)
+    if isinstance(values, set | frozenset) or not columns:
         raise ArgumentError(f"{name} must list at least one column, in order, so it cannot be a set or empty")
     return tuple(check_column(name, value) for value in columns)
 
@@ -120,7 +130,7 @@ def check_dtype(name: str, value: Any, times: bool = False) -> str:
         is_number = dtype.kind in "biu" or jax.numpy.issubdtype(dtype, np.floating)
         if (is_number and dtype.itemsize <= 8) or (times and "64[" in dtype.name):
             return str(dtype.name)
-    also = ", or a time with its unit, such as 'datetime64[s]'" * times
+    also = ", or a time with its unit, such as 'datetime64[s]'" if times else ""
     raise ArgumentError(f"{name} must be one integer, float or boolean dtype, such as 'float32'{also}, got {value!r}")
 
 # %% ../../nbs/api/tables/options.ipynb #8d8ca9be
@@ -143,7 +153,8 @@ def _text_like(pattern: str, wanted: str, name: str, value: Any) -> Any:
 
 def _encoding(name: str, value: Any) -> Any:
     with contextlib.suppress(LookupError, TypeError):
-        return "a".encode(value) and value
+        "a".encode(value)  # Unlike `codecs.lookup`, this refuses codecs such as hex
+        return value
     raise ConfigurationError(f"{name} must be a name such as 'cp1252', got {value!r}")
 
 
@@ -151,7 +162,9 @@ def _cell(name: str, value: Any) -> Any:
     "`value`, which stands for a cell, as JSON holds it."
     if isinstance(value, datetime.date | np.datetime64):
         return str(value)
-    if not isinstance(value := value.item() if isinstance(value, np.generic) else value, str | int | float):
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, str | int | float):
         raise ArgumentError(f"{name} must hold text, numbers or dates, got {value!r}")
     return value if isinstance(value, str) or abs(value) < math.inf else str(value)
 
@@ -182,7 +195,7 @@ _CHECKS: dict[str, Any] = {
     "quote": partial(_text_like, "[!-~]", "one ASCII character, or False for none"),
     "decimal": partial(_text_like, "[.,]", "'.' or ','"),
     "thousands": partial(_text_like, "[., ']", "a point, a comma, a space or an apostrophe"),
-    "unknown": partial(_text_like, "raise|extra", "'raise' or 'extra'"),
+    "unknown": partial(check_choice, choices=["raise", "extra"]),
     "encoding": _encoding,
     "header": check_flag,
     "totals_row": check_flag,

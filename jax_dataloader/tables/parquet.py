@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from jax_dataloader.shards.parquetcolumns import open_parquet
-from jax_dataloader.tables.cells import cells_of
+from jax_dataloader.tables.cells import plain_cell
 from jax_dataloader.tables.files import TableFile
 from jax_dataloader.tables.options import Column, TableError, TableOptions
 from jax_dataloader.tables.reader import TableReader
@@ -41,7 +41,7 @@ class ArrowReader(TableReader):
         kind = self.type_of(position)
         if isinstance(kind, pa.DictionaryType) and (kind.ordered or self.names[position] in self.categoricals):
             for (column,) in self.batches([position], 1):
-                return [cells_of([name]).values[0] for name in column.dictionary.to_pylist()]
+                return list(map(plain_cell, column.dictionary.to_pylist()))
         return []
 
 # %% ../../nbs/api/tables/parquet.ipynb #2e192602
@@ -79,7 +79,8 @@ class ParquetReader(ArrowReader):
         return self._schema[position].type
 
     def batches(self, positions: Iterable[int], rows: int) -> Iterator[list[Any]]:
-        names, footer = [self.names[position] for position in positions], self._file.metadata
+        names = [self.names[position] for position in positions]
+        footer = self._file.metadata
         for name in names:
             if self._schema.get_field_index(name) < 0:
                 raise TableError("several columns have this name", file=self.path, column=name)
@@ -96,15 +97,19 @@ class FrameReader(ArrowReader):
     "A pandas, Polars or Arrow table."
 
     def __init__(self, file: TableFile, options: TableOptions) -> None:
-        if is_instance(frame := file.local, "pandas.DataFrame"):
+        frame = file.local
+        if is_instance(frame, "pandas.DataFrame"):
             levels = [name for name in frame.index.names if name is not None and name not in frame]
             self._labels = [*frame, *levels]
             self._columns = [*(column for _, column in frame.items()), *map(frame.index.get_level_values, levels)]
-            self.unlisted, self.categoricals = range(frame.shape[1], len(self._labels)), set(map(str, self._labels))
+            self.unlisted = range(frame.shape[1], len(self._labels))
+            self.categoricals = set(map(str, self._labels))
         elif is_instance(frame, "polars.DataFrame"):
-            self._labels, self._columns = frame.columns, frame.get_columns()
+            self._labels = frame.columns
+            self._columns = frame.get_columns()
         else:
-            self._labels, self._columns = frame.schema.names, frame.columns
+            self._labels = frame.schema.names
+            self._columns = frame.columns
         super().__init__(file, options, self._labels)
 
     def find(self, column: Column) -> int:
@@ -113,7 +118,8 @@ class FrameReader(ArrowReader):
     def column(self, position: int) -> Any:
         import pyarrow as pa
 
-        if not isinstance(column := self._columns[position], pa.Array | pa.ChunkedArray | list):
+        column = self._columns[position]
+        if not isinstance(column, pa.Array | pa.ChunkedArray | list):
             try:
                 column = column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
             except (pa.ArrowException, OverflowError, TypeError):  # Its values are of several types

@@ -66,14 +66,19 @@ class Piece(NamedTuple):
 
 def _jobs_of(reader: TableReader, schema: Schema, marks: Marks) -> Iterator[Callable[[], Piece]]:
     "For each piece of a file, a function that reads it on any thread."
-    located, dtypes = reader.located(schema), [field.dtype for field in schema.fields for _ in field.columns]
-    # A column that is read in two ways is parsed as text. If only Hive keys are wanted, any column counts the rows.
-    stored = sorted((each for each in located if each[0] < reader.stored), key=lambda each: each[1].kind != "number")
-    wanted = dict(stored) or {0: ColumnSchema("")}
+    located = reader.located(schema)
+    dtypes = [field.dtype for field in schema.fields for _ in field.columns]
+    wanted = {}
+    for position, column in located:  # A column that is read in two ways is parsed as text
+        if position < reader.stored and (position not in wanted or column.kind != "number"):
+            wanted[position] = column
+    wanted = wanted or {0: ColumnSchema("")}  # If only Hive keys are wanted, any column counts the rows
 
     def read(parse: Any) -> Piece:
         columns, *rest = parse()
-        by_position, rows, cells = dict(zip(wanted, columns, strict=True)), len(columns[0]), []
+        by_position = dict(zip(wanted, columns, strict=True))
+        rows = len(columns[0])
+        cells = []
         for (position, column), dtype in zip(located, dtypes, strict=True):
             if position in by_position:
                 found = reader.cells_of(by_position[position], column.shape)
@@ -110,14 +115,17 @@ class Pieces:
     "Reads the `files` of one table, and keeps their cells if those take less than `room` bytes."
 
     def __init__(self, files: list[TableFile], options: TableOptions, room: float = 0) -> None:
-        self.options, self.room, self.kept, self._shown = options, room, list[Piece](), set[Any]()
-        self.files, self.path = files, files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
+        self.files = files
+        self.options = options
+        self.room = room
+        self.kept = list[Piece]()
+        self.path = f"{files[0].path} and {len(files) - 1} more" if files[1:] else files[0].path
+        self._shown = set[Any]()  # The delimiter and the marks of each CSV file, once some file has needed them
         self._reader = functools.lru_cache(1)(lambda number: _READERS[options.format](files[number], options))
         self.first: Any = next(self._readers(), None)
         if not self.first:
-            raise TableError(
-                f"the table is empty{' after skip_rows' * bool(options.skip_rows)}: it has no rows", file=self.path
-            )
+            after = " after skip_rows" if options.skip_rows else ""
+            raise TableError(f"the table is empty{after}: it has no rows", file=self.path)
 
     def _readers(self) -> Iterator[Any]:
         for number in range(len(self.files)):
@@ -126,7 +134,8 @@ class Pieces:
 
     def marks(self, reader: Any, schema: Schema) -> Marks:
         "The decimal and the thousands mark of a file."
-        options, texts = self.options, _number_texts(reader, schema)
+        options = self.options
+        texts = _number_texts(reader, schema)
         shown: Any = {marks_shown(texts)} - {None}
         if not shown and options.format == "csv":
             self._shown = self._shown or {
@@ -134,9 +143,10 @@ class Pieces:
             }
             shown = {marks for delimiter, marks in self._shown if marks and delimiter == reader.dialect.delimiter}
             shown = shown or {(".", None) for _, marks in self._shown if marks}
-        decimal, decimals = options.decimal or OTHER_MARK.get(options.thousands or ""), dict(shown)
-        for text in texts if len(decimals) > 1 and not decimal else ():
-            if re.fullmatch(r"[+-]?\d+[.,]\d{3}", text):
+        decimal = options.decimal or OTHER_MARK.get(options.thousands or "")
+        decimals = dict(shown)
+        for text in texts:
+            if not decimal and len(decimals) > 1 and re.fullmatch(r"[+-]?\d+[.,]\d{3}", text):
                 cause = f"{text!r} could have a decimal or a thousands mark, and the other files differ in theirs."
                 raise TableError(f"{cause} Read the files apart, each with its decimal=.", file=reader.path)
         decimal = decimal or max(decimals, default=schema.decimal)
@@ -156,17 +166,20 @@ class Pieces:
         if self.options.format == "records":  # Python's objects gain nothing from threads
             yield from map(work, items)
             return
-        with ThreadPoolExecutor(threads := min(get_cpu_count(), 8), "jdl-table") as pool:
+        threads = min(get_cpu_count(), 8)
+        with ThreadPoolExecutor(threads, "jdl-table") as pool:
             for result, _ in in_order(lambda item: pool.submit(work, item), items, threads + 1):
                 yield result
 
     def read(self, schema: Schema) -> Iterator[Piece]:
         "Each piece, with the cells of the columns of `schema`."
-        kept, room = [], self.room
+        kept = []
+        room = self.room
         row_size = 8 * sum(math.prod(column.shape) for column in schema.columns)
         for piece in drained(self.kept) if self.kept else self.map(operator.call, self._jobs(schema)):
             kept.append(piece)
-            if (room := room - row_size * piece.rows - piece.held) <= 0:
+            room -= row_size * piece.rows + piece.held
+            if room <= 0:
                 kept.clear()
             yield piece
         self.kept = kept

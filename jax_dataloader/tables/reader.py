@@ -37,14 +37,19 @@ class TableReader:
     "One file or frame. A subclass finds its names, and gives whole columns, or else its own `batches` or `jobs`."
 
     unlisted: Collection[int] = ()  # Columns that "every column" leaves out
-    noun, unit, advice = "column", "row", ""  # For messages. The advice is for names that are not the expected ones
+    noun = "column"  # What messages call one
+    unit = "row"  # What a row's place is counted in
+    advice = ""  # For when the names are not the expected ones
     has_header = True
     cells_of = staticmethod(cells_of)  # From a column that it has parsed
 
     def __init__(self, file: TableFile, options: TableOptions, names: Collection[Any]) -> None:
         if len(names) > MAX_COLUMNS:
             raise TableError(f"it has too many columns: the limit is {MAX_COLUMNS:,}", file=file.path)
-        self.file, self.path, self.options, self.stored = file, file.path, options, len(names)
+        self.file = file
+        self.path = file.path
+        self.options = options
+        self.stored = len(names)
         self.names = [*map(str, names), *(key for key in file.keys if key not in names)]  # Hive keys come last
         self._positions = defaultdict(list)
         self.detected = f"format: {options.format}"  # For people to read
@@ -69,7 +74,8 @@ class TableReader:
 
     def find(self, column: Column) -> int:
         "The position of `column`."
-        if not (found := self.matches(column)):
+        found = self.matches(column)
+        if not found:
             near = "".join(f" Did you mean {name!r}?" for name in self.near(column))
             raise FieldError(
                 f"{self.path} has no {self.noun} {column!r}. Its {self.noun}s are {listing(self.names)}."
@@ -102,7 +108,8 @@ class TableReader:
 
     def jobs(self, wanted: Wanted, decimal: str) -> Jobs:
         "For each piece, a function that parses the `wanted` columns on any thread."
-        start, width = 0, sum(math.prod(column.shape) for column in wanted.values())
+        start = 0
+        width = sum(math.prod(column.shape) for column in wanted.values())
         for columns in self.batches(wanted, max(64, 500_000 // width)):
             yield partial(Parsed, columns, start.__add__)
             start += len(columns[0])

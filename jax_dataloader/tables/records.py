@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/records.ipynb #c536ed1e
-import io
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -32,25 +30,27 @@ class Syntax:
     "The rules of CSV for one delimiter. Spaces may surround a quoted field, and a quote inside a bare one is literal."
 
     def __init__(self, delimiter: str, quote: Any = None) -> None:
-        self.delimiter, self.quote = delimiter, _NO_QUOTE if quote is False else (quote or '"').encode()
-        mark, quoted = re.escape(delimiter), re.escape(self.quote.decode("latin-1"))
+        self.delimiter = delimiter
+        self.quote = _NO_QUOTE if quote is False else (quote or '"').encode()
+        mark = re.escape(delimiter)
+        quoted = re.escape(self.quote.decode("latin-1"))
         pad, gap = ("", " ++") if delimiter == " " else (" *+", mark)
         opened = f"{pad}{quoted}(?:[^{quoted}]++|{quoted}{quoted})*+"
         field = f"(?:{opened}{quoted}{pad}|(?!{pad}{quoted})[^{mark}\n]*+)"
-        patterns = f"({field})(?:{gap}|\n)", f"(?:{field}{gap})*+{field}\n", rf"(?:{field}{gap})*+{opened}\Z"
-        self._field, self.row, self._unfinished = (re.compile(each.encode("latin-1")) for each in patterns)
+        self._field = re.compile(f"({field})(?:{gap}|\n)".encode("latin-1"))
+        self.row = re.compile(f"(?:{field}{gap})*+{field}\n".encode("latin-1"))
+        self._unfinished = re.compile(rf"(?:{field}{gap})*+{opened}\Z".encode("latin-1"))
 
     def rows(self, data: bytes, final: bool = True) -> Iterator[tuple[bytes, bool]]:
         "Each row, and whether its quotes are sound. Unless `final`, stops at a row that more data could complete."
-        start, last_quote = 0, data.rfind(self.quote)
-        while start <= last_quote:
+        start = 0
+        while start < len(data):
             match = self.row.match(data, start)
             if not (match or final) and len(data) - start <= MAX_LINE and self._unfinished.match(data, start):
                 return
             end = match.end() if match else data.index(b"\n", start) + 1
             yield data[start:end], bool(match)
             start = end
-        yield from zip(io.BytesIO(data[start:]), itertools.repeat(True))
 
     def cells(self, row: bytes) -> list[str]:
         "What the fields of a sound `row` say, without their quotes."
@@ -68,7 +68,8 @@ class Syntax:
         "Blocks of whole lines, cut again so that no row spans two."
         rest = b""
         for number, block in blocks:
-            line, data = number - rest.count(b"\n"), rest + block
+            line = number - rest.count(b"\n")
+            data = rest + block
             regular_end = self._regular_end(data)
             end = regular_end or sum(len(row) for row, _ in self.rows(data, final=False))
             yield RowRun(line, data[:end], bool(regular_end))
@@ -83,8 +84,9 @@ class Syntax:
         if self.quote not in data:
             return len(data)
         codes = np.frombuffer(data, np.uint8)
-        quotes, ends = (np.flatnonzero(codes == ord(mark)) for mark in [self.quote, "\n"])
+        quotes = np.flatnonzero(codes == ord(self.quote))
         outside = codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]  # Index -1 finds the closing newline
         if outside.tobytes().translate(None, self.quote + f"{self.delimiter}\n".encode()):
             return 0
+        ends = np.flatnonzero(codes == ord("\n"))
         return int(ends[quotes.searchsorted(ends) % 2 == 0].max(initial=-1)) + 1

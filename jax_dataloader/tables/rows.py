@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_dataloader.adapters.arrays import TreeDataset
 from jax_dataloader.checks import check_int
-from jax_dataloader.exceptions import ArgumentError, DataLoaderError
+from jax_dataloader.exceptions import ArgumentError, ConfigurationError, DataLoaderError
 from jax_dataloader.source import Traits
 from jax_dataloader.storage.access import Storage
 from jax_dataloader.storage.objects import is_url, redact
@@ -60,7 +60,9 @@ class TableRows(TreeDataset):
 
     def __init__(self, origin: Origin, options: TableOptions, schema: Any = None) -> None:
         paths = training_paths(origin, options.format) if schema is None else []
-        self.origin, self.options, self.training = origin, options, ", ".join(map(redact, paths))
+        self.origin = origin
+        self.options = options
+        self.training = ", ".join(map(redact, paths))
         try:
             if paths:
                 schema = training_schema(paths, origin, options)
@@ -73,14 +75,17 @@ class TableRows(TreeDataset):
                     f"The schema is that of {self.training}. To fit one on this split alone, pass schema=False."
                 )
             raise
-        self.by_key, self.schema = arrays, self.whole_schema  # `only` narrows the schema, and keeps all arrays
-        self.labels, self.skipped = arrays.get("labels"), [TableError(**each) for each in self._meta["skipped"]]
-        super().__init__(
-            arrays if not options.matrix else tuple(arrays.values()) if "labels" in arrays else arrays["features"]
-        )
+        self.by_key = arrays
+        self.schema = self.whole_schema  # `only` narrows the schema, and keeps all arrays
+        self.labels = arrays.get("labels")
+        self.skipped = [TableError(**each) for each in self._meta["skipped"]]
+        if options.matrix:
+            arrays = tuple(arrays.values()) if "labels" in arrays else arrays["features"]
+        super().__init__(arrays)
 
     def __repr__(self) -> str:
-        return f"{self._meta['detected']}" + f", schema: from {self.training!r}" * bool(self.training)
+        source = f", schema: from {self.training!r}" if self.training else ""
+        return f"{self._meta['detected']}{source}"
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -90,23 +95,33 @@ class TableRows(TreeDataset):
             if column.categories and not column.is_label
         }
 
-    @property
-    def stacked_columns(self) -> list[list[str]]:
-        "For each field, the names of its columns in order."
-        return [[column.name for column in field.columns] for field in self.schema.fields]
-
-    @property
-    def column_kinds(self) -> dict[str, Any]:
-        "The name and kind of each column. One that is a whole field goes by that field's key."
-        unit = f" in the unit {self.schema.dates!r}" * bool(self.schema.dates)
-        return {
-            field.key if field.layout == "single" else column.name: (
-                column.name,
-                f"{column.kind}{unit * (column.kind in ('date', 'time'))}",
-            )
-            for field in self.schema.fields
-            for column in field.columns
-        }
+    def check_joined(self, names: ByColumn, seen: dict[Any, Any]) -> None:
+        "Raise if values, with ids into `names`, would mean something else than in the tables that `seen` has notes on."
+        for field in self.schema.fields:
+            order = [column.name for column in field.columns]
+            first = seen.setdefault(frozenset(order), order)
+            if first != order:
+                raise ConfigurationError(
+                    f"One source stacks the columns {first} and another {order}. List them in one order."
+                )
+            for column in field.columns:
+                key = field.key if field.layout == "single" else column.name
+                kind = column.kind
+                if self.schema.dates and kind in ("date", "time"):
+                    kind = f"{kind} in the unit {self.schema.dates!r}"
+                own = list(map(str, names.get(column.name, ())))
+                first, known = seen.get(key, (kind, own))
+                if first != kind:
+                    raise ConfigurationError(
+                        f"{key!r} is a {first} in one of these tables and a {kind} in another, so one value would have "
+                        "two meanings. Open them all with the same schema=, or the same categorical=, text= and dates=."
+                    )
+                if own[: len(known)] != known[: len(own)]:
+                    raise ConfigurationError(
+                        f"{key!r} comes from columns of different names, whose ids differ. Give each table the same "
+                        "list of categories in categorical=."
+                    )
+                seen[key] = kind, max(own, known, key=len)
 
     @functools.cached_property
     def merged_by_float32(self) -> list[Array]:
@@ -122,7 +137,8 @@ class TableRows(TreeDataset):
     def only(self, keys: Sequence[str]) -> "TableRows":
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."
         other = copy.copy(self)
-        other.schema, other.tree = self.schema.only(keys), {key: self.by_key[key] for key in keys}
+        other.schema = self.schema.only(keys)
+        other.tree = {key: self.by_key[key] for key in keys}
         return other
 
     def _renamed(self, names: ByColumn) -> "TableRows":

@@ -53,7 +53,10 @@ Table: TypeAlias = tuple[Any, Schema, Any]  # The arrays by key, their schema, a
 # %% ../../nbs/api/tables/table.ipynb #0109cc6e
 def _arrays(pieces: Pieces, schema: Schema, meta: dict[str, Any]) -> Iterator[dict[str, Array]]:
     "The arrays of each piece. After the last, `meta` is filled in."
-    most, errors, rows, pieces.room = pieces.options.max_errors, [], Counter[str](), 0
+    most = pieces.options.max_errors
+    errors = []
+    rows = Counter[str]()
+    pieces.room = 0
     for encoded in encode(pieces, schema):
         errors += encoded.errors
         if len(errors) > most:
@@ -67,22 +70,31 @@ def _arrays(pieces: Pieces, schema: Schema, meta: dict[str, Any]) -> Iterator[di
     if not rows.total():
         reason = f" that can be read. The first error: {errors[0]}" if errors else ""
         raise TableError(f"the table is empty: it has no rows of data{reason}", file=pieces.path)
-    marks = ", decimal: {!r}, thousands: {!r}".format(*encoded.piece.marks) * (pieces.options.format == "csv")
-    meta.update(skipped=list(map(vars, errors)), rows=list(rows.items()), detected=pieces.first.detected + marks)
+    detected = pieces.first.detected
+    if pieces.options.format == "csv":
+        detected += ", decimal: {!r}, thousands: {!r}".format(*encoded.piece.marks)
+    meta.update(skipped=list(map(vars, errors)), rows=list(rows.items()), detected=detected)
 
 
 def _joined(parts: list[dict[str, Array]], key: str) -> Array:
     "One field of all `parts`. Each part is freed as it is copied, so the table is never held twice."
-    end, first = sum(len(part[key]) for part in parts), parts[0][key]
+    end = sum(len(part[key]) for part in parts)
+    first = parts[0][key]
     array = np.empty((end, *first.shape[1:]), first.dtype)
     for part in reversed(parts):
         start = end - len(part[key])
-        array[start:end], end = part.pop(key), start
+        array[start:end] = part.pop(key)
+        end = start
     return array
 
 
+def _size(arrays: dict[str, Array]) -> int:
+    return sum(rows.nbytes for rows in arrays.values())
+
+
 def _stored(entry: Any) -> Table:
-    schema, texts = schema_from_json(entry.meta["schema"]), entry.meta.pop("texts")
+    schema = schema_from_json(entry.meta["schema"])
+    texts = entry.meta.pop("texts")
     arrays = {
         field.key: np.array(texts[field.key], object) if field.key in texts else entry.arrays[f"a{number}"]
         for number, field in enumerate(schema.fields)
@@ -96,16 +108,21 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
         names = {field.key: [column.name for column in field.columns if schema.header] for field in schema.fields}
         header = options.header if schema.header else bool(options.header)
         options = options._replace(fields=names, header=header, categorical={}, text=())
-    room: Any = origin.room
-    if room is None:
-        room = math.inf if origin.paths is None else get_available_memory() // 2
-    elif entry := find_cached("table", **origin.entry(options, schema)):
-        return _stored(entry)
-    pieces, meta, parts = Pieces(origin.files, options, room / 2), dict[str, Any](), []
+    room = math.inf
+    if origin.paths is not None:
+        room = get_available_memory() // 2 if origin.room is None else origin.room
+        entry = find_cached("table", **origin.entry(options, schema))
+        if entry and _size(entry.arrays) >= room:
+            return _stored(entry)
+    pieces = Pieces(origin.files, options, room / 2)
+    meta = dict[str, Any]()
+    parts = []
     used = schema or fit_schema(pieces)
-    for part in (remaining := _arrays(pieces, used, meta)):
+    remaining = _arrays(pieces, used, meta)
+    for part in remaining:
         parts.append(part)
-        if (room := room - sum(rows.nbytes for rows in part.values())) < 0:
+        room -= _size(part)
+        if room < 0:
             break
     else:
         return {field.key: _joined(parts, field.key) for field in used.fields}, used, meta
@@ -115,7 +132,10 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
         with ProgressTracker(None, f"Converting {os.path.basename(pieces.path)}", "rows", leave=False) as bar:
             for part in itertools.chain(drained(parts), remaining):
                 for number, (name, rows) in enumerate(part.items()):
-                    texts[name].extend(rows) if rows.dtype == object else writer.append(f"a{number}", rows)
+                    if rows.dtype == object:
+                        texts[name].extend(rows)
+                    else:
+                        writer.append(f"a{number}", rows)
                 bar.update(len(rows))
         writer.meta = meta | {"schema": used.to_json(), "texts": texts}
 

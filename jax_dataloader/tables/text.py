@@ -37,7 +37,8 @@ def read_chunks(file: TableFile, size: int, whole: bool = False) -> Iterator[byt
     room = limit = max(32 << 20, 100 * file.size)
     with open(file.local, "rb") as opened, unpacking(opened, file.path, error=TableError) as stream:
         while chunk := stream.read(size):
-            if whole and (room := room - len(chunk)) < 0:
+            room -= len(chunk)
+            if whole and room < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
                 raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
             yield chunk
@@ -74,30 +75,38 @@ class TextFile:
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
                 raise TableError(f"this is not text but {what}.", file=file.path)
-        self.file, self.encoding = file, encoding or (_encoding_of(start) if b"\0" in start else None)
+        self.file = file
+        self.encoding = encoding
+        if not encoding and b"\0" in start:  # UTF-16 and UTF-32 may hold nothing but ASCII's bytes
+            self.encoding = _encoding_of(start)
 
     def head(self, first: int = 1) -> bytes:
         "From the line `first` on, enough whole lines to tell a layout by."
         head = b""
         for _, data in self.blocks(1 << 18, first):
-            if count_lines((head := head + data).lstrip()) > 20 or len(head) > MAX_LINE:
+            head += data
+            if count_lines(head.lstrip()) > 20 or len(head) > MAX_LINE:
                 break
         return head
 
     def __str__(self) -> str:
         return f"compression: {compression_of(self.file) or 'none'}, encoding: {self.encoding or 'utf-8'}"
 
-    def blocks(self, size: int, first: int = 1, whole: bool = False) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, size: int, first: int = 1, longest: int = MAX_LINE) -> Iterator[tuple[int, bytes]]:
         "From the line `first` on, whole lines in blocks of about `size` bytes, each after its first line's number."
-        line, rest, blank = 1, b"", 0
+        line = 1
+        rest = b""  # A line that has not ended yet
+        blank = 0  # The bytes in the present run of blank chunks
         try:
-            for chunk in self._chunks(size, whole):
-                end, blank = chunk.rfind(b"\n") + 1, blank + len(chunk) if chunk.isspace() else 0
-                if not whole and max(blank, len(rest) + (chunk.find(b"\n") if end else len(chunk))) > MAX_LINE:
-                    cause = f"the line, or a run of blank lines, is longer than the limit of {MAX_LINE >> 20} MB"
+            for chunk in self._chunks(size):
+                end = chunk.rfind(b"\n") + 1
+                blank = blank + len(chunk) if chunk.isspace() else 0
+                if max(blank, len(rest) + (chunk.find(b"\n") if end else len(chunk))) > longest:
+                    cause = f"the line, or a run of blank lines, is longer than the limit of {longest >> 20} MB"
                     raise TableError(cause, file=self.file.path, line=line)
                 if end:
-                    block, rest = rest + memoryview(chunk)[:end], b""
+                    block = rest + memoryview(chunk)[:end]
+                    rest = b""
                     if wanted := block.split(b"\n", max(first - line, 0))[-1]:
                         yield max(line, first), wanted
                     line += count_lines(block)
@@ -108,10 +117,11 @@ class TextFile:
             cause = f"this is binary data, or the text is not valid {self.encoding}. {fix}"
             raise TableError(cause, file=self.file.path, line=line) from None
 
-    def _chunks(self, size: int, whole: bool) -> Iterator[bytes]:
+    def _chunks(self, size: int) -> Iterator[bytes]:
         "The content in UTF-8, with plain newlines, of which one is at the end."
-        decoder, after_return = None, False
-        for chunk, more in itertools.pairwise(itertools.chain(read_chunks(self.file, size, whole), [b""])):
+        decoder = None
+        echo = b""  # The second half of a line end that the chunk before may have cut in two
+        for chunk, more in itertools.pairwise(itertools.chain(read_chunks(self.file, size), [b""])):
             if not (self.encoding or chunk.isascii()):
                 self.encoding = _encoding_of(chunk + (more[:2] or b"\n\n"))
             if self.encoding:
@@ -121,5 +131,6 @@ class TextFile:
             if not more:  # DOS ends a file with Ctrl-Z
                 chunk = chunk.rstrip(b"\x1a").removesuffix(b"\n") + b"\n"
             if chunk:
-                chunk, after_return = chunk.removeprefix(b"\n" * after_return), chunk.endswith(b"\r")
+                chunk = chunk.removeprefix(echo)
+                echo = b"\n" if chunk.endswith(b"\r") else b""
                 yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk

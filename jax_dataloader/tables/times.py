@@ -72,8 +72,7 @@ def read_dates(texts: list[Any], format: str | None = None) -> Times:
 
 def read_times(cells: Cells, kind: Any, format: str | None) -> Times:
     "`cells.values` as the `kind` date or time."
-    stored = str(getattr(cells.values, "type", ""))
-    if stored.startswith(("date", "timestamp") if kind == "date" else "duration"):
+    if cells.stored_as.startswith(("date", "timestamp") if kind == "date" else "duration"):
         return _from_arrow(cells.values)
     values = [
         None if sort >= ABSENT else cell
@@ -86,6 +85,7 @@ def read_times(cells: Cells, kind: Any, format: str | None) -> Times:
 # %% ../../nbs/api/tables/times.ipynb #f9d5dd09
 def as_numbers(times: Array, unit: str) -> Numbers:
     "`times` as multiples of the NumPy `unit`."
-    gaps, step = np.isnat(times), np.ones((), f"m8[{unit}]")
+    gaps = np.isnat(times)
+    step = np.ones((), f"m8[{unit}]")
     whole, rest = np.divmod(np.where(gaps, 0, times.view(np.int64)).view(times.dtype.str.replace("M", "m")), step)
     return np.select([gaps, rest.astype(bool)], [EMPTY, FLOAT], INTEGER), whole + rest / step if rest.any() else whole

@@ -18,29 +18,6 @@ from .select import Selected
 _Shared: TypeAlias = dict[Hashable, dict[Any, Any]]  # For each kind of id, the names in order, by their text
 
 
-def _check_columns(source: Source, names: dict[Any, list[Any]], seen: dict[Any, Any]) -> None:
-    "Raise if a table's values mean something else than in the tables before it, of which `seen` keeps notes."
-    for columns in getattr(source, "stacked_columns", ()):
-        if (first := seen.setdefault(frozenset(columns), columns)) != columns:
-            raise ConfigurationError(
-                f"One source stacks the columns {first} and another {columns}. List them in one order."
-            )
-    for key, (column, kind) in getattr(source, "column_kinds", {}).items():
-        own = list(map(str, names.get(column, ())))
-        first, known = seen.get(key, (kind, own))
-        if first != kind:
-            raise ConfigurationError(
-                f"{key!r} is a {first} in one of these tables and a {kind} in another, so one value would have two "
-                "meanings. Open them all with the same schema=, or the same categorical=, text= and dates=."
-            )
-        if own[: len(known)] != known[: len(own)]:
-            raise ConfigurationError(
-                f"{key!r} comes from columns of different names, whose ids differ. Give each table the same list of "
-                "categories in categorical=."
-            )
-        seen[key] = kind, max(own, known, key=len)
-
-
 def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[int, ...]) -> Source:
     traits, wanted = source.traits(), {}
     for key, names in traits.names.items():
@@ -54,7 +31,8 @@ def _with_names(source: Source, shared: _Shared, can_change: bool, place: tuple[
                 "classes= or schema=."
             )
         wanted[key] = list(known.values())
-    _check_columns(source, wanted, shared.setdefault(("columns", place), {}))
+    if hasattr(source, "check_joined"):  # A table
+        source.check_joined(wanted, shared.setdefault(("columns", place), {}))
     is_same = wanted == {key: list(names) for key, names in traits.names.items()}
     return source if is_same or not can_change or traits.renamed is None else traits.renamed(wanted)
 
