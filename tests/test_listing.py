@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+from PIL import Image
 
 import jax_dataloader as jdl
 from jax_dataloader.views.lengths import RowLengths
@@ -108,6 +109,15 @@ def test_a_split_of_any_media_has_the_classes_of_its_training_split(tmp_path, su
         write(tmp_path / folder / f"0.{suffix}", b"")
     test = source(tmp_path / "test")
     assert test.labels.tolist() == [1] and f"classes from '{tmp_path / 'train'}'" in repr(test)
+
+
+def test_an_image_loader_keeps_its_classes_when_it_loads_another_folder(tmp_path):
+    Image.new("RGB", (4, 4)).save(picture := io.BytesIO(), "PNG")
+    for folder in ["seen/bird", "seen/cat", "new/cat"]:
+        write(tmp_path / folder / "0.png", picture.getvalue())
+    loader = jdl.ImageLoader(tmp_path / "seen", (4, 4))
+    loader.load(tmp_path / "new")
+    assert next(loader)[1].tolist() == [1] and loader.classes == ["bird", "cat"]
 
 
 def test_the_splits_of_an_llmc_or_tfds_folder_are_not_joined(tmp_path):
