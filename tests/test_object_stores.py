@@ -447,7 +447,7 @@ def test_unusual_web_servers(tmp_path, fault):
             (tmp_path / "a/b+c.tar").write_bytes(shard(0, number))
             assert jdl.TableDataset(f"{server.url}/{name}.csv")[0] == {"n": number}
             source = jdl.TarDataset(f"{server.url}/{name}.tar")
-            blockcache.clear_blocks() if number == 0 else None
+            blockcache.BlockCache(None, 0).trim(0) if number == 0 else None
             assert source[31]["bin"] == content(31, number)
         assert all(request.path.startswith(f"/{name}.") for request in server.requests)
 

@@ -9,7 +9,7 @@ __all__ = []
 from typing import Any
 
 from jax_dataloader.exceptions import DataLoaderError
-from jax_dataloader.storage.blockcache import block_usage, clear_blocks
+from jax_dataloader.storage.blockcache import BlockCache
 from jax_dataloader.storage.cachefolder import cache_folder, clear_cache, entry_folders, folder_size
 from jax_dataloader.storage.diskcache import verify_cache
 from jax_dataloader.utils import format_size
@@ -30,12 +30,13 @@ def run(clear: bool, verify: bool, cache_dir: str | None) -> str:
         if damaged := [path.name for path in verify_cache(folder)]:
             raise DataLoaderError(f"These entries of {folder} were damaged, and will be built when needed: {damaged}")
         report += "No entry is damaged\n"
+    blocks = BlockCache(folder, limit=0)
     if clear:
-        freed = clear_cache(folder) + clear_blocks(folder)
+        freed = clear_cache(folder) + sum(blocks.sizes()) - blocks.trim(0)
         report += f"Freed {format_size(freed)}. Anything that is left is in use, or cannot be deleted.\n"
     entries = entry_folders(folder)
-    (blocks, size) = block_usage(folder)
+    sizes = blocks.sizes()
     return (
         f"{report}{folder}: {format_size(sum(map(folder_size, entries)))} in {len(entries)} entries, and "
-        f"{format_size(size)} in {blocks} blocks of remote files"
+        f"{format_size(sum(sizes))} in {len(sizes)} blocks of remote files"
     )

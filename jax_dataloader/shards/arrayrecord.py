@@ -17,7 +17,7 @@ import numpy as np
 
 from ..checks import import_extra
 from ..exceptions import DataLoaderError, StorageError
-from .decoded import DecodedBlock, DecodingSource, per_process
+from .decoded import DecodingSource, Uneven, per_process
 from .indexfile import Survey
 from .base import check_expanded_size
 from .riegeli import PAGE, footer_chunks, footer_start
@@ -25,7 +25,6 @@ from .base import damaged
 from ..storage.access import Storage
 from ..storage.listing import FileKind
 from ..storage.objects import Span, StoredObject
-from ..trees import object_array
 
 # %% ../../nbs/api/shards/arrayrecord.ipynb #84cc022f
 def _footer_spans(file: StoredObject, start: int) -> list[Span]:
@@ -66,14 +65,14 @@ class _ShardReader:
                 "some space, or set TMPDIR to another disk."
             ) from error
 
-    def read(self, span: Span, first: int, stop: int) -> list[bytes]:
+    def read(self, span: Span, first: int, stop: int) -> Uneven:
         "The records from `first` to `stop`, which lie in `span`."
         fetched = {span: self._storage.read_span(span)} if self._file.is_remote else {}
         with self._lock:
             try:
                 if fetched:
                     self._hold(fetched)
-                return list(self.reader.read(first, stop))
+                return Uneven(self.reader.read(first, stop))
             finally:
                 # A local file that has changed says so here.
                 self._hold({}) if fetched else self._storage.read(self._file, 0, 1)
@@ -127,18 +126,18 @@ class ArrayRecordDataset(DecodingSource):
         [span] = super().block_spans(block)
         return [span, *_footer_spans(span.file, self.facts_of(block)["footer"])]
 
-    def open_block(self, block: int) -> DecodedBlock:
+    def open_block(self, block: int) -> Uneven:
         span, footer, _ = self.block_spans(block)
         first, stop, count = self.rows_in_file(block)
         try:
-            shard = self._readers(span.file, footer.start)
+            shard: _ShardReader = self._readers(span.file, footer.start)
             sound = shard.reader.num_records() == count
         except RuntimeError:
             sound = False
         if not sound:
             raise self.stale(block)
         try:
-            return DecodedBlock({None: object_array(shard.read(span, first, stop))}, stop - first)
+            return shard.read(span, first, stop)
         except RuntimeError as error:
             self._readers.cache_clear()  # A reader that has failed stays failed
             why = str(error).partition(";")[0]

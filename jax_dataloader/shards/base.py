@@ -236,7 +236,7 @@ class ShardedSource(Source):
 
     def fetch_now(self, spans: Sequence[Span]) -> None:
         "Start to fetch all that one batch needs, so that its reads do not wait one after another."
-        needed = sum(span.stop - span.start for span in spans if span.file.is_remote)
+        needed = sum(span.size for span in spans if span.file.is_remote)
         if needed > self.storage.cache_limit and not self._warned:
             self._warned = True
             warnings.warn(

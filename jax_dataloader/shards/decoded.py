@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
 from ..exceptions import RecordError, StorageError
 from ..memory import tree_size
@@ -25,43 +25,45 @@ from ..ordering import Blocks, Ids
 from .base import ShardedSource
 from ..source import Context
 from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
-from ..trees import collate, detach, object_array, take_rows
+from ..trees import collate, detach, in_slots, object_array, take_rows
 
 # %% ../../nbs/api/shards/decoded.ipynb #97b5e085
 class Uneven(list[Any]):
     "Rows that are taken one by one."
 
     layout = None
-    size = 0  # What they take in memory, if they are a whole block
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        "About what they take in memory, as a sample tells."
+        step = 1 + len(self) // 16
+        return step * tree_size(self[::step]) + 100 * len(self)
 
 
-def cut_rows(values: Any, bounds: Ids) -> Uneven:
+def cut_rows(values: NDArray[Any], bounds: Ids) -> Uneven:
     "The column whose row `n` is `values` from `bounds[n]` to `bounds[n + 1]`."
-    take: Any = take_rows if isinstance(values, dict) else operator.getitem
-    return Uneven(take(values, slice(*pair)) for pair in itertools.pairwise(bounds.tolist()))
+    return Uneven(values[start:stop] for start, stop in itertools.pairwise(bounds.tolist()))
 
 # %% ../../nbs/api/shards/decoded.ipynb #3f2f4257
 _CHANGEABLE = {np.ndarray, dict, list}
 
 
 class DecodedBlock:
-    "The columns of one block. One that has the key None is the whole row, which is then no dict."
+    "The columns of one block."
 
     layout = None  # Blocks that have the same one can be gathered together
 
-    def __init__(self, columns: Mapping[Any, Any], count: int) -> None:
-        self.keys, self.size, numbers = list(columns), 0, {}
+    def __init__(self, columns: Mapping[str, Any], count: int) -> None:
+        self.keys, self.nbytes, numbers = list(columns), 0, {}
         leaves, self.structure = jax.tree.flatten(list(columns.values()))
         for n, leaf in enumerate(leaves):
             if isinstance(leaf, Uneven) or leaf.dtype.hasobject:
-                step = 1 + count // 16  # A sample tells their size
-                self.size += step * tree_size(leaf[::step]) + 100 * count
+                self.nbytes += Uneven(leaf).nbytes
             else:
                 numbers[str(n)] = leaf
         self.dtype = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in numbers.items()])
-        self.packed = np.empty((count, self.dtype.itemsize or 1), np.uint8)
-        self.address = self.packed.ctypes.data
-        self.size += self.packed.nbytes
+        self.packed = np.empty(count * self.dtype.itemsize, np.uint8).data  # A memoryview is the quickest to slice
+        self.nbytes += self.packed.nbytes
         table = np.ndarray(count, self.dtype, self.packed)
         for name, leaf in numbers.items():
             table[name] = leaf
@@ -71,27 +73,19 @@ class DecodedBlock:
             self.layout = sys.intern(f"{self.keys}{self.structure}{[(a.dtype, a.shape[1:]) for a in leaves]}")
 
     def _assembled(self, leaves: list[Any]) -> Any:
-        row = dict(zip(self.keys, jax.tree.unflatten(self.structure, leaves), strict=True))
-        return row.get(None, row)
+        return dict(zip(self.keys, jax.tree.unflatten(self.structure, leaves), strict=True))
 
     def __getitem__(self, place: int) -> Any:
         values = [leaf[place] for leaf in self.leaves]
         return self._assembled([detach(value) if type(value) in _CHANGEABLE else value for value in values])
 
 
-def _packed_rows(blocks: Sequence[DecodedBlock], places: list[int]) -> Any:
-    if (width := blocks[0].packed.shape[1]) >= 4096:
-        return b"".join([block.packed[place] for block, place in zip(blocks, places, strict=True)])
-    addresses = np.array([block.address for block in blocks])
-    lowest = blocks[int(addresses.argmin())]
-    offsets = addresses - lowest.address + np.multiply(places, width)
-    return as_strided(lowest.packed.view(f"V{width}"), [offsets.max() + 1], [1])[offsets]
-
-
 def gather(blocks: Sequence[DecodedBlock], places: list[int]) -> Any:
     "The batch that has, for each of `blocks`, the row at its place. They must have one layout."
     first, leaves = blocks[0], []
-    table = np.ndarray(len(blocks), first.dtype, _packed_rows(blocks, places))
+    width = first.dtype.itemsize
+    rows = [block.packed[place * width : (place + 1) * width] for block, place in zip(blocks, places, strict=True)]
+    table = np.ndarray(len(blocks), first.dtype, b"".join(rows))
     for n, leaf in enumerate(first.leaves):
         if leaf.dtype.hasobject:
             cells = [block.leaves[n][place] for block, place in zip(blocks, places, strict=True)]
@@ -122,7 +116,7 @@ class DecodingSource(ShardedSource):
     _preferred_work = "thread"  # They share the open blocks
 
     def open_block(self, block: int) -> Any:
-        "The content of `block`: a `DecodedBlock`, or `Uneven` with its `size`."
+        "The content of `block`: a `DecodedBlock`, or `Uneven`."
         raise NotImplementedError
 
     def make_rows(self, stored: Iterator[Any]) -> Iterator[Any]:
@@ -166,7 +160,10 @@ class DecodingSource(ShardedSource):
     def fetch_blocks(self, blocks: Sequence[int], urgent: bool) -> None:
         "Start to fetch `blocks`. They are `urgent` if the batch in hand needs them."
         spans = (span for block in blocks for span in self.block_spans(block))
-        self.fetch_now(list(spans)) if urgent else self.storage.fetch_ahead(spans)
+        if urgent:
+            self.fetch_now(list(spans))
+        else:
+            self.storage.fetch_ahead(spans)
 
     def read_ahead(self, ids: Ids) -> None:
         if self.is_remote:
@@ -197,9 +194,8 @@ class DecodingSource(ShardedSource):
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         if self._fits_in_memory(ids):
             return self._rows(ids, *self.located(ids))
-        order = ids.argsort()
-        rows = [row for half in np.array_split(ids[order], 2) for row in self.read_rows(half, context)]
-        return [rows[rank] for rank in order.argsort()]
+        halves = np.array_split(ids.argsort(), 2)
+        return list(in_slots([(self.read_rows(ids[slots], context), slots) for slots in halves], as_rows=True))
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         if not len(ids):

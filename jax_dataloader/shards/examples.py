@@ -6,7 +6,6 @@
 __all__ = ['parse_example', 'Feature', 'parse_alike']
 
 # %% ../../nbs/api/shards/examples.ipynb #a5a995fb
-import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -14,61 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import import_extra
 from ..ordering import Ids
+from .messages import parse_message
 from ..trees import object_array
-
-# %% ../../nbs/api/shards/examples.ipynb #baef992a
-_DESCRIPTION = """
-name: "example.proto" syntax: "proto3"
-message_type { name: "Bytes" field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
-message_type { name: "Floats" field { name: "value" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
-message_type { name: "Ints" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
-message_type { name: "Feature"
-  field { name: "bytes" number: 1 type_name: "Bytes" }
-  field { name: "float32" number: 2 type_name: "Floats" }
-  field { name: "int64" number: 3 type_name: "Ints" } }
-message_type { name: "Entry"
-  field { name: "key" number: 1 type: TYPE_STRING }
-  field { name: "value" number: 2 type_name: "Feature" } }
-message_type { name: "Features" field { name: "feature" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
-message_type { name: "Example"
-  field { name: "features" number: 1 type_name: "Features" }
-  field { name: "feature_lists" number: 2 type: TYPE_BYTES } }
-
-message_type { name: "JoinedFeature"
-  field { name: "bytes" number: 1 type_name: "Bytes" }
-  field { name: "float32" number: 2 type_name: "Bytes" }
-  field { name: "int64" number: 3 type_name: "Bytes" } }
-message_type { name: "JoinedEntries"
-  field { name: "keys" number: 1 type: TYPE_BYTES label: LABEL_REPEATED }
-  field { name: "values" number: 2 type: TYPE_BYTES label: LABEL_REPEATED } }
-message_type { name: "JoinedFeatures" field { name: "entries" number: 1 type_name: "JoinedEntries" } }
-message_type { name: "JoinedExamples" field { name: "features" number: 1 type_name: "JoinedFeatures" } }
-"""
-
-
-@functools.cache
-def message_classes() -> Any:
-    "The classes by name, in a pool of their own so that they never meet TensorFlow's."
-    import_extra("google.protobuf", "records")
-    from google.protobuf import descriptor_pb2, message_factory, text_format
-
-    return message_factory.GetMessages([text_format.Parse(_DESCRIPTION, descriptor_pb2.FileDescriptorProto())])
-
-
-def _parsed(message: str, data: bytes) -> Any:
-    try:
-        return message_classes()[message].FromString(data)
-    except import_extra("google.protobuf.message", "records").DecodeError:
-        raise ValueError("The record is not a tf.train.Example") from None
 
 # %% ../../nbs/api/shards/examples.ipynb #834035e5
 def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
     "The features of one example. A `ValueError` says that `record` is none."
-    example = _parsed("Example", record)
+    example = parse_message("Example", record)
     if example.feature_lists or (record and not example.HasField("features")):
-        raise ValueError("The record is a SequenceExample or some other message, not a tf.train.Example")
+        raise ValueError("it is a SequenceExample or some other message")
     features = {}
     for entry in example.features.feature:
         for field, values in entry.value.ListFields():
@@ -90,18 +44,6 @@ def _framed(sizes: Ids) -> Ids:
     "What fields with `sizes` bytes of content take, with their tag and their length."
     return sizes + 2 + np.searchsorted([1 << 7, 1 << 14, 1 << 21, 1 << 28], sizes, "right")
 
-
-def read_varints(payload: NDArray[np.uint8]) -> tuple[NDArray[np.int64], Ids]:
-    "The varints in `payload`, and the place of each one's last byte."
-    ends = np.flatnonzero(payload < 0x80)
-    sizes, values = np.diff(ends, prepend=-1), payload[ends].astype(np.uint64)
-    if (longest := sizes.max(initial=0)) > 10:
-        raise ValueError("a number does not end")
-    for back in range(1, longest):
-        longer = np.flatnonzero(sizes > back)
-        values[longer] = values[longer] << np.uint64(7) | payload[ends[longer] - back] & 0x7F
-    return values.view(np.int64), ends
-
 # %% ../../nbs/api/shards/examples.ipynb #0e0912bd
 class Feature(NamedTuple):
     "One feature of many examples."
@@ -112,7 +54,8 @@ class Feature(NamedTuple):
 
 def _feature(messages: list[bytes], sizes: Ids) -> Feature:
     "The feature that has one of `messages` in each example."
-    [(field, lists)] = _parsed("JoinedFeature", b"".join(messages)).ListFields()
+    joined = b"".join(messages)
+    [(field, lists)] = parse_message("JoinedFeature", joined).ListFields()
     lengths, filled = _sizes(parts := lists.value[:]), sizes > 2
     _require(sizes.all() and np.array_equal(sizes[filled], _framed(_framed(lengths))))
     bounds = np.append(0, filled.cumsum())
@@ -122,9 +65,8 @@ def _feature(messages: list[bytes], sizes: Ids) -> Feature:
     if field.name == "float32":
         _require(lengths % 4 == 0)
         return Feature(payload.view("<f4"), bounds // 4)
-    _require(payload[bounds[bounds > 0] - 1] < 0x80)
-    values, ends = read_varints(payload)
-    return Feature(values, ends.searchsorted(bounds))
+    last_bytes = np.flatnonzero(payload < 0x80)  # Of each integer
+    return Feature(np.array(parse_message("Feature", joined).int64.value, np.int64), last_bytes.searchsorted(bounds))
 
 
 def parse_alike(
@@ -132,7 +74,7 @@ def parse_alike(
     wanted: Collection[str] | None = None,  # The features to decode. None is all
 ) -> dict[str, Feature]:
     "The features of many examples. A `ValueError` says that they are not laid out alike."
-    entries = _parsed("JoinedExamples", b"".join(records)).features.entries
+    entries = parse_message("JoinedExamples", b"".join(records)).features.entries
     keys, values = entries.keys[:], entries.values[:]
     names = keys[: len(keys) // len(records)]
     # A map has no fixed order, so each example's entries are sorted into the order of the first.

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..exceptions import ConfigurationError
 from ..ordering import Ids
@@ -31,7 +32,7 @@ _ARRAYS = ["counts", "rows", "starts", "lengths"]
 class Survey(NamedTuple):
     "What a source finds in one shard."
 
-    blocks: Sequence[tuple[int, int, int]] = ()  # The rows, first byte and length of each block
+    blocks: ArrayLike = ()  # The rows, first byte and length of each block
     facts: Any = None  # Whatever else the format needs, JSON-ready and small
 
 
@@ -126,14 +127,13 @@ def index_entries(index: ShardIndex, addresses: Iterable[str]) -> Iterator[int]:
 
 def index_for(index: ShardIndex, files: Sequence[StoredObject]) -> ShardIndex:
     "The part of `index` that describes `files`, in their order."
-    names, sizes = _names(files), [file.size for file in files]
-    if sizes == index.sizes and index.names in (names, [file.name for file in files]):
+    is_same_size = index.sizes == [file.size for file in files]
+    if is_same_size and index.names in (_names(files), [file.name for file in files]):
         return index
-    chosen = list(index_entries(index, [file.address for file in files]))
-    for file, entry in zip(files, chosen, strict=True):
+    blocks = np.split(np.column_stack([index.rows, index.starts, index.lengths]), index.counts.cumsum())
+    surveys = []
+    for file, entry in zip(files, index_entries(index, [file.address for file in files]), strict=True):
         if file.size != index.sizes[entry]:
             raise _stale(f"{file.path} has {file.size:,} bytes, not {index.sizes[entry]:,}")
-    counts, ends = index.counts[chosen], index.counts.cumsum()[chosen]
-    blocks = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
-    arrays = index.rows[blocks], index.starts[blocks], index.lengths[blocks]
-    return ShardIndex(index.format, index.block_size, names, sizes, [index.facts[n] for n in chosen], counts, *arrays)
+        surveys.append(Survey(blocks[entry], index.facts[entry]))
+    return join_surveys(index.format, index.block_size, files, surveys)

@@ -14,18 +14,28 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
+import jax
 import numpy as np
 
 from ..conversion import arrow_to_numpy, is_arrow_list
 from ..adapters.columns import ArrowColumn, describe_type
-from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError, RecordError
+from ..exceptions import ConfigurationError, RecordError
 from .decoded import DecodedBlock, DecodingSource, Uneven, cut_rows, per_process
 from .indexfile import Survey
-from .parquetcolumns import common_types, decoded_size, key_column, open_parquet, repeated_size
+from jax_dataloader.shards.parquetcolumns import (
+    check_distinct,
+    common_types,
+    decoded_size,
+    key_column,
+    open_parquet,
+    parsing,
+    repeated_size,
+)
 from .base import ShardOptions, check_expanded_size, check_record_size, damaged
 from ..ordering import Ids
-from ..fields import check_fields
+from ..fields import check_fields, some_fields
 from ..source import Source, select_within
+from ..trees import split_rows
 from ..utils import json_digest
 from ..storage.access import Storage
 from ..storage.diskcache import Writer
@@ -40,13 +50,12 @@ def _decode(array: Any, name: str) -> Any:
     with contextlib.suppress(ConfigurationError):
         return arrow_to_numpy(array, name)
     if array.null_count:
-        present = DecodedBlock({None: _decode(array.drop_null(), name)}, len(array) - array.null_count)
-        values = map(present.__getitem__, itertools.count())
-        return Uneven(next(values) if valid else None for valid in array.is_valid().to_pylist())
+        present = iter(split_rows(_decode(array.drop_null(), name), len(array) - array.null_count))
+        return Uneven(next(present) if valid else None for valid in array.is_valid().to_pylist())
     if is_arrow_list(array):
         with contextlib.suppress(ConfigurationError):
             bounds = np.append(0, array.value_lengths().to_numpy().cumsum())
-            return cut_rows(arrow_to_numpy(array.flatten(), name), bounds)
+            return jax.tree.map(lambda values: cut_rows(values, bounds), arrow_to_numpy(array.flatten(), name))
     import pyarrow as pa
 
     if pa.types.is_struct(array.type):
@@ -54,7 +63,7 @@ def _decode(array: Any, name: str) -> Any:
     return Uneven(ArrowColumn(pa.chunked_array([array]), name).rows(np.arange(len(array))))
 
 # %% ../../nbs/api/shards/parquet.ipynb #e1f20c2d
-_TAIL, _PANDAS_INDEX = 1 << 16, re.compile(r"__index_level_\d+__$")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__$")
 
 
 def _row_groups(footer: Any) -> dict[int, Any]:
@@ -84,30 +93,20 @@ def _spans(file: StoredObject, chunks: Iterable[Any]) -> list[Span]:
     return spans
 
 
-@contextlib.contextmanager
-def _parsing(file: StoredObject) -> Iterator[None]:
-    import pyarrow as pa
+class _FooterFile(SpanFile):
+    "A file of which each read is fetched and cached on its own."
 
-    try:
-        yield
-    except (DataLoaderError, MemoryError):
-        raise
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(file.path, f"This is not sound Parquet ({str(error).strip().rstrip('.')})") from None
+    def read(self, size: int = -1) -> bytes:
+        file = self.spans[0].file
+        check_record_size(size, file.path)
+        return self.read_span(Span(file, self.at, self.at + size))
 
 
 def _read_footer(storage: Storage, file: StoredObject) -> Any:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    tail = storage.read_span(Span(file, max(0, file.size - _TAIL), file.size))
-    if not tail.endswith(b"PAR1") or (size := int.from_bytes(tail[-8:-4], "little") + 8) > file.size:
-        raise damaged(file.path, "This is truncated, or is not a Parquet file: its footer is missing")
-    check_record_size(size, file.path)
-    if size > len(tail):
-        tail = storage.read_span(Span(file, file.size - size, file.size - len(tail))) + tail
-    with _parsing(file):
-        return pq.read_metadata(pa.BufferReader(tail))
+    with parsing(file.path):
+        return pq.read_metadata(_FooterFile([file.whole], storage.read_span))
 
 # %% ../../nbs/api/shards/parquet.ipynb #f8a119f9
 class ParquetDataset(DecodingSource):
@@ -129,22 +128,18 @@ class ParquetDataset(DecodingSource):
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
         **options: Unpack[ShardOptions],  # Those of `TarDataset`. `block_size` joins row groups, and None joins none
     ) -> None:
-        import pyarrow as pa
-
-        if columns is not None and (isinstance(columns, str) or not len(columns)):
-            raise ArgumentError(f"columns must be a list of names, got {columns!r}")
-        self.columns = asked = [] if columns is None else list(columns)
+        self.columns: Sequence[Any] = some_fields("columns", columns) or ()  # None are named yet, if all are wanted
         paths = list(paths) if isinstance(paths, Iterator) else paths
         super().__init__(paths, **options)
         keys = [hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files]
-        if not asked and len(keys) == 1 and expand_braces(paths) == [self.files[0].address]:
+        if columns is None and len(keys) == 1 and expand_braces(paths) == [self.files[0].address]:
             keys = [{}]  # One file that is named outright has only the keys that are asked for
         self._keys = {name: key_column([each.get(name) for each in keys]) for name in set().union(*keys)}
-        kinds = [f"{mark}{list(names)}" for mark, names in zip(self.shard_index.facts, keys, strict=True)]
-        firsts = sorted(np.unique(kinds, return_index=True)[1].tolist())  # One file stands for all of its kind
-        types = common_types([(self.files[n].path, self._types_in(self.files[n], keys[n])) for n in firsts])
-        self.columns = check_fields(asked or list(types))
-        self.schema = pa.schema({name: types[name] for name in self.columns})  # With the one type that each has
+        firsts: dict[Any, Any] = {}  # One file stands for all that have its schema and the names of its keys
+        for file, schema, own in zip(self.files, self.shard_index.facts, keys, strict=True):
+            firsts.setdefault((schema, *own), (file, own))
+        self._types = common_types([(file.path, self._types_in(file, own)) for file, own in firsts.values()])
+        self.columns = check_fields(list(self._types))
 
     def default_block_size(self) -> int:
         return 1
@@ -175,15 +170,14 @@ class ParquetDataset(DecodingSource):
         names = self.columns or [name for name in types if not _PANDAS_INDEX.match(name)]
         if file is self.files[0]:
             check_fields(names, types)
-        if any(len(schema.get_all_field_indices(name)) > 1 for name in names):
-            raise ConfigurationError(f"{file.path} has two columns of one name. Leave them out.")
+        check_distinct(schema, names, file.path)
         return {name: types.get(name) for name in names}
 
     def _column(self, table: Any, number: int, name: str) -> Any:
         "The column `name`, in its one type, for the rows in `table`, which were read from the file `number`."
         import pyarrow as pa
 
-        kind = self.schema.field(name).type
+        kind = self._types[name]
         if name not in table.column_names:
             return pa.repeat(self._keys[name][number], len(table))
         if describe_type((column := table[name].combine_chunks()).type) == describe_type(kind):
@@ -234,7 +228,7 @@ class ParquetDataset(DecodingSource):
         check_expanded_size(size := sum(decoded_size(footer, chunk) for _, chunk in chunks), file.path)
         self.fetch_now(spans := _spans(file, (chunk for _, chunk in chunks)))
         fetched = SpanFile([*spans, Span(file, 0, 0)], functools.cache(self.storage.read_span))
-        with _parsing(file):
+        with parsing(file.path):
             check_expanded_size(size + sum(repeated_size(fetched, footer, *each) for each in chunks), file.path)
             table = open_parquet(fetched, metadata=footer).read_row_groups(list(groups), columns, use_threads=False)
         if set(columns) - {*table.column_names, *self._keys}:
@@ -253,16 +247,6 @@ class ParquetDataset(DecodingSource):
                 raise RecordError(cause, file=self.file_of(block).path, column=name) from error
         return DecodedBlock(columns, len(table))
 
-    def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
-        "Every row in order, as Python values. Memory does not grow with a row group."
-        import pyarrow as pa
-
-        names = list(columns or self.columns)
-        for number, file in enumerate(self.files):
-            with _parsing(file), open_parquet(self.storage.local_file(file), buffer_size=1 << 20) as opened:
-                for table in map(pa.table, opened.iter_batches(256, columns=names)):
-                    yield from pa.table({name: self._column(table, number, name) for name in names}).to_pylist()
-
     def select(self, *fields: Hashable) -> Source:
         if any(field not in self.columns for field in check_fields(fields)):
             return select_within(self, fields)
@@ -271,8 +255,8 @@ class ParquetDataset(DecodingSource):
     def row_lengths(self, field: Hashable = None) -> Ids | None:
         import pyarrow as pa
 
-        kinds = {name: self.schema.field(name).type for name in self.columns if field in (None, name)}
-        lists = [name for name, kind in kinds.items() if pa.types.is_list(kind) or pa.types.is_large_list(kind)]
+        names = [name for name in self.columns if field in (None, name)]
+        lists = [name for name in names if type(self._types[name]) in (pa.ListType, pa.LargeListType)]
         if len(lists) != 1 or not len(self):
             return None
 

@@ -8,7 +8,7 @@ __all__ = ['footer_start', 'footer_chunks']
 # %% ../../nbs/api/shards/riegeli.ipynb #30cc8823
 import numpy as np
 
-from .examples import read_varints
+from .messages import parse_message
 from .base import MAX_RECORD_BYTES
 from ..ordering import Ids
 
@@ -19,12 +19,16 @@ _CODECS = {ord("b"): "brotli", ord("z"): "zstd", ord("s"): "snappy"}
 
 def _varint(data: bytes) -> tuple[int, bytes]:
     "The number at the front of `data`, and the rest."
-    values, ends = read_varints(np.frombuffer(data[:10], np.uint8))
-    return values.item(0), data[ends[0] + 1 :]
+    number = 0
+    for place, byte in enumerate(data[:10]):
+        number |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return number, data[place + 1 :]
+    raise ValueError("the footer is not valid")
 
 
-def _records(data: bytes, start: int) -> tuple[Ids, bytes] | None:
-    "The sizes and the joined records of the chunk in `data`, which is from byte `start` on. None if it is transposed."
+def _records(data: bytes, start: int) -> tuple[bytes, bytes] | None:
+    "The first record of the chunk in `data`, which is from byte `start` on, and all others. None if it is transposed."
     import pyarrow as pa
 
     def expand(part: bytes) -> bytes:
@@ -43,23 +47,22 @@ def _records(data: bytes, start: int) -> tuple[Ids, bytes] | None:
         raise ValueError("the footer is missing")
     codec, body = data[_HEADER], data[_HEADER + 1 : _HEADER + int.from_bytes(data[8:16], "little")]
     split, body = _varint(body)
-    return read_varints(np.frombuffer(expand(body[:split]), np.uint8))[0], expand(body[split:])
+    first, _ = _varint(expand(body[:split]))  # The records' sizes come before them
+    records = expand(body[split:])
+    return records[:first], records[first:]
 
 # %% ../../nbs/api/shards/riegeli.ipynb #2a641ce5
 def footer_start(last_page: bytes) -> int:
     "Where the footer starts, from the last 64 kB of a file. An error says that they are something else."
-    if (found := _records(last_page, 0)) is None or found[1][:1] != b"\x08":
+    records = _records(last_page, 0)
+    if not records or not (start := parse_message("Postscript", records[0]).footer):
         raise ValueError("the footer is missing")
-    return _varint(found[1][1:])[0]
+    return int(start)
 
 
 def footer_chunks(footer: bytes, start: int) -> Ids | None:
     "A row for each chunk: its first byte, its decoded size and its records. None if the footer is transposed."
-    if (found := _records(footer, start)) is None:
+    if not (records := _records(footer, start)):
         return None
-    sizes, records = found
-    # After a record about the file, each is a message of three numbered varints.
-    numbers = read_varints(np.frombuffer(records, np.uint8)[sizes[:1].sum() :])[0].reshape(-1, 3, 2)
-    if (numbers[:, :, 0] != [0x08, 0x10, 0x18]).any():
-        raise ValueError("the footer is not valid")
-    return numbers[:, :, 1]
+    chunks = parse_message("JoinedChunks", records[1])  # The first record is about the file
+    return np.array([chunks.starts, chunks.decoded_sizes, chunks.records], np.int64).T

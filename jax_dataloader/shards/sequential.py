@@ -32,13 +32,11 @@ _PIECE, _MOST_SIZES = 8 << 20, 1 << 21
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The gzip codec reads these too
 
 
-def _pieces(file: StoredObject) -> list[Span]:
-    return [Span(file, start, min(start + _PIECE, file.size)) for start in range(0, file.size, _PIECE)]
-
-
 def _expand(storage: Storage, file: StoredObject, codec: str) -> Iterator[bytes]:
     size = 0
-    with unpacking(SpanFile(_pieces(file), functools.lru_cache(1)(storage.read_span)), file.path, codec) as stream:
+    with unpacking(
+        SpanFile(file.whole.pieces(_PIECE), functools.lru_cache(1)(storage.read_span)), file.path, codec
+    ) as stream:
         while data := stream.read(1 << 20):
             check_expanded_size(size := size + len(data), file.path)
             yield data
@@ -123,7 +121,9 @@ class SequentialSource(DecodingSource):
         return Survey(blocks, facts)
 
     def block_spans(self, block: int) -> list[Span]:
-        return _pieces(self.file_of(block)) if "codec" in self.facts_of(block) else super().block_spans(block)
+        if "codec" in self.facts_of(block):
+            return self.file_of(block).whole.pieces(_PIECE)
+        return super().block_spans(block)
 
     def _content(self, block: int, span: Span, rows: int, is_lasting: bool) -> Any:
         facts = self.facts_of(block)
@@ -143,7 +143,7 @@ class SequentialSource(DecodingSource):
 
     @per_process
     def _early(self) -> dict[str, dict[int, Span]]:
-        "The rows that are fetched on their own: of the first batch that was announced, and the first that was read."
+        "The rows that are fetched on their own: of the first batch that was announced, and of any read before that."
         return {}
 
     def _fetch_rows(self, ids: Ids) -> dict[int, Span]:
@@ -167,11 +167,10 @@ class SequentialSource(DecodingSource):
         super().read_ahead(ids)
 
     def located(self, ids: Ids) -> tuple[list[Any], list[int]]:
-        if self.is_remote:
-            if "read" not in (first := self._early):
-                first["read"] = self._fetch_rows(ids)
-            for spans in list(first.values()):
-                if all(row in spans for row in ids):
-                    pairs = zip(self.blocks_of(ids).tolist(), ids, strict=True)
-                    return [self._content(block, spans[row], 1, False) for block, row in pairs], [0] * len(ids)
+        if self.is_remote and not self._early:  # A worker process hears no announcement
+            self._early["read"] = self._fetch_rows(ids)
+        for spans in list(self._early.values()):
+            if all(row in spans for row in ids):
+                pairs = zip(self.blocks_of(ids).tolist(), ids, strict=True)
+                return [self._content(block, spans[row], 1, False) for block, row in pairs], [0] * len(ids)
         return super().located(ids)

@@ -94,7 +94,7 @@ class TarDataset(SequentialSource):
         # A local shard is opened once for all its rows. A remote one is cached by block.
         offset, span = (0, span) if span.file.is_remote else (span.start, Span(span.file, 0, 0))
         content = Uneven()
-        content.size = 1024 * rows
+        content.nbytes = 1024 * rows
         for *_, key, fields in samples:
             content.append(sample := _OpenSample(key, span, [], [], []))
             for name, start, stop in fields:
@@ -103,7 +103,7 @@ class TarDataset(SequentialSource):
                     continue
                 if stop - start <= most:
                     sample.chosen.append((name, data[start:stop]))
-                    content.size += stop - start
+                    content.nbytes += stop - start
                 else:
                     sample.chosen.append((name, None))
                     sample.unread.append((offset + start, offset + stop))

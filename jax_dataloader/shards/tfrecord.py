@@ -26,7 +26,6 @@ from ..fields import check_fields
 from ..source import Source
 from ..storage.listing import FileKind
 from ..storage.objects import Paths, Span
-from ..trees import object_array
 
 # %% ../../nbs/api/shards/tfrecord.ipynb #453fdcfb
 def _masked(crc: Any) -> Any:
@@ -156,16 +155,13 @@ class TFRecordDataset(SequentialSource):
         bounds = _frame(data)
         if len(bounds) != rows + 1 or bounds[-1] != len(data):
             return None
-        if None not in (records := _records(data, bounds)):
-            if self._raw:
-                return DecodedBlock({None: object_array(records)}, rows)
+        records = _records(data, bounds)
+        if rows >= _FEWEST_ALIKE and not self._raw and None not in records:
             with contextlib.suppress(ValueError):  # One by one, the unusual row is found
-                features = parse_alike(records, None if self._all else self.shapes) if rows >= _FEWEST_ALIKE else {}
-                if features and features.keys() == self.shapes.keys():
+                features = parse_alike(records, None if self._all else self.shapes)
+                if features.keys() == self.shapes.keys():
                     return DecodedBlock({name: _column(features[name], to) for name, to in self.shapes.items()}, rows)
-        content = Uneven(records)
-        content.size = len(data) + 48 * rows
-        return content
+        return Uneven(records)
 
     def make_rows(self, stored: Iterator[Any]) -> Iterator[Any]:
         return map(self._row, stored)
@@ -178,7 +174,9 @@ class TFRecordDataset(SequentialSource):
         try:
             features, row = parse_example(record), {}
         except ValueError as error:
-            raise RecordError(f"{error}. features=False gives the bytes.") from None
+            raise RecordError(
+                f"The record is not a tf.train.Example: {error}. features=False gives the bytes."
+            ) from None
         if self._all and (unknown := features.keys() - self.shapes.keys()):
             raise RecordError(f"The index lacks {sorted(unknown)}. Make it again: it is stale.")
         for name, shape in self.shapes.items():

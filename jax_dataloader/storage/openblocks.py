@@ -41,15 +41,12 @@ class OpenBlocks(Cache):
         self._rows = rows
         self._unread, self._last_used = np.zeros((2, len(rows)), np.int64)
 
-    def _estimate_size(self, value: Any) -> int:
-        return int(value.size)
-
     def missing(self, blocks: Iterable[int]) -> list[int]:
         "Those of `blocks` that are not open."
         return [block for block in blocks if block not in self._entries]
 
     def keep(self, block: int, content: Any) -> None:
-        "Hold the `content` of `block`, if the limits allow. Its attribute `size` is the memory that it takes."
+        "Hold the `content` of `block`, if the limits allow. Its attribute `nbytes` is the memory that it takes."
         with self._lock:
             self.put(block, content)
             self._unread[block] = self._rows[block] ** 2

@@ -6,7 +6,6 @@
 __all__ = ['ENDINGS', 'PLAIN', 'split_name', 'records_in', 'texts_in']
 
 # %% ../../nbs/api/text/textfiles.ipynb #0c9b6374
-import os
 import re
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from ..exceptions import ConfigurationError, FieldError, RecordError
 from ..fields import KeyPath, find_field, value_at
-from ..shards.parquet import ParquetDataset
+from ..shards.parquetcolumns import check_distinct, open_parquet, parsing
 from ..storage.access import Storage
 from ..storage.compression import COMPRESSED_ENDING, unpacking
 from ..storage.lines import Record, read_json, read_lines
@@ -48,13 +47,15 @@ def records_in(
                     if line.strip():
                         yield {field: line}, {"file": file.path, "line": number}
             else:
-                with tempfile.TemporaryDirectory() as scratch:
-                    if stream is not packed:  # Parquet is read from its end, so it is unpacked first
-                        with open(local := os.path.join(scratch, os.path.basename(local)), "wb") as copy:
-                            shutil.copyfileobj(stream, copy)
-                    table = ParquetDataset(local, cache_dir=scratch)
-                    for row, record in enumerate(table.records([field] if field in table.columns else [])):
-                        yield record, {"file": file.path, "row": row}
+                with tempfile.TemporaryFile() as copy:
+                    if is_packed := stream is not packed:  # Parquet is read from its end, so it is unpacked first
+                        shutil.copyfileobj(stream, copy)
+                    with parsing(file.path), open_parquet(copy if is_packed else local, buffer_size=1 << 20) as table:
+                        schema = table.schema_arrow
+                        check_distinct(schema, names := [field] if field in schema.names else schema.names, file.path)
+                        rows = (row for batch in table.iter_batches(256, columns=names) for row in batch.to_pylist())
+                        for number, row in enumerate(rows):
+                            yield row, {"file": file.path, "row": number}
 
 # %% ../../nbs/api/text/textfiles.ipynb #5f069b07
 def texts_in(

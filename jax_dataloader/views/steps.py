@@ -91,7 +91,7 @@ class Steps(View):
                     f"and has {jax.tree.unflatten(structure, map(len, columns))}. Make them alike with map.",
                     file=self.source.row_origin(episode),
                 )
-            return SimpleNamespace(columns=columns, size=tree_size(columns), read_in=now)
+            return SimpleNamespace(columns=columns, nbytes=tree_size(columns), read_in=now)
 
         episodes = self.source_rows(ids)
         places = ids - self._bounds[episodes]
