@@ -43,7 +43,7 @@ def is_sparse(value: Any) -> bool:
 # %% ../nbs/api/conversion.ipynb #03ad9294
 def rows_in(value: Any) -> int | None:
     "The length of `value` if it is an array, a column, a table or a sequence that is no tuple or text, else None."
-    if hasattr(type(value), "__array__") or is_sparse(value) or is_table(value):
+    if hasattr(type(value), "__array__") or is_sparse(value):
         if not hasattr(value, "shape"):
             return len(value) if isinstance(value, Sized) else None
         return int(value.shape[0]) if value.shape is not None and len(value.shape) else None

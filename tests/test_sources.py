@@ -132,6 +132,14 @@ def test_a_tensor_dataset_is_gathered_as_arrays_and_collated_as_tensors():
     assert jdl.DataLoader(jdl.ArrayDataset(torch.tensor(X), asnumpy=False)).get_state()["epoch"] == 0
 
 
+def test_a_subclass_of_tensor_dataset_is_asked_for_its_rows_whatever_its_name():
+    class TensorDataset(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            return -self.tensors[0][row]
+
+    assert jdl.as_source(TensorDataset(torch.arange(3)))[:].tolist() == [0, -1, -2]
+
+
 def test_hugging_face_values_are_the_same_in_a_stream_and_beside_json():
     palette = Image.new("P", (2, 2), 1)
     palette.putpalette([0, 0, 0, 200, 100, 50])

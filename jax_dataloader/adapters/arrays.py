@@ -128,18 +128,18 @@ class TreeDataset(Source):
         self,
         tree: Any,  # Its arrays have a row for each example, and are not copied
     ) -> None:
-        self.tree = _as_columns(tree)
+        self.arrays = _as_columns(tree)
 
     def __len__(self) -> int:
         return self._count
 
     @property
-    def tree(self) -> Any:
-        "The stored arrays."
+    def arrays(self) -> Any:
+        "The stored arrays, in the structure of a batch."
         return self._tree
 
-    @tree.setter
-    def tree(self, tree: Any) -> None:
+    @arrays.setter
+    def arrays(self, tree: Any) -> None:
         self._count, self._tree = count_rows(tree), tree
         self._readable = jax.tree.map(as_lazy, tree)  # With a `LazyArray` for each array that is read lazily
         leaves = jax.tree.leaves(self._readable)
@@ -166,10 +166,10 @@ class TreeDataset(Source):
         return structure.unflatten([take(ids, 0) for take in takers])
 
     def select(self, *fields: Hashable) -> Source:
-        if not isinstance(self.tree, dict):
+        if not isinstance(self.arrays, dict):
             return Source.select(self, *fields)
         chosen = copy.copy(self)
-        chosen.tree = pick_fields(self.tree, check_fields(fields))
+        chosen.arrays = pick_fields(self.arrays, check_fields(fields))
         return chosen
 
     def row_labels(self) -> Any:
@@ -223,15 +223,6 @@ class ArrayDataset(TreeDataset):
     ) -> None:
         self.arrays = _as_columns(arrays) if check_flag("asnumpy", asnumpy) else arrays
 
-    @property
-    def arrays(self) -> tuple[Any, ...]:
-        "The stored arrays."
-        return tuple(self.tree)
-
-    @arrays.setter
-    def arrays(self, arrays: tuple[Any, ...]) -> None:
-        self.tree = tuple(arrays)
-
     def asnumpy(self) -> None:
         "Convert the stored arrays to NumPy, in place."
         columns = _as_columns(self.arrays)
@@ -239,7 +230,7 @@ class ArrayDataset(TreeDataset):
 
     def _select(self, index: Any) -> Any:
         "Indexing keeps the stored type of array, whereas a loader always gathers NumPy."
-        if self._is_lazy or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.tree)):
+        if self._is_lazy or all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self.arrays)):
             return super()._select(index)
         many = isinstance(index, slice) or np.ndim(index)
-        return take_rows(self.tree, as_ids(index, len(self)) if many else as_ids([index], len(self))[0])
+        return take_rows(self.arrays, as_ids(index, len(self)) if many else as_ids([index], len(self))[0])

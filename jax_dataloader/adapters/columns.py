@@ -117,8 +117,7 @@ class ArrowColumn:
         return found
 
     def _slices(self, ids: Ids) -> list[Any]:
-        lists = self._lists
-        places = self._places(ids, lists) if len(lists) > 1 else zip(lists * len(ids), ids.tolist(), strict=True)
+        places = self._places(ids, self._lists)
         return [values[offsets[row] : offsets[row + 1]] for (values, offsets), row in places]
 
     @functools.cached_property

@@ -167,7 +167,7 @@ def to_jax_dataset(
     for name, adapter in _ADAPTERS.items():
         if is_instance(dataset, name):
             return adapter(dataset)
-    if is_instance(dataset, "torch.utils.data.TensorDataset") and type(dataset).__name__ == "TensorDataset":
+    if is_instance(dataset, "torch.utils.data.TensorDataset") and type(dataset).__module__.startswith("torch."):
         return _Tensors(dataset)
     if is_instance(dataset, "xarray.Dataset") and len({each.dims[:1] for each in dataset.values()}) > 1:
         return XarrayDataset(dataset)

@@ -50,7 +50,7 @@ class ArrowDataset(Source):
     @functools.cached_property
     def _columns(self) -> dict[Any, Any]:
         pairs = zip(self.keys, self.table.columns, strict=True)
-        return {key: ArrowColumn(column, f"batch[{key!r}]") for key, column in pairs}
+        return {key: ArrowColumn(column, "batch" if key is None else f"batch[{key!r}]") for key, column in pairs}
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
         return {key: column.take(ids) for key, column in self._columns.items()}
@@ -88,31 +88,27 @@ class ArrowDataset(Source):
         return Traits(fixed=self.worker_preference() == "none")
 
     def data_fingerprint(self) -> dict[str, Any]:
-        kinds = {
-            str(key): self._kinds.get(key) or describe_type(each.column.type) for key, each in self._columns.items()
-        }
+        kinds = {}
+        for key, each in self._columns.items():
+            kinds["values" if key is None else str(key)] = self._kinds.get(key) or describe_type(each.column.type)
         return {"structure": kinds}
 
 # %% ../../nbs/api/adapters/frames.ipynb #b06a4cc1
 class ArrowValues(ArrowDataset):
-    "One Arrow column. A batch is its values."
+    "One Arrow column, under the key None. A batch is its values."
 
     select = Source.select
 
     def __init__(self, column: Any) -> None:
         import pyarrow as pa
 
-        super().__init__(pa.table({"values": column}))
+        super().__init__(pa.table({"values": column}), [None])
 
     def read_batch(self, ids: Ids, context: Context) -> Any:
-        return self._columns["values"].take(ids)
+        return self._columns[None].take(ids)
 
     def read_rows(self, ids: Ids, context: Context) -> Any:
-        return self._columns["values"].rows(ids)
-
-    def read_columns(self, ids: Ids, context: Context) -> dict[Hashable, Any] | None:
-        columns = super().read_columns(ids, context)
-        return columns and {None: columns["values"]}
+        return self._columns[None].rows(ids)
 
 # %% ../../nbs/api/adapters/frames.ipynb #fc6e8483
 class _DecodedColumn(ArrowColumn):

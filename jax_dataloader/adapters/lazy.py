@@ -11,7 +11,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -219,7 +219,7 @@ class StoredArray(LazyArray):
         array, (rows, places) = self._open(), np.unique(ids, return_inverse=True)
         runs = _runs(rows.tolist(), len(rows))
         if not self._in_hdf5 and len(runs) > 1:  # Zarr fetches the chunks of one request side by side
-            return np.asarray(array.oindex[rows])[places]
+            return np.asarray(array[rows])[places]
         return np.concatenate([array[run.start : run.stop] for run in runs or [range(0)]], dtype=self.dtype)[places]
 
     def _fill(self, batch: Array, ids: Ids, missing: Ids) -> None:
@@ -263,10 +263,6 @@ class AlongDimension:
         if dim in shards and shards[dim] * variable.nbytes <= _LARGEST_SHARD * self.shape[0]:
             sizes = shards  # xarray would read a shard's index again for each chunk
         self.chunks = [sizes[dim]] if dim in sizes else variable.chunksizes.get(dim)
-
-    @property
-    def oindex(self) -> Self:
-        return self
 
     def __getitem__(self, rows: Any) -> Any:
         part = self._variable.isel({self._dim: rows})

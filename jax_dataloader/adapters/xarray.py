@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Unpack
 
 from .arrays import TreeDataset
 from .lazy import AlongDimension, StoredArray
@@ -19,7 +19,7 @@ from ..exceptions import ArgumentError, ConfigurationError, StorageError
 from ..ordering import Blocks
 from ..source import Traits
 from ..storage.access import Storage
-from ..storage.objects import MissingObjectError, Settings, StrPath, is_url, redact
+from ..storage.objects import MissingObjectError, StorageOptions, is_url, redact
 from ..storage.zarrstore import zarr_store
 from ..utils import is_instance
 
@@ -68,14 +68,10 @@ class XarrayDataset(TreeDataset):
         self,
         data: Any,  # An `xarray.Dataset` or `DataArray`, or the path or URL of a Zarr store or a NetCDF file
         dim: Hashable = "time",  # The dimension along which the rows lie
-        *,
-        storage_options: Settings | None = None,  # Keys and settings for the store. Never printed or saved
-        cache_dir: StrPath | None = None,  # A cache folder to use instead of the usual one
-        cache_limit: float | str = "8GB",  # The most that fetched chunks may take there
+        **options: Unpack[StorageOptions],  # `storage_options`, `cache_dir` and `cache_limit`
     ) -> None:
-        self._storage, self.dim = Storage(storage_options, cache_dir, cache_limit), dim
-        self._is_remote = is_url(data)
-        if storage_options and not self._is_remote:
+        self._storage, self.dim, self._is_remote = Storage(**options), dim, is_url(data)
+        if options.get("storage_options") and not self._is_remote:
             raise ConfigurationError("storage_options is for a URL. Give the URL as data, or leave the options out.")
         if isinstance(data, str | os.PathLike):
             data = _open(os.fspath(data), self._storage)

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/folders/labels.ipynb #18b9e44c
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -20,26 +20,25 @@ from ..storage.listing import FileKind
 from ..trees import object_array
 
 # %% ../../nbs/api/folders/labels.ipynb #e4444dc4
-def in_class_order(names: Sequence[str]) -> list[str]:
+def in_class_order(names: Collection[str]) -> list[str]:
     "`names` in the order of their ids: by value if all are whole numbers, and else as text."
     return sorted(sorted(names), key=int if all(re.fullmatch(r"-?\d+", name) for name in names) else str)
 
 
 def class_ids(
     found: Sequence[str],
-    classes: list[Any] | None,
+    classes: list[Any],
     where: str,
     origin: str = "given",  # Where `classes` came from
-) -> tuple[NDArray[np.int32], list[Any]]:
-    "The id of each of the names `found`, and the classes."
-    classes = in_class_order(found) if classes is None else classes
+) -> NDArray[np.int32]:
+    "The id of each of the names `found`."
     known = {str(name): number for number, name in enumerate(classes)}
     if unknown := [name for name in found if name not in known]:
         raise ConfigurationError(
             f"{where} has the class {unknown[0]!r}, which is not among the {len(known)} classes {origin}, "
             f"beginning {list(known)[:5]}. Give classes= with it, or leave its files out."
         )
-    return np.array([known[name] for name in found], np.int32), classes
+    return np.array([known[name] for name in found], np.int32)
 
 # %% ../../nbs/api/folders/labels.ipynb #9ff2ba93
 def _column(values: Any, count: int) -> NDArray[Any]:
@@ -82,5 +81,5 @@ def given_labels(labels: Any, count: int, classes: list[Any] | None, kind: FileK
             )
         return labels, classes
     found, places = np.unique(labels.astype(str), return_inverse=True)
-    ids, classes = class_ids(found.tolist(), classes, "labels")
-    return ids[places], classes
+    classes = classes or in_class_order(found.tolist())
+    return class_ids(found.tolist(), classes, "labels")[places], classes

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..exceptions import ConfigurationError, RecordError, StorageError
+from .labels import in_class_order
 from ..storage.access import Storage
 from ..storage.listing import FileKind, expand_braces, is_pattern, local_object
 from ..storage.objects import MissingObjectError, StoredObject, is_url, redact
@@ -34,11 +35,12 @@ class Listing:
 
         self.root, self.whole = root, whole
         self.real_root = root if remote else os.path.realpath(root)
+        self._prefix = os.path.join(root, "").replace(os.sep, "/")  # Empty if the files are in several stores
         self.objects = []  # The files as they were listed, if they are remote
         names, bounds, digest = bytearray(), array.array("q", [0]), hashlib.blake2b(digest_size=8)
         places, sizes, stamps = array.array("i"), array.array("q"), array.array("Q")
         seen: dict[bytes, int] = {}  # The class folders
-        empty, start = [], len(root.rstrip("/" + os.sep)) + bool(root)
+        empty, start = [], len(self._prefix)
         for file in files:
             name = os.fsencode(text := file.path[start:].replace(os.sep, "/"))
             if text.endswith("/"):  # An empty class folder
@@ -57,8 +59,10 @@ class Listing:
         self.digest = digest.hexdigest()  # Of the names and sizes alone, so a copy of the folder has the same
         self.loose = places.count(seen.get(b"", -1))  # How many files lie in `root` itself
         found = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
-        distinct, ids = np.unique(found + empty * any(seen), return_inverse=True)
+        distinct, ids = np.unique(found, return_inverse=True)
         self.folder_names, self.folders = distinct.tolist(), ids.astype(np.int32)[places]  # Each file's, by its id
+        self.is_flat = self.loose == len(sizes)
+        self.classes = in_class_order({*found} if self.is_flat else {*found, *empty})
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."
@@ -66,7 +70,7 @@ class Listing:
 
     def path(self, row: int) -> str:
         "The absolute path or URL of file `row`."
-        return self.root.rstrip(os.sep) + ("/" if "://" in self.root else os.sep) + self.name(row)
+        return self._prefix + self.name(row)
 
 # %% ../../nbs/api/folders/listing.ipynb #114c4816
 def _listed_files(paths: list[str], kind: FileKind, storage: Storage) -> list[StoredObject]:

@@ -10,6 +10,7 @@ import copy
 import functools
 import glob
 import os
+import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -17,7 +18,7 @@ import jax
 import numpy as np
 
 from ..exceptions import ConfigurationError, RecordError
-from .labels import class_ids, given_labels, in_class_order
+from .labels import class_ids, given_labels
 from .listing import list_rows, read_file
 from ..checks import check_classes
 from ..ordering import Ids, digest
@@ -25,7 +26,7 @@ from ..fields import check_fields
 from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
 from ..storage.listing import FileKind, path_list
-from ..storage.objects import Settings, Span, StrPath
+from ..storage.objects import Settings, StrPath
 from ..storage.stores import is_http
 from ..trees import object_array, take_rows
 
@@ -54,6 +55,7 @@ class FileFolder(Source):
     _preferred_work = "thread"
     field: ClassVar[str]  # The key of a row that holds the file's bytes
     kind: ClassVar[FileKind]
+    _block_bytes = sys.maxsize  # The most of a remote file that is fetched and cached as one
 
     def __init__(
         self,
@@ -86,36 +88,34 @@ class FileFolder(Source):
                 f"folder. Move them, leave them out with the glob '{listing.root}/*/*', or name the folder itself in "
                 "classes= to make them a class."
             )
-        known = self._training_classes() if known is None else known
+        self.classes = known or self._training_classes() or listing.classes
         origin = f"of {self.classes_from}" if self.classes_from else "given"
-        ids, self.classes = class_ids(listing.folder_names, known, listing.root, origin)
-        self.labels = ids[listing.folders]
+        self.labels = class_ids(listing.folder_names, self.classes, listing.root, origin)[listing.folders]
 
     def _training_classes(self) -> list[str] | None:
         "The classes of the training split, if these files are in another split and it lies beside them."
-        listing, is_flat = self.listing, self.listing.loose == len(self)
+        listing = self.listing
         # Files that were picked from one class folder have the same root as those of a flat split.
-        root = listing.root if listing.whole or not is_flat else os.path.dirname(listing.root)
-        if not root or is_http(root):
+        root = os.path.dirname(listing.root) if listing.is_flat and not listing.whole else listing.root
+        if not root or is_http(root) or not (beside := self._storage.training_split(root, self.kind)):
             return None
-        for folder in self._storage.training_split(root, self.kind):
-            training = list_rows(folder if listing.whole else f"{folder}/**/*", self.kind, self._storage)
-            if training.loose == len(training.sizes):
-                return None
-            if is_flat and listing.whole:
-                raise ConfigurationError(
-                    f"{folder} has class folders and {listing.root} has none, so all its labels would be 0. Give a "
-                    f"list of its files with labels=, or classes={listing.folder_names} if it needs no labels."
-                )
-            self.classes_from = folder
-            return in_class_order(training.folder_names)
-        return None
+        folder = beside[0]
+        training = list_rows(folder if listing.whole else f"{folder}/**/*", self.kind, self._storage)
+        if training.is_flat:
+            return None
+        if listing.is_flat and listing.whole:
+            raise ConfigurationError(
+                f"{folder} has class folders and {listing.root} has none, so all its labels would be 0. Give a "
+                f"list of its files with labels=, or classes={listing.classes} if it needs no labels."
+            )
+        self.classes_from = folder
+        return training.classes
 
     def _renamed(self, names: Mapping[Hashable, list[Any]]) -> Self:
         "A copy whose ids are places in `names['classes']`."
         other = copy.copy(self)
-        ids, other.classes = class_ids(list(map(str, self.classes or ())), names["classes"], self.listing.root)
-        other.labels = ids[self.labels]
+        ids = class_ids(list(map(str, self.classes or ())), names["classes"], self.listing.root)
+        other.classes, other.labels = names["classes"], ids[self.labels]
         return other
 
     def __repr__(self) -> str:
@@ -137,7 +137,7 @@ class FileFolder(Source):
     def read_one(self, row: int) -> bytes:
         "The content of one file."
         if self._objects:
-            return self._storage.read_span(self._whole(row))
+            return self._storage.read_span(self._objects[row].whole)
         try:
             return read_file(self.listing.path(row), self.listing.sizes.item(row))
         except RecordError as error:
@@ -154,16 +154,10 @@ class FileFolder(Source):
             return select_within(self, fields)
         return super().select(*fields) if self.field in chosen else _Labels(self)
 
-    def _whole(self, row: int) -> Span:
-        return Span(file := self._objects[row], 0, file.size)
-
-    def _spans(self, ids: Ids) -> list[Span]:
-        "What is fetched ahead of the remote files `ids`."
-        return list(map(self._whole, ids.tolist()))
-
     def read_ahead(self, ids: Ids, urgent: bool = False) -> None:
         if self._objects:
-            self._storage.fetch_ahead(self._spans(ids), urgent)
+            files = (self._objects[row].whole for row in ids.tolist())
+            self._storage.fetch_ahead((block for file in files for block in file.pieces(self._block_bytes)), urgent)
 
     def data_fingerprint(self) -> dict[str, Any]:
         return {f"{self.kind.noun} names and sizes": self.listing.digest}

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..storage.access import Storage
 from ..storage.listing import in_parallel
-from ..storage.objects import MissingObjectError, Span, is_url, redact
+from ..storage.objects import MissingObjectError, is_url, redact
 
 # %% ../../nbs/api/folders/urls.ipynb #aa4c90eb
 _LARGE = 8 << 20
@@ -33,7 +33,7 @@ class UrlFiles:
         try:
             if (file := self.storage.stat_once(url)).size > _LARGE:  # A later epoch then makes no request
                 return {"path": self.storage.local_file(file)}
-            return {"path": file.path, "bytes": self.storage.read_span(Span(file, 0, file.size))}
+            return {"path": file.path, "bytes": self.storage.read_span(file.whole)}
         except MissingObjectError:
             return {"path": redact(url)}
 

@@ -29,4 +29,4 @@ def read_file(address: str) -> bytes:
 # %% ../../nbs/api/private_apis/huggingface.ipynb #85563bc5
 def is_formatted(stream: Any) -> bool:
     "Whether `with_format` was called on an `IterableDataset`."
-    return getattr(stream, "_formatting", None) is not None and stream._formatting.format_type is not None
+    return getattr(stream._formatting, "format_type", None) is not None

@@ -31,7 +31,9 @@ def holds_jax_sparse(tree: Any) -> bool:
 # %% ../../nbs/api/private_apis/jax.ipynb #f3c4b2df
 def pytree_registration(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     "The functions that flatten and unflatten `cls`, or None if it has none."
-    entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+    from jax._src.tree_util import _registry
+
+    entry = _registry.get(cls)
     return None if entry is None else (entry.to_iter, entry.from_iter)
 
 # %% ../../nbs/api/private_apis/jax.ipynb #113c3b60
@@ -41,17 +43,18 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
 
 # %% ../../nbs/api/private_apis/jax.ipynb #c5ff13bf
 @functools.cache
-def _surely_untraced() -> Callable[[], Any]:
+def _untraced_state() -> Any:
     from jax.extend.core import get_opaque_trace_state
 
     with outside_trace():
-        outside = get_opaque_trace_state()
-    return lambda: get_opaque_trace_state() == outside
+        return get_opaque_trace_state()
 
 
 def is_tracing() -> bool:
     "Whether JAX is recording a function to run later. A bare `grad` or `vmap` runs it now, and does not count."
-    return not _surely_untraced()() and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+    from jax.extend.core import get_opaque_trace_state
+
+    return get_opaque_trace_state() != _untraced_state() and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 # %% ../../nbs/api/private_apis/jax.ipynb #85c91992
 def ordered_callback(

@@ -93,25 +93,24 @@ class Storage(Remote):
             self._remembered.clear()
         return self._remembered.get(url) or self._remembered.setdefault(url, self.stat(url))
 
-    def _pinned(self, file: StoredObject) -> StoredObject:
-        "`file` with its version, which is looked up now if an index stood in for the listing."
+    def _pinned(self, span: Span) -> Span:
+        "`span` with the version of its file, which is looked up now if an index stood in for the listing."
         self._refuse_fork()
-        found = self.stat_once(file.address) if file.version is None else file
-        if found.size != file.size:
+        if (file := span.file).version is not None:
+            return span
+        if (found := self.stat_once(file.address)).size != file.size:
             raise StorageError(
                 f"The index is stale: {file.path} has {found.size:,} bytes, not {file.size:,}. Make the index again "
                 "with `jax-dataloader index`."
             )
-        return found
+        return span._replace(file=found)
 
     def _name(self, span: Span) -> str:
-        return block_name(Span(self._pinned(span.file), *span[1:]))
+        return block_name(self._pinned(span))
 
-    def _download(self, file: StoredObject, start: int, stop: int) -> bytes | memoryview:
-        read, starts = functools.partial(self.read_range, self._pinned(file)), range(start, stop, _REQUEST_BYTES)
-        if len(starts) < 2:
-            return read(start, stop)
-        return b"".join(in_parallel(lambda at: read(at, min(at + _REQUEST_BYTES, stop)), starts, 4))
+    def _download(self, span: Span) -> bytes | memoryview:
+        pieces = self._pinned(span).pieces(_REQUEST_BYTES)
+        return self.read_range(*pieces) if len(pieces) == 1 else b"".join(in_parallel(self.read_range, pieces, 4))
 
     def training_split(self, paths: Paths, kind: FileKind = ANY_FILE) -> list[str]:
         "Where the training split lies, if `paths` are named as another split and it is beside them. Or else nothing."
@@ -136,7 +135,8 @@ class Storage(Remote):
         "Bytes of `file`, as far as it goes, without the cache."
         if start >= (stop := min(stop, file.size)):
             return b""
-        return bytes(self._download(file, start, stop)) if file.is_remote else _read_local(file, 0, [(start, stop)])[0]
+        span = Span(file, start, stop)
+        return bytes(self._download(span)) if file.is_remote else self.read_span(span)
 
     def read_parts(self, span: Span, parts: Parts) -> list[bytes]:
         "The bytes from each start to each stop in `parts`, counted from the start of `span`, through the cache."
@@ -148,14 +148,14 @@ class Storage(Remote):
         began = time.perf_counter()
         with self._blocks.locked(name):
             if (found := self._blocks.get(name, parts)) is None:
-                self.keep(span, data := self._download(*span))
+                self.keep(span, data := self._download(span))
                 found = [bytes(data[start:stop]) for start, stop in parts]
         self._count(network_wait_seconds=time.perf_counter() - began)
         return found
 
     def read_span(self, span: Span) -> bytes:
         "All of `span`, through the cache."
-        return self.read_parts(span, [(0, span.stop - span.start)])[0]
+        return self.read_parts(span, [(0, span.size)])[0]
 
     def holds(self, span: Span) -> bool:
         "Whether the remote `span` is in the cache, as far as is known without a request."
@@ -167,7 +167,7 @@ class Storage(Remote):
         room, absent = self.cache_limit // 2, []
         for span in spans:
             if span.file.is_remote:
-                if (room := room - (span.stop - span.start)) < 0:
+                if (room := room - span.size) < 0:
                     break
                 if not self.holds(span):
                     absent.append(span)
@@ -178,7 +178,7 @@ class Storage(Remote):
         if span.file.is_remote and not self._blocks.touch(name := self._name(span)):
             with self._blocks.locked(name):
                 if not self._blocks.touch(name):
-                    self.keep(span, self._download(*span))
+                    self.keep(span, self._download(span))
 
     def keep(self, span: Span, data: bytes | memoryview) -> None:
         "Cache `data` as the content of the remote `span`, so that it need not be fetched again."
@@ -186,10 +186,10 @@ class Storage(Remote):
 
     def check_room(self, span: Span) -> None:
         "Refuse a `cache_limit` that cannot hold `span`."
-        if span.file.is_remote and not self._blocks.fits(size := span.stop - span.start):
+        if span.file.is_remote and not self._blocks.fits(span.size):
             raise ConfigurationError(
                 f"cache_limit is {self.cache_limit:,} bytes, but one block of {span.file.path} needs "
-                f"{room_for(size) + 8:,}. "
+                f"{room_for(span.size) + 8:,}. "
                 "Give at least that, and some hundreds of times as much for a shuffle that fetches each block once."
             )
 
@@ -204,11 +204,11 @@ class Storage(Remote):
             try:
                 first = self.read(file, 0, step)
             except NoRangesError:
-                first = bytes(self.read_range(self._pinned(file), 0, file.size))
+                first = bytes(self.read_range(self._pinned(file.whole)))
             rest = (self.read(file, start, start + step) for start in range(len(first), file.size, step))
             for piece in itertools.chain([first], rest):
                 writer.append(name, np.frombuffer(piece, np.uint8))
 
-        entry = cached("download", [2, self._name(Span(file, 0, file.size))], build, folder=self.cache_dir)
+        entry = cached("download", [2, self._name(file.whole)], build, folder=self.cache_dir)
         self._lease.add(entry.path)
         return entry.path / f"{name}.bin"

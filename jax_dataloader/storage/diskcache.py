@@ -98,7 +98,7 @@ class Writer:
             with open(path, "ab") as file:
                 os.fsync(file.fileno())
             arrays[name] = {
-                "dtype": dtype.str if dtype.isbuiltin != 2 else dtype.name,  # bfloat16 and its kin have only a name
+                "dtype": str(dtype),
                 "shape": shape,
                 "crc": _checksum(path),
                 "sampled_crc": _checksum(path, sampled=True),
@@ -201,15 +201,17 @@ def _build(target: Path, build: Callable[[Writer], object], paths: list[str]) ->
     return entry
 
 # %% ../../nbs/api/storage/diskcache.ipynb #22fa77cd
-def _locate(kind: str, key: Any, files: Iterable[StrPath], folder: StrPath | None) -> tuple[Path, list[str]]:
+def _locate(
+    kind: str, key: Any, files: Iterable[StrPath] = (), folder: StrPath | None = None
+) -> tuple[Path, list[str]]:
     "Where the entry for the present state of `files` belongs, and their absolute paths."
     paths = list(map(os.path.abspath, files))
     return cache_folder(folder) / f"v{FORMAT}/{kind}-{json_digest([key, paths])[:24]}-{stamp_of(paths)}", paths
 
 
-def find_cached(kind: str, key: Any, *, files: Iterable[StrPath] = (), folder: StrPath | None = None) -> Entry | None:
-    "What `cached` would open without building, if anything."
-    return open_entry(_locate(kind, key, files, folder)[0])
+def find_cached(kind: str, key: Any, **where: Any) -> Entry | None:
+    "What `cached`, given the same `files` and `folder`, would open without building, if anything."
+    return open_entry(_locate(kind, key, **where)[0])
 
 
 def cached(

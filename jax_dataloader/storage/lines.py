@@ -21,7 +21,7 @@ _LONGEST = 1 << 28
 def _numbered(stream: Any, path: str) -> Iterator[tuple[int, bytes]]:
     count = 0
     while block := stream.read(1 << 18) + stream.readline(_LONGEST + 1):
-        lines = block.splitlines() if b"\r" in block else block.removesuffix(b"\n").split(b"\n")  # Which is quicker
+        lines = block.splitlines()
         first, count = count + 1, count + len(lines)
         if len(lines[-1]) > _LONGEST or (len(block) > _LONGEST and not block.endswith(b"\n")):
             cause = f"This is longer than the limit of {_LONGEST:,} bytes. Split it into lines."
@@ -65,14 +65,14 @@ def _parsed(text: str, path: str, first_line: int) -> Any:
 def read_json(
     stream: Any,  # A binary file
     path: str,  # Its name, for messages
-    may_be_list: bool = False,  # Whether a file that is one list gives the values in it, and is read whole
+    only_text: bool = False,  # Allows a quicker parser, which rounds whole numbers of more than 64 bits
 ) -> Iterator[Record]:
-    "The value on each line of `stream` that is not blank."
+    "The value on each line of `stream` that is not blank. A file that is one list is read whole, and gives its items."
     import orjson
 
     rest = _numbered(stream, path)
     head = dict(itertools.islice((each for each in rest if each[1].strip()), 2))
-    if may_be_list and _ONE_LIST.match(b"\n".join(map(bytes.strip, head.values()))):
+    if _ONE_LIST.match(b"\n".join(map(bytes.strip, head.values()))):
         head.update(rest)
         text = "\n".join(_decoded(head.get(number, b""), path, number) for number in range(min(head), max(head) + 1))
         for row, value in enumerate(_parsed(text, path, min(head))):
@@ -80,8 +80,8 @@ def read_json(
         return
     for number, line in itertools.chain(head.items(), rest):
         try:
-            value = orjson.loads(line)
-        except ValueError:  # Python's slower parser takes NaN too, and names each fault
+            value = orjson.loads(line) if only_text else json.loads(line.decode())
+        except (ValueError, RecursionError):  # It is blank, has a byte order mark or a NaN, or has a fault to be named
             if not (text := _decoded(line, path, number)).strip():
                 continue
             value = _parsed(text, path, number)

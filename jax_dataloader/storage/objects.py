@@ -56,6 +56,11 @@ class StoredObject(NamedTuple):
         "Whether it is in a store, and not on a disk."
         return is_url(self.address)
 
+    @property
+    def whole(self) -> "Span":
+        "The span of all its bytes."
+        return Span(self, 0, self.size)
+
     def __repr__(self) -> str:
         return f"StoredObject({self.path!r}, size={self.size})"
 
@@ -66,6 +71,15 @@ class Span(NamedTuple):
     file: StoredObject
     start: int
     stop: int
+
+    @property
+    def size(self) -> int:
+        "How many bytes it has."
+        return self.stop - self.start
+
+    def pieces(self, most: int) -> "list[Span]":
+        "The span cut into runs of `most` bytes. The last may be shorter."
+        return [Span(self.file, at, min(at + most, self.stop)) for at in range(self.start, self.stop, most)]
 
 # %% ../../nbs/api/storage/objects.ipynb #eb973853
 @dataclasses.dataclass(eq=False)

@@ -16,9 +16,8 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -29,6 +28,7 @@ from jax_dataloader.storage.objects import (
     NoRangesError,
     RefusedError,
     Settings,
+    Span,
     StoredObject,
     changed_error,
     redact,
@@ -48,7 +48,7 @@ from ..utils import json_digest
 def _summary(error: Exception, options: Settings) -> str:
     "What went wrong, as `status 403 BadKey` or `ValueError: Bad token`."
     text = str(error)
-    usual = 404 if isinstance(error, FileNotFoundError) else 403 * isinstance(error, PermissionError)
+    usual = 404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None
     stated = re.search(r"(?:status code:|HTTP Error) (\d{3})", text)
     if status := stated[1] if stated else getattr(getattr(error, "response", None), "status_code", usual):
         return " ".join([f"status {status}", *re.findall(r"<Code>(\w+)</Code>", text)[:1]])
@@ -96,28 +96,6 @@ def _retry_after(error: Exception) -> float:
         return min(600, int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time())
     return 0
 
-
-_RETRIES: Settings = {
-    "max_retries": 8,
-    "retry_timeout": timedelta.max,
-    "init_backoff": timedelta(seconds=0.1),
-    "max_backoff": timedelta(seconds=15),
-    "base": 2,
-}
-
-
-def _schedule(config: Settings) -> tuple[list[float], float]:
-    "The longest wait before each retry, and the seconds after which no more are made."
-    given = {**_RETRIES, **config}
-    given |= given.pop("backoff", {})
-    check_keywords(given, _RETRIES)
-    count, *times, base = given.values()
-    try:
-        patience, first, longest = map(timedelta.total_seconds, times)
-    except TypeError:
-        raise ArgumentError("retry_timeout, init_backoff and max_backoff must each be a datetime.timedelta") from None
-    return [min(first * base ** min(retry, 64), longest) for retry in range(check_int("max_retries", count))], patience
-
 # %% ../../nbs/api/storage/remote.ipynb #3252797f
 _SIGNATURE = re.compile(r"(?i)(^|&)(sig|[\w-]*signature)=")
 _SIGNING_FIELD = re.compile(  # Of S3, GCS, CloudFront and Azure
@@ -137,6 +115,8 @@ def chosen_by(url: str) -> list[str]:
 # %% ../../nbs/api/storage/remote.ipynb #42ca0c97
 THREAD = threading.local()  # Its event `interrupted`, if it has one, tells a thread that nobody waits for it any more
 
+_Reply = TypeVar("_Reply")
+
 
 class Remote:
     "The connections of one process."
@@ -149,8 +129,9 @@ class Remote:
             raise ArgumentError(f"storage_options must be a dict, got {type(options).__name__}")
         self._options = dict(options or {})
         self._settings = self._options.copy()
-        self._pauses, self._patience = _schedule(retries := self._settings.pop("retry_config", {}))
-        self._pauses_if_throttled = self._pauses + [120] * 3 * ("max_retries" not in retries)
+        check_keywords(config := self._settings.pop("retry_config", {}), ["max_retries"])
+        self._retries = check_int("max_retries", config.get("max_retries", 8))
+        self._retries_if_throttled = self._retries if config else self._retries + 3
         self._endpoints, self._lock = endpoints(self._settings), threading.Lock()
         self._counts = collections.Counter(bytes_fetched=0, requests=0, retries=0, cache_hits=0, network_wait_seconds=0)
         self._store = functools.lru_cache(64)(functools.partial(open_store, options=self._settings))
@@ -184,9 +165,9 @@ class Remote:
             "settings, such as access_key_id, secret_access_key, region, endpoint and skip_signature."
         )
 
-    def _request(self, url: str, send: Callable[[Any], Any], file: StoredObject | None = None) -> Any:
+    def _request(self, url: str, send: Callable[[Any], _Reply], file: StoredObject | None = None) -> _Reply:
         "What `send` gives for the store of `url`, with retries. `file` is what was listed there, if anything."
-        plain, began = PlainWebStore(self._settings), time.monotonic()
+        plain = PlainWebStore(self._settings)
         store = plain if file and UNSIZED in str(file.version) else self._open(url)
         for attempt in itertools.count():
             if hasattr(THREAD, "interrupted") and THREAD.interrupted.is_set():
@@ -205,10 +186,10 @@ class Remote:
                 store = plain
                 if "Content-Length" in why:
                     continue
-            pauses = self._pauses_if_throttled if why.startswith("status 429") else self._pauses
-            if attempt >= len(pauses) or time.monotonic() - began > self._patience:
+            if attempt >= (self._retries_if_throttled if why.startswith("status 429") else self._retries):
                 break
-            time.sleep(max(asked, pauses[attempt] * random.SystemRandom().uniform(0.5, 1)))
+            longest = min(2**attempt, 150) / 10 if attempt < self._retries else 120  # Seconds
+            time.sleep(max(asked, longest * random.SystemRandom().uniform(0.5, 1)))
         raise StorageError(
             f"{redact(url)} could not be read in {attempt + 1} tries ({why}). Check the network and the store, or "
             "allow more with storage_options={'retry_config': {'max_retries': 20}}."
@@ -226,14 +207,14 @@ class Remote:
         files = self._request(shared_folder([first, last]), lambda store: list(store.between(first, last)))
         return {file.address: self._marked(file) for file in files}
 
-    def read_range(self, file: StoredObject, start: int, stop: int) -> memoryview:
-        "Bytes of the listed version of `file`, in one request."
+    def read_range(self, span: Span) -> memoryview:
+        "The bytes of `span`, which is not empty, from the listed version of its file and in one request."
 
-        def send(store: Any) -> Any:
-            data = store.read(file, start, stop)
+        def send(store: Any) -> memoryview:
+            data = memoryview(store.read(*span))
             self._count(bytes_fetched=len(data))
-            if len(data) != stop - start:
-                raise OSError(f"{len(data)} bytes came in place of {stop - start}")
+            if len(data) != span.size:
+                raise OSError(f"{len(data)} bytes came in place of {span.size}")
             return data
 
-        return memoryview(self._request(file.address, send, file) if stop > start else b"")
+        return self._request(span.file.address, send, span.file)

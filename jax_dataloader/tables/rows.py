@@ -138,7 +138,7 @@ class TableRows(TreeDataset):
         "The fields `keys`, with the fingerprint and the schema that reading them alone would give."
         other = copy.copy(self)
         other.schema = self.schema.only(keys)
-        other.tree = {key: self.by_key[key] for key in keys}
+        other.arrays = {key: self.by_key[key] for key in keys}
         return other
 
     def _renamed(self, names: ByColumn) -> "TableRows":
@@ -146,7 +146,7 @@ class TableRows(TreeDataset):
         for column in schema.columns:
             column.categories = names.get(_names_key(column), column.categories)
         other = TableRows(self.origin, self.options, schema)
-        return other if self.options.matrix else other.only(list(self.tree))
+        return other if self.options.matrix else other.only(list(self.arrays))
 
     def row_origin(self, row: int) -> str | None:
         for path, count in self._meta["rows"]:

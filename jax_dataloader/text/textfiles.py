@@ -41,7 +41,7 @@ def records_in(
         _, ending = split_name(file.path)
         with open(local := str(storage.local_file(file)), "rb") as packed, unpacking(packed, file.path) as stream:
             if "json" in ending:
-                yield from read_json(stream, file.path, may_be_list=True)
+                yield from read_json(stream, file.path, only_text=field is not None)
             elif ending in PLAIN:
                 for number, line in read_lines(stream, file.path):
                     if line.strip():

@@ -29,24 +29,20 @@ _LIMITS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 BLOCK_BYTES = 1 << 20
 
 
-def block_at(file: StoredObject, start: int) -> Span:
-    "The block of a video that begins at `start`."
-    return Span(file, start, min(start + BLOCK_BYTES, file.size))
-
-
 class _VideoFile(SpanFile):
     "A stored file, as FFmpeg reads it."
 
     def __init__(self, file: StoredObject, storage: Storage) -> None:
-        super().__init__([block_at(file, 0)], storage.read_span)
+        super().__init__([file.whole], storage.read_span)
         self.file, self.storage = file, storage
 
     def read(self, size: int = BLOCK_BYTES) -> bytes:
         if not 0 <= self.at < self.file.size:
             return b""
         start = self.at % BLOCK_BYTES
-        block = block_at(self.file, self.at - start)
-        (content,) = self.storage.read_parts(block, [(start, min(start + size, block.stop - block.start))])
+        first = self.at - start
+        block = Span(self.file, first, min(first + BLOCK_BYTES, self.file.size))
+        (content,) = self.storage.read_parts(block, [(start, min(start + size, block.size))])
         self.at += len(content)
         return content
 

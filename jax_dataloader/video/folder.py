@@ -18,9 +18,9 @@ from ..folders.source import FileFolder, FilePaths
 from ..ordering import Ids, Purpose
 from ..source import Context, Traits
 from ..storage.listing import FileKind
-from ..storage.objects import Span, StorageOptions
+from ..storage.objects import StorageOptions
 from ..trees import take_rows
-from .decoder import BLOCK_BYTES, block_at, ffmpeg_name
+from .decoder import BLOCK_BYTES, ffmpeg_name
 from .frames import Frame, Video
 
 # %% ../../nbs/api/video/folder.ipynb #baf3247c
@@ -42,6 +42,7 @@ class VideoFolder(FileFolder):
         clips = clips.map(jdl.decode_images(224, field="video", resize="random"))
     """
 
+    _block_bytes = BLOCK_BYTES
     field = "video"
     kind = FileKind("video", r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|ts)\Z", is_row=True)
 
@@ -95,10 +96,6 @@ class VideoFolder(FileFolder):
             error.row = int(ids[error.row])
             raise
         return {"video": np.array(clips, object).reshape(-1, self.frames), "label": take_rows(self.labels, ids)}
-
-    def _spans(self, ids: Ids) -> list[Span]:
-        files = [self._objects[row] for row in ids.tolist()]
-        return [block_at(file, start) for file in files for start in range(0, file.size, BLOCK_BYTES)]
 
     def traits(self) -> Traits:
         traits = super().traits()
