@@ -124,7 +124,8 @@ def read_sound(file: File, stretch: Stretch = WHOLE) -> tuple[Samples, int]:
             raise RecordError(f"The file is {sound.format_info}, and not WAV, FLAC, Ogg or MP3. Convert it to FLAC.")
         _check_count(len(wanted) * sound.channels)
         if wanted.start:
-            early = min(wanted.start, rate * (subtype in ("OPUS", "MPEG_LAYER_III")))  # These need what comes before
+            # These need the second that comes before.
+            early = min(wanted.start, rate) if subtype in ("OPUS", "MPEG_LAYER_III") else 0
             sound.seek(wanted.start - early)
             sound.read(early)
         samples = sound.read(len(wanted), "int16" if subtype == "PCM_16" else "float32", always_2d=True)

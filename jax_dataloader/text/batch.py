@@ -88,8 +88,7 @@ class LLMBatch:
         before, after = targets[..., :-1], targets[..., 1:]
         # Under a loss mask the targets' segment falls to 0 inside a document, which is no border.
         changes = (inputs[..., 1:] != inputs[..., :-1]) | ((before != after) & (before > 0) & (after > 0))
-        xp = np if isinstance(changes, np.ndarray) else jnp
-        return xp.concatenate([self.targets_position[..., :1] == 0, changes], -1)
+        return changes.__array_namespace__().concatenate([self.targets_position[..., :1] == 0, changes], -1)
 
     @classmethod
     def from_inputs(

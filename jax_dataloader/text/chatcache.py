@@ -27,6 +27,7 @@ from ..storage.lines import Record
 from ..storage.objects import Settings
 from .chatrows import ChatRows
 from .ids import Chunk
+from .origins import noted_origin, noting_origins
 from .spans import encode_spans
 from .template import ChatTemplate
 from .tokencache import stored_documents, write_documents
@@ -34,24 +35,19 @@ from .tokenizer import Tokenizer, as_tokenizer
 from ..views.origins import origin_of
 
 # %% ../../nbs/api/text/chatcache.ipynb #d5cb38a0
-_VERSION, _AT_ONCE = 4, 256
+_VERSION, _AT_ONCE = 5, 256
 
 
 def _build(rendered: Iterator[Record], tokenizer: Tokenizer, writer: Writer) -> None:
     "Write an entry of the `rendered` rows, each of which is a list of texts with their spans."
-    labels, of_masks = dict[str, int](), hashlib.sha256()
+    notes, of_masks = bytearray(), hashlib.sha256()
+    rows = noting_origins(rendered, notes.extend)
 
-    def numbers_of(place: Any) -> tuple[int, int]:
-        unit = "line" if "line" in place else "row"
-        return labels.setdefault(f"{place['file']}, {unit}" if "file" in place else unit, len(labels)), place[unit]
-
-    def start(rows: list[Record]) -> Any:
-        documents, places = zip(*rows, strict=True)
-        writer.append("places", np.array(list(map(numbers_of, places))))
-        return pool.submit(encode_spans, tokenizer, *zip(*itertools.chain(*documents), strict=True))
+    def start(some: list[Any]) -> Any:
+        return pool.submit(encode_spans, tokenizer, *zip(*itertools.chain(*some), strict=True))
 
     def chunks() -> Iterator[Chunk]:
-        batches = iter(lambda: list(itertools.islice(rendered, _AT_ONCE)), [])
+        batches = iter(lambda: list(itertools.islice(rows, _AT_ONCE)), [])
         for ((tokens, lengths), learnt), _ in in_order(start, batches, 2):
             targets, found = lengths.cumsum() - lengths + 1, np.append(learnt.nonzero(), len(learnt) + 1)
             writer.append("first", found[found.searchsorted(targets)] - targets)
@@ -62,14 +58,10 @@ def _build(rendered: Iterator[Record], tokenizer: Tokenizer, writer: Writer) -> 
     with ThreadPoolExecutor(1) as pool:
         bar = ProgressTracker(None, "Tokenising chats", " conversations")
         write_documents(writer, chunks(), tokenizer.largest_id, bar)
-    if not labels:
+    if not notes:
         raise ConfigurationError("There are no conversations, so there is nothing to learn")
     writer.meta["checksum"] += of_masks.hexdigest()[:16]
-    writer.meta["labels"] = list(labels)
-
-
-def _origin(labels: list[str], places: Ids, row: int) -> str:
-    return f"{labels[places[row, 0]]} {places[row, 1]}"
+    writer.append("origins", np.frombuffer(notes, np.uint8))
 
 # %% ../../nbs/api/text/chatcache.ipynb #de4b1f34
 TooLong: TypeAlias = Literal["raise", "truncate", "drop"]
@@ -82,6 +74,7 @@ class Chats(Source):
     """
 
     _preferred_work = "none"
+    _texts_in_a_row = 1
     _learns = True  # A text is then inputs and targets, which are one token shorter than it
 
     def __init__(
@@ -108,12 +101,12 @@ class Chats(Source):
         key = [_VERSION, rows.key, rows.tables, tokenizer.checksum, template.sources, repr(template.variables)]
         build = functools.partial(_build, rows.each(texts_of), tokenizer)
         entry = cached("chats", [*key, render.__name__, *settings], build, files=rows.files, folder=rows.cache_dir)
-        self.vocabulary, places = tokenizer.vocabulary, entry.arrays["places"]
+        self.vocabulary = tokenizer.vocabulary
         self.documents = stored_documents(entry, self.vocabulary)
-        self.documents.origin = functools.partial(_origin, entry.meta["labels"], places)
+        sizes = self.documents.row_lengths().reshape(-1, self._texts_in_a_row) - self._learns
+        self.documents.origin = functools.partial(noted_origin, entry.arrays["origins"], len(sizes))
         if isinstance(rows.data, Source) and stream_of(rows.data) is None:
             self.documents.origin = functools.partial(origin_of, rows.data)
-        sizes = np.diff(self.documents.offsets).reshape(len(places), -1) - self._learns
         learns = entry.arrays["first"].reshape(sizes.shape) * self._learns < sizes.clip(max=length)
         self._choose(rows, sizes.max(1), learns.all(1), too_long)
 

@@ -89,7 +89,7 @@ class ChatRows:
         self.data, self.cache_dir = data, storage.cache_dir
         parts = list(all_sources(data)) if isinstance(data, Source) else []
         tables: Any = list(filter(_is_columnar, [data, *parts, *(part.traits().wrapped for part in parts)]))
-        self.tables: Any = [None] * bool(tables)  # The files that have typed columns. None is `data` itself
+        self.tables: Any = [None] if tables else []  # The files that have typed columns. None is `data` itself
         features = repr([table.features for table in tables if hasattr(table, "with_format")])
         self._json_keys = re.findall(r"'([^']+)': (?:\w*List\()*Json\(", features)
         self._sees_all = is_instance(data, "pyarrow.Table")  # Whether the rows show all that their columns hold

@@ -25,10 +25,10 @@ def _numbered(rows: int, length: int, firsts: Ids) -> tuple[Any, Ids]:
     fields = block[-block.ctypes.data % 64 // 4 :][: 6 * stride].reshape(6, stride)[:, :cells]
     runs, columns = np.concatenate([firsts, [cells]])[1:] - firsts, firsts % length
     segments = np.arange(1, len(firsts) + 1) - firsts.searchsorted(firsts - columns)
-    # The batch's memory is not in the processor's cache, and a plain copy is the quickest way to fill such memory.
     fields[4:] = segments.astype(np.int32).repeat(runs)
-    positions = columns.astype(np.int32).repeat(runs).reshape(rows, length)
-    fields[2:4] = np.subtract(np.arange(length, dtype=np.int32), positions, out=positions).ravel()
+    opened_at = columns.astype(np.int32).repeat(runs).reshape(rows, length)
+    np.subtract(np.arange(length, dtype=np.int32), opened_at, out=fields[2].reshape(rows, length))
+    fields[3] = fields[2]
     return fields, runs
 
 # %% ../../nbs/api/text/filling.ipynb #6453a587
@@ -79,6 +79,5 @@ def fill_windows(
     opens[:, 0] = True
     fields, _ = _numbered(*opens.shape, opens.ravel().nonzero()[0])
     fields = fields.reshape(6, *opens.shape)
-    windows = windows.astype(np.int32, copy=False)  # So that these too are plain copies
     fields[0], fields[1] = windows[:, :-1], windows[:, 1:]
     return LLMBatch(*fields)

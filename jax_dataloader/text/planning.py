@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ordering import Ids, derive_key, permute
+from ..ordering import Ids, derive_key
+from ..ordering.permutation import permutation
 
 # %% ../../nbs/api/text/planning.ipynb #d0cfbe8d
 class Packing(NamedTuple):
@@ -66,15 +67,10 @@ def best_fit(
     return (firsts.repeat(counts) + count_within(counts)).repeat(shares.repeat(counts))
 
 # %% ../../nbs/api/text/planning.ipynb #800262dc
-_BLOCK = 1 << 16
-
-
 def _pack(sizes: NDArray[Any], length: int, seed: int) -> NDArray[Any]:
     "For each piece, the first piece of its row."
-    count, key = len(sizes), derive_key(seed, 3)
-    order = np.empty(count, _index_type(count))
-    for start in range(0, count, _BLOCK):
-        order[start : start + _BLOCK] = permute(np.arange(start, min(start + _BLOCK, count)), count, key)
+    count = len(sizes)
+    order = permutation(count, derive_key(seed, 3)).astype(_index_type(count))
     order = order[sizes[order].argsort(kind="stable")[::-1]]
     rows = best_fit(np.bincount(sizes), length)
     firsts = np.full(rows.max() + 1, count, order.dtype)

@@ -59,6 +59,8 @@ class PreferenceDataset(Chats):
         rows = jdl.PreferenceDataset(pairs, "HuggingFaceTB/SmolLM2-135M-Instruct", length=128)
     """
 
+    _texts_in_a_row = 2
+
     def __init__(
         self,
         pairs: Paths | Iterable[Any],  # Files, URLs, a source, a dataset or a list

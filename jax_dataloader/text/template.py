@@ -111,14 +111,14 @@ class _Dialect:
         "What to add to a message with `count` calls, and what to make of each call."
         fillings: Any = [{}] if has_words else [{}, {"content": ""}, {"content": None}]
         question = self._fit(say("user", "Hi"))
-        message = self._fit({"role": "assistant", "content": ["Hm"] * has_words})
+        message = self._fit({"role": "assistant", "content": ["Hm"] if has_words else []})
         for filling, convert in itertools.product(fillings, [copy.copy, _with_json_arguments]):
             if self._writes(
                 [question, message | filling | {"tool_calls": [*map(convert, made_up_calls(count))]}], count
             ):
                 return filling, convert
         raise ValueError(
-            f"it does not write a message with {count} tool_calls{' and a content' * has_words}. "
+            f"it does not write a message with {count} tool_calls{' and a content' if has_words else ''}. "
             "Use a template that does, or put the calls in the content as the model is to write them"
         )
 

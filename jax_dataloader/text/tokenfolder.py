@@ -116,8 +116,9 @@ class TokenFolder:
 
     def _chunks(self, given: Input, origins: Path) -> Iterator[Chunk]:
         "The texts of `given` as ids, each with its end mark."
-        texts = noting_origins(given.texts, origins)
-        with ProgressTracker(None, f"Tokenising {given.name}", " documents", leave=False) as bar:
+        title = f"Tokenising {given.name}"
+        with open(origins, "wb") as notes, ProgressTracker(None, title, " documents", leave=False) as bar:
+            texts = noting_origins(given.texts, notes.write)
             for chunk in self._tokenizer.encode_all(texts, self._settings["eod_token_id"]):
                 yield chunk
                 bar.update(len(chunk[1]))

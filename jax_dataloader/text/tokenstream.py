@@ -34,7 +34,6 @@ class TokenStream:
         starts: Sequence[int],  # The byte of each file's first id
     ) -> None:
         self.storage, self.files, self.dtypes = storage, files, dtypes
-        self._whole = {number: Span(file, 0, file.size) for number, file in enumerate(files)}
         self._is_remote = any(file.is_remote for file in files)
         self.firsts = [0]  # The number of each file's first token, and then the total
         self._zeros = []  # The byte at which each file would hold token 0
@@ -70,11 +69,14 @@ class TokenStream:
             number = bisect.bisect(self.firsts, runs.min()) - 1
             if runs.max() <= self.firsts[number + 1]:
                 edges = self._zeros[number] + runs * self.dtypes[number].itemsize
-                return self._ids(number, self.storage.read_parts(self._whole[number], edges.tolist()))
+                return self._ids(number, self.storage.read_parts(self.files[number].whole, edges.tolist()))
         numbers, spans, wanted = [], [], defaultdict(list)
-        for run, within in zip(runs.tolist(), blocks or [self._whole] * len(runs), strict=True):
+        for run, within in itertools.zip_longest(runs.tolist(), blocks):
             for number, start, stop in self.parts(*run):
-                span = Span(self.files[number], start, stop) if self._is_remote and not blocks else within[number]
+                if self._is_remote:
+                    span = within[number] if blocks else Span(self.files[number], start, stop)
+                else:
+                    span = self.files[number].whole
                 numbers.append(number)
                 spans.append(span)
                 wanted[span].append((start - span.start, stop - span.start))

@@ -86,7 +86,8 @@ class RowLengths:
         forms = self.forms = forms_of(list(sample.values()))
         check_ragged(forms, field=fields, value=self.fills)
         uneven = [field for field, form in forms.items() if varies(form.lengths)]
-        hinted = [] if hint is None else fields or (uneven if len(uneven) == 1 else list(forms) * (len(forms) == 1))
+        likely = uneven or list(forms)  # With no field named, the hint is about the only one that it can be about
+        hinted = [] if hint is None else fields or ([] if likely[1:] else likely)
         lengths = {}
         for field, form in forms.items():
             if (known := hint if field in hinted else known_lengths(source, field)) is not None:
