@@ -246,3 +246,10 @@ def test_ids_that_a_join_or_a_new_name_adds_must_fit_the_dtype():
         jdl.ConcatDataset([first, second])
     with pytest.raises(ValueError, match="column 'a': bfloat16 cannot hold 258 ids"):
         jdl.TableDataset({"a": "new"}, schema=first.schema, unknown="extra")
+
+
+def test_a_feature_may_be_called_classes(write):
+    paths = [write("classes,y\nb,cat\nc,dog\n", "a.csv"), write("classes,y\na,cat\nb,dog\n", "b.csv")]
+    loaders = [jdl.CSVLoader(path, "y", categorical_columns=["classes"]) for path in paths]
+    assert jdl.ConcatDataset(loaders)[:][0].ravel().tolist() == [0, 1, 2, 0]
+    assert jdl.CSVLoader(paths[0], None, categorical_columns=["classes", "y"]).classes is None

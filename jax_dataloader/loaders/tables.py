@@ -56,6 +56,38 @@ class TableLoader(FileLoader):
     _source: TableRows
     _loaded: tuple[Any, ...] = ()  # The path and options that `load` was called with, and the schema kept
 
+    def __init__(
+        self,
+        data_path: Paths,  # A path, URL, list, glob or folder
+        target_column: Column | None,  # The label's name or position. None gives features alone
+        feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
+        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
+        dtype: DTypeLike | None = None,  # Of the features. None is float32
+        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
+        shuffle: Shuffle = True,  # A new order each epoch
+        seed: int | None = None,  # None is the global seed
+        num_workers: Workers = 0,  # Workers for `transform` and `preprocess`. Parsing uses every core anyway
+        prefetch_factor: int = 2,  # Batches ready ahead, for each worker
+        *,
+        label_dtype: DTypeLike | None = None,  # None is int32 if all labels are integers, else float32
+        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
+        fill_value: float | None = None,  # What a missing feature becomes. None is NaN
+        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
+        delimiter: str | None = None,  # CSV only. None detects it
+        quote: str | Literal[False] | None = None,  # CSV only. The quote character, or False for none
+        decimal: str | None = None,  # "." or ",". None detects it
+        thousands: str | None = None,  # The mark in 1,234. None detects it where it is beyond doubt
+        encoding: str | None = None,  # CSV only. None detects it
+        header: bool | None = None,  # CSV only. Whether the table starts with names. None detects it
+        skip_rows: int | None = None,  # CSV only. Lines above the table. None detects them
+        totals_row: bool | None = None,  # CSV only. True leaves out the last row. None refuses a likely sum
+        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
+        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
+        storage_options: Settings | None = None,  # Keys and settings for a URL's store
+        **options: Unpack[FileOptions],  # See `Options`
+    ) -> None:
+        super().__init__(locals())
+
     def _columns(self) -> tuple[Any, Any]:
         "The features and the label."
         target = self.target_column
@@ -191,38 +223,6 @@ class CSVLoader(TableLoader):
 
     _FORMAT = "csv"
 
-    def __init__(
-        self,
-        data_path: Paths,  # A path, URL, list, glob or folder
-        target_column: Column | None,  # The label's name or position. None gives features alone
-        feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
-        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
-        dtype: DTypeLike | None = None,  # Of the features. None is float32
-        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
-        shuffle: Shuffle = True,  # A new order each epoch
-        seed: int | None = None,  # None is the global seed
-        num_workers: Workers = 0,  # Workers for `transform` and `preprocess`. Parsing uses every core anyway
-        prefetch_factor: int = 2,  # Batches ready ahead, for each worker
-        *,
-        label_dtype: DTypeLike | None = None,  # None is int32 if all are written as integers, else float32
-        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
-        fill_value: float | None = None,  # What a missing feature becomes. None is NaN
-        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
-        delimiter: str | None = None,  # None detects it
-        quote: str | Literal[False] | None = None,  # The quote character, or False for none
-        decimal: str | None = None,  # "." or ",". None detects it
-        thousands: str | None = None,  # The mark in 1,234. None detects it where it is beyond doubt
-        encoding: str | None = None,  # None detects it
-        header: bool | None = None,  # Whether the table starts with names. None detects it
-        skip_rows: int | None = None,  # Lines above the table. None detects them
-        totals_row: bool | None = None,  # Whether the last row is a sum, to leave out. None refuses one that may be
-        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
-        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Settings | None = None,  # Keys and settings for a URL's store
-        **options: Unpack[FileOptions],  # See `Options`
-    ) -> None:
-        super().__init__(locals())
-
 # %% ../../nbs/api/loaders/tables.ipynb #73fafc9e
 class ParquetLoader(TableLoader):
     """Batches of `(features, labels)` on the device, from Parquet files.
@@ -238,35 +238,13 @@ class ParquetLoader(TableLoader):
       `fill_value` replaces a null, which is otherwise NaN.
     - Labels: `label_dtype` is theirs, and `classes` gives their names by id. A `target_column` of None gives no labels.
     - `schema` is another loader's, to encode this table as that one. False ignores a training split beside it.
+    - `decimal` and `thousands` are the marks in numbers that are stored as text. `delimiter`, `quote`, `encoding`,
+      `header`, `skip_rows` and `totals_row` describe a CSV file, and are refused.
     - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
     - `batch_size`, `shuffle`, `seed`, `num_workers`, `prefetch_factor` and all further options are `DataLoader`'s.
     """
 
     _FORMAT = "parquet"
-
-    def __init__(
-        self,
-        data_path: Paths,  # A path, URL, list, glob or folder
-        target_column: Column | None,  # The label's name or position. None gives features alone
-        feature_columns: Iterable[Column] | None = None,  # Names or positions, in order. None is every other column
-        chunk_size: int | None = None,  # Any value keeps the table in the disk cache, not in memory
-        dtype: DTypeLike | None = None,  # Of the features. None is float32
-        batch_size: BatchSize = 32,  # Rows in a batch, across all hosts
-        shuffle: Shuffle = True,  # A new order each epoch
-        seed: int | None = None,  # None is the global seed
-        num_workers: Workers = 0,  # Workers for `transform` and `preprocess`
-        prefetch_factor: int = 2,  # Batches ready ahead, for each worker
-        *,
-        label_dtype: DTypeLike | None = None,  # None is int32 if the labels are stored as integers, else float32
-        classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
-        fill_value: float | None = None,  # What a missing feature becomes. None is NaN
-        categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
-        schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
-        cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one
-        storage_options: Settings | None = None,  # Keys and settings for a URL's store
-        **options: Unpack[FileOptions],  # See `Options`
-    ) -> None:
-        super().__init__(locals())
 
 # %% ../../nbs/api/loaders/tables.ipynb #05ba0382
 class JSONLoader(TableLoader):
@@ -314,7 +292,7 @@ class JSONLoader(TableLoader):
         storage_options: Settings | None = None,  # Keys and settings for a URL's store
         **options: Unpack[FileOptions],  # See `Options`
     ) -> None:
-        super().__init__(locals())
+        FileLoader.__init__(self, locals())
 
     def preprocess(
         self,

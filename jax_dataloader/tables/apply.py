@@ -100,7 +100,7 @@ class Encoded:
         cells = self._cells
         if cells.are_small_floats:
             return cells.values
-        sorts, values = numbers or cells[3:]
+        sorts, values = numbers or (cells.sorts, cells.numbers)
         last = ANSWER if column.booleans or column.shape or cells.stored_as == "bool" else FLOAT
         if sorts.max(initial=0) > last:
             self._refuse(

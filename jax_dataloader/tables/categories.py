@@ -27,7 +27,10 @@ def name_of(cell: Any) -> Any:
 
 def likeness(name: Any) -> Any:
     "`name` without the differences that may be slips."
-    if not isinstance(name, str) or len(name := clean(name)) <= 2:
+    if not isinstance(name, str):
+        return name
+    name = clean(name)
+    if len(name) <= 2:  # Grades and codes such as a and A differ on purpose
         return name
     return unicodedata.normalize("NFKC", name).casefold().replace(" ", "").replace("_", "").removesuffix(".")
 
@@ -58,10 +61,12 @@ def fit_categories(
     gaps = found & {None, *(column.missing or ())}
     words = found & GAP_WORDS
     may_be_gaps = column.tidy and column.missing is None and column.if_missing != "number"
+    # A file has one way to write a missing cell. If there seem to be two, the words are names.
     if may_be_gaps and (column.is_label or len(words | gaps) == 1):
         gaps |= words
     filled = {name_of(column.fill)} if gaps and is_kept else set()
     found = (found - gaps | filled) - {None, *map(name_of, declared)}
+    # Without a fill, a missing cell is the last category.
     return [*declared, *sorted((may_be_numbers and _as_numbers(found)) or found), *filled & {None}]
 
 # %% ../../nbs/api/tables/categories.ipynb #a2242b72
@@ -70,6 +75,7 @@ UNKNOWN = -2
 
 
 def _meaning(cell: Any) -> Any:
+    "The number or the moment that `cell` is under the first marks that fit, or else `cell`."
     readings = (read_cell(cell, Spelling(*marks)) for marks in [(".", None), (",", None), (".", ","), (",", ".")])
     sort, value = min(readings, key=lambda reading: reading[0] > BOOLEAN)
     if sort == DATE:
@@ -110,6 +116,7 @@ class Ids(dict[Any, int]):
         if not name or name in (GAP_WORDS if self.column.missing is None else self.column.missing):
             return GAP
         number = self._index(_meaning).get(_meaning(cell), UNKNOWN)
+        # Two texts that spell one number, such as 7 and 007, are two names.
         if number >= 0 and not (type(cell) is type(self.names[number]) is str and read_cell(cell)[0] <= FLOAT):
             return number
         return self._index(likeness).get(likeness(name), UNKNOWN) if self.column.tidy else UNKNOWN

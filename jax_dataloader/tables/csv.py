@@ -66,11 +66,7 @@ class CSVReader(TableReader):
         if options.quote is None and options.delimiter in (None, "\t") and _has_stray_quotes(self._text, first):
             options = options._replace(quote=False, delimiter="\t")
         head = self._text.head(first)
-        try:
-            self.dialect = detect_dialect(head, first, options, file.keys)
-        except TableError as error:
-            error.file = file.path
-            raise
+        self.dialect = detect_dialect(head, first, options, file.keys)
         delimiter, names, width, header, start = self.dialect
         self._syntax = Syntax(delimiter, options.quote)
         most = 2000 if b"," in head and (delimiter != "," or b'"' in head) else 100  # A decimal comma may show late
@@ -123,7 +119,7 @@ class CSVReader(TableReader):
         errors = []
         end = data.index(b"\n", len(data.rstrip(b"\n ,;|\t"))) + 1
         start = data.rstrip(b'\n ",;|\t').rfind(b"\n") + 1
-        if data.count(self._syntax.quote, start) % 2 == 0:
+        if data.count(self._syntax.quote, start) % 2 == 0:  # Otherwise the last line is only the end of a row
             total = _TOTAL.match(data, start)
             if told is None and total and total[1] not in data[:start]:
                 cause = (
@@ -138,6 +134,7 @@ class CSVReader(TableReader):
     def _parse(self, types: dict[int, Any], decimal: str, run: RowRun, errors: Any, lines: int | None) -> Parsed:
         by_python = functools.cache(partial(self._by_python, list(types), run, errors))
         columns = run.regular and self._by_arrow(types, decimal, run.data)
+        # Arrow keeps a row of separators alone. There can only be one if every column has a blank cell.
         if not columns or (all(map(_has_blank_cell, columns)) and re.search(rb"\n\W*\n", b"\n" + run.data)):
             return by_python()
         if len(columns[0]) == lines:  # Each line is a row, so the text can be freed

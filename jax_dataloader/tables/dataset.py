@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..checks import check_choice, check_int
 from ..conversion import is_table
-from ..exceptions import ArgumentError, ConfigurationError, RecordError
+from ..exceptions import ArgumentError, RecordError
 from ..fields import check_fields
 from ..source import Source, View
 from ..storage.objects import Settings, StrPath, redact
@@ -31,13 +31,6 @@ from .table import Origin
 from ..utils import is_instance
 
 # %% ../../nbs/api/tables/dataset.ipynb #d3887cac
-_ONLY_FOR = {  # The options that some formats have no use for
-    "format": SUFFIXES,
-    "chunk_size": SUFFIXES,
-    "encoding": ["csv", "json"],
-} | dict.fromkeys(["delimiter", "quote", "header", "skip_rows", "totals_row"], ["csv"])
-
-
 def _fields(fields: Any) -> ByColumn:
     if not isinstance(fields, Mapping):
         return {str(column): column for column in check_columns("fields", fields)}
@@ -129,9 +122,6 @@ class TableDataset(View):
         else:
             kind, held = _in_memory(data)
             origin = Origin(files=[held])
-        for name, kinds in _ONLY_FOR.items():
-            if given[name] is not None and kind not in kinds:
-                raise ConfigurationError(f"{name} does not apply to a {kind} table")
         self._origin = origin
         self._schema = schema
         self._options = table_options(

@@ -147,15 +147,18 @@ def _is_header(row: Row, below: list[Row], wanted: set[str]) -> bool | None:
         if recurs and all(each.cells != row.cells for each in below):
             return None  # Words all through, and one of them is a value further down
         return bool(wanted) or any(FLOAT < read_cell(cell)[0] < ABSENT for cell in row.cells) or None
+    # The row has numbers. `under` has those below each of its cells.
     under = [[each.numbers[n] for each in below[:20] if n in each.numbers] for n in range(row.width)]
     whole = [int(cell) for cell in row.numbers.values() if cell.isdecimal() and len(cell) < 10]
     is_whole = len(whole) == len(row.numbers)
+    # A word above a column of numbers is a name, unless the row also has fractions.
     if any(
         2 * len(numbers) > len(below[:20]) and _is_word(cell) for cell, numbers in zip(row.cells, under, strict=True)
     ):
         return is_whole or None
     if wanted or not is_whole:
         return False
+    # Whole numbers may be names if they count up, are years, or stand above fractions.
     steps = set(np.diff(whole))
     are_years = steps and min(steps) > 0 and whole[0] >= 1800 and whole[-1] <= 2200
     fractions = sum(2 * sum("." in cell or "," in cell for cell in under[n]) > len(under[n]) for n in row.numbers)

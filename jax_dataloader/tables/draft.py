@@ -25,18 +25,20 @@ from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema, sche
 # %% ../../nbs/api/tables/draft.ipynb #e3efdc87
 def _told(options: TableOptions, find: Callable[[Any], Any]) -> ByColumn:
     "The entries that `options` gives each column's schema. `find` gives a column's key, and None is any column's."
+    kinds = dict.fromkeys(options.date_format.keys() - {None}, "date")
+    kinds |= dict.fromkeys(options.categorical, "category")
+    kinds |= dict.fromkeys(options.text, "text")
+    entries = {
+        "kind": kinds,
+        "categories": options.categorical,
+        "missing": options.missing,
+        "date_format": options.date_format,
+        "fill": options.fill,
+    }
     told = defaultdict[Any, Any](dict)
-    for entry, values in [
-        ("kind", dict.fromkeys(options.date_format.keys() - {None}, "date")),
-        ("kind", dict.fromkeys(options.categorical, "category")),
-        ("kind", dict.fromkeys(options.text, "text")),
-        ("categories", options.categorical),
-        ("missing", options.missing),
-        ("date_format", options.date_format),
-        ("fill", options.fill),
-    ]:
+    for entry, values in entries.items():
         for column, value in values.items():
-            if value is not None and (column, entry) != (None, "fill"):
+            if value is not None and (column, entry) != (None, "fill"):  # That one is for `share_fill`
                 told[column if column is None else find(column)][entry] = value
     return told
 
@@ -62,13 +64,13 @@ def _sign(cells: list[Any]) -> str:
     return signs.pop() if len(signs) == 1 and not bare else ""
 
 
-def _columns_by_key(reader: TableReader, among: TableReader | None) -> dict[str, Any]:
+def _columns_by_key(reader: TableReader) -> dict[str, Any]:
     options = reader.options
     names = reader.names
     fields = dict(reader.options.fields)
-    listed = [
-        position for position in reader.listed if not among or "labels" in fields or among.matches(names[position])
-    ]
+    listed = reader.listed
+    if options.among and "labels" not in fields:
+        listed = [position for position in listed if fold(names[position]) in options.among]
     if options.matrix:
         label = [reader.find(fields["labels"])] if "labels" in fields else []
         if fields["features"] is None:
@@ -81,13 +83,10 @@ def _columns_by_key(reader: TableReader, among: TableReader | None) -> dict[str,
     return fields or {names[position]: names[position] for position in listed}
 
 # %% ../../nbs/api/tables/draft.ipynb #97b8d163
-def draft_schema(
-    reader: TableReader,  # Of the table's first file
-    among: TableReader | None = None,  # Of another split. "Every column" then means those that it has too
-) -> Schema:
-    "The schema as far as it is known before the table is read."
+def draft_schema(reader: TableReader) -> Schema:
+    "The schema as far as it is known from the `reader` of a table's first file."
     options = reader.options
-    fields = _columns_by_key(reader, among)
+    fields = _columns_by_key(reader)
     present = {
         column: names
         for column, names in options.categorical.items()

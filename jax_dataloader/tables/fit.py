@@ -38,7 +38,6 @@ from jax_dataloader.tables.numbers import (
 )
 from jax_dataloader.tables.options import TableError
 from jax_dataloader.tables.pieces import Pieces
-from jax_dataloader.tables.reader import TableReader
 from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema
 from jax_dataloader.tables.times import as_numbers, read_times
 
@@ -74,14 +73,15 @@ class Tally:
 
     def kind(self, votes: Array) -> Any:
         "The kind of a column with these `votes`."
+        column = self.column
         kind = max(_VOTERS, key=lambda kind: votes[_VOTERS[kind]].sum())
         is_text = self.quoted == {True}
-        is_meant: Any = True
-        if self.column.is_label:
-            is_meant = kind == "number" and not is_text
-        elif is_text and self.options.format in ("parquet", "frame"):
-            is_meant = votes[FLOAT] or votes[AMOUNT] or self.column.sign if kind == "number" else self.options.dates
-        return self.column.kind or (kind if is_meant else "category")
+        if column.is_label and (is_text or kind != "number"):
+            kind = "category"
+        elif is_text and self.options.format in ("parquet", "frame"):  # It could have been stored as that kind
+            is_meant = votes[FLOAT] or votes[AMOUNT] or column.sign if kind == "number" else self.options.dates
+            kind = kind if is_meant else "category"
+        return column.kind or kind
 
     def add(self, cells: Cells) -> None:
         "Count the cells of one piece."
@@ -177,7 +177,8 @@ def _number_dtype(tallies: list[Tally]) -> Any:
             return real
         if column.is_label:
             return "int32"
-        if tally.votes[ABSENT:].any() and not (column.kind != "number" and isinstance(fill, str)):
+        is_filled_as_date = column.kind != "number" and isinstance(fill, str)
+        if tally.votes[ABSENT:].any() and not is_filled_as_date:
             if isinstance(fill, str | None) or fill % 1 or abs(fill) >= 2**63:
                 return real
             needs.append(bool if fill in (0, 1) else np.min_scalar_type(int(fill)))
@@ -188,9 +189,12 @@ def _number_dtype(tallies: list[Tally]) -> Any:
 
 def _holds(tally: Tally) -> str:
     "What a column holds, in words. Those of a field must hold the same."
-    column = tally.column
-    kind: Any = "number" if tally.options.dates and column.kind in ("date", "time") else column.kind
-    return f"lists of shape {column.shape}" if column.shape else "categories" if kind == "category" else f"{kind}s"
+    kind = tally.column.kind
+    if tally.column.shape:
+        return f"lists of shape {tally.column.shape}"
+    if tally.options.dates and kind in ("date", "time"):
+        return "numbers"
+    return "categories" if kind == "category" else f"{kind}s"
 
 
 def _default_dtype(key: str, tallies: list[Tally]) -> Any:
@@ -230,13 +234,12 @@ def _fit_field(field: FieldSchema, tallies: list[Tally]) -> None:
 # %% ../../nbs/api/tables/fit.ipynb #3cdc1ebc
 def fit_schema(
     pieces: Pieces,
-    among: TableReader | None = None,  # The reader of another split, if only the columns that it has are wanted
     kinds: Sequence[str] = (),  # When counting again: the kind of each column
     kept: Sequence[Array] = (),  # And which rows of each piece are good
 ) -> Schema:
     "The schema of a table."
     first = pieces.first
-    schema = draft_schema(first, among)
+    schema = draft_schema(first)
     schema.decimal, schema.thousands = pieces.marks(first, schema)
     tallies = [
         Tally(pieces, schema, position, column, kind)
@@ -246,14 +249,15 @@ def fit_schema(
         for tally, cells in zip(tallies, piece.cells, strict=True):
             tally.add(cells.only(kept[number]) if kept and not kept[number].all() else cells)
     kinds = [tally.kind(tally.votes) for tally in tallies]
+    # Count again if some piece was counted as another kind than its column turned out to be.
     if any(tally.taken_for - {kind} for tally, kind in zip(tallies, kinds, strict=True)):
         pieces.kept = []  # Text may have been parsed as floats
-        return fit_schema(pieces, among, kinds)
+        return fit_schema(pieces, kinds)
     remaining = iter(tallies)
     for field in schema.fields:
         _fit_field(field, [next(remaining) for _ in field.columns])
-    if pieces.options.max_errors and not kept:
+    if pieces.options.max_errors and not kept:  # And again without the rows that will be skipped
         kept = [each.kept for each in encode(pieces, schema)]
         if not all(map(np.all, kept)) and any(map(np.any, kept)):
-            return fit_schema(pieces, among, kinds, kept)
+            return fit_schema(pieces, kinds, kept)
     return schema

@@ -54,7 +54,7 @@ class RecordReader(TableReader):
             self.unlisted = {n for n, value in enumerate(file.local.values()) if not isinstance(value, list)}
         self._keys = list({key: None for each in records if isinstance(each, dict | Mapping) for key in each})
         if not self._keys:
-            raise TableError('it has no objects with keys, such as {"data": [1, 2], "labels": 0}', file=file.path)
+            raise TableError('it has no objects with keys, such as {"data": [1, 2], "labels": 0}')
         super().__init__(file, options, self._keys)
 
     def column(self, position: int) -> Any:
@@ -124,7 +124,7 @@ def _whole(text: TextFile) -> Any:
                 raise value
             return value
     cause = f"one JSON value is parsed whole, and its limit is {format_size(limit)}, a quarter of the free memory"
-    raise TableError(f"{cause}. Save it as JSON Lines, which may have any size.", file=file.path)
+    raise TableError(f"{cause}. Save it as JSON Lines, which may have any size.")
 
 
 def _survey(text: TextFile, options: TableOptions) -> list[Any]:

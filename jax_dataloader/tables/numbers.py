@@ -84,6 +84,7 @@ def read_cell(cell: Any, spelling: Spelling = PLAIN) -> tuple[int, Any]:
     number = text = text.translate(_ASCII)
     if sign and sign_of(text) == sign:
         number = _SIGN.sub("", text, count=1)
+    # Take out the thousands marks, which must be all alike and have three digits between them.
     if groups := re.match(rf"[+-]?[1-9][0-9]{{0,2}}([ '{thousands or ''}])[0-9]{{3}}(\1[0-9]{{3}})*(?![0-9])", number):
         number = groups[0].replace(groups[1], "") + number[groups.end() :]
     if decimal == ",":
@@ -106,6 +107,7 @@ def marks_shown(cells: Iterable[str]) -> Marks | None:
     votes = Counter[str]()
     grouped = set()
     for cell in cells:
+        # A few dozen cells settle it. A comma is always worth a look, since a point is the default.
         if ("," in cell or ("." in cell and votes["."] < 50)) and votes[","] < 200:
             sign = sign_of(cell)
             marks = [mark for mark in ".," if read_cell(cell, Spelling(mark, OTHER_MARK[mark], sign))[0] <= FLOAT]

@@ -23,6 +23,7 @@ import numpy as np
 from jax_dataloader.checks import check_choice, check_classes, check_flag, check_int
 from jax_dataloader.exceptions import ArgumentError, ConfigurationError, RecordError
 from jax_dataloader.fields import as_fields
+from jax_dataloader.tables.files import SUFFIXES
 
 # %% ../../nbs/api/tables/options.ipynb #1f44f661
 MAX_LINE = 16 << 20
@@ -82,6 +83,7 @@ class TableOptions(NamedTuple):
     max_errors: int = 0  # Bad rows to leave out before giving up
     fields: ByColumn = _NOTHING  # For each key, its column or a tuple of them. With no key, every column is a field
     selected: Sequence[str] = ()  # The only keys to read
+    among: ByColumn = _NOTHING  # Its keys are another split's folded names, and "every column" means only these
     matrix: bool = False  # The fields are a loader's: `features`, where None is every other column, and `labels`
     categorical: ByColumn = _NOTHING  # The categories, or None to fit them
     text: Sequence[Any] = ()
@@ -209,11 +211,20 @@ _CHECKS: dict[str, Any] = {
     "dates": lambda name, unit: _UNITS.get(check_choice(name, unit, [*_UNITS, *_UNITS.values()]), unit),
 }
 
+_ONLY_FOR = {  # The options that some formats have no use for
+    "format": SUFFIXES,
+    "chunk_size": SUFFIXES,
+    "encoding": ["csv", "json"],
+} | dict.fromkeys(["delimiter", "quote", "header", "skip_rows", "totals_row"], ["csv"])
+
 
 def table_options(given: ByColumn, **checked: Any) -> TableOptions:
     "The options among the arguments `given` to `TableDataset`, with those that the caller has `checked`."
     checked |= {name: check(name, given[name]) for name, check in _CHECKS.items() if given.get(name) is not None}
     options = TableOptions(**checked)
+    for name, formats in _ONLY_FOR.items():
+        if given.get(name) is not None and options.format not in formats:
+            raise ConfigurationError(f"{name} does not apply to a {options.format} table")
     if options.thousands and options.thousands == options.decimal:
         raise ConfigurationError(f"decimal and thousands cannot both be {options.decimal!r}")
     return options

@@ -51,7 +51,7 @@ def _reading(path: str) -> Iterator[None]:
 
     try:
         yield
-    except (PermissionError, FileNotFoundError, MemoryError):
+    except MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:
         raise TableError(f"this is not sound Parquet, or is empty: {error}".strip(), file=path) from None

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/tables/pieces.ipynb #1d684575
-import contextlib
 import functools
 import math
 import operator
@@ -128,16 +127,22 @@ class Pieces:
             raise TableError(f"the table is empty{after}: it has no rows", file=self.path)
 
     def _readers(self) -> Iterator[Any]:
-        for number in range(len(self.files)):
-            with contextlib.suppress(EmptyFile):
+        "A reader for each file that is not empty. An error in opening one gets its name here."
+        for number, file in enumerate(self.files):
+            try:
                 yield self._reader(number)
+            except EmptyFile:
+                continue
+            except TableError as error:
+                error.file = file.path
+                raise
 
     def marks(self, reader: Any, schema: Schema) -> Marks:
         "The decimal and the thousands mark of a file."
         options = self.options
         texts = _number_texts(reader, schema)
         shown: Any = {marks_shown(texts)} - {None}
-        if not shown and options.format == "csv":
+        if not shown and options.format == "csv":  # Ask the files with this delimiter. The others only suggest a point
             self._shown = self._shown or {
                 (each.dialect.delimiter, marks_shown(_number_texts(each, schema))) for each in self._readers()
             }

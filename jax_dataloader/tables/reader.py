@@ -45,7 +45,7 @@ class TableReader:
 
     def __init__(self, file: TableFile, options: TableOptions, names: Collection[Any]) -> None:
         if len(names) > MAX_COLUMNS:
-            raise TableError(f"it has too many columns: the limit is {MAX_COLUMNS:,}", file=file.path)
+            raise TableError(f"it has too many columns: the limit is {MAX_COLUMNS:,}")
         self.file = file
         self.path = file.path
         self.options = options

@@ -52,7 +52,8 @@ def _file_facts(files: list[TableFile]) -> Any:
 
 
 def _names_key(column: ColumnSchema) -> str:
-    return "classes" if column.is_label else column.name
+    "Under which key joined sources share the ids of `column`. A feature may itself be called classes."
+    return "classes" if column.is_label else f"column {column.name}"
 
 # %% ../../nbs/api/tables/rows.ipynb #da4e2b6a
 class TableRows(TreeDataset):
@@ -109,7 +110,7 @@ class TableRows(TreeDataset):
                 kind = column.kind
                 if self.schema.dates and kind in ("date", "time"):
                     kind = f"{kind} in the unit {self.schema.dates!r}"
-                own = list(map(str, names.get(column.name, ())))
+                own = list(map(str, names.get(_names_key(column), ())))
                 first, known = seen.get(key, (kind, own))
                 if first != kind:
                     raise ConfigurationError(
@@ -159,7 +160,7 @@ class TableRows(TreeDataset):
         names: Any = {
             _names_key(column): column.categories for column in self.schema.columns if column.kind == "category"
         }
-        hints = {"classes": names["classes"]} if self.options.matrix and "classes" in names else {}
+        hints = {"classes": names["classes"]} if "classes" in names else {}
         is_mapped = np.memmap in map(type, self.by_key.values())
         return (
             super()
@@ -170,9 +171,8 @@ class TableRows(TreeDataset):
         )
 
     def data_fingerprint(self) -> dict[str, Any]:
-        facts = {} if self.origin.paths is None else {"files": _file_facts(self.origin.files)}
-        return (
-            super().data_fingerprint()
-            | facts
-            | {"columns": json_digest([each.name for each in self.schema.columns])[:12]}
-        )
+        facts = super().data_fingerprint()
+        if self.origin.paths is not None:
+            facts["files"] = _file_facts(self.origin.files)
+        facts["columns"] = json_digest([column.name for column in self.schema.columns])[:12]
+        return facts

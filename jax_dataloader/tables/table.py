@@ -21,7 +21,7 @@ from jax_dataloader.tables.apply import encode
 from jax_dataloader.tables.files import find_files
 from jax_dataloader.tables.fit import fit_schema
 from jax_dataloader.tables.numbers import Array
-from jax_dataloader.tables.options import TableError, TableOptions
+from jax_dataloader.tables.options import TableError, TableOptions, fold
 from jax_dataloader.tables.pieces import Pieces, drained
 from jax_dataloader.tables.schema import Schema, schema_from_json
 from jax_dataloader.utils import get_available_memory
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 
     def entry(self, *facts: Any) -> dict[str, Any]:
         "The disk cache's keywords for what is made from these files and `facts`."
-        key = repr([LAYOUT, [file[3:] for file in self.files], facts])
+        key = repr([LAYOUT, [(file.keys, file.keys_listed) for file in self.files], facts])
         return {"key": key, "files": [file.local for file in self.files], "folder": self.storage.cache_dir}
 
 
@@ -144,12 +144,14 @@ def read_table(origin: Origin, options: TableOptions, schema: Schema | None) -> 
 
 def training_schema(paths: list[str], origin: Origin, options: TableOptions) -> Schema:
     "The schema of the training split at `paths`, for the split at `origin`. It is cached if that is."
-    among = Pieces(origin.files, options).first if options.takes_every_column else None
+    if options.takes_every_column:
+        names = Pieces(origin.files, options).first.names
+        options = options._replace(among=dict.fromkeys(map(fold, names)))
     training = origin.at(paths, options.format)
     if origin.room != 0:
-        return fit_schema(Pieces(training.files, options), among)
+        return fit_schema(Pieces(training.files, options))
 
     def build(writer: Writer) -> None:
-        writer.meta = fit_schema(Pieces(training.files, options), among).to_json()
+        writer.meta = fit_schema(Pieces(training.files, options)).to_json()
 
-    return schema_from_json(cached("schema", build=build, **training.entry(options, among and among.names)).meta)
+    return schema_from_json(cached("schema", build=build, **training.entry(options)).meta)

@@ -40,7 +40,7 @@ def read_chunks(file: TableFile, size: int, whole: bool = False) -> Iterator[byt
             room -= len(chunk)
             if whole and room < 0:
                 cause = f"it expands beyond the limit of {format_size(limit)} for a file of {format_size(file.size)}"
-                raise TableError(f"{cause}. If you trust it, unpack it first.", file=file.path)
+                raise TableError(f"{cause}. If you trust it, unpack it first.")
             yield chunk
 
 
@@ -74,7 +74,7 @@ class TextFile:
         start = first_bytes(file)
         for magic, what in _NOT_TEXT.items():
             if re.match(magic, start):
-                raise TableError(f"this is not text but {what}.", file=file.path)
+                raise TableError(f"this is not text but {what}.")
         self.file = file
         self.encoding = encoding
         if not encoding and b"\0" in start:  # UTF-16 and UTF-32 may hold nothing but ASCII's bytes
