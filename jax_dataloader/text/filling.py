@@ -77,7 +77,8 @@ def fill_windows(
     "Rows whose inputs are all but the last of each window, and whose targets are all but the first."
     opens = windows[:, :-1] == (-1 if eod_token_id is None else eod_token_id)
     opens[:, 0] = True
-    fields, _ = _numbered(*opens.shape, opens.ravel().nonzero()[0])
-    fields = fields.reshape(6, *opens.shape)
+    rows, length = opens.shape
+    fields, _ = _numbered(rows, length, opens.ravel().nonzero()[0])
+    fields = fields.reshape(6, rows, length)
     fields[0], fields[1] = windows[:, :-1], windows[:, 1:]
     return LLMBatch(*fields)
