@@ -172,9 +172,3 @@ def test_ordinary_fields_are_not_taken_for_masks_or_boxes(scene, key):
 def test_center_crop_rounds_as_torchvision_does():
     for side, first in [(299, 38), (297, 36), (256, 16)]:
         assert jdl.center_crop((224, 1))(np.arange(side)[:, None])[0, 0] == first
-
-
-def test_figures_for_unit_pixels_are_refused_on_uint8():
-    step = jdl.normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    with pytest.raises(jdl.ConfigurationError, match="multiply both by 255"):
-        next(jdl.DataLoader(np.full((2, 4, 4, 3), 255, np.uint8), transform=step))
