@@ -24,7 +24,6 @@ from jax_dataloader.ordering.blocks import (
     check_lanes_kept,
     check_request,
     choose_lanes,
-    too_few_lanes,
 )
 from .interleave import Interleave
 from .keys import BACKWARDS, Ids, Purpose, derive_key, hash_each
@@ -53,19 +52,15 @@ class Mix:
                         f"Source {name!r} {has} and has weight {weight}, so no epoch would end. Give it weight 0."
                     )
         self.shares: list[float] = np.mean(list(schedule.values()), axis=0).tolist()
-        self._interleave, self._sizes = Interleave(self.shares), [size or 0 for size in sizes]
-        self.count = Stage(0, self._interleave, [0] * len(sizes)).end(self._sizes)
+        self.interleave, self._sizes = Interleave(self.shares), [size or 0 for size in sizes]
+        self.count = Stage(0, self.interleave, [0] * len(sizes)).end(self._sizes)
         self.stored = sum(size for size, share in zip(self._sizes, self.shares, strict=True) if share)
 
     def locate(self, ids: Ids) -> tuple[Ids, Ids, Ids]:
         "For each of `ids`: its source, its row there, and how often that row has come before."
-        sources, turns = self._interleave.locate(ids)
+        sources, turns = self.interleave.locate(ids)
         passes, rows = np.divmod(turns, np.take(self._sizes, sources))
         return sources, rows, passes
-
-    def ids(self, source: int, rows: Ids) -> Ids:
-        "The number at which each of `rows` of `source` first appears."
-        return self._interleave.positions(source, rows)
 
 # %% ../../nbs/api/ordering/mix.ipynb #ffa48f01
 def _spread(values: Ids) -> NDArray[np.float64]:
@@ -103,9 +98,9 @@ def _open_tracks(mix: Mix, blocks: Sequence[Blocks | None], request: OrderReques
             return _Track(name)
         if own is None:
             return _Track(name, source, size)
-        lanes = min(request.lanes or 2 ** (choose_lanes(own, request.batch_size, sharing).bit_length() - 1), size)
-        shuffle, refusal = BlockShuffle(own.bounds, own.members), too_few_lanes(own, request, sharing)
-        return _Track(name, source, size, lanes, own.checksum(), shuffle, refusal=refusal)
+        lanes, refusal = choose_lanes(own, request, sharing)
+        lanes = min(request.lanes or 2 ** (lanes.bit_length() - 1), size)
+        return _Track(name, source, size, lanes, own.checksum(), BlockShuffle(own.bounds, own.members), refusal=refusal)
 
     return list(map(track, itertools.count(), mix.names or itertools.repeat(""), mix.sizes, chosen))
 
@@ -216,7 +211,7 @@ class MixOrder(Order):
             elif self.shuffle != track.flipped:
                 rows = permute(rows, track.size, hash_each(key, passes))
             assert track.source is not None  # A source that is gone has no weight
-            ids[slots] = self.mix.ids(track.source, rows)
+            ids[slots] = self.mix.interleave.positions(track.source, rows)  # Where each first appears
         return ids
 
     def draws(self, epoch: int, positions: Ids) -> Ids:
@@ -246,7 +241,7 @@ class MixOrder(Order):
             near = key % track.size
         if near is None or attempt >= NEAR_ATTEMPTS:
             return super().stand_in(row, key)
-        return int(self.mix.ids(source, np.array([near]))[0])
+        return self.mix.interleave.positions(source, np.array([near])).item()
 
     def fingerprint(self) -> dict[str, Any]:
         names = {"source_names": self.mix.names} if self.mix.names else {}

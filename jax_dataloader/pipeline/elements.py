@@ -90,7 +90,7 @@ def move_axis(tree: Any, source: int, destination: int) -> Any:
     def move(name: str, leaf: Any) -> Any:
         if not -leaf.ndim <= axis < leaf.ndim:
             raise ConfigurationError(f"axis={axis} is out of range for {name}, of shape {leaf.shape}")
-        return (jax.numpy if isinstance(leaf, jax.Array) else np).moveaxis(leaf, source, destination)
+        return np.moveaxis(leaf, source, destination)  # It calls `transpose`, so a JAX array stays one
 
     return map_fields(move, tree) if axis else tree
 

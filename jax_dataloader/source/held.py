@@ -196,7 +196,7 @@ class Generators:
         )
         found = instances_in(holder, jax.Array, *kinds)
         self._holder, keys = holder, list(filter(_is_key, found))
-        self._variables = [each for item in held_by(keys and holder) for each in _key_variables(item)]
+        self._variables = [each for item in held_by(holder if keys else None) for each in _key_variables(item)]
         # The other keys cannot be seeded, so they must stay.
         self._keys = [key for key in keys if all(key is not each.first for each in self._variables)]
         self.own = [each for each in found if not isinstance(each, (jax.Array, random.SystemRandom))]

@@ -78,8 +78,9 @@ def shuffled(
     "`rows` through a shuffle buffer."
     rows = iter(rows)
     buffer = list(itertools.islice(rows, size))
-    blocks = (hash_each(derive_key(key, block), np.arange(1024)) % size for block in itertools.count())
-    for row, slot in zip(rows, itertools.chain.from_iterable(block.tolist() for block in blocks), strict=False):
+    hashes = (hash_each(derive_key(key, block), np.arange(1024)) for block in itertools.count())
+    slots = (slot for block in hashes for slot in (block % size).tolist())
+    for row, slot in zip(rows, slots, strict=False):
         leaving, buffer[slot] = buffer[slot], row
         yield leaving
     for slot in permutation(len(buffer), derive_key(key)).tolist():

@@ -126,7 +126,7 @@ class UserDataset(Source):
     ) -> None:
         self.source, self.batched = source, isinstance(source, Dataset) and bool(source.batched)
         self._takes_rng = _has_rng_keyword(getattr(type(source), "__getitem__", None))
-        self._child = [Purpose.VIEW] * self._takes_rng  # A source that it indexes must not repeat the draws of `rng`
+        self._child = [Purpose.VIEW] if self._takes_rng else []  # A source that it indexes must not repeat `rng`
         self._together = _has_getitems(source) and not self._takes_rng
         self._parts = [source] if isinstance(source, Source) else []  # One of ours, under a new `__getitem__`
 

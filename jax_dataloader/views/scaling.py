@@ -150,13 +150,13 @@ def statistics(
 
 # %% ../../nbs/api/views/scaling.ipynb #420def05
 def _scales(stats: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    "Each field's mean, deviation and axes. Its path is text, as it is after a trip through JSON."
+    "Each field's mean, deviation and axes, or None if they are infinite. Its path is text, as JSON makes it."
     if not isinstance(stats, Mapping):
         return
     if {"mean", "std"} <= stats.keys() and not isinstance(stats["mean"], Mapping):
         mean, std = np.array(stats["mean"], np.float64), np.array(stats["std"], np.float64)
         is_finite = (np.isfinite(mean + std) | np.isnan(mean) & np.isnan(std)).all()
-        yield name, is_finite and (np.nan_to_num(mean), np.where(std > 0, std, 1), stats.get("axes", ()))
+        yield name, (np.nan_to_num(mean), np.where(std > 0, std, 1), stats.get("axes", ())) if is_finite else None
     for key, value in stats.items():
         yield from _scales(value, (*name, str(key)))
 
