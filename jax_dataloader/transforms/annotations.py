@@ -6,8 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/transforms/annotations.ipynb #a6902759
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array, lax
 import jax.numpy as jnp
@@ -16,33 +15,7 @@ import numpy as np
 from jax_dataloader.exceptions import ConfigurationError
 from jax_dataloader.transforms.cpu import apart
 from jax_dataloader.transforms.operations import Sides, as_float
-from jax_dataloader.transforms.resample import take_each
-
-# %% ../../nbs/api/transforms/annotations.ipynb #b3d0e5fb
-class Move(NamedTuple):
-    "Where each point of a result comes from. Each is a number, or an array with one for each row."
-
-    a: Any = 1
-    b: Any = 0
-    c: Any = 0
-    d: Any = 0
-    e: Any = 1
-    f: Any = 0
-
-    def for_rows(self, rows: int) -> "Move":
-        "This move with arrays of shape (rows, 1, 1)."
-        return Move(*(jnp.full(rows, number, jnp.float32)[:, None, None] for number in self))
-
-    def source(self, x: Any, y: Any, nudge: float = 0) -> Any:
-        "The `x` and `y` that these come from."
-        a, b, c, d, e, f = self
-        return a * x + (b * y + c + nudge), d * x + (e * y + f + nudge)
-
-
-def turning(size: Sequence[int], angles: Array) -> Move:
-    "The move that turns a picture anticlockwise about its centre, by `angles` in radians."
-    cos, sin, y, x = jnp.cos(angles), jnp.sin(angles), size[0] / 2, size[1] / 2
-    return Move(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
+from jax_dataloader.transforms.resample import Move, centres, take_each
 
 # %% ../../nbs/api/transforms/annotations.ipynb #238e2f49
 _NUDGE = 2.0**-10  # A point on the line between two pixels goes to the later one, however a device rounds
@@ -55,8 +28,7 @@ def move_pixels(arrays: Array, move: Move, size: Sides, fill: int = 0) -> Any:
         raise ConfigurationError(f"mask_fill={fill} does not fit masks of {arrays.dtype}")
 
     def index(move: Move) -> Array:
-        _, down, across = np.indices((1, *size), np.float32, sparse=True)
-        x, y = move.source(across + 0.5, down + 0.5, _NUDGE)
+        x, y = move.source(*centres(size), _NUDGE)
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
         return jnp.where(inside, jnp.int32(y) * width + jnp.int32(x), height * width)
 

@@ -45,20 +45,11 @@ def group_size(rows: int, values: int) -> int:
     return next((size for size in range(min(most, rows), 0, -1) if rows % size == 0), rows)
 
 
-def in_groups(fn: Function, size: int, *batch: Any, out: Any = None) -> Any:
-    "`fn(*batch)`, which works row by row, computed `size` rows at a time and written over `out` if given."
-    rows, fn = len(tree.leaves(batch)[0]), jax.jit(fn)
-
-    def group(start: Any) -> Any:
-        return tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), batch)
-
-    def step(number: Any, out: Any) -> Any:
-        write = partial(lax.dynamic_update_slice_in_dim, start_index=number * size, axis=0)
-        return tree.map(write, out, apart(fn, *group(number * size)))
-
-    if out is None:
-        out = tree.map(lambda leaf: jnp.empty((rows, *leaf.shape[1:]), leaf.dtype), jax.eval_shape(fn, *group(0)))
-    return lax.fori_loop(0, rows // size, step, out)
+def in_groups(fn: Function, size: int, *batch: Any) -> Any:
+    "`fn(*batch)`, which works row by row, computed `size` rows at a time."
+    groups = tree.map(lambda leaf: leaf.reshape(len(leaf) // size, size, *leaf.shape[1:]), batch)
+    results = lax.map(lambda group: apart(fn, *group), groups)
+    return tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
 
 # %% ../../nbs/api/transforms/cpu.ipynb #a7fb7e2d
 def is_on_one_cpu(arrays: Any) -> bool:
@@ -71,9 +62,7 @@ def choose_by_row(choices: Array, branches: Sequence[Function], *batch: Any, mix
     "Row `i` of `branches[choices[i]](*batch)`, for every row. `mixes` says that a branch reads other rows too."
     if mixes or not is_on_one_cpu((choices, batch)):
         return tree.map(partial(jax.vmap(lax.select_n), choices), *[branch(*batch) for branch in branches])
-    rows = tree.map(lambda leaf: leaf[:, None], batch)
-    results = lax.map(lambda row: lax.switch(row[0], branches, *row[1]), (choices, rows))
-    return tree.map(lambda leaf: leaf[:, 0], results)
+    return in_groups(lambda choice, *row: lax.switch(choice[0], branches, *row), 1, choices, *batch)
 
 # %% ../../nbs/api/transforms/cpu.ipynb #e795b195
 _LARGE_BYTES = 32 * 2**20
@@ -95,12 +84,12 @@ def _ask_for_huge_pages(array: Any) -> None:
 
 
 def jit_into_huge_pages(fn: Function) -> Function:
-    "The jitted function of `args` that calls `fn(out, *args)`. `out` is None, or the memory for the results."
-    run = jax.jit(fn, donate_argnums=0, keep_unused=True)
+    "`jax.jit(fn)`, with large results in huge pages."
+    run = jax.jit(lambda out, *args: fn(*args), donate_argnums=0, keep_unused=True)  # XLA writes them over `out`
 
     @partial(jax.jit, keep_unused=True)  # So that it runs on their device
     def allocate(*args: Any) -> Any:
-        shapes = jax.eval_shape(run, None, *args)
+        shapes = jax.eval_shape(fn, *args)
         wanted = any(map(is_large, tree.leaves(shapes)))
         return unwritten_arrays((shapes, jnp.uint8(0)), _ask_for_huge_pages) if wanted else (None, None)
 

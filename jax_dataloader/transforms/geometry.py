@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from ..checks import check_int, check_number
 from ..exceptions import ConfigurationError
-from .annotations import Move, turning
 from .core import Transform, image_step
 from jax_dataloader.transforms.operations import (
     Ends,
@@ -29,14 +28,15 @@ from jax_dataloader.transforms.operations import (
     integers,
     uniform,
 )
-from .resample import enlarge_windows, resize_images, rotate_images
+from .resample import Move, scale_images, turning, warp_images
 
 # %% ../../nbs/api/transforms/geometry.ipynb #d03427c2
 Moved: TypeAlias = tuple[Array, Move]
 
 
 def _resize(images: Array, keys: Any, size: Sides) -> Moved:
-    return resize_images(images, size), Move(a=images.shape[2] / size[1], e=images.shape[1] / size[0])
+    move = Move(a=images.shape[2] / size[1], e=images.shape[1] / size[0])
+    return images if size == images.shape[1:3] else scale_images(images, move, size), move
 
 # %% ../../nbs/api/transforms/geometry.ipynb #217df8dd
 def resize(
@@ -109,7 +109,8 @@ def random_crop(
 def _random_resized_crop(images: Array, keys: Array, area: Ends) -> Moved:
     sides = jnp.sqrt(uniform(keys, 0, *area))
     tops, lefts = (uniform(keys, axis) * (1 - sides) * images.shape[axis] for axis in (1, 2))
-    return enlarge_windows(images, tops, lefts, sides), Move(a=sides, c=lefts, e=sides, f=tops)
+    move = Move(a=sides, c=lefts, e=sides, f=tops)
+    return scale_images(images, move, images.shape[1:3]), move
 
 # %% ../../nbs/api/transforms/geometry.ipynb #2bf56d39
 def random_resized_crop(
@@ -145,7 +146,7 @@ def random_flip(
 # %% ../../nbs/api/transforms/geometry.ipynb #f8de8d51
 def _random_rotation(images: Array, keys: Array, degrees: Ends) -> Moved:
     move = turning(images.shape[1:3], uniform(keys, 0, *map(math.radians, degrees)))
-    return rotate_images(images, move.a, move.d), move
+    return warp_images(images, move), move
 
 # %% ../../nbs/api/transforms/geometry.ipynb #259ab003
 def random_rotation(

@@ -26,7 +26,7 @@ from jax_dataloader.transforms.cpu import group_size, in_groups, is_large, is_on
 from jax_dataloader.transforms.fields import check_annotations, paths_of
 from jax_dataloader.transforms.operations import Function, Operation, Steps, step_keys
 from jax_dataloader.transforms.scenes import Scene, run_operation
-from jax_dataloader.trees import narrow
+from jax_dataloader.trees import narrow, take_rows
 
 # %% ../../nbs/api/transforms/programs.ipynb #719c4363
 Program: TypeAlias = tuple[tuple[Operation, Scene], ...]
@@ -57,7 +57,7 @@ def _row_keys(key_data: Array, rows: int | None) -> Array:
     return key_data
 
 
-def _run_on_rows(program: Program, out: Any, arrays: Any, key_data: Any, real: Any) -> Any:
+def _run_on_rows(program: Program, arrays: Any, key_data: Any, real: Any) -> Any:
     "Run `program` on a batch. On a CPU it takes a few rows at a time, if it would otherwise make large arrays midway."
     leaves, steps, run = tree.leaves(arrays), [step for step, _ in program], partial(_run_program, program, real)
     lengths = {len(leaf) if leaf.ndim else None for leaf in leaves}
@@ -66,15 +66,12 @@ def _run_on_rows(program: Program, out: Any, arrays: Any, key_data: Any, real: A
     chained = len(steps) > 1 and any(step.needs_images for step in steps) and any(map(is_large, leaves))
     gains = (chained or any(step.resamples for step in steps)) and steps[0].kind != "pairs" and is_on_one_cpu(leaves)
     if gains and rows and (size := group_size(rows, sum(leaf.size for leaf in leaves))) < rows:
-        return in_groups(run, size, arrays, keys, out=out)
+        return in_groups(run, size, arrays, keys)
     return run(arrays, keys)
 
 
-def _trace(program: Program, batched: bool, out: Any, *args: Any) -> Any:
-    if not batched:
-        arrays, key_data, _ = args
-        one_row = tree.map(lambda leaf: leaf[None], arrays), tree.map(jnp.atleast_2d, key_data)
-        return tree.map(lambda leaf: leaf[0], _trace(program, True, None, *one_row, None))
+def _run_on_batch(program: Program, *args: Any) -> Any:
+    "`_run_on_rows`, on any kind of mesh."
     run = partial(_run_on_rows, program)
     for leaf in tree.leaves(args):
         sharding = jax.typeof(leaf).sharding
@@ -82,16 +79,20 @@ def _trace(program: Program, batched: bool, out: Any, *args: Any) -> Any:
             # Explicit axes make a type error of any gather, and of any `vmap` over arrays that are split unalike.
             by_rows = PartitionSpec(*filter(None, sharding.spec[:1]))
             with jax.sharding.use_abstract_mesh(sharding.mesh):
-                return jax.sharding.auto_axes(run, axes=axes, out_sharding=by_rows)(out, *args)
-    return run(out, *args)
+                return jax.sharding.auto_axes(run, axes=axes, out_sharding=by_rows)(*args)
+    return run(*args)
+
+
+def _run_on_example(program: Program, arrays: Any, key_data: Any, real: Any) -> Any:
+    one_row = tree.map(lambda leaf: leaf[None], arrays)
+    return take_rows(_run_on_batch(program, one_row, tree.map(jnp.atleast_2d, key_data), real), 0)
 
 
 @lru_cache(maxsize=256)
 def _compiled(program: Program, batched: bool) -> Function:
     "The function of `(arrays, key_data, real)` that runs `program`. Programs that are equal share it."
-    trace = partial(_trace, program, batched)
-    ours = batched and all(step.kind != "example" for step, _ in program)
-    return jit_into_huge_pages(trace) if ours else jax.jit(partial(trace, None))
+    jit: Function = jax.jit if any(step.kind == "example" for step, _ in program) else jit_into_huge_pages
+    return jit(partial(_run_on_batch if batched else _run_on_example, program))
 
 # %% ../../nbs/api/transforms/programs.ipynb #6ade866f
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
@@ -99,8 +100,8 @@ def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:
         return sharding
     spec = []
     for length, axes in zip(shape, sharding.spec, strict=False):
-        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
-        spec.append(None if length % math.prod(sharding.mesh.shape[name] for name in names) else axes)
+        parts = math.prod(sharding.mesh.shape[name] for name in tree.leaves(axes))
+        spec.append(None if length % parts else axes)
     return sharding if spec == list(sharding.spec) else sharding.update(spec=PartitionSpec(*spec))
 
 

@@ -14,7 +14,8 @@ from jax import Array, lax
 
 import jax_dataloader.transforms.tones as tones
 from ..checks import check_int, check_number
-from .annotations import Move, move_pixels, turning
+from .annotations import move_pixels
+from .resample import Move, turning
 from .core import Transform, image_step
 from .cpu import choose_by_row
 from .operations import as_float, integers, is_float, like

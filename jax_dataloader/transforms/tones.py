@@ -43,6 +43,11 @@ def _luma(values: Array) -> Array:
     return 0.299 * values[..., 0] + 0.587 * values[..., 1] + 0.114 * values[..., 2]
 
 
+def _away_from(base: Array, images: Array, factors: Array) -> Array:
+    "`images` with their distance from `base` multiplied by `factors`."
+    return _in_range(as_float(images) * _each(factors) + base * _each(1 - factors), images)
+
+
 def brightness(images: Array, factors: Array) -> Array:
     "`images` multiplied by `factors`."
     return _in_range(as_float(images) * _each(factors), images)
@@ -50,10 +55,9 @@ def brightness(images: Array, factors: Array) -> Array:
 
 def contrast(images: Array, factors: Array) -> Array:
     "`images` with their distance from their mean grey multiplied by `factors`."
-    values = as_float(images)
-    means = _by_channel(jnp.mean, values)
+    means = _by_channel(jnp.mean, as_float(images))
     grey = _luma(means) if images.shape[3] == 3 else means.mean(1)
-    return _in_range(values * _each(factors) + _each(grey * (1 - factors)), images)
+    return _away_from(_each(grey), images, factors)
 
 # %% ../../nbs/api/transforms/tones.ipynb #d4a6859d
 def _has_colour(images: Array) -> bool:
@@ -69,8 +73,8 @@ def saturation(images: Array, factors: Array) -> Array:
     "`images` with each pixel's distance from its own grey multiplied by `factors`."
     if not _has_colour(images):
         return images
-    grey = apart(lambda images: _luma(as_float(images)), images)[..., None]
-    return _in_range(as_float(images) * _each(factors) + grey * _each(1 - factors), images)
+    grey = apart(lambda images: _luma(as_float(images)), images)
+    return _away_from(grey[..., None], images, factors)
 
 
 def hue(images: Array, turns: Array) -> Array:
@@ -89,12 +93,10 @@ def hue(images: Array, turns: Array) -> Array:
     planes = apart(lambda images: [as_float(images[..., channel]) for channel in range(3)], images)
     return jnp.stack(apart(turned, *planes, turns[:, None, None]), axis=-1)
 
-# %% ../../nbs/api/transforms/tones.ipynb #cac2a6e2
-def blur(images: Array, sigmas: Array, widest: float) -> Array:
-    "`images` under a Gaussian filter of `sigmas` pixels, none of which is above `widest`. Edge pixels repeat."
-    radius = math.ceil(3 * widest)
-    offsets = np.arange(-radius, radius + 1, dtype=np.float32)[:, None, None, None]
-    weights = jnp.exp(-0.5 * (offsets / jnp.maximum(sigmas, 1e-3)[None, :, None, None]) ** 2)
+# %% ../../nbs/api/transforms/tones.ipynb #76e9e469
+def _filtered(images: Array, weights: Array) -> Array:
+    "`images` as floats, under a filter whose `weights` have the shape (taps, rows, 1, 1). Edge pixels repeat."
+    radius = len(weights) // 2
 
     def shifted_sum(axis: int, stride: int, lines: Array, weights: Array) -> Any:
         length = lines.shape[axis] - 2 * radius * stride
@@ -104,25 +106,22 @@ def blur(images: Array, sigmas: Array, widest: float) -> Array:
     padded = apart(partial(jnp.pad, pad_width=[(0, 0), (radius,) * 2, (radius,) * 2, (0, 0)], mode="edge"), images)
     lines = lax.collapse(padded, 2)
     for axis, stride in [(1, 1), (2, images.shape[3])]:
-        lines = apart(partial(shifted_sum, axis, stride), lines, weights / weights.sum(0, keepdims=True))
-    return _in_range(lines.reshape(images.shape), images)
+        lines = apart(partial(shifted_sum, axis, stride), lines, weights)
+    return lines.reshape(images.shape)
 
 
-def sharpness(images: Array, factors: Array) -> Any:
-    "`images`, uint8 or from 0 to 1, with their distance from a smoothed copy multiplied by `factors`. The rim stays."
-    _, height, width, channels = images.shape
+def blur(images: Array, sigmas: Array, widest: float) -> Array:
+    "`images` under a Gaussian filter of `sigmas` pixels, none of which is above `widest`."
+    radius = math.ceil(3 * widest)
+    offsets = np.arange(-radius, radius + 1, dtype=np.float32)[:, None, None, None]
+    weights = jnp.exp(-0.5 * (offsets / jnp.maximum(sigmas, 1e-3)[None, :, None, None]) ** 2)
+    return _in_range(_filtered(images, weights / weights.sum(0, keepdims=True)), images)
 
-    def sharpened(lines: Array, factors: Array) -> Array:
-        near = [
-            as_float(lines[:, y : height - 2 + y, x * channels : (width - 2 + x) * channels])
-            for y, x in np.ndindex(3, 3)
-        ]
-        smooth = reduce(add, near, 4 * near[4]) * (1 / 13)
-        values = smooth + (near[4] - smooth) * factors[:, None, None]
-        return like(jnp.clip(values, 0, 1) if is_float(lines) else values, lines)
 
-    lines = lax.collapse(images, 2)
-    return lines.at[:, 1:-1, channels:-channels].set(apart(sharpened, lines, factors)).reshape(images.shape)
+def sharpness(images: Array, factors: Array) -> Array:
+    "`images` with their distance from a smoothed copy multiplied by `factors`. The rim stays."
+    smooth = (_filtered(images, jnp.ones((3, 1, 1, 1))) + 4 * as_float(images)) / 13
+    return images.at[:, 1:-1, 1:-1].set(_away_from(smooth, images, factors)[:, 1:-1, 1:-1])
 
 # %% ../../nbs/api/transforms/tones.ipynb #598db3d7
 def _white(images: Array) -> int:
@@ -168,8 +167,7 @@ def equalize(images: Array) -> Any:
     rows, _, width, channels = images.shape
     starts = np.tile(256 * np.arange(channels, dtype=np.int32), (1, 1, width))
     bins = lax.collapse(lax.collapse(_levels(images), 2) + starts, 1)
-    empty = jnp.zeros(256 * channels, jnp.int32)
-    count = jax.vmap(lambda bins: empty.at[bins].add(1, mode="promise_in_bounds", wrap_negative_indices=False))
+    count = jax.vmap(partial(jnp.bincount, length=256 * channels))
     counts = apart(count, bins).reshape(rows, channels, 256)
     below = counts.cumsum(2) - counts
     step = (below * (counts > 0)).max(2, keepdims=True) // 255
