@@ -26,7 +26,7 @@ from jax_dataloader.tables.records import RowRun, Syntax
 from jax_dataloader.tables.text import TextFile, count_lines
 
 # %% ../../nbs/api/tables/csv.ipynb #a5cab0dc
-BLOCK_SIZE = 8 << 20
+BLOCK_SIZE = 6 << 20  # Larger blocks spread the work for each column over more rows, but take more memory
 _TOTAL = re.compile(rb'(?i)[\s,;|"]*((grand )?totals?|sum|summe|gesamt|totale|somme):?"?\s*[,;|\t ]')
 
 
