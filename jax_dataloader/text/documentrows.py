@@ -15,7 +15,7 @@ from .batch import LLMBatch
 from .documents import Documents, append_for_lookups
 from .filling import fill_rows
 from .ids import check_token
-from .planning import Packing, join_rows, plan_rows
+from .planning import JoinedPlan, Packing, plan_rows
 from ..storage.diskcache import Writer, cached
 from ..ordering import Ids
 from ..source import Context, Source, Traits, Work
@@ -50,7 +50,9 @@ class TokenRows(Source):
             "add_eod": self._add_eod,
             **({"packing": "concat"} if pack == "concat" else packed),
         }
-        if documents.cache is None:
+        if pack == "concat":
+            self._plan: Packing | JoinedPlan = JoinedPlan(documents.offsets, self._add_eod, self.length)
+        elif documents.cache is None:
             self._plan, self.too_long = self._make_plan()
         else:
             entry = cached("packs", [2, self._facts], self._write_plan, folder=documents.cache)
@@ -65,9 +67,7 @@ class TokenRows(Source):
         long = lengths > self.length
         if self.long_documents != "split":
             lengths[long] = 0 if self.long_documents == "drop" else self.length
-        if self._pack == "concat":
-            return join_rows(lengths, self.length), 0
-        return plan_rows(lengths, self.length, pack=self._pack, seed=self.seed), int(long.sum())
+        return plan_rows(lengths, self.length, pack=bool(self._pack), seed=self.seed), int(long.sum())
 
     def _write_plan(self, writer: Writer) -> None:
         plan, writer.meta["too_long"] = self._make_plan()
@@ -75,7 +75,7 @@ class TokenRows(Source):
             append_for_lookups(writer, name, array)
 
     def __len__(self) -> int:
-        return len(self._plan.bounds) - 1
+        return self._plan.count_rows()
 
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         bounds, documents, before = self._plan.take(ids)
