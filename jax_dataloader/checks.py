@@ -58,9 +58,9 @@ def check_choice(name: str, value: _T, choices: Collection[Any]) -> _T:
 
 
 def check_type(name: str, value: Any, kind: Any) -> Any:
-    "`value`, if it is an instance of the class `kind`."
+    "`value`, if it is an instance of the class `kind`. The error does not show the value, which may hold a secret."
     if not isinstance(value, kind):
-        raise ArgumentError(f"{name} must be of type {kind.__name__}, got {value!r:.80}")
+        raise ArgumentError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
     return value
 
 

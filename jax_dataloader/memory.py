@@ -98,6 +98,8 @@ class MemoryManager:
         self._allocated = self._peak = 0
         self._reading = {"timestamp": -math.inf}
         self._lock = threading.RLock()  # The garbage collector may return a cache's charge at any moment
+        # Caches share this one reference. The collector would clear any that only a cache held, before its `__del__`.
+        self._ref = weakref.ref(self)
 
     def allocate(
         self,
@@ -278,7 +280,7 @@ class Cache:
                 if not self._evict_some():
                     self.clear()
                     break
-            self._managers = list(map(weakref.ref, [*self._live_managers(), manager]))
+            self._managers = [each._ref for each in [*self._live_managers(), manager]]
 
     def release(
         self,

@@ -96,7 +96,7 @@ class ProgressTracker:
         with self._lock:
             self.current += n
             due = time.monotonic() - self._reported >= self.update_interval
-            if due or (not self._finished and self.total is not None and self.current >= self.total):
+            if due or (not self._finished and self.get_progress() == 1):
                 self._report()
 
     def _report(self) -> None:

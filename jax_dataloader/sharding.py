@@ -9,7 +9,6 @@ __all__ = ['GRAIN_AVAILABLE', 'LOGGER', 'DataConfig', 'DataIterator', 'GrainArra
 
 # %% ../nbs/api/sharding.ipynb #4b1474bf
 import importlib.util
-import sys
 
 from jax_dataloader.lm.iterators import (
     DataIterator,
@@ -29,7 +28,7 @@ from jax_dataloader.lm.configs import (
 from .lm.rows import LOGGER
 from .text.batch import LLMBatch
 
-GRAIN_AVAILABLE = (sys.modules["grain"] if "grain" in sys.modules else importlib.util.find_spec("grain")) is not None
+GRAIN_AVAILABLE = importlib.util.find_spec("grain") is not None
 
 _all_ = [
     "LOGGER",

@@ -30,13 +30,13 @@ from .utils import Generator, asnumpy, get_config
 
 # %% ../nbs/api/tests.ipynb #444b30d7
 @contextlib.contextmanager
-def _promise(text: str, who: str = "source") -> Iterator[None]:
+def _promise(text: str) -> Iterator[None]:
     "A failed assertion inside breaks the promise `text`, and so does any other exception."
     try:
         yield
     except Exception as error:
         raised = f". It raised {error!r}" if error.args else ""
-        raise AssertionError(f"The {who} breaks this promise: {text}{raised}") from error
+        raise AssertionError(f"This promise is broken: {text}{raised}") from error
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -211,19 +211,16 @@ def _make_dataset(ds_type: str, samples: int) -> Any:
     return ArrayDataset(features, labels)
 
 
-_loader_promise = partial(_promise, who="loader")
-
-
 def _read_epoch(loader: Any, sizes: list[int]) -> list[int]:
     batches = [(batch["feats"], batch["labels"]) if isinstance(batch, Mapping) else batch for batch in loader]
-    with _loader_promise(f"len is the number of batches, {len(sizes)}"):
+    with _promise(f"len is the number of batches, {len(sizes)}"):
         assert len(loader) == len(sizes)
-    with _loader_promise("batches are full, but for a short last one if it is kept"):
+    with _promise("batches are full, but for a short last one if it is kept"):
         assert [len(labels) for _, labels in batches] == sizes
     rows = [row for _, labels in batches for row in asnumpy(labels).tolist()]
-    with _loader_promise("features stay with their labels"):
+    with _promise("features stay with their labels"):
         assert [row[0] for features, _ in batches for row in asnumpy(features)] == rows
-    with _loader_promise("no row comes twice in an epoch"):
+    with _promise("no row comes twice in an epoch"):
         assert len(set(rows)) == len(rows)
     return rows
 
@@ -247,23 +244,25 @@ def test_dataloader(
     full, rest = divmod(samples, check_int("batch_size", batch_size, minimum=1))
 
     def epochs(shuffle: bool = True, drop_last: bool = False, global_seed: int = 1, **options: Any) -> list[list[int]]:
-        sizes = [batch_size] * full + [rest] * bool(rest and not drop_last)
+        sizes = [batch_size] * full
+        if rest and not drop_last:
+            sizes.append(rest)
         with mock.patch.object(get_config(), "global_seed", global_seed):
             loader = cls(dataset, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, **options)
             return [_read_epoch(loader, sizes) for _ in range(2)]
 
     for drop_last in [False, True]:
-        stored = list(range(samples - rest * drop_last))
-        with _loader_promise("without shuffle, every epoch is in stored order"):
+        stored = list(range(samples - rest if drop_last else samples))
+        with _promise("without shuffle, every epoch is in stored order"):
             assert epochs(False, drop_last) == [stored, stored]
         first, second = epochs(True, drop_last)
-        with _loader_promise("with shuffle, each epoch has a new order"):
+        with _promise("with shuffle, each epoch has a new order"):
             assert len(stored) < 12 or stored != first != second  # With fewer rows, two orders may be equal by chance
-    with _loader_promise("one seed gives the same epochs"):
+    with _promise("one seed gives the same epochs"):
         assert epochs() == epochs()
-    with _loader_promise("another seed gives other epochs"):
+    with _promise("another seed gives other epochs"):
         assert samples < 12 or epochs() != epochs(global_seed=2)
-    with _loader_promise("a generator wins over the global seed"):
+    with _promise("a generator wins over the global seed"):
         seeded = partial(epochs, generator=Generator().manual_seed(7))
         assert seeded() == seeded(global_seed=2)
 

@@ -7,7 +7,6 @@ __all__ = ['decode_images']
 
 # %% ../../nbs/api/images/decode_images.ipynb #d6a70cfb
 import inspect
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from ..folders.urls import UrlFiles
 from ..storage.access import Storage
 from .crops import RESIZES, Framing
 from ..source import HostStep
-from ..transforms.operations import check_positive_range, check_size
+from ..transforms.operations import ABOVE_ZERO, check_range, check_size
 from ..storage.objects import Settings, StrPath
 
 # %% ../../nbs/api/images/decode_images.ipynb #285a1270
@@ -90,8 +89,8 @@ def decode_images(
     framing = Framing(
         check_size(1 if size is None else size),
         check_choice("resize", resize, RESIZES),
-        check_positive_range("area", area, 1),
-        check_positive_range("ratio", ratio, math.inf),
+        check_range("area", area, ABOVE_ZERO, 1),
+        check_range("ratio", ratio, ABOVE_ZERO),
         float(crop_fraction),
     )
     options = DecodeImages(

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from ..checks import check_choice, check_keywords
+from ..checks import check_choice, check_keywords, check_type
 from ..engine.options import Options
 from ..exceptions import ArgumentError, ConfigurationError
 from .files import FileLoader
@@ -122,6 +122,4 @@ class DataLoaderConfig:
         config_dict: Mapping[str, Any],  # Arguments by name, as `to_dict` returns them
     ) -> Self:
         "The config of these arguments. An unknown one is an error that suggests the nearest."
-        if not isinstance(config_dict, Mapping):
-            raise ArgumentError(f"from_dict takes a dict of arguments, got {type(config_dict).__name__}")
-        return cls(**config_dict)
+        return cls(**check_type("config_dict", config_dict, Mapping))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from ..adapters.arrays import ArrayDataset
-from ..checks import check_choice, check_keywords
+from ..checks import check_choice, check_keywords, check_type
 from ..engine.core import Engine
 from ..engine.options import OPTION_NAMES
 from ..exceptions import ArgumentError, ConfigurationError, DataLoaderError
@@ -45,8 +45,7 @@ def _filled_from_config(init: _Init) -> _Init:
         if isinstance(given.get("dataset"), DataLoaderConfig) and given.get("config") is None:
             given["config"] = given.pop("dataset")
         if (config := given.get("config")) is not None:
-            if not isinstance(config, DataLoaderConfig):
-                raise ArgumentError(f"config must be a DataLoaderConfig, got {type(config).__name__}")
+            check_type("config", config, DataLoaderConfig)
             options = {name: value for name, value in config.to_dict().items() if name in _KEYWORDS}
             if given.keys() & {"seed", "generator"}:  # Two ways to give one option
                 options |= {"seed": None, "generator": None}

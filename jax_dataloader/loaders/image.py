@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -32,7 +33,7 @@ from ..source import Context, HostStep, Source, View
 from ..storage.objects import Settings, StrPath
 from ..tables.options import check_dtype
 from ..transforms.core import Transform
-from ..transforms.operations import Operation, check_size
+from ..transforms.operations import Operation, Steps, check_size
 from ..trees import collate, object_array
 
 # %% ../../nbs/api/loaders/image.ipynb #3b660555
@@ -40,12 +41,20 @@ def _to_unit(images: Any, dtype: np.dtype[Any] | None) -> Any:
     return images if dtype is None else (images * np.float32(1 / 255)).astype(dtype, copy=False)
 
 
-def _normalising(transform: Transform, dtype: np.dtype[Any]) -> Transform:
-    "`transform` on normalised images. Its first steps that only move pixels run earlier, on uint8, which is faster."
-    given, only_move = transform.operations, {"center_crop", "random_crop", "random_flip", "cutout"}
-    moves = list(itertools.takewhile(lambda step: step.kind == "image" and step.name in only_move, given))
-    to_unit = Operation("normalize", "features", _to_unit, (jax.dtypes.canonicalize_dtype(dtype),))
-    return Transform()._append(*moves, to_unit, *given[len(moves) :])
+@dataclasses.dataclass(eq=False, repr=False)
+class _Normalising(Transform):
+    "`given` on normalised images. Its first steps that only move pixels run earlier, on uint8, which is faster."
+
+    given: Transform
+    dtype: np.dtype[Any]
+
+    @property
+    def operations(self) -> Steps:  # type: ignore[override]
+        "They follow `given`, which may grow."
+        steps = self.given.operations
+        moves = list(itertools.takewhile(operator.attrgetter("only_moves"), steps))
+        to_unit = Operation("normalize", "features", _to_unit, (jax.dtypes.canonicalize_dtype(self.dtype),))
+        return *moves, to_unit, *steps[len(moves) :]
 
 # %% ../../nbs/api/loaders/image.ipynb #38d8e708
 @dataclasses.dataclass(eq=False, repr=False)
@@ -229,8 +238,8 @@ class ImageLoader(FileLoader):
             return Engine(self._pairs(dtype, augment), options, on_device=True, host_steps=host_steps)
         steps = [] if augment is None else [augment.on_batch]
         if dtype is not None and type(transform) is Transform:
-            transform = _normalising(transform, dtype)
+            transform = _Normalising(transform, dtype)
         elif dtype is not None:
-            steps.append(_normalising(Transform(), dtype).apply_to_batch)
+            steps.append(_Normalising(Transform(), dtype).apply_to_batch)
         options = dataclasses.replace(options, transform=transform, memory_limit=options.memory)
         return Engine(self._pairs(), options, on_device=True, device_steps=steps)

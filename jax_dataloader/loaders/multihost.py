@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, Sharding
 
-from ..checks import check_flag, check_int
+from ..checks import check_flag, check_int, check_type
 from ..engine.hosts import compare_step, exchange
 from ..engine.placement import Placement
 from ..engine.workers.prefetch import Prefetcher
@@ -60,9 +60,7 @@ class MultiHostDataLoadIterator:
     ) -> None:
         if not (isinstance(dataloader, Iterable) or hasattr(dataloader, "__getitem__")):
             raise ArgumentError(f"dataloader must be an iterable of batches, got {type(dataloader).__name__}")
-        if not isinstance(global_mesh, Mesh):
-            raise ArgumentError(f"global_mesh must be a jax.sharding.Mesh, got {global_mesh!r}")
-        self.dataloader, self.global_mesh = dataloader, global_mesh
+        self.dataloader, self.global_mesh = dataloader, check_type("global_mesh", global_mesh, Mesh)
         self._placement = Placement(global_mesh if sharding is None else sharding)
         self.drop_last = check_flag("drop_last", drop_last)
         saves = hasattr(dataloader, "get_state") or hasattr(dataloader, "state_dict")

@@ -63,10 +63,8 @@ def one_of(
     """
     if not steps:
         raise ArgumentError("one_of needs at least one step")
-    branches, totals = (
-        tuple(map(_branch, steps)),
-        np.cumsum(check_weights([1] * len(steps) if weights is None else weights, len(steps), "steps")),
-    )
+    branches = tuple(map(_branch, steps))
+    totals = np.cumsum(check_weights([1] * len(steps) if weights is None else weights, len(steps), "steps"))
     inner = [step for branch in branches for step in branch]
     labelled = {(step.classes, step.label_field) for step in inner if step.classes is not None}
     if len(labelled) > 1:

@@ -171,8 +171,10 @@ class Transform:
     ) -> None:
         "Raise if a class id is out of range. It reads only NumPy arrays, and only labels that no earlier step changes."
         steps = self._as_steps()
+        if not any(step.classes for step in steps):
+            return
         changed: set[KeyPath] = set()
-        for step in steps if any(step.classes for step in steps) else []:
+        for step in steps:
             try:
                 paths = paths_of(step, batch, in_loader=True)
             except ConfigurationError:  # Running the step explains it

@@ -134,13 +134,12 @@ def check_annotations(step: Operation, batch: Any, paths: Scene, batched: bool) 
     arrays = {path: tree.leaves(value_at(batch, path))[0] for path in paths.features}
     first = max(arrays.values(), key=np.ndim)
     coloured = any(array.ndim == first.ndim and array.shape[-1:] != (1,) for array in arrays.values())
-    only_moves = step.kind == "image" and step.moves and not step.resamples
     for path, array in arrays.items() if step.field else ():
         name, channels = str(path[-1]).lower(), array.shape[-1:]
         flat = (array.ndim < first.ndim and channels != (3,)) or (coloured and channels == (1,))
         wide = array.dtype.kind == "i" and len({each.dtype for each in arrays.values()}) > 1
         is_box = channels == (4,) and array.ndim <= 3 and (array.ndim < first.ndim or "box" in name)
-        is_mask = array.dtype.kind in "biu" and (flat or wide or name in ("mask", "masks")) and not only_moves
+        is_mask = array.dtype.kind in "biu" and (flat or wide or name in ("mask", "masks")) and not step.only_moves
         if (is_box or is_mask) and not _is_other(path, step.other_fields):
             option = "box_field" if is_box else "mask_field"
             raise _refusal(f"{step.name} would treat as a picture", path, option, "Transform")

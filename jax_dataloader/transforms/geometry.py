@@ -22,7 +22,7 @@ from jax_dataloader.transforms.operations import (
     Range,
     Sides,
     Size,
-    check_positive_range,
+    ABOVE_ZERO,
     check_range,
     check_size,
     integers,
@@ -123,7 +123,7 @@ def random_resized_crop(
 
         augment = jdl.Transform().add(jdl.random_resized_crop((0.5, 1.0)))
     """
-    return image_step(_random_resized_crop, check_positive_range("area", area, 1), resamples=True, moves=True)
+    return image_step(_random_resized_crop, check_range("area", area, ABOVE_ZERO, 1), resamples=True, moves=True)
 
 # %% ../../nbs/api/transforms/geometry.ipynb #e5612cae
 def _random_flip(images: Array, keys: Array, probability: float) -> Moved:

@@ -44,6 +44,11 @@ class Operation(NamedTuple):
     other_fields: Named = None
     mask_fill: int = 0
 
+    @property
+    def only_moves(self) -> bool:
+        "Whether it moves whole pixels, and blends or changes none."
+        return self.kind == "image" and self.moves and not self.resamples
+
 
 Steps: TypeAlias = tuple[Operation, ...]
 
@@ -52,6 +57,7 @@ Size: TypeAlias = int | np.integer[Any] | Sequence[int]
 Range: TypeAlias = Sequence[float] | NDArray[Any]
 Sides: TypeAlias = tuple[int, int]  # A checked size: (height, width)
 Ends: TypeAlias = tuple[float, float]  # A checked range: (lo, hi)
+ABOVE_ZERO = 1e-12  # The `low` of a range that may not hold 0
 
 
 def check_size(size: Any, name: str = "size") -> Sides:
@@ -70,14 +76,6 @@ def check_range(name: str, value: Any, low: float = -math.inf, high: float = mat
     if first > last:
         raise ConfigurationError(f"{name} must be a range (lo, hi) with lo <= hi, got {value!r}")
     return first, last
-
-
-def check_positive_range(name: str, value: Any, high: float) -> Ends:
-    "As `check_range`, for a range that lies above 0."
-    ends = check_range(name, value, 0, high)
-    if not ends[0]:
-        raise ConfigurationError(f"{name} must be above 0, as a range (lo, hi) with 0 < lo, got {value!r}")
-    return ends
 
 # %% ../../nbs/api/transforms/operations.ipynb #8067211a
 def _scramble(word: Array) -> Array:

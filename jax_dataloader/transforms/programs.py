@@ -148,9 +148,10 @@ def check_labels(step: Operation, labels: Any) -> None:
         return
     for part in [shard.data for shard in labels.addressable_shards] if isinstance(labels, Array) else [labels]:
         ids = np.ravel(np.asarray(part))
-        for wrong in ids[(ids < 0) | (ids >= step.classes)]:
+        wrong = ids[(ids < 0) | (ids >= step.classes)]
+        if wrong.size:
             raise ConfigurationError(
-                f"{step.name} got the label {wrong}, but num_classes={step.classes} needs ids from 0 to one below it"
+                f"{step.name} got the label {wrong[0]}, but num_classes={step.classes} needs ids from 0 to one below it"
             )
 
 
