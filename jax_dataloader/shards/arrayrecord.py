@@ -39,7 +39,7 @@ class _ShardReader:
         module = import_extra("array_record.python.array_record_module", "records")
         options = "readahead_buffer_size:0,max_parallelism:0"
         if not file.is_remote:
-            storage.read(file, 0, 1)
+            storage.read(file, 0, 1)  # Raises if the file has changed
             self.reader = module.ArrayRecordReader(file.address, options)
             return
         self._handle, path = tempfile.mkstemp(prefix="jax_dataloader-")
@@ -74,8 +74,10 @@ class _ShardReader:
                     self._hold(fetched)
                 return Uneven(self.reader.read(first, stop))
             finally:
-                # A local file that has changed says so here.
-                self._hold({}) if fetched else self._storage.read(self._file, 0, 1)
+                if fetched:
+                    self._hold({})
+                else:
+                    self._storage.read(self._file, 0, 1)  # Raises if the file has changed
 
 # %% ../../nbs/api/shards/arrayrecord.ipynb #3985698b
 class ArrayRecordDataset(DecodingSource):
@@ -110,9 +112,13 @@ class ArrayRecordDataset(DecodingSource):
             raise damaged(file.path, f"This is truncated, or is not an ArrayRecord file ({error})") from None
         if chunks is None:  # The shard is then one block
             chunks = np.array([[0, footer, count]])
-        blocks, first, decoded, rows = [], 0, 0, 0
-        for (start, size, records), stop in zip(chunks.tolist(), [*chunks[1:, 0].tolist(), footer], strict=False):
-            first, decoded, rows = first if rows else start, decoded + size, rows + records
+        blocks, decoded, rows = [], 0, 0
+        stops = [*chunks[1:, 0].tolist(), footer]
+        for (start, size, records), stop in zip(chunks.tolist(), stops, strict=False):
+            if not rows:
+                first = start
+            decoded += size
+            rows += records
             if rows and (stop - first >= self.block_size or decoded >= 4 * self.block_size or stop == footer):
                 check_expanded_size(decoded, file.path)
                 blocks.append((rows, first, stop - first))

@@ -8,6 +8,7 @@ __all__ = ['ShardOptions', 'ShardedSource']
 # %% ../../nbs/api/shards/base.ipynb #329dbcb0
 import bisect
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -28,7 +29,7 @@ from jax_dataloader.shards.indexfile import (
     parse_index,
 )
 from ..memory import parse_size
-from ..ordering import Ids
+from ..ordering import Blocks, Ids
 from ..progress import ProgressTracker
 from ..source.base import Source, Traits
 from ..storage.access import Storage
@@ -234,6 +235,22 @@ class ShardedSource(Source):
         "The blocks of the rows `ids`, in the order of first need."
         return list(dict.fromkeys(self.blocks_of(ids).tolist()))
 
+    @functools.cached_property
+    def block_bytes(self) -> int:
+        "What a typical block takes while it is open."
+        return self.block_size
+
+    def row_blocks(self) -> Blocks:
+        return Blocks(self.bounds, self.block_bytes)
+
+    def fetch_blocks(self, blocks: Sequence[int], urgent: bool) -> None:
+        "Start to fetch `blocks`. They are `urgent` if the batch in hand needs them."
+        spans = (span for block in blocks for span in self.block_spans(block))
+        if urgent:
+            self.fetch_now(list(spans))
+        else:
+            self.storage.fetch_ahead(spans)
+
     def fetch_now(self, spans: Sequence[Span]) -> None:
         "Start to fetch all that one batch needs, so that its reads do not wait one after another."
         needed = sum(span.size for span in spans if span.file.is_remote)
@@ -252,9 +269,9 @@ class ShardedSource(Source):
         traits = super().traits().but(known=known, stored=known, version=self._version, place=self._place_of)
         if not self.is_remote:
             return traits
-        blocks: Any = self.row_blocks()
-        ahead = min(max(_AHEAD_BYTES, 2 * blocks.block_bytes), self.storage.cache_limit // 8) / blocks.block_bytes
-        notice = min(_AHEAD_ROWS, 1 + int(ahead * len(self) / max(1, len(blocks.bounds) - 1)))
+        bytes_ahead = min(max(_AHEAD_BYTES, 2 * self.block_bytes), self.storage.cache_limit // 8)
+        rows_in_block = len(self) / max(1, len(self.bounds) - 1)
+        notice = min(_AHEAD_ROWS, 1 + int(bytes_ahead / self.block_bytes * rows_in_block))
         return traits.but(notice=notice, counters=self.storage.counters())
 
     def row_origin(self, row: int) -> str | None:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from ..exceptions import RecordError, StorageError
 from ..memory import tree_size
-from ..ordering import Blocks, Ids
+from ..ordering import Ids
 from .base import ShardedSource
 from ..source import Context
 from ..storage.openblocks import MOST_OPEN_BYTES, OpenBlocks
@@ -147,23 +147,11 @@ class DecodingSource(ShardedSource):
 
     @functools.cached_property
     def block_bytes(self) -> int:
-        "What a typical block takes while it is open."
         return max(1, self.open_bytes() // max(1, len(self.shard_index.rows)))
-
-    def row_blocks(self) -> Blocks:
-        return Blocks(self.bounds, self.block_bytes)
 
     @per_process
     def _open(self) -> OpenBlocks:
         return OpenBlocks(self.shard_index.rows)
-
-    def fetch_blocks(self, blocks: Sequence[int], urgent: bool) -> None:
-        "Start to fetch `blocks`. They are `urgent` if the batch in hand needs them."
-        spans = (span for block in blocks for span in self.block_spans(block))
-        if urgent:
-            self.fetch_now(list(spans))
-        else:
-            self.storage.fetch_ahead(spans)
 
     def read_ahead(self, ids: Ids) -> None:
         if self.is_remote:

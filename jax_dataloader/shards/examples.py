@@ -26,7 +26,7 @@ def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
     features = {}
     for entry in example.features.feature:
         for field, values in entry.value.ListFields():
-            items = list(values.value)
+            items = values.value
             features[entry.key] = object_array(items) if field.name == "bytes" else np.array(items, field.name)
     return features
 

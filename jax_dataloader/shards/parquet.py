@@ -128,7 +128,7 @@ class ParquetDataset(DecodingSource):
         columns: Sequence[str] | None = None,  # The columns to fetch. None is all
         **options: Unpack[ShardOptions],  # Those of `TarDataset`. `block_size` joins row groups, and None joins none
     ) -> None:
-        self.columns: Sequence[Any] = some_fields("columns", columns) or ()  # None are named yet, if all are wanted
+        self.columns: Sequence[Any] = some_fields("columns", columns) or ()  # Empty is all, until their names are known
         paths = list(paths) if isinstance(paths, Iterator) else paths
         super().__init__(paths, **options)
         keys = [hive_keys(file.path, file.path.removesuffix(file.name)) for file in self.files]
@@ -153,12 +153,13 @@ class ParquetDataset(DecodingSource):
         footer = _read_footer(self.storage, file)
         blocks: list[tuple[int, int, int]] = []
         for group in _row_groups(footer).values():
-            check_expanded_size(8 * (rows := group.num_rows), file.path)  # Even to shuffle them takes that
-            start, stop = (spans := _spans(file, _chunks(group)))[0].start, spans[-1].stop
+            rows, spans = group.num_rows, _spans(file, _chunks(group))
+            check_expanded_size(8 * rows, file.path)  # Even to shuffle them takes that
+            start = spans[0].start
             if blocks and blocks[-1][2] < self.block_size:
                 before, start, _ = blocks.pop()
                 rows += before
-            blocks.append((rows, start, stop - start))
+            blocks.append((rows, start, spans[-1].stop - start))
         schema = footer.schema.to_arrow_schema().to_string(show_field_metadata=False, show_schema_metadata=False)
         return Survey(blocks, json_digest(schema)[:8])
 

@@ -129,9 +129,12 @@ class SequentialSource(DecodingSource):
         facts = self.facts_of(block)
         with contextlib.suppress(RecordError):  # The block was whole when it was scanned, so no row is skipped for it
             if codec := facts.get("codec"):
-                (whole := io.BytesIO()).writelines(_expand(self.storage, span.file, codec))
+                whole = io.BytesIO()
+                whole.writelines(_expand(self.storage, span.file, codec))
                 whole.truncate(facts["expanded"])  # Without what follows the last row
-            data = whole.getvalue() if codec else self.storage.read_span(span)
+                data = whole.getvalue()
+            else:
+                data = self.storage.read_span(span)
             if content := self.parse(data, span, rows, is_lasting and not codec):
                 return content
         raise self.stale(block)

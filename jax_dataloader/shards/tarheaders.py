@@ -26,9 +26,8 @@ def is_header(header: bytes) -> bool:
         stated = int(header[148:156].strip(b" \0"), 8)
     except ValueError:
         return False
-    return (
-        len(header) == 512 and ((zlib.adler32(header, 0) & 0xFFFF) - sum(header[148:156]) + 256 - stated) % 65521 == 0
-    )
+    found = (zlib.adler32(header, 0) & 0xFFFF) - sum(header[148:156]) + 256  # Its own field counts as eight spaces
+    return len(header) == 512 and (found - stated) % 65521 == 0
 
 
 def _pax_fields(data: bytes) -> dict[bytes, bytes]:
@@ -69,7 +68,10 @@ def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int
         kind, field, at = header[156:157], header[124:136], at + 512
         try:
             size = int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.strip(b" \0") or b"0", 8)
-            size = 0 if kind in b"123456" else size if kind in b"xLKg" else int(extra.get(b"size", size))
+            if kind in b"123456":  # Links, folders and devices have no data
+                size = 0
+            elif kind not in b"xLKg":  # Those describe other members
+                size = int(extra.get(b"size", size))
             check_record_size(size, path)
             if size < 0:
                 raise ValueError
@@ -81,7 +83,7 @@ def _members(read: ReadBytes, path: str, whole: bool) -> Iterator[tuple[str, int
             extra[b"path"] = read(at, size).rstrip(b"\0")
         elif kind == b"S" or b"GNU.sparse.major" in extra or b"GNU.sparse.size" in extra:
             raise RecordError("Sparse files cannot be read. Make the archive without --sparse.", file=path)
-        elif kind in b"0\x007":
+        elif kind in b"0\x007":  # A regular file
             name = header[:100].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name

@@ -202,7 +202,7 @@ class TFDSDataset(View):
     def traits(self) -> Traits:
         # Boxes in another form get a path that names no field, so that `decode_images` asks what they hold
         features = jax.tree.leaves(self._features)
-        boxes = [each.key + "?" * (each.box_format != "REL_YXYX") for each in features if each.box_format]
+        boxes = [each.key if each.box_format == "REL_YXYX" else f"{each.key}?" for each in features if each.box_format]
         hints = {"classes": self.classes} if self.classes else {}
         has_ids = any(each.key == "label" and each.dtype == "int64" for each in features)
         names = hints if has_ids else {}

@@ -45,10 +45,11 @@ class StoredFeature:
 
     def _items(self, example: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
         "Its values, with the items of all sequences along the first axis, if it is in any."
-        flat = "/ragged_flat_values" * (len(self.levels) > 1)
+        flat = "/ragged_flat_values" if len(self.levels) > 1 else ""
         leading = (-1,) if flat else self.levels
         has_shapes = self.shape.count(-1) > 1 and self.encoding != "png"
-        if (key := self.key + "/value" * has_shapes + flat) not in example and self.optional:
+        key = f"{self.key}/value{flat}" if has_shapes else self.key + flat
+        if self.optional and key not in example:
             return None
         values = example[key]
         if self.encoding == "none":
@@ -97,9 +98,11 @@ def read_features(
         case "sequence":
             return read_features(content["feature"], above, (*levels, int(content.get("length", 0))))
         case "translation":
-            varies = content.get("variableLanguagesPerExample", False)
-            names = ["language", "translation"] if varies else content["languages"]
-            return {name: read_features({"text": {}}, f"{above}/{name}", levels + (-1,) * varies) for name in names}
+            if content.get("variableLanguagesPerExample"):
+                names, levels = ["language", "translation"], (*levels, -1)
+            else:
+                names = content["languages"]
+            return {name: read_features({"text": {}}, f"{above}/{name}", levels) for name in names}
         case "text":
             return StoredFeature(key, levels, "string")
         case "classLabel":

@@ -29,7 +29,7 @@ from .layouts import Layout, dtype_of, file_beside, find_token_files, read_layou
 from .megatron import document_ends
 from .origins import FileOrigins
 from .tokenstream import TokenStream
-from ..ordering import Blocks, Ids
+from ..ordering import Ids
 from ..source import Context, Traits
 from ..storage.diskcache import Writer
 from ..storage.objects import Paths, Span, StoredObject
@@ -75,7 +75,7 @@ class TokenDataset(ShardedSource):
         )[:16]
         row_bytes = self.length * max(each.itemsize for each in dtypes)
         rows, block_rows = max(self.num_tokens - 1, 0) // self.length, max(1, self.block_size // row_bytes)
-        self.bounds, self._block_bytes = np.append(np.arange(0, rows, block_rows), rows), block_rows * row_bytes
+        self.bounds, self.block_bytes = np.append(np.arange(0, rows, block_rows), rows), block_rows * row_bytes
         self._block_tokens = block_rows * self.length
         self.vocabulary = one_vocabulary(
             each.vocabulary and Vocabulary(str(each.tokenizer), each.vocabulary) for each in self.layouts
@@ -103,9 +103,6 @@ class TokenDataset(ShardedSource):
         # Local headers take no longer to read than a cache of them, which would miss a changed .idx.
         return join_surveys(self.format_name, self.block_size, self.files, [self.survey(file) for file in self.files])
 
-    def row_blocks(self) -> Blocks:
-        return Blocks(self.bounds, self._block_bytes)
-
     def _spans_by_file(self, block: int) -> dict[int, Span]:
         start = block * self._block_tokens
         parts = self._tokens.parts(start, min(start + self._block_tokens + 1, self.num_tokens))
@@ -114,13 +111,9 @@ class TokenDataset(ShardedSource):
     def block_spans(self, block: int) -> list[Span]:
         return list(self._spans_by_file(block).values())
 
-    def spans_of(self, ids: Ids) -> list[Span]:
-        "The bytes that the rows `ids` need, in the order of first need."
-        return [span for block in self.blocks_in_order(ids) for span in self.block_spans(block)]
-
     def read_ahead(self, ids: Ids) -> None:
         if self.is_remote:
-            self.storage.fetch_ahead(self.spans_of(ids))
+            self.fetch_blocks(self.blocks_in_order(ids), urgent=False)
 
     def _index_of(self, number: int) -> StoredObject:
         file = self.files[number]
@@ -154,7 +147,7 @@ class TokenDataset(ShardedSource):
     def read_batch(self, ids: Ids, context: Context) -> LLMBatch:
         blocks = []
         if self.is_remote:
-            self.fetch_now(self.spans_of(ids))
+            self.fetch_blocks(self.blocks_in_order(ids), urgent=True)
             blocks = list(map(self._spans_by_file, self.blocks_of(ids).tolist()))
         tokens = self._tokens.read_runs(ids * np.int64(self.length), np.full(len(ids), self.length + 1), blocks)
         return fill_windows(tokens.reshape(-1, self.length + 1), self.eod_token_id)
