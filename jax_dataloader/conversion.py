@@ -119,6 +119,10 @@ def arrow_to_numpy(array: Any, name: str) -> Any:
     "The Arrow `array` as a new NumPy array, or a dict of them."
     import pyarrow as pa
 
+    if isinstance(array, pa.RunEndEncodedArray):  # Its nulls are not counted until it is decoded
+        from pyarrow.compute import run_end_decode
+
+        array = run_end_decode(array)
     array = arrow_storage(array)
     kind, count = array.type, len(array)
     if array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_nested(kind)):

@@ -13,6 +13,8 @@ import pytest
 
 import jax_dataloader as jdl
 from jax_dataloader.shards.base import ShardedSource, ShardOptions
+from jax_dataloader.storage.access import Storage
+from jax_dataloader.storage.objects import StorageOptions
 
 SAMPLE = Path(__file__).parent / "samples" / "documented-0.1.0.txt"
 IMPORT_PATHS, MEMBERS = (part.splitlines() for part in SAMPLE.read_text().split("\n\n"))
@@ -52,9 +54,10 @@ def breaks(documented, present):
     """How a call that fits the parameters `documented`, as text, could fail or change its meaning with `present`."""
     before = inspect.signature(eval(f"lambda {documented}: None")).parameters
     now = {name: each for name, each in inspect.signature(present).parameters.items() if name != "self"}
-    if "options" in now and now["options"].annotation == Unpack[ShardOptions]:  # They go on to the base class
-        shared = inspect.signature(ShardedSource).parameters
-        now |= {name: shared[name] for name in ShardOptions.__annotations__}
+    for keywords, taker in [(ShardOptions, ShardedSource), (StorageOptions, Storage)]:
+        if "options" in now and now["options"].annotation == Unpack[keywords]:  # They go on to `taker`
+            shared = inspect.signature(taker).parameters
+            now |= {name: shared[name] for name in keywords.__annotations__}
     for position, (name, old) in enumerate(before.items()):
         if (new := now.get(name)) is None:
             yield f"{name} is gone"

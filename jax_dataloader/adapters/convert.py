@@ -10,6 +10,7 @@ import array
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 import jax
@@ -86,12 +87,23 @@ class _Tensors(ArrayDataset):
         return jax.tree.map(asnumpy, super()._select(index))
 
 
+def _arrow_array(column: Any) -> Any:
+    "A pandas column in Arrow, which on its own would drop the time from each datetime that follows a date."
+    import pandas as pd
+    import pyarrow as pa
+
+    values = pa.array(column)
+    if values.type == pa.date32() and {datetime, pd.Timestamp} & set(map(type, column)):
+        return pa.array(pd.to_datetime(column))
+    return values
+
+
 def _from_pandas(frame: Any) -> Dataset:
     import pyarrow as pa
 
     keys, columns = list(frame), [column for _, column in frame.items()]
     try:
-        return ArrowDataset(pa.table(list(map(pa.array, columns)), list(map(str, keys))), keys)
+        return ArrowDataset(pa.table(list(map(_arrow_array, columns)), list(map(str, keys))), keys)
     except (pa.ArrowException, OverflowError):  # Cells that Arrow has no type for, such as matrices
         return UserDataset([dict(zip(keys, row, strict=True)) for row in zip(*map(np.asarray, columns), strict=True)])
 

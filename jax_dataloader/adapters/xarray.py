@@ -70,11 +70,12 @@ class XarrayDataset(TreeDataset):
         dim: Hashable = "time",  # The dimension along which the rows lie
         **options: Unpack[StorageOptions],  # `storage_options`, `cache_dir` and `cache_limit`
     ) -> None:
-        self._storage, self.dim, self._is_remote = Storage(**options), dim, is_url(data)
-        if options.get("storage_options") and not self._is_remote:
+        self._storage, self.dim = Storage(**options), dim
+        if options.get("storage_options") and not is_url(data):
             raise ConfigurationError("storage_options is for a URL. Give the URL as data, or leave the options out.")
-        if isinstance(data, str | os.PathLike):
-            data = _open(os.fspath(data), self._storage)
+        self._path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+        if self._path is not None:
+            data = _open(self._path, self._storage)
         if not is_instance(data, "xarray.Dataset", "xarray.DataArray"):
             raise ArgumentError(
                 f"data must be an xarray Dataset or DataArray, a path or a URL, got {type(data).__name__}"
@@ -102,6 +103,9 @@ class XarrayDataset(TreeDataset):
         blocks, chunked = super().row_blocks(), any(array.chunk_rows for array in self._stored_leaves)
         return blocks and blocks._replace(preferred=chunked, joinable=True, ample_bytes=128 << 20)
 
+    def row_origin(self, row: int) -> str | None:
+        return self._path and f"{redact(self._path)}, row {row}"
+
     def traits(self) -> Traits:
         traits = super().traits()
-        return traits.but(counters={**traits.counters, **self._storage.counters()}) if self._is_remote else traits
+        return traits.but(counters={**traits.counters, **self._storage.counters()}) if is_url(self._path) else traits

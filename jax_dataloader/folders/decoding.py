@@ -45,9 +45,8 @@ class _Unopened(View):
 
     def read_ahead(self, ids: Ids) -> None:
         if notice_of(self.source):
-            self.source.read_ahead(
-                ids[[stamp not in self.cached for stamp in self.source.listing.stamps[ids].tolist()]]
-            )
+            is_needed = [stamp not in self.cached for stamp in self.source.listing.stamps[ids].tolist()]
+            self.source.read_ahead(ids[is_needed])
 
     def read_rows(self, ids: Ids, context: Context) -> list[Any]:
         self.read_ahead(ids)  # So that remote files arrive side by side

@@ -58,11 +58,10 @@ class Listing:
         self._names, self._bounds, self.sizes, self.stamps = map(np.asarray, [names, bounds, sizes, stamps])
         self.digest = digest.hexdigest()  # Of the names and sizes alone, so a copy of the folder has the same
         self.loose = places.count(seen.get(b"", -1))  # How many files lie in `root` itself
-        found = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
-        distinct, ids = np.unique(found, return_inverse=True)
-        self.folder_names, self.folders = distinct.tolist(), ids.astype(np.int32)[places]  # Each file's, by its id
         self.is_flat = self.loose == len(sizes)
-        self.classes = in_class_order({*found} if self.is_flat else {*found, *empty})
+        self.folder_names = [os.path.basename(os.fsdecode(folder[:-1]) or root) for folder in seen]
+        self.folders = np.asarray(places)  # Each file's, as a place in `folder_names`
+        self.classes = in_class_order({*self.folder_names, *([] if self.is_flat else empty)})
 
     def name(self, row: int) -> str:
         "The path of file `row` from `root`."

@@ -12,7 +12,7 @@ import glob
 import os
 import sys
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, Unpack
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from ..fields import check_fields
 from ..source import Context, Source, Traits, View, Work, select_within
 from ..storage.access import Storage
 from ..storage.listing import FileKind, path_list
-from ..storage.objects import Settings, StrPath
+from ..storage.objects import StorageOptions, StrPath
 from ..storage.stores import is_http
 from ..trees import object_array, take_rows
 
@@ -63,12 +63,10 @@ class FileFolder(Source):
         *,
         labels: object = None,  # An array or a pytree of arrays with a row for each path. None is the class folder
         classes: Iterable[Any] | None = None,  # The names by id. None takes the training split's, or its own
-        storage_options: Settings | None = None,  # Keys and settings for a store. Never printed or saved
-        cache_dir: StrPath | None = None,  # Where fetched files are kept, if not the usual cache folder
-        cache_limit: float | str = "8GB",  # The most that they may take there
+        **options: Unpack[StorageOptions],  # `storage_options`, `cache_dir` and `cache_limit`
     ) -> None:
         known = None if classes is None else check_classes("classes", classes)
-        self._storage = Storage(storage_options, cache_dir, cache_limit)
+        self._storage = Storage(**options)
         given = os.fspath(paths) if isinstance(paths, str | os.PathLike) else path_list(paths)
         self.listing = listing = list_rows(given, self.kind, self._storage)
         self._objects = listing.objects

@@ -9,18 +9,19 @@ __all__ = []
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 # %% ../../nbs/api/private_apis/torch.ipynb #cd634cf6
 @contextlib.contextmanager
 def as_worker(number: int, count: int, seed: int, dataset: object) -> Iterator[None]:
     "Within it, this process is worker `number` of `count`."
-    module = sys.modules.get("torch.utils.data._utils.worker")
+    module: Any = sys.modules.get("torch.utils.data._utils.worker")
     if module is None:
         yield
         return
     before = module._worker_info
-    vars(module)["_worker_info"] = module.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    module._worker_info = module.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
     try:
         yield
     finally:
-        vars(module)["_worker_info"] = before
+        module._worker_info = before

@@ -200,8 +200,10 @@ def _entries(folder: str, kind: FileKind) -> Iterator[tuple[str, bool]]:
             if kind.hides(name := entry.name):
                 continue
             is_broken = entry.is_symlink() and not os.path.exists(entry)
-            if entry.is_dir() or ((is_broken or entry.is_file()) and kind.takes(entry.path)):
-                yield name + "/" * entry.is_dir(), entry.is_symlink()
+            if entry.is_dir():
+                yield f"{name}/", entry.is_symlink()
+            elif (is_broken or entry.is_file()) and kind.takes(entry.path):
+                yield name, entry.is_symlink()
             elif is_broken and "." not in name:
                 raise _unclear(folder, f"{name!r}, a link to nothing that may be a folder. Mend or delete it")
 
@@ -227,7 +229,7 @@ def _walk(top: str, kind: FileKind) -> Iterator[str]:
             name, is_link = names.pop()
             path, real, is_folder = folder + name, real_folder + name, name.endswith("/")
             if is_link:
-                real = os.path.realpath(path) + os.sep * is_folder
+                real = os.path.realpath(path) + (os.sep if is_folder else "")
                 if is_listed_anyway(path, real):
                     continue
             if is_folder or not kind.is_row:

@@ -111,7 +111,9 @@ class CloudStore:
         first, last = split_url(first)[1], split_url(last)[1]
         is_sorted, after = re.match(r"(s3a?|gs)://(?!.*--x-s3)", self.root), None
         if is_sorted and first.rpartition("/")[2]:  # It is given the name before: `shard-0~` for `shard-1`
-            after = first[:-1] + (chr(ord(first[-1]) - 1).replace("/", ".") + "~") * ("!" < first[-1] <= "~")
+            after = first[:-1]
+            if "!" < first[-1] <= "~":
+                after += chr(ord(first[-1]) - 1).replace("/", ".") + "~"
         for page in self.store.list(shared_folder([first, last]) or None, offset=after or None):
             for meta in page:
                 if is_sorted and meta["path"][: len(last)] > last:

@@ -160,7 +160,8 @@ class LeRobotDataset(View):
             times = columns["timestamp"].ravel()
             agrees["timestamp"] = (times >= 0) & (times + 0.5 / self.fps < [episode.seconds for episode in episodes])
         for name, sound in agrees.items():
-            for row in ids[~sound].tolist():
+            if not sound.all():
+                row = ids.item(sound.argmin())
                 cause = "This value disagrees with the metadata. Copy the dataset again, or leave out its episode."
                 raise RecordError(cause, file=self.row_origin(row), row=row, column=name)
         return {name: self._field(name, columns, episodes) for name in self.fields}
