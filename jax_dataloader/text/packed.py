@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ..exceptions import ConfigurationError
@@ -17,11 +18,22 @@ from .documents import Documents, as_documents, with_loss_masks
 from .documentrows import TokenRows
 from ..utils import resolve_seed
 
-# %% ../../nbs/api/text/packed.ipynb #7d5bb93b
+# %% ../../nbs/api/text/packed.ipynb #6cca0332
 def _end_with(documents: Documents, token: int) -> bool:
-    "Whether the documents already end with `token`. Up to 64 that are spread over all are looked at."
-    rows = range(0, len(documents), len(documents) // 64 + 1)
-    return bool(rows) and all(documents[row][-1:].tolist() == [token] for row in rows)
+    "Whether the documents already end with `token`. Empty ones do not count."
+    step = 1 if isinstance(documents.tokens, np.ndarray) else len(documents) // 64 + 1
+    starts, ends = documents.offsets[:-1:step], documents.offsets[1::step]
+    lasts = ends[ends > starts] - 1
+    if not lasts.size:
+        return False
+    tokens, places = documents.fetch(lasts, np.ones_like(lasts))
+    marked = tokens[places] == token
+    if 0.5 < marked.mean() < 1:
+        raise ConfigurationError(
+            f"Most documents end with {token} already, but not all. Make them alike, or pass add_eod=False to add no "
+            'end mark, or add_eod="always" to add one to each.'
+        )
+    return bool(marked.all())
 
 # %% ../../nbs/api/text/packed.ipynb #86767426
 class PackedDataset(TokenRows):
