@@ -32,7 +32,7 @@ from tools.shard_server import ShardServer
 
 MINIO = shutil.which("minio") or shutil.which("minio", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
 KEYS = {"access_key_id": "dummy-key-id", "secret_access_key": "dummy-secret-key"}
-QUICK = {"retry_config": {"max_retries": 3}}
+QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 ROWS, BLOCK = 96, 40_000
 
 

@@ -16,6 +16,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -96,6 +97,28 @@ def _retry_after(error: Exception) -> float:
         return min(600, int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time())
     return 0
 
+
+_RETRIES: Settings = {
+    "max_retries": 8,
+    "retry_timeout": timedelta.max,
+    "init_backoff": timedelta(seconds=0.1),
+    "max_backoff": timedelta(seconds=15),
+    "base": 2,
+}
+
+
+def _schedule(config: Settings) -> tuple[list[float], float]:
+    "The longest wait before each retry, and the seconds after which no more are made."
+    given = {**_RETRIES, **config}
+    given |= given.pop("backoff", {})
+    check_keywords(given, _RETRIES)
+    count, *times, base = given.values()
+    try:
+        patience, first, longest = map(timedelta.total_seconds, times)
+    except TypeError:
+        raise ArgumentError("retry_timeout, init_backoff and max_backoff must each be a datetime.timedelta") from None
+    return [min(first * base ** min(retry, 64), longest) for retry in range(check_int("max_retries", count))], patience
+
 # %% ../../nbs/api/storage/remote.ipynb #3252797f
 _SIGNATURE = re.compile(r"(?i)(^|&)(sig|[\w-]*signature)=")
 _SIGNING_FIELD = re.compile(  # Of S3, GCS, CloudFront and Azure
@@ -129,9 +152,8 @@ class Remote:
             raise ArgumentError(f"storage_options must be a dict, got {type(options).__name__}")
         self._options = dict(options or {})
         self._settings = self._options.copy()
-        check_keywords(config := self._settings.pop("retry_config", {}), ["max_retries"])
-        self._retries = check_int("max_retries", config.get("max_retries", 8))
-        self._retries_if_throttled = self._retries if config else self._retries + 3
+        self._pauses, self._patience = _schedule(retries := self._settings.pop("retry_config", {}))
+        self._pauses_if_throttled = self._pauses if "max_retries" in retries else [*self._pauses, 120, 120, 120]
         self._endpoints, self._lock = endpoints(self._settings), threading.Lock()
         self._counts = collections.Counter(bytes_fetched=0, requests=0, retries=0, cache_hits=0, network_wait_seconds=0)
         self._store = functools.lru_cache(64)(functools.partial(open_store, options=self._settings))
@@ -167,7 +189,7 @@ class Remote:
 
     def _request(self, url: str, send: Callable[[Any], _Reply], file: StoredObject | None = None) -> _Reply:
         "What `send` gives for the store of `url`, with retries. `file` is what was listed there, if anything."
-        plain = PlainWebStore(self._settings)
+        plain, began = PlainWebStore(self._settings), time.monotonic()
         store = plain if file and UNSIZED in str(file.version) else self._open(url)
         for attempt in itertools.count():
             if hasattr(THREAD, "interrupted") and THREAD.interrupted.is_set():
@@ -186,10 +208,10 @@ class Remote:
                 store = plain
                 if "Content-Length" in why:
                     continue
-            if attempt >= (self._retries_if_throttled if why.startswith("status 429") else self._retries):
+            pauses = self._pauses_if_throttled if why.startswith("status 429") else self._pauses
+            if attempt >= len(pauses) or time.monotonic() - began > self._patience:
                 break
-            longest = min(2**attempt, 150) / 10 if attempt < self._retries else 120  # Seconds
-            time.sleep(max(asked, longest * random.SystemRandom().uniform(0.5, 1)))
+            time.sleep(max(asked, pauses[attempt] * random.SystemRandom().uniform(0.5, 1)))
         raise StorageError(
             f"{redact(url)} could not be read in {attempt + 1} tries ({why}). Check the network and the store, or "
             "allow more with storage_options={'retry_config': {'max_retries': 20}}."
