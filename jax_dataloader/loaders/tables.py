@@ -22,6 +22,7 @@ from ..engine.feed import check_precision, merged_on_device
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..tables.rows import TableRows, check_storing
 from ..storage.listing import path_list
+from ..tables.numbers import cast
 from jax_dataloader.tables.options import (
     Column,
     TableOptions,
@@ -108,6 +109,9 @@ class TableLoader(FileLoader):
         }
         if not isinstance(fill, numbers.Real | None):
             raise ArgumentError(f"fill_value must be a number, got {fill!r}")
+        dtype = np.dtype(dtypes.get("features", "float32"))
+        if fill is not None and cast(np.array([fill]), dtype)[1]:
+            raise ConfigurationError(f"fill_value={fill!r} does not fit dtype {dtype}")
         return table_options(
             {name: getattr(self, name) for name in self._arguments & {*TableOptions._fields}} | {"fill": fill},
             format=self._FORMAT,
@@ -258,7 +262,8 @@ class JSONLoader(TableLoader):
 
     - Features: `data_key` is one key, whose values keep their shape, a list of keys, or None for all but the label.
       `dtype` is theirs. `categorical_columns` become ids, and `fill_value` replaces a null, which is otherwise NaN.
-      `preprocess_fn` is applied to each batch's NumPy features.
+      `preprocess_fn` is applied to each batch's NumPy features. `decimal` and `thousands` are the marks in numbers
+      that are stored as text.
     - Labels: `label_key` names them, or is None. `label_dtype` is theirs, and `classes` gives their names by id.
     - `schema` is another loader's, to encode this table as that one. False ignores a training split beside it.
     - Where it is kept: any `chunk_size` sends it to the disk cache, in `cache_dir`. `storage_options` is for a URL.
@@ -286,6 +291,8 @@ class JSONLoader(TableLoader):
         classes: Iterable[Any] | None = None,  # The names of text labels by id, such as another split's `classes`
         fill_value: float | None = None,  # What a null or absent feature becomes. None is NaN
         categorical_columns: Iterable[Column] | None = None,  # Text features, or another split's `categories`
+        decimal: str | None = None,  # "." or ",", in numbers that are stored as text. None detects it
+        thousands: str | None = None,  # The mark in "1,234". None detects it where it is beyond doubt
         encoding: str | None = None,  # None detects it
         schema: Mapping[str, Any] | Literal[False] | None = None,  # Another loader's. False ignores a training split
         cache_dir: StrPath | None = None,  # The disk cache's folder, if not the usual one

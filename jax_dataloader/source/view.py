@@ -8,7 +8,7 @@ __all__ = ['View']
 # %% ../../nbs/api/source/view.ipynb #a4feb638
 import copy
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -129,7 +129,8 @@ class View(Source):
         "`values`, which has an entry for each row of the source, for this view's rows."
         if self._keeps_numbers:
             return values
-        return np.asarray(values)[self._all_rows()] if self._knows_rows and np.ndim(values) else None
+        is_column = isinstance(values, Sized) and not isinstance(values, Mapping) and len(values) == len(self.source)
+        return np.asarray(values)[self._all_rows()] if self._knows_rows and is_column else None
 
     def data_fingerprint(self) -> dict[str, Any] | None:
         return self.source.data_fingerprint()

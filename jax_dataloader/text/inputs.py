@@ -101,7 +101,9 @@ def _stretch(source: Source, number: int, count: int) -> Iterator[Record]:
     stretch = Subset(source, np.arange(*(len(source) * edge // count for edge in (number, number + 1))))
     for ids, records in read_through(stretch, "Reading", by_row=True):
         for row, record in zip(ids.tolist(), records, strict=True):
-            yield record, {"file": origin_of(stretch, row)}
+            origin = origin_of(stretch, row)  # It is taken apart, so that a file's name is not kept for each row
+            found = re.fullmatch(r"(?:(.*), )?(line|row) (\d{1,18})", origin)
+            yield record, {"file": found[1], found[2]: int(found[3])} if found else {"file": origin}
 
 
 def source_input(source: Source, field: str, label: str, number: int, count: int) -> Input:
