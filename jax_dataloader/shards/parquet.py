@@ -141,6 +141,13 @@ class ParquetDataset(DecodingSource):
         self._types = common_types([(file.path, self._types_in(file, own)) for file, own in firsts.values()])
         self.columns = check_fields(list(self._types))
 
+    @property
+    def schema(self) -> Any:
+        "The `pyarrow.Schema` of the columns."
+        import pyarrow as pa
+
+        return pa.schema({name: self._types[name] for name in self.columns})
+
     def default_block_size(self) -> int:
         return 1
 
