@@ -91,8 +91,8 @@ def _run_on_example(program: Program, arrays: Any, key_data: Any, real: Any) -> 
 @lru_cache(maxsize=256)
 def _compiled(program: Program, batched: bool) -> Function:
     "The function of `(arrays, key_data, real)` that runs `program`. Programs that are equal share it."
-    jit: Function = jax.jit if any(step.kind == "example" for step, _ in program) else jit_into_huge_pages
-    return jit(partial(_run_on_batch if batched else _run_on_example, program))
+    run = partial(_run_on_batch if batched else _run_on_example, program)
+    return jax.jit(run) if any(step.kind == "example" for step, _ in program) else jit_into_huge_pages(run)
 
 # %% ../../nbs/api/transforms/programs.ipynb #6ade866f
 def _fit(sharding: Any, shape: tuple[int, ...]) -> Any:

@@ -46,7 +46,7 @@ def turning(size: Sequence[int], angles: Array) -> Move:
     return Move(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
 
 
-def centres(size: Sequence[int]) -> Any:
+def centres(size: Sequence[int]) -> tuple[Any, Any]:
     "The `x` and the `y` of the centre of each pixel in a picture of `size`. They broadcast to (1, height, width)."
     _, down, across = np.indices((1, *size), np.float32, sparse=True)
     return across + 0.5, down + 0.5
@@ -58,7 +58,7 @@ def take_each(arrays: Array, index: Array) -> Any:
     return apart(take, arrays, index)
 
 # %% ../../nbs/api/transforms/resample.ipynb #1ef3fbf2
-def _scale_lines(lines: Array, channels: int, places: Array) -> Array:
+def _scale_lines(lines: Array, channels: int, places: Array) -> Any:
     "The lines that lie at `places`, of shape (rows, count, 1). In `lines`, each of those is `channels` lines long."
     old = lines.shape[1] // channels
     radius = max(old / places.shape[1], 1)
