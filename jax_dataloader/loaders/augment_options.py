@@ -18,7 +18,7 @@ from ..exceptions import ArgumentError, ConfigurationError
 from ..folders.decoding import content_of
 from ..images.formats import as_picture
 from ..images.painting import decode_image
-from ..ordering import derive_key, row_key_data
+from ..ordering import derive_key
 from ..transforms.color import random_brightness, random_contrast
 from ..transforms.core import Transform
 from ..transforms.geometry import random_flip, random_resized_crop, random_rotation
@@ -46,7 +46,9 @@ class Augmentation:
             raise ArgumentError(f"augment_options must be a dict, such as {{'rotation': [-15, 15]}}, got {options!r}")
         options = options or {"flip": True}
         check_keywords(map(str, options), _STEPS)
-        self._enabled, self._seed, self._calls, self._steps = check_flag("augment", enabled), seed, 0, Transform()
+        self._enabled, self._steps = check_flag("augment", enabled), Transform()
+        # A loader seeds this for each batch if `preprocess` holds it. A count of calls would repeat in each worker.
+        self._rng = np.random.default_rng(derive_key(seed, _OWN_CALLS))
         for name, make in _STEPS.items():
             if options.get(name) is not None:
                 try:
@@ -79,7 +81,7 @@ class Augmentation:
         if key is None:
             if isinstance(data, jax.core.Tracer):
                 raise ArgumentError("Inside jit or vmap, every call would draw the same augmentation. Pass key=.")
-            key, self._calls = row_key_data(derive_key(self._seed, _OWN_CALLS), 0, [self._calls])[0], self._calls + 1
+            key = self._rng.integers(2**32, size=2, dtype=np.uint32)
         return self._steps.apply(data, key)
 
     def on_batch(self, batch: Any, key_data: Any, mask: Any) -> Any:

@@ -206,7 +206,7 @@ class ImageLoader(FileLoader):
 
     def _built_in_augment(self) -> Augmentation | None:
         "None if it is off, or if a subclass has its own `augment` method."
-        return self.augment if self._augments and isinstance(self.augment, Augmentation) else None
+        return self.augment if isinstance(self.augment, Augmentation) and self._augments else None
 
     def _pairs(self, dtype: np.dtype[Any] | None = None, augment: Augmentation | None = None) -> Source:
         self._check()
