@@ -334,3 +334,15 @@ def test_a_null_among_permuted_tensors():
     stored = pa.array([[9] * 4, None, [0, 1, 2, 3], None, [4, 5, 6, 7]], kind.storage_type)
     table = jdl.TableDataset(pa.table({"t": pa.ExtensionArray.from_storage(kind, stored)[1:]}), fill=-1)
     assert table[:]["t"].reshape(4, 4).tolist() == [[-1] * 4, [0, 2, 1, 3], [-1] * 4, [4, 6, 5, 7]]
+
+
+def test_a_missing_label_is_no_class(write):
+    path = write("x,label\n1,cat\n2,NA\n3,dog\n")
+    with pytest.raises(ValueError, match=r"column 'label'.*labels are missing.*missing=\[\].*fill="):
+        len(jdl.TableDataset(path))
+    for options, names in [
+        ({"missing": []}, ["NA", "cat", "dog"]),
+        ({"fill": "other"}, ["cat", "dog", "other"]),
+        ({"categorical": {"label": ["cat", "dog", None]}}, ["cat", "dog", None]),
+    ]:
+        assert jdl.TableDataset(path, **options).categories == {"label": names}

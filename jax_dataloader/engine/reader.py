@@ -122,7 +122,7 @@ class Reader:
 
     def forget_generators(self) -> None:
         "Look for the user's generators again at the next read."
-        vars(self).pop("_generators", None)
+        self._generators = -1, None
 
     def load(
         self,

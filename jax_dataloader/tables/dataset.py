@@ -24,7 +24,7 @@ from ..fields import check_fields
 from ..source import Source, View
 from ..storage.objects import Settings, StrPath, redact
 from .files import SUFFIXES, TableFile
-from .options import ByColumn, Column, check_column, check_columns, table_options
+from .options import LABEL_KEYS, ByColumn, Column, check_column, check_columns, table_options
 from .pieces import format_of
 from .rows import TableRows, check_storing, training_paths
 from .table import Origin
@@ -160,7 +160,7 @@ class TableDataset(View):
     def labels(self) -> Any:
         "What `weights='balanced'` evens out: the field named label, labels, target or y. Set it to choose another."
         arrays = self.source.by_key
-        return next((np.asarray(arrays[key]) for key in ["label", "labels", "target", "y"] if key in arrays), None)
+        return next((np.asarray(arrays[key]) for key in LABEL_KEYS if key in arrays), None)
 
     def column(
         self,

@@ -36,7 +36,7 @@ from jax_dataloader.tables.numbers import (
     clean,
     merged_pairs,
 )
-from jax_dataloader.tables.options import TableError
+from jax_dataloader.tables.options import LABEL_KEYS, TableError
 from jax_dataloader.tables.pieces import Pieces
 from jax_dataloader.tables.schema import ColumnSchema, FieldSchema, Schema
 from jax_dataloader.tables.times import as_numbers, read_times
@@ -76,8 +76,9 @@ class Tally:
         column = self.column
         kind = max(_VOTERS, key=lambda kind: votes[_VOTERS[kind]].sum())
         is_text = self.quoted == {True}
-        if column.is_label and (is_text or kind != "number"):
-            kind = "category"
+        if column.is_label:  # Whole numbers that are stored as text are names
+            is_number = kind == "number" and (votes[FLOAT] or not is_text)
+            kind = "number" if is_number else "category"
         elif is_text and self.options.format in ("parquet", "frame"):  # It could have been stored as that kind
             is_meant = votes[FLOAT] or votes[AMOUNT] or column.sign if kind == "number" else self.options.dates
             kind = kind if is_meant else "category"
@@ -137,18 +138,23 @@ class Tally:
         return TableError(cause, file=self.pieces.path, column=self.column.name)
 
 # %% ../../nbs/api/tables/fit.ipynb #c1d0288f
-def _fit_column(tally: Tally, has_dtype: bool) -> None:
+def _fit_column(tally: Tally, field: FieldSchema) -> None:
     options = tally.options
     column = tally.column
     column.kind = tally.kind(tally.votes)
     column.booleans = bool(column.kind == "number" and tally.binary and not tally.fractions)
-    column.exact = not (has_dtype or options.matrix or tally.fractions)
+    column.exact = not (field.dtype or options.matrix or tally.fractions)
     column.zoned = max(tally.zoned, default=None)
     share_fill(column, options, options.dates)
     if column.kind == "category" and column.categories is None:
         may_be_numbers = not options.matrix and True not in tally.quoted
         spellings = dict[Any, Any]()
         column.categories = fit_categories(column, tally.names, tally.declared, may_be_numbers)
+        if field.key in LABEL_KEYS and None in column.categories:
+            raise tally.error(
+                "some labels are missing, and would be a class of their own. If a word such as NA is a class, pass "
+                "missing=[]. To give the gaps a class, name it in fill=."
+            )
         for name in () if tally.allows_twins else column.categories:
             other = spellings.setdefault(likeness(name), name)
             if other != name:
@@ -158,7 +164,7 @@ def _fit_column(tally: Tally, has_dtype: bool) -> None:
                     "with one of these spellings to give them one id, or with both to keep them apart."
                 )
                 raise tally.error(cause, other)
-    if not has_dtype and tally.padded_width and tally.least_unpadded < 10 ** (tally.padded_width - 1):
+    if not field.dtype and tally.padded_width and tally.least_unpadded < 10 ** (tally.padded_width - 1):
         cause = (
             f"it has {tally.least_unpadded:.0f}, and numbers padded with zeros to {tally.padded_width} digits. "
             "If they are codes, list the column in categorical=. If they are numbers, give it a dtype in dtypes=."
@@ -215,7 +221,7 @@ def _default_dtype(key: str, tallies: list[Tally]) -> Any:
 
 def _fit_field(field: FieldSchema, tallies: list[Tally]) -> None:
     for tally in tallies:
-        _fit_column(tally, bool(field.dtype))
+        _fit_column(tally, field)
     default = np.dtype(_default_dtype(field.key, tallies))
     dtype = np.dtype(field.dtype or default)
     for tally in tallies:

@@ -30,6 +30,7 @@ MAX_LINE = 16 << 20
 MAX_COLUMNS = 100_000
 MAX_NESTING = 512
 MAX_RANK = 16
+LABEL_KEYS = ["label", "labels", "target", "y"]  # A field with one of these names is taken for the label
 
 
 class TableError(RecordError, ValueError):

@@ -87,7 +87,7 @@ class ChatRows:
 
     def __init__(self, data: Any, storage: Storage) -> None:
         self.data, self.cache_dir = data, storage.cache_dir
-        parts = list(all_sources(data)) if isinstance(data, Source) else []
+        parts = all_sources(data) if isinstance(data, Source) else []
         tables: Any = list(filter(_is_columnar, [data, *parts, *(part.traits().wrapped for part in parts)]))
         self.tables: Any = [None] if tables else []  # The files that have typed columns. None is `data` itself
         features = repr([table.features for table in tables if hasattr(table, "with_format")])

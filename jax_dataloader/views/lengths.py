@@ -49,7 +49,7 @@ _LENGTHS_VERSION, _SLOW_SECONDS = 3, 0.5
 
 def measured_lengths(source: Source, fields: list[KeyPath]) -> Ids:
     "A line for each of `fields`, with its length in every row."
-    chain = list(all_sources(source))
+    chain = all_sources(source)
     if not all(part.traits().known for part in chain):
         return _measure(source, fields)
     parts = [(type(part).__qualname__, (version := part.traits().version) and version()) for part in chain]
