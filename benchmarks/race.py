@@ -47,7 +47,7 @@ class Ratio:
             return Verdict(target, "not measured", False)
         own, others = scores[self.of][figure.name], [scores[name][figure.name] for name in rivals]
         ratio = min(others) / own if figure.better == "lower" else own / max(others)
-        return Verdict(target, f"{format_number(ratio)}x", ratio >= self.at_least)
+        return Verdict(target, f"{format_beside(ratio, self.at_least)}x", ratio >= self.at_least)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Bound:
         if own is None:
             return Verdict(target, "not measured", False)
         met = own <= self.value if figure.better == "lower" else own >= self.value
-        return Verdict(target, f"{format_number(own)} {figure.unit}", met)
+        return Verdict(target, f"{format_beside(own, self.value)} {figure.unit}", met)
 
 
 @dataclass(frozen=True)
@@ -145,3 +145,8 @@ def format_number(value: float) -> str:
     if 99 <= value < 100:
         return f"{value:.2f}"
     return f"{value:.3g}" if abs(value) >= 0.001 else f"{value:.6f}"
+
+
+def format_beside(value: float, target: float) -> str:
+    """`value`, with more digits if it would otherwise look equal to `target`."""
+    return f"{value:,.5g}" if format_number(value) == format_number(target) else format_number(value)
