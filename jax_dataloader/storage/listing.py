@@ -130,7 +130,7 @@ class FileKind(NamedTuple):
 
     def has_name(self, name: str) -> bool:
         "Whether `name` is that of a file of this kind."
-        return re.search(f"(?i)(?:{self.names}){_NAME_END}", name) is not None
+        return not self.names or bool(re.search(f"(?i)(?:{self.names}){_NAME_END}", name))
 
     def hides(self, name: str) -> bool:
         "Whether a file or folder called `name` is left out of the folder that holds it."
@@ -236,10 +236,11 @@ def _walk(top: str, kind: FileKind) -> Iterator[str]:
                 if real in seen:
                     continue
                 seen.add(real)
-            if not is_folder or (kind.with_empty and folder == top and not any(_walk(path, FileKind(is_row=True)))):
+            file = None
+            for file in below(path, real) if is_folder else [path]:
+                yield file
+            if not file and kind.with_empty and folder == top and not any(_walk(path, FileKind(is_row=True))):
                 yield path
-            else:
-                yield from below(path, real)
 
     return below(top, real_top)
 
