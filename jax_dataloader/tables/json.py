@@ -34,10 +34,12 @@ from jax_dataloader.tables.text import TextFile, compression_of, count_lines, re
 from jax_dataloader.utils import format_size, get_available_memory
 
 # %% ../../nbs/api/tables/json.ipynb #bb737711
+_OBJECT = dict | Mapping  # Joining them for each cell would take longer than parsing it
+
+
 def _values_of(key: Any, records: list[Any]) -> list[Any]:
     return [
-        each.get(key) if isinstance(each, dict | Mapping) else Unfit(f"{shorten(each)} is not an object")
-        for each in records
+        each.get(key) if isinstance(each, _OBJECT) else Unfit(f"{shorten(each)} is not an object") for each in records
     ]
 
 
@@ -52,7 +54,7 @@ class RecordReader(TableReader):
             raise EmptyFile
         if isinstance(file.local, dict):
             self.unlisted = {n for n, value in enumerate(file.local.values()) if not isinstance(value, list)}
-        self._keys = list({key: None for each in records if isinstance(each, dict | Mapping) for key in each})
+        self._keys = list({key: None for each in records if isinstance(each, _OBJECT) for key in each})
         if not self._keys:
             raise TableError('it has no objects with keys, such as {"data": [1, 2], "labels": 0}')
         super().__init__(file, options, self._keys)
