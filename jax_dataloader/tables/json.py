@@ -34,7 +34,7 @@ from jax_dataloader.tables.text import TextFile, compression_of, count_lines, re
 from jax_dataloader.utils import format_size, get_available_memory
 
 # %% ../../nbs/api/tables/json.ipynb #bb737711
-_OBJECT = dict | Mapping  # Joining them for each cell would take longer than parsing it
+_OBJECT = dict, Mapping  # Joining them with `|` for each cell would take longer than parsing it
 
 
 def _values_of(key: Any, records: list[Any]) -> list[Any]:
