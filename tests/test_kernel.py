@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jax_dataloader.images.painting import decoder_name, painter
+from jax_dataloader import RecordError
+from jax_dataloader.images.painting import decode_image, decoder_name, painter
 
 ROOT = Path(__file__).resolve().parent.parent
 pytestmark = pytest.mark.skipif(
@@ -50,6 +51,12 @@ def test_windows_of_files_with_rare_samplings(name):
         window, out = [*rng.integers(0, 80, 2), 120, 120, size, size, 1], np.empty((2, 1, size, size, 3), np.uint8)
         assert painter().paint(pictures, np.float64([window] * 2), out, False) == []
         assert np.abs(out[0].astype(int) - out[1]).max() <= (0 if size == 120 else 12)
+
+
+def test_a_fault_in_a_file_of_a_rare_sampling_is_not_left_to_pillow():
+    data = (ROOT / "tests" / "samples" / "jpeg" / "4x2.jpg").read_bytes()
+    with pytest.raises(RecordError, match="damaged"):
+        decode_image(data[: len(data) // 2] + bytes(9000) + data[-2:])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The sanitizer is loaded as Linux does it")

@@ -12,8 +12,8 @@ import re
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..exceptions import RecordError
 
@@ -24,23 +24,18 @@ START_OF_SCAN = 0xDA
 _MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")  # Restart markers belong to their scan
 
 
-class _Segment(NamedTuple):
-    marker: int
-    body: bytes  # From its two bytes of length
-    rest: bytes  # Up to the next marker
-
-
 def _damaged(cause: object) -> RecordError:
     return RecordError(f"The image is truncated or damaged: {cause}")
 
 
-def _segments(data: bytes) -> Iterator[_Segment]:
+def _segments(data: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    "Each marker, the body from its two bytes of length, and the rest up to the next marker."
     found = _MARKER.search(data, 2)
     while found and (marker := found[0][1]) != 0xD9:
         start = found.end()
         end = start + int.from_bytes(data[start : start + 2])
         if found := _MARKER.search(data, end):
-            yield _Segment(marker, data[start:end], data[end : found.start()])
+            yield marker, data[start:end], data[end : found.start()]
     if not found:
         raise _damaged("it has no end marker.")
 
@@ -59,45 +54,52 @@ def check_scans(data: bytes) -> None:
         raise _damaged("its last scans are missing.")
 
 # %% ../../nbs/api/images/damage.ipynb #1277e759
-def _tidied(data: bytes) -> bytes:
+def _tidied(data: bytes, change_scan: Callable[[bytes], bytes] = bytes) -> bytes:
     "`data` without metadata, stray bytes between segments, or the wrong scan parameters that some phones write."
-    parts, progressive = [b"\xff\xd8"], False
+    parts, sequential = [b"\xff\xd8"], False
     for marker, body, rest in _segments(data):
-        progressive |= marker in PROGRESSIVE_FRAMES
+        sequential |= marker in JPEG_FRAMES - PROGRESSIVE_FRAMES
         if marker == START_OF_SCAN:
-            parts += [b"\xff\xda", body if progressive else body[:-3] + b"\0\x3f\0", rest]
+            parts += [b"\xff\xda", body[:-3] + b"\0\x3f\0" if sequential else body, change_scan(rest)]
         elif marker < 0xE0:
             parts += [bytes([0xFF, marker]), body]
     return b"".join([*parts, b"\xff\xd9"])
 
 
-def _first_fault(data: bytes) -> str | None:
-    "What libjpeg says of `data`, from the cheapest decoding that reads all of it."
+def _image(data: bytes) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(data))
+
+
+def first_fault(data: bytes) -> str:
+    "What libjpeg says of `data`, if anything. A scaled decoding is quicker, but overruns its buffer on lossless files."
     import simplejpeg
 
     try:
-        colours = "CMYK" if simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK") else "GRAY"
-        simplejpeg.decode_jpeg(data, colours, min_height=1, min_width=1)
+        simplejpeg.decode_jpeg(data, "CMYK" if _image(data).mode == "CMYK" else "GRAY")
     except ValueError as error:
         return str(error)
-    return None
+    return ""
+
+
+def _stretched(scan: bytes) -> bytes:
+    "`scan` with more bytes after each restart interval, with one more interval, and with its markers numbered afresh."
+    intervals = re.split(rb"\xff+(?:[\xd0-\xd7]|\Z)", scan + b"\xff")
+    return b"".join(part + b"\x5a\xc3" * 32 + b"\xff%c" % (0xD0 + n % 8) for n, part in enumerate(intervals))
 
 
 def _runs_out(data: bytes) -> bool:
-    "Whether Pillow reads past the end of the last scan: then bytes that are added there change the picture."
-    from PIL import Image
-
-    longer = data[:-2] + b"\x5a\xc3" * 32 + data[-2:]
-    return Image.open(io.BytesIO(data)).tobytes() != Image.open(io.BytesIO(longer)).tobytes()
+    "Whether Pillow lacks data anywhere: only then does it read what is added, which changes the picture."
+    return bool(_image(data).tobytes() != _image(_tidied(data, _stretched)).tobytes())
 
 # %% ../../nbs/api/images/damage.ipynb #d7936daf
 def _is_filler(data: bytes, fault: str) -> bool:
     "Whether `fault` is about left-over bytes that are filler."
-    if not (left_over := re.search(r"(\d+) extraneous bytes before marker 0x(\w\w)", fault)):
+    if not (left_over := re.search(r"(\d+) extraneous bytes before marker 0x(d[0-79])", fault)):
         return False
     count, marker = int(left_over[1]), b"\xff" + bytes.fromhex(left_over[2])
-    scans = [rest for kind, _, rest in _segments(data) if kind == START_OF_SCAN]
-    ends = [part[-count - 32 :] for scan in scans for part in scan.split(marker) if len(part) > count]
+    ends = [part[-count - 32 :] for part in data.split(marker) if len(part) > count]
     filled = [end for end in ends if end[-count:].isascii()]
     return bool(filled) and not any(len(end) == count + 32 and end.isascii() for end in filled)
 
@@ -105,7 +107,7 @@ def _is_filler(data: bytes, fault: str) -> bool:
 def check_jpeg(data: bytes) -> None:
     "Refuse a JPEG that has lost pixels."
     check_scans(data := _tidied(data))
-    if (fault := _first_fault(data)) is None:
+    if not (fault := first_fault(data)):
         return
     if re.search("corrupt|premature|inconsistent", fault, re.IGNORECASE) and not _is_filler(data, fault):
         raise _damaged(fault)

@@ -20,6 +20,7 @@ from ..checks import check_choice
 from ..exceptions import RecordError
 from . import portable
 from .crops import Window
+from .damage import first_fault
 from .formats import Picture, Pixels, as_picture, decode_other
 
 # %% ../../nbs/api/images/painting.ipynb #7ebf18f9
@@ -77,9 +78,10 @@ def paint(
     for place in painter().paint(pictures, windows, out, cubic):
         file, alone = pictures[place], slice(place, place + 1)
         try:
-            decoded = decode_other(bytes(file.raw), "RGB" if out.shape[-1] == 3 else "L")
-            if decoded[1:3] != file[1:3]:
-                raise RecordError("The image is damaged: its header gives two sizes.")
+            decoded = decode_other(data := bytes(file.raw), "RGB" if out.shape[-1] == 3 else "L")
+            # The header gives two sizes, or the sampling is so rare that nothing can show the fault to be harmless.
+            if decoded[1:3] != file[1:3] or "subsampling" in first_fault(data):
+                raise RecordError("The image is damaged. If it looks whole, save it again.")
         except RecordError as error:
             error.row = place
             raise

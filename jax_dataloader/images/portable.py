@@ -25,6 +25,9 @@ from .formats import Picture, Pixels, orientation_of, upright
 RESIZER = "Pillow" if platform.machine() == "aarch64" else "cykooz-resizer"
 
 # %% ../../nbs/api/images/portable.ipynb #9752c248
+_LOSSLESS = 0xC3  # libjpeg cannot scale such a frame, and some releases then write past the buffer
+
+
 def _head(data: bytes | memoryview) -> dict[int, int]:
     "The first byte of each segment up to the first scan, by marker."
     at, firsts = 2, {}
@@ -43,11 +46,12 @@ def read_header(data: bytes) -> tuple[int, int, int] | None:
 
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        has_metadata = 0xE1 in _head(data)  # Pillow is slow to open a file, so it is asked only then
-        orientation = orientation_of(Image.open(io.BytesIO(data))) if has_metadata else 1
+        head = _head(data)
+        # Pillow is slow to open a file, so it is asked only if there is metadata.
+        orientation = orientation_of(Image.open(io.BytesIO(data))) if 0xE1 in head else 1
     except Exception:  # Pillow gets the file next, and names the fault
         return None
-    return None if colours in ("CMYK", "YCCK") else (height, width, orientation)
+    return None if colours in ("CMYK", "YCCK") or _LOSSLESS in head else (height, width, orientation)
 
 # %% ../../nbs/api/images/portable.ipynb #bed0492f
 def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: bool) -> tuple[Pixels, int]:
