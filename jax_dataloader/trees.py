@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from .private_apis.jax import holds_jax_sparse
 from .conversion import RAGGED_FIX, is_table, to_numpy
 from .exceptions import ConfigurationError
-from .utils import is_instance
+from .utils import without, is_instance
 
 # %% ../nbs/api/trees.ipynb #94135691
 def field_name(path: Sequence[Any], root: str = "batch") -> str:
@@ -278,7 +278,7 @@ def without_keys(batch: Any) -> Any:
     "`batch` without the `__key__` by which tar files name their rows."
 
     def drop(node: Any) -> Any:
-        return {key: value for key, value in node.items() if key != "__key__"} if _has_key_text(node) else node
+        return without(node, "__key__") if _has_key_text(node) else node
 
     return jax.tree.map(drop, batch, is_leaf=_has_key_text)
 

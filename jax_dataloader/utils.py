@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['check_seed', 'Config', 'get_config', 'manual_seed', 'is_instance', 'is_key', 'key_words', 'Generator', 'resolve_seed',
-           'json_digest', 'asnumpy', 'format_size', 'get_cpu_count', 'get_total_memory', 'get_available_memory',
-           'get_device_count', 'calculate_batch_size']
+           'without', 'json_digest', 'asnumpy', 'format_size', 'get_cpu_count', 'get_total_memory',
+           'get_available_memory', 'get_device_count', 'calculate_batch_size']
 
 # %% ../nbs/api/utils.ipynb #55c5453c
 import contextlib
@@ -15,7 +15,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Mapping, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -154,6 +154,11 @@ def resolve_seed(
     if generator is not None and seed != implied:
         raise ConfigurationError(f"seed={seed} conflicts with generator, whose seed is {implied}. Give one of them.")
     return check_seed(seed)
+
+# %% ../nbs/api/utils.ipynb #7be01c57
+def without(values: Mapping[Any, Any], *keys: Any) -> dict[Any, Any]:
+    "A copy of `values` that lacks `keys`."
+    return {key: value for key, value in values.items() if key not in keys}
 
 # %% ../nbs/api/utils.ipynb #56e9516c
 def json_digest(value: Any) -> str:

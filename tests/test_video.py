@@ -259,6 +259,7 @@ def test_lerobot_opens_without_its_videos(own_copy):
         ({"total_frames": 40}, r"episodes.*\(5, 41\).*info.json states \(5, 40\)"),
         ({"data_path": "../other.parquet"}, "out of the folder"),
         ({"features": {"sound": {"dtype": "audio"}}}, "info.json gives 'sound' the kind 'audio'.*fields="),
+        ({"features": {"language_events": {"dtype": "language"}}}, "the kind 'language'.*fields="),
         ({"features": {TOP: {"dtype": "video", "info": {"video.is_depth_map": True}}}}, "the kind 'depth'.*fields="),
         ({"features": {"force": {"dtype": "float32"}}}, r"\.parquet lacks the columns \['force'\].*fields="),
     ],
@@ -290,6 +291,23 @@ def test_lerobot_files_that_disagree_with_the_metadata(own_copy):
     write_video(video := min(own_copy.glob(f"videos/**/{TOP}/**/*.mp4")), numbered(range(6)))
     with pytest.raises(jdl.RecordError, match=f"{video.name}: No frame is within half a period"):
         jdl.LeRobotDataset(own_copy)[6][TOP].pixels()
+
+
+@pytest.mark.parametrize("files", [[0, 0, 0, 1, 1], [0, 1, 7, 7, 7]], ids=["converted", "merged"])
+def test_lerobot_episodes_that_are_listed_under_the_wrong_file(tmp_path, files):
+    """LeRobot 0.4's converter lists a file's first episode under the file before, and its merge names absent files."""
+    write_lerobot(tmp_path, LENGTHS, cameras=[])
+    table = pq.read_table(path := next(tmp_path.glob("meta/episodes/*/*.parquet")))
+    for name, values in {"data/chunk_index": [0] * 5, "data/file_index": files}.items():
+        table = table.set_column(table.column_names.index(name), name, pa.array(values))
+    pq.write_table(table, path)
+    assert jdl.LeRobotDataset(tmp_path)[:]["index"].tolist() == list(range(41))
+    assert jdl.LeRobotDataset(tmp_path, episodes=[4, 2])[:]["index"].tolist() == [*range(33, 41), *range(19, 24)]
+
+
+def test_lerobot_with_only_some_episodes_downloaded(own_copy):
+    min(own_copy.glob("data/*/*.parquet")).unlink()
+    assert jdl.LeRobotDataset(own_copy, episodes=[4, 2])[:]["index"].tolist() == [*range(33, 41), *range(19, 24)]
 
 
 def chunks_of(robot, **options):

@@ -23,7 +23,7 @@ from ..ordering import Ids, digest
 from ..fields import check_fields
 from ..source import Traits, select_within, Context, Source, Work
 from ..trees import collate, object_array, only_ragged
-from ..utils import is_instance
+from ..utils import without, is_instance
 
 # %% ../../nbs/api/adapters/frames.ipynb #f1846d90
 class ArrowDataset(Source):
@@ -45,7 +45,7 @@ class ArrowDataset(Source):
         return len(self.table)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_columns", "_mapping")}
+        return without(vars(self), "_columns", "_mapping")
 
     @functools.cached_property
     def _columns(self) -> dict[Any, Any]:

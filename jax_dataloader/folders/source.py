@@ -29,6 +29,7 @@ from ..storage.listing import FileKind, path_list
 from ..storage.objects import StorageOptions, StrPath
 from ..storage.stores import is_http
 from ..trees import object_array, take_rows
+from ..utils import without
 
 # %% ../../nbs/api/folders/source.ipynb #b6f262da
 FilePaths: TypeAlias = StrPath | Iterable[Any]
@@ -127,7 +128,7 @@ class FileFolder(Source):
         return [self.listing.path(row) for row in range(len(self))]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "paths"}
+        return without(vars(self), "paths")
 
     def __len__(self) -> int:
         return len(self.listing.sizes)

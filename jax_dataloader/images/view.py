@@ -30,7 +30,7 @@ from ..ordering import Ids, Purpose
 from ..source import Context, HostStep, Source, Traits, all_sources, hints_of, stream_of
 from ..transforms.fields import refuse_left_behind
 from ..trees import collate, join_arrays
-from ..utils import get_available_memory
+from ..utils import without, get_available_memory
 from ..video.frames import Frame
 from ..storage.objects import StrPath
 
@@ -138,7 +138,7 @@ class DecodedImages(DecodingView):
         return deque(maxlen=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "spare"}
+        return without(vars(self), "spare")
 
     def _picture(self, value: Any) -> Picture:
         if not isinstance(value, Frame):

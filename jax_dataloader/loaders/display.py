@@ -21,6 +21,7 @@ from ..printing import in_notebook, safe_text, write
 from ..text.display import Decode, decoded, llm_batches_in, show_documents
 from ..exceptions import ConfigurationError
 from ..fields import as_fields, find_field, replace_at, value_at
+from ..utils import without
 
 # %% ../../nbs/api/loaders/display.ipynb #cf3bb928
 def _take_out(batch: Any, option: str, named: Any, count: int) -> tuple[Any, Fields]:
@@ -100,7 +101,7 @@ def show_batch(
         fields = decoded(fields, decode)
     if not images:
         return show_table(table_columns(fields, classes, names))
-    others = {name: rows for name, rows in fields.items() if name not in images}
+    others = without(fields, *images)
     tiles = _tiles(images, table_columns(others, classes, None)[:3])
     if path is not None:
         draw_grid(import_extra("matplotlib.figure", "plot").Figure(), tiles).savefig(path)

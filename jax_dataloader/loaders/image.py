@@ -35,6 +35,7 @@ from ..tables.options import check_dtype
 from ..transforms.core import Transform
 from ..transforms.operations import Operation, Steps, check_size
 from ..trees import collate, object_array
+from ..utils import without
 
 # %% ../../nbs/api/loaders/image.ipynb #3b660555
 def _to_unit(images: Any, dtype: np.dtype[Any] | None) -> Any:
@@ -129,7 +130,7 @@ class ImageLoader(FileLoader):
     ) -> None:
         self._augments = augment
         # A subclass may have a method named `augment`, which the flag must not hide.
-        super().__init__({name: value for name, value in locals().items() if name != "augment"})
+        super().__init__(without(locals(), "augment"))
         self._arguments |= {"augment"}
 
     @property

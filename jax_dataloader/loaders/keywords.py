@@ -18,7 +18,7 @@ from ..fields import Fields
 from ..storage.objects import Settings, StrPath
 from ..views.buckets import Buckets
 from ..memory import MemoryManager
-from ..utils import Generator
+from ..utils import without, Generator
 
 # %% ../../nbs/api/loaders/keywords.ipynb #e74ac76c
 @runtime_checkable
@@ -129,7 +129,7 @@ class DisplayOptions(TypedDict, total=False):
 # %% ../../nbs/api/loaders/keywords.ipynb #176fbe7f
 def arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
     "The arguments of an `__init__` by name, with its `**options` among them. `call` is its `locals()`."
-    arguments = {name: value for name, value in call.items() if name not in ("self", "__class__")}
+    arguments = without(call, "self", "__class__")
     return {**arguments.pop("options", {}), **arguments}
 
 # %% ../../nbs/api/loaders/keywords.ipynb #b463141b

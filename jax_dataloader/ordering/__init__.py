@@ -4,13 +4,21 @@
 
 # %% auto #0
 __all__ = ['BlockOrder', 'Blocks', 'choose_order', 'join_blocks', 'Ids', 'Purpose', 'derive_key', 'digest', 'hash_each',
-           'row_key_data', 'Order', 'OrderRequest', 'Shuffle', 'WeightedOrder', 'check_weights', 'earlier_equals',
-           'permute']
+           'row_key_data', 'Order', 'OrderRequest', 'Shuffle', 'WeightedOrder', 'bounds_of', 'check_weights',
+           'earlier_equals', 'permute']
 
 # %% ../../nbs/api/ordering/index.ipynb #6e8d143a
 from .blocks import BlockOrder, Blocks, choose_order, join_blocks
 from .keys import Ids, Purpose, derive_key, digest, hash_each, row_key_data
-from .orders import Order, OrderRequest, Shuffle, WeightedOrder, check_weights, earlier_equals
+from jax_dataloader.ordering.orders import (
+    bounds_of,
+    Order,
+    OrderRequest,
+    Shuffle,
+    WeightedOrder,
+    check_weights,
+    earlier_equals,
+)
 from .permutation import permute
 
 _all_ = [
@@ -28,6 +36,7 @@ _all_ = [
     "OrderRequest",
     "Shuffle",
     "WeightedOrder",
+    "bounds_of",
     "check_weights",
     "earlier_equals",
     "permute",

@@ -19,6 +19,7 @@ from .keys import Ids, Purpose, derive_key, digest
 from .lanes import BlockShuffle
 from .orders import Order, OrderRequest
 from .saved import check_version, saved_int
+from .orders import bounds_of
 
 # %% ../../nbs/api/ordering/blocks.ipynb #4eb9225c
 class Blocks(NamedTuple):
@@ -44,7 +45,7 @@ class Blocks(NamedTuple):
         places = rows if self.members is None else np.argsort(self.members)[rows]
         blocks = self.bounds.searchsorted(places, "right") - 1
         sizes = np.unique(blocks, return_counts=True)[1]
-        return self._replace(bounds=np.append(0, sizes.cumsum()), members=np.argsort(blocks, kind="stable"))
+        return self._replace(bounds=bounds_of(sizes), members=np.argsort(blocks, kind="stable"))
 
     def checksum(self) -> str:
         "Differs if any row lies in another block."
@@ -53,7 +54,7 @@ class Blocks(NamedTuple):
 # %% ../../nbs/api/ordering/blocks.ipynb #746a5486
 def join_blocks(parts: Sequence[Blocks]) -> Blocks:
     "The blocks of several sources, one after another."
-    starts = np.cumsum([0, *(part.bounds[-1] for part in parts)])
+    starts = bounds_of([part.bounds[-1] for part in parts])
     bounds = np.concatenate([[0], *(part.bounds[1:] + start for part, start in zip(parts, starts, strict=False))])
     members = None
     if any(part.members is not None for part in parts):

@@ -13,6 +13,7 @@ import numpy as np
 from .recent import Recent
 from .keys import Ids, derive_key, hash_each
 from .permutation import permutation, permute_each
+from .orders import bounds_of
 
 # %% ../../nbs/api/ordering/lanes.ipynb #4a3f3ca6
 class BlockShuffle:
@@ -30,7 +31,7 @@ class BlockShuffle:
         "The shuffled blocks, and their bounds in that sequence."
         sizes = np.diff(self.bounds)
         blocks = permutation(len(sizes), key)
-        return blocks, np.append(0, sizes[blocks].cumsum())
+        return blocks, bounds_of(sizes[blocks])
 
     def rows(
         self,

@@ -44,6 +44,7 @@ from jax_dataloader.storage.listing import (
     with_names,
 )
 from ..storage.objects import Paths, Settings, Span, StorageOptions, StoredObject, StrPath, is_url, redact
+from ..ordering import bounds_of
 from ..utils import format_size, json_digest
 
 # %% ../../nbs/api/shards/base.ipynb #45c21928
@@ -119,8 +120,8 @@ class ShardedSource(Source):
         self.total_bytes = sum(file.size for file in self.files)
         self.block_size = saved.block_size if saved else wanted or self.default_block_size()
         self.shard_index = index_for(saved, self.files) if saved else self._survey_all()
-        self.bounds = np.append(0, self.shard_index.rows.cumsum())  # The first row of each block
-        self.first_rows = self.bounds[np.append(0, self.shard_index.counts.cumsum())]  # The first row of each file
+        self.bounds = bounds_of(self.shard_index.rows)  # The first row of each block
+        self.first_rows = self.bounds[bounds_of(self.shard_index.counts)]  # The first row of each file
         if self.is_remote and self.bounds[-1]:
             for span in self.block_spans(int(self.shard_index.lengths.argmax())):
                 self.storage.check_room(span)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..ordering import Ids
 from .messages import parse_message
 from ..trees import object_array
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/shards/examples.ipynb #834035e5
 def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
@@ -58,10 +59,10 @@ def _feature(messages: list[bytes], sizes: Ids) -> Feature:
     [(field, lists)] = parse_message("JoinedFeature", joined).ListFields()
     lengths, filled = _sizes(parts := lists.value[:]), sizes > 2
     _require(sizes.all() and np.array_equal(sizes[filled], _framed(_framed(lengths))))
-    bounds = np.append(0, filled.cumsum())
+    bounds = bounds_of(filled)
     if field.name == "bytes":
         return Feature(object_array(parts), bounds)
-    payload, bounds = np.frombuffer(b"".join(parts), np.uint8), np.append(0, lengths.cumsum())[bounds]
+    payload, bounds = np.frombuffer(b"".join(parts), np.uint8), bounds_of(lengths)[bounds]
     if field.name == "float32":
         _require(lengths % 4 == 0)
         return Feature(payload.view("<f4"), bounds // 4)

@@ -36,6 +36,7 @@ from ..ordering import Ids
 from ..fields import check_fields, some_fields
 from ..source import Source, select_within
 from ..trees import split_rows
+from ..ordering import bounds_of
 from ..utils import json_digest
 from ..storage.access import Storage
 from ..storage.diskcache import Writer
@@ -54,7 +55,7 @@ def _decode(array: Any, name: str) -> Any:
         return Uneven(next(present) if valid else None for valid in array.is_valid().to_pylist())
     if is_arrow_list(array):
         with contextlib.suppress(ConfigurationError):
-            bounds = np.append(0, array.value_lengths().to_numpy().cumsum())
+            bounds = bounds_of(array.value_lengths().to_numpy())
             return jax.tree.map(lambda values: cut_rows(values, bounds), arrow_to_numpy(array.flatten(), name))
     import pyarrow as pa
 

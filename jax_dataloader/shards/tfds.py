@@ -30,6 +30,7 @@ from ..source import Context, Source, Traits, View, pick_fields
 from ..storage.access import Storage
 from ..storage.objects import MissingObjectError, StrPath, redact
 from ..trees import collate
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")
@@ -152,7 +153,7 @@ class TFDSDataset(View):
         except ValueError as error:
             raise ConfigurationError(f"{redact(self._folder)} has no split {self.split!r}. {error}.") from None
         starts, stops = np.array(runs).T
-        self._starts, self._before = starts.copy(), np.append(0, (stops - starts).cumsum())
+        self._starts, self._before = starts.copy(), bounds_of(stops - starts)
         shards, end = {}, 0
         for name in lengths:
             for number, length in enumerate(lengths[name]):

@@ -20,6 +20,7 @@ from ..exceptions import RecordError
 from ..ordering import Ids
 from ..storage.access import Storage
 from ..storage.objects import StoredObject
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/text/megatron.ipynb #25075664
 _MAGIC, _HEADER = b"MMIDIDX\0\0\1\0\0\0\0\0\0\0", struct.Struct("<17sBQQ")  # The magic is followed by the version
@@ -64,7 +65,7 @@ def map_index(storage: Storage, index: StoredObject, data_bytes: int) -> tuple[s
 def document_ends(storage: Storage, index: StoredObject, data_bytes: int) -> Ids:
     "The number of tokens up to the end of each document. This reads and checks all of `index`."
     dtype, lengths, starts, bounds = map_index(storage, index, data_bytes)
-    edges = np.append(0, lengths.cumsum(dtype=np.int64))
+    edges = bounds_of(lengths)
     if (lengths < 0).any() or (starts != edges[:-1] * np.dtype(dtype).itemsize).any():
         raise _unsound(index, "has sequences that do not follow one another")
     if not len(bounds) or bounds[0] or bounds[-1] != len(lengths) or (np.diff(bounds) < 0).any():

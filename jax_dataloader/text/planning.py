@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..ordering import Ids, derive_key, permute
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/text/planning.ipynb #d0cfbe8d
 class Packing(NamedTuple):
@@ -31,7 +32,7 @@ class Packing(NamedTuple):
         bounds, documents, before = map(np.asarray, self)  # A memory map is slower to index
         counts = bounds[ids + 1] - bounds[ids]
         pieces = bounds[ids].repeat(counts) + count_within(counts)
-        return Packing(np.append(0, counts.cumsum()), documents[pieces], before[pieces])
+        return Packing(bounds_of(counts), documents[pieces], before[pieces])
 
 
 def _index_type(count: int) -> type[np.signedinteger[Any]]:

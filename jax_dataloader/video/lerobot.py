@@ -26,11 +26,12 @@ from ..trees import object_array
 from .decoder import ffmpeg_name
 from .frames import Frame
 from .lerobot_meta import Episode, Metadata
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/video/lerobot.ipynb #0927a12d
 def _check_kinds(meta: Metadata, fields: Sequence[str]) -> None:
     for name, kind in meta.kinds.items():
-        if name in fields and not re.fullmatch(r"(u?int|float)\d+|bool|string|language|image|video", str(kind)):
+        if name in fields and not re.fullmatch(r"(u?int|float)\d+|bool|string|image|video", str(kind)):
             raise ConfigurationError(
                 f"{redact(meta.root)}/meta/info.json gives {name!r} the kind {kind!r}, which cannot be read. "
                 "Leave it out, by naming the other features in fields=."
@@ -50,8 +51,14 @@ def _chosen(episodes: Iterable[Any] | None, stored: Mapping[int, Episode]) -> li
     return numbers
 
 # %% ../../nbs/api/video/lerobot.ipynb #19984606
-def _file_starts(table: ParquetDataset, paths: list[str], meta: Metadata) -> dict[str, Any]:
-    "The row of `table` at which each of its files `paths` begins."
+def _open_table(meta: Metadata, episodes: list[Episode], options: Any) -> tuple[ParquetDataset, Ids]:
+    "The stored columns, and the row of them at which each of `episodes` begins."
+    if meta.is_joined:
+        table = ParquetDataset(f"{meta.root}/data/*/*.parquet", **options)
+        if len(table) == meta.info["total_frames"]:
+            return table, np.array([episode.row for episode in episodes])
+    paths = list(dict.fromkeys(episode.data for episode in episodes))
+    table = ParquetDataset(paths, **options)
     bounds = table.first_rows
     for path, count in zip(paths, np.diff(bounds), strict=True):
         if count != meta.rows_by_file[path]:
@@ -59,7 +66,8 @@ def _file_starts(table: ParquetDataset, paths: list[str], meta: Metadata) -> dic
                 f"{redact(path)} has {count:,} rows, but the metadata gives its episodes {meta.rows_by_file[path]:,}. "
                 "Copy the dataset again, or leave those out with episodes=."
             )
-    return dict(zip(paths, bounds, strict=False))
+    starts = dict(zip(paths, bounds, strict=False))
+    return table, np.array([starts[episode.data] + episode.first for episode in episodes])
 
 # %% ../../nbs/api/video/lerobot.ipynb #f7247886
 class LeRobotDataset(View):
@@ -93,12 +101,9 @@ class LeRobotDataset(View):
         stored, self.fps, self._tasks = meta.episodes(), meta.fps, meta.tasks()
         self._numbers = np.array(_chosen(episodes, stored))
         self._episodes = [stored[number] for number in self._numbers]
-        paths = list(dict.fromkeys(episode.data for episode in self._episodes))
-        self._table = table = ParquetDataset(paths, **options)
-        starts = _file_starts(table, paths, meta)
-        self._firsts = np.array([starts[episode.data] + episode.first for episode in self._episodes])
-        self._bounds = np.cumsum([0, *(episode.length for episode in self._episodes)])
-        present = dict.fromkeys([*table.columns, *meta.kinds, "task"])
+        self._table, self._firsts = _open_table(meta, self._episodes, options)
+        self._bounds = bounds_of([episode.length for episode in self._episodes])
+        present = dict.fromkeys([*self._table.columns, *meta.kinds, "task"])
         self.fields = check_fields(some_fields("fields", fields) or list(present), present)
         _check_kinds(meta, self.fields)
         super().__init__(self._columns_for(self.fields))

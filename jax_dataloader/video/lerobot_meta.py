@@ -35,6 +35,7 @@ class Episode(NamedTuple):
     length: int
     data: str  # The path or URL of its Parquet file
     first: int  # Its first row in that file
+    row: int  # Its first row in the whole dataset
     videos: dict[str, tuple[Video, float]]  # By camera: the video, and the time at which the episode begins in it
     seconds: float  # How long it lasts in all of them. A later frame would be another episode's
 
@@ -112,7 +113,7 @@ class Metadata:
 
     def episodes(self) -> dict[int, Episode]:
         "Every episode by its number, in the order in which they are stored."
-        found, cameras = {}, [name for name, kind in self.kinds.items() if kind == "video"]
+        found, total, cameras = {}, 0, [name for name, kind in self.kinds.items() if kind == "video"]
         video_at, rows = functools.cache(lambda address: Video(address, self.storage)), self.rows_by_file
         with self._records("episodes.jsonl", "episodes/*/*.parquet") as records:
             for record in sorted(records, key=lambda record: record["episode_index"]):
@@ -123,9 +124,10 @@ class Metadata:
                     seconds = min(seconds, record.get(f"{part}/to_timestamp", math.inf) - start)
                     videos[camera] = video_at(self._path("video_path", record, part, camera)), start
                 data, length = self._path("data_path", record, "data"), int(record["length"])
-                found[record["episode_index"]] = Episode(length, data, rows[data], videos, seconds)
+                found[record["episode_index"]] = Episode(length, data, rows[data], total, videos, seconds)
                 rows[data] += length
-            totals = len(found), rows.total()
+                total += length
+            totals = len(found), total
             if totals != (stated := (self.info["total_episodes"], self.info["total_frames"])):
                 raise ValueError(f"it has {totals} episodes and frames, but info.json states {stated}")
         return found

@@ -29,6 +29,7 @@ from ..storage.openblocks import OpenBlocks
 from ..trees import collate, in_slots, split_rows
 from .lengths import measured_lengths
 from .ragged import by_path, known_lengths
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
 def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:
@@ -58,7 +59,7 @@ class Steps(View):
             field = "steps"
         self._path = () if field is None else find_field(row, field, "steps")
         self._lengths = _count_steps(self.source, row, self._path)
-        self._bounds, self._open = np.append(0, self._lengths.cumsum()), OpenBlocks(self._lengths)
+        self._bounds, self._open = bounds_of(self._lengths), OpenBlocks(self._lengths)
         self._never_changes = all(part.traits().known for part in all_sources(self.source))
         first = int(np.argmax(self._lengths > 0))
         columns, self._structure = jax.tree.flatten(self._arrays(self.source[first], first))

@@ -25,6 +25,7 @@ from ..trees import collate, is_field, object_array, split_rows, take_rows
 from .combine import Joined
 from .filter import one_per_row
 from .select import Selected
+from ..ordering import bounds_of
 
 # %% ../../nbs/api/views/windows.ipynb #22ae292f
 def _changes(groups: Ids) -> Ids:
@@ -133,7 +134,7 @@ class Windows(View):
         if (longest := lengths.max(initial=0)) < self.size:
             advice = "" if groups is None else " If a group has more, sort the rows by group."
             raise ConfigurationError(f"No window of {self.size} rows fits: the longest run has {longest}.{advice}")
-        self._before = np.append(0, np.maximum((lengths - self.size) // stride + 1, 0).cumsum())  # Windows before each
+        self._before = bounds_of(np.maximum((lengths - self.size) // stride + 1, 0))  # Windows before each
         self._shifts, self._joined = self._bounds + lead - self._before * stride, 1
         if (blocks := source.row_blocks()) and blocks.joinable:
             self._joined = max(_JOINED_PER_EXTRA * math.ceil(self._reach / np.diff(blocks.bounds).max()), 1)
