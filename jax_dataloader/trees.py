@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['field_name', 'map_fields', 'describe', 'is_field', 'object_array', 'join_arrays', 'join_fields', 'collate',
-           'take_rows', 'split_rows', 'concatenate', 'in_slots', 'copy_array', 'copy_leaf', 'detach', 'only_ragged',
-           'as_arrays', 'without_keys', 'narrow']
+           'take_rows', 'split_rows', 'concatenate', 'in_slots', 'copy_array', 'arrays_by_id', 'copy_leaf', 'detach',
+           'only_ragged', 'as_arrays', 'without_keys', 'narrow']
 
 # %% ../nbs/api/trees.ipynb #c7b10b16
 import copy
@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from .private_apis.jax import holds_jax_sparse
 from .conversion import RAGGED_FIX, is_table, to_numpy
 from .exceptions import ConfigurationError
-from .utils import without, is_instance
+from .utils import is_instance, without
 
 # %% ../nbs/api/trees.ipynb #94135691
 def field_name(path: Sequence[Any], root: str = "batch") -> str:
@@ -205,6 +205,15 @@ def copy_array(array: NDArray[Any]) -> NDArray[Any]:
     copied: NDArray[Any] = np.ndarray(array.shape, array.dtype, room, start)
     copied[...] = array
     return copied
+
+
+def arrays_by_id(batch: Any) -> dict[int, Any]:
+    "The arrays in `batch`. While they are held, no other object can have the `id` of one."
+    if type(batch) is dict:  # The usual batch is flat, and this is much quicker
+        arrays = {id(value): value for value in batch.values() if type(value) is np.ndarray}
+        if len(arrays) == len(batch):
+            return arrays
+    return {id(leaf): leaf for leaf in jax.tree.leaves(batch)}
 
 
 def copy_leaf(leaf: Any) -> Any:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..conversion import arrow_storage, arrow_to_numpy, is_arrow_list, list_values
 from ..exceptions import ConfigurationError
-from ..ordering import Ids
+from ..ordering import Ids, bounds_of
 from ..trees import split_rows, take_rows
 
 # %% ../../nbs/api/adapters/columns.ipynb #4b849d74
@@ -70,7 +70,7 @@ class ArrowColumn:
     ) -> None:
         self.column, self.name = column, name
         self._chunks = [chunk for chunk in column.chunks if len(chunk)]
-        self._starts = np.cumsum([0, *map(len, self._chunks)])
+        self._starts = bounds_of(list(map(len, self._chunks)))
 
     @functools.cached_property
     def _views(self) -> list[NDArray[Any]]:

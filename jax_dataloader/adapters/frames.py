@@ -23,7 +23,7 @@ from ..ordering import Ids, digest
 from ..fields import check_fields
 from ..source import Traits, select_within, Context, Source, Work
 from ..trees import collate, object_array, only_ragged
-from ..utils import without, is_instance
+from ..utils import is_instance, without
 
 # %% ../../nbs/api/adapters/frames.ipynb #f1846d90
 class ArrowDataset(Source):

@@ -30,7 +30,7 @@ from ..exceptions import DataLoaderError, RecordError, StorageError
 from ..ordering import Ids, Order, Purpose, derive_key
 from ..ordering.buckets import BucketOrder
 from ..source import Context, Source, StackedRows
-from ..trees import as_arrays, copy_leaf
+from ..trees import arrays_by_id, as_arrays, copy_leaf
 
 # %% ../../nbs/api/engine/reader.ipynb #87bd0b60
 @dataclasses.dataclass(slots=True)
@@ -195,7 +195,7 @@ class Reader:
             raise DataLoaderError("The dataset or collate_fn returned None instead of a row or batch")
         seconds = {"read": (read := perf_counter()) - started}
         if self.changes_batches:
-            ours = {} if self.collate_fn else {id(leaf): leaf for leaf in jax.tree.leaves(batch)}
+            ours = {} if self.collate_fn else arrays_by_id(batch)
             for number, host_step in enumerate(self.host_steps if transform else (), 1):
                 if (batch := call(number, host_step, batch)) is None:
                     raise DataLoaderError("The transform returned None. It must return the batch.")

@@ -72,7 +72,7 @@ def _image(data: bytes) -> Any:
     return Image.open(io.BytesIO(data))
 
 
-def first_fault(data: bytes) -> str:
+def _first_fault(data: bytes) -> str:
     "What libjpeg says of `data`, if anything. A scaled decoding is quicker, but overruns its buffer on lossless files."
     import simplejpeg
 
@@ -81,6 +81,17 @@ def first_fault(data: bytes) -> str:
     except ValueError as error:
         return str(error)
     return ""
+
+
+def has_rare_sampling(data: bytes) -> bool:
+    "Whether simplejpeg turns `data` away for its sampling, and so can name no fault in it."
+    import simplejpeg
+
+    try:
+        simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError) as error:
+        return "subsampling" in str(error)
+    return False
 
 
 def _stretched(scan: bytes) -> bytes:
@@ -107,7 +118,7 @@ def _is_filler(data: bytes, fault: str) -> bool:
 def check_jpeg(data: bytes) -> None:
     "Refuse a JPEG that has lost pixels."
     check_scans(data := _tidied(data))
-    if not (fault := first_fault(data)):
+    if not (fault := _first_fault(data)):
         return
     if re.search("corrupt|premature|inconsistent", fault, re.IGNORECASE) and not _is_filler(data, fault):
         raise _damaged(fault)

@@ -20,7 +20,7 @@ from ..checks import check_choice
 from ..exceptions import RecordError
 from . import portable
 from .crops import Window
-from .damage import first_fault
+from .damage import has_rare_sampling
 from .formats import Picture, Pixels, as_picture, decode_other
 
 # %% ../../nbs/api/images/painting.ipynb #7ebf18f9
@@ -80,7 +80,7 @@ def paint(
         try:
             decoded = decode_other(data := bytes(file.raw), "RGB" if out.shape[-1] == 3 else "L")
             # The header gives two sizes, or the sampling is so rare that nothing can show the fault to be harmless.
-            if decoded[1:3] != file[1:3] or "subsampling" in first_fault(data):
+            if decoded[1:3] != file[1:3] or has_rare_sampling(data):
                 raise RecordError("The image is damaged. If it looks whole, save it again.")
         except RecordError as error:
             error.row = place

@@ -18,16 +18,13 @@ from numpy.typing import NDArray
 
 from ..exceptions import RecordError
 from .crops import Window, as_window
-from .damage import PROGRESSIVE_FRAMES, START_OF_SCAN, check_scans
+from .damage import JPEG_FRAMES, PROGRESSIVE_FRAMES, START_OF_SCAN, check_scans
 from .formats import Picture, Pixels, orientation_of, upright
 
 # %% ../../nbs/api/images/portable.ipynb #61272344
 RESIZER = "Pillow" if platform.machine() == "aarch64" else "cykooz-resizer"
 
 # %% ../../nbs/api/images/portable.ipynb #9752c248
-_LOSSLESS = 0xC3  # libjpeg cannot scale such a frame, and some releases then write past the buffer
-
-
 def _head(data: bytes | memoryview) -> dict[int, int]:
     "The first byte of each segment up to the first scan, by marker."
     at, firsts = 2, {}
@@ -51,7 +48,8 @@ def read_header(data: bytes) -> tuple[int, int, int] | None:
         orientation = orientation_of(Image.open(io.BytesIO(data))) if 0xE1 in head else 1
     except Exception:  # Pillow gets the file next, and names the fault
         return None
-    return None if colours in ("CMYK", "YCCK") or _LOSSLESS in head else (height, width, orientation)
+    # libjpeg cannot scale another kind of frame, such as a lossless one, and some releases then write past the buffer.
+    return None if colours in ("CMYK", "YCCK") or JPEG_FRAMES.isdisjoint(head) else (height, width, orientation)
 
 # %% ../../nbs/api/images/portable.ipynb #bed0492f
 def _decoded(picture: Picture, windows: Sequence[Window], channels: int, cubic: bool) -> tuple[Pixels, int]:

@@ -30,7 +30,7 @@ from ..ordering import Ids, Purpose
 from ..source import Context, HostStep, Source, Traits, all_sources, hints_of, stream_of
 from ..transforms.fields import refuse_left_behind
 from ..trees import collate, join_arrays
-from ..utils import without, get_available_memory
+from ..utils import get_available_memory, without
 from ..video.frames import Frame
 from ..storage.objects import StrPath
 

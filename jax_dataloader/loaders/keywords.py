@@ -18,7 +18,7 @@ from ..fields import Fields
 from ..storage.objects import Settings, StrPath
 from ..views.buckets import Buckets
 from ..memory import MemoryManager
-from ..utils import without, Generator
+from ..utils import Generator, without
 
 # %% ../../nbs/api/loaders/keywords.ipynb #e74ac76c
 @runtime_checkable

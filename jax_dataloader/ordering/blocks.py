@@ -17,9 +17,8 @@ import numpy as np
 from ..exceptions import ConfigurationError
 from .keys import Ids, Purpose, derive_key, digest
 from .lanes import BlockShuffle
-from .orders import Order, OrderRequest
+from .orders import Order, OrderRequest, bounds_of
 from .saved import check_version, saved_int
-from .orders import bounds_of
 
 # %% ../../nbs/api/ordering/blocks.ipynb #4eb9225c
 class Blocks(NamedTuple):

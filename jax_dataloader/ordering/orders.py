@@ -107,7 +107,14 @@ def check_weights(weights: ArrayLike, count: int, what: str) -> NDArray[np.float
 # %% ../../nbs/api/ordering/orders.ipynb #256214d0
 def slots_by(values: Ids) -> list[tuple[int, Ids]]:
     "Each distinct one of `values`, from the lowest, with the slots that hold it."
-    return [(value, np.flatnonzero(values == value)) for value in np.unique(values).tolist()]
+    ranked = values.argsort(kind="stable")
+    ordered, groups, start = values[ranked], [], 0
+    while start < len(ordered):
+        value = ordered.item(start)
+        stop = int(ordered.searchsorted(value, "right"))
+        groups.append((value, ranked[start:stop]))
+        start = stop
+    return groups
 
 
 def earlier_equals(values: Ids) -> Ids:

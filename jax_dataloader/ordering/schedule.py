@@ -21,7 +21,7 @@ from ..checks import check_int
 from ..exceptions import ConfigurationError
 from .interleave import Interleave
 from .keys import Ids
-from .orders import check_weights
+from .orders import check_weights, slots_by
 
 # %% ../../nbs/api/ordering/schedule.ipynb #4a317b6d
 Weights: TypeAlias = ArrayLike | Mapping[str, float]
@@ -133,8 +133,8 @@ class Turns:
         "Each stage that holds some of `positions`, and which of them."
         stages = self.epoch(epoch).stages
         numbers = np.searchsorted([stage.since for stage in stages[1:]], positions, "right")
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            yield stages[number], np.flatnonzero(numbers == number)
+        for number, slots in slots_by(numbers):
+            yield stages[number], slots
 
     def locate(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
         "The source at each of `positions`, and how many turns it had before in this epoch."

@@ -29,7 +29,7 @@ from jax_dataloader.shards.indexfile import (
     parse_index,
 )
 from ..memory import parse_size
-from ..ordering import Blocks, Ids
+from ..ordering import Blocks, Ids, bounds_of
 from ..progress import ProgressTracker
 from ..source.base import Source, Traits
 from ..storage.access import Storage
@@ -44,7 +44,6 @@ from jax_dataloader.storage.listing import (
     with_names,
 )
 from ..storage.objects import Paths, Settings, Span, StorageOptions, StoredObject, StrPath, is_url, redact
-from ..ordering import bounds_of
 from ..utils import format_size, json_digest
 
 # %% ../../nbs/api/shards/base.ipynb #45c21928

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ordering import Ids
+from ..ordering import Ids, bounds_of
 from .messages import parse_message
 from ..trees import object_array
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/shards/examples.ipynb #834035e5
 def parse_example(record: bytes) -> dict[str, NDArray[Any]]:

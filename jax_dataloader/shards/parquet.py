@@ -32,11 +32,10 @@ from jax_dataloader.shards.parquetcolumns import (
     repeated_size,
 )
 from .base import ShardOptions, check_expanded_size, check_record_size, damaged
-from ..ordering import Ids
+from ..ordering import Ids, bounds_of
 from ..fields import check_fields, some_fields
 from ..source import Source, select_within
 from ..trees import split_rows
-from ..ordering import bounds_of
 from ..utils import json_digest
 from ..storage.access import Storage
 from ..storage.diskcache import Writer

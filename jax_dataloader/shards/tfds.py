@@ -20,7 +20,7 @@ import numpy as np
 
 from ..exceptions import ConfigurationError, RecordError, StorageError
 from ..fields import check_fields
-from ..ordering import Blocks, Ids, digest
+from ..ordering import Blocks, Ids, digest, bounds_of
 from .arrayrecord import ArrayRecordDataset
 from .base import ShardOptions
 from .examples import parse_example
@@ -30,7 +30,6 @@ from ..source import Context, Source, Traits, View, pick_fields
 from ..storage.access import Storage
 from ..storage.objects import MissingObjectError, StrPath, redact
 from ..trees import collate
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/shards/tfds.ipynb #c9ab8f68
 _SLICE = re.compile(r"([\w-]+)(?:\[(?:(-?[\d_.]+)(%|shard)?)?:(?:(-?[\d_.]+)(%|shard)?)?\])?")

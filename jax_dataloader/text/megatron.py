@@ -17,10 +17,9 @@ import numpy as np
 
 from .ids import Chunk
 from ..exceptions import RecordError
-from ..ordering import Ids
+from ..ordering import Ids, bounds_of
 from ..storage.access import Storage
 from ..storage.objects import StoredObject
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/text/megatron.ipynb #25075664
 _MAGIC, _HEADER = b"MMIDIDX\0\0\1\0\0\0\0\0\0\0", struct.Struct("<17sBQQ")  # The magic is followed by the version

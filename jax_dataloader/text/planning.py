@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ordering import Ids, derive_key, permute
-from ..ordering import bounds_of
+from ..ordering import Ids, derive_key, permute, bounds_of
 
 # %% ../../nbs/api/text/planning.ipynb #d0cfbe8d
 class Packing(NamedTuple):

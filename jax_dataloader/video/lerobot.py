@@ -16,7 +16,7 @@ import numpy as np
 from ..checks import check_int
 from ..exceptions import ArgumentError, ConfigurationError, RecordError
 from ..fields import check_fields, some_fields
-from ..ordering import Blocks, Ids, digest
+from ..ordering import Blocks, Ids, digest, bounds_of
 from ..shards.parquet import ParquetDataset
 from ..source import Context, Source, Traits, View
 from ..storage.access import Storage
@@ -26,7 +26,6 @@ from ..trees import object_array
 from .decoder import ffmpeg_name
 from .frames import Frame
 from .lerobot_meta import Episode, Metadata
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/video/lerobot.ipynb #0927a12d
 def _check_kinds(meta: Metadata, fields: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .vocabulary import check_vocabularies
 from ..exceptions import ConfigurationError
-from ..ordering import Blocks, Ids
+from ..ordering import Blocks, Ids, bounds_of
 from ..ordering.blocks import join_blocks
 from ..ordering.orders import slots_by
 from ..source import Context, Source, Traits, Work, random_access, slowest_work
@@ -30,7 +30,7 @@ class Joined(Source):
         self.datasets = shared_ids([random_access(dataset, type(self).__name__) for dataset in datasets])
         if not self.datasets:
             raise ConfigurationError(f"{type(self).__name__} needs at least one dataset")
-        self._starts: Ids = np.cumsum([0, *map(len, self.datasets)])
+        self._starts = bounds_of(list(map(len, self.datasets)))
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         "For each of `ids`, which dataset it is in and its row there."

@@ -9,9 +9,6 @@ __all__ = []
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..checks import check_callable, check_flag, takes_rng
 from ..exceptions import ConfigurationError
 from ..ordering import Ids, Purpose
@@ -19,20 +16,11 @@ from ..source.base import BUILDERS, Source, Traits, all_sources
 from ..source.context import Context, UserCalls
 from ..source.user import as_batch, as_list_of_rows
 from ..source.view import View
-from ..trees import collate, detach
+from ..trees import arrays_by_id, collate, detach
 
 # %% ../../nbs/api/views/map.ipynb #4b98e056
 _NO_RESULT = "The function in map returned None. It must return the row or batch."
 _OTHER_ROWS = "Use filter to drop rows, and leave out batched=True in map if the function takes one row."
-
-
-def _arrays_by_id(batch: Any) -> dict[int, Any]:
-    "The arrays in `batch`. While they are held, no other object can have the `id` of one."
-    if type(batch) is dict:  # The usual batch is flat, and this is much quicker
-        arrays = {id(value): value for value in batch.values() if type(value) is np.ndarray}
-        if len(arrays) == len(batch):
-            return arrays
-    return {id(leaf): leaf for leaf in jax.tree.leaves(batch)}
 
 
 class Mapped(View):
@@ -80,7 +68,7 @@ class Mapped(View):
         if not self._by_batch:
             return collate(self.read_rows(ids, context))
         batch = self.source.read_batch(ids, context)
-        given = _arrays_by_id(batch)
+        given = arrays_by_id(batch)
         result = self._of_batch(batch, ids, context)
         if type(result) is dict:  # Arrays that were only renamed or changed in place need no check. JAX sorts keys too
             kept = {key: result[key] for key in sorted(result) if id(result[key]) in given}

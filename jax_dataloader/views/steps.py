@@ -18,7 +18,7 @@ from ..conversion import rows_in, to_numpy
 from ..exceptions import ConfigurationError, RecordError
 from ..fields import Field, KeyPath, check_fields, field_at, find_field, value_at
 from ..memory import tree_size
-from ..ordering import Blocks, Ids, digest
+from ..ordering import Blocks, Ids, digest, bounds_of
 from ..ordering.orders import slots_by
 from ..source.base import BUILDERS, Source, Traits, Work, all_sources, random_access
 from ..source.context import Context
@@ -29,7 +29,6 @@ from ..storage.openblocks import OpenBlocks
 from ..trees import collate, in_slots, split_rows
 from .lengths import measured_lengths
 from .ragged import by_path, known_lengths
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/views/steps.ipynb #4042f65f
 def _count_steps(source: Source, row: Any, above: KeyPath) -> Ids:

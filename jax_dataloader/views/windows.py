@@ -16,7 +16,7 @@ import numpy as np
 from ..checks import check_choice, check_int
 from ..exceptions import ConfigurationError
 from ..fields import KeyPath, _parts, field_at, find_field, replace_at, value_at
-from ..ordering import Blocks, Ids, digest
+from ..ordering import Blocks, Ids, digest, bounds_of
 from ..source.base import BUILDERS, Source, Traits, all_sources, random_access
 from ..source.context import Context
 from ..source.facts import notice_of
@@ -25,7 +25,6 @@ from ..trees import collate, is_field, object_array, split_rows, take_rows
 from .combine import Joined
 from .filter import one_per_row
 from .select import Selected
-from ..ordering import bounds_of
 
 # %% ../../nbs/api/views/windows.ipynb #22ae292f
 def _changes(groups: Ids) -> Ids:
